@@ -1,0 +1,1 @@
+"""The running service: settings, commands, HTTP routes and metrics."""

@@ -1,0 +1,1 @@
+"""Follows KV events and ranks pods. Knows token ids, never text or HTTP."""

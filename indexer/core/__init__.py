@@ -1,0 +1,40 @@
+"""The loops over tokens and blocks: compiled where the build had a C compiler, else in plain Python.
+
+`plain.py` defines what each primitive does. `KVINDEX_CORE` (`compiled` or `python`) forces the choice.
+"""
+
+import importlib
+import os
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from indexer.core import plain
+from indexer.errors import SettingError
+
+
+def _choose(wanted: str) -> ModuleType:
+    if wanted not in ("", "compiled", "python"):
+        raise SettingError(f"KVINDEX_CORE must be compiled or python, not {wanted!r}")
+    if wanted == "python":
+        return plain
+    try:
+        return importlib.import_module("indexer.core.compiled")
+    except ImportError as error:
+        if wanted:
+            raise SettingError(f"KVINDEX_CORE is compiled, but that core did not load: {error}") from error
+        return plain
+
+
+if TYPE_CHECKING:
+    from indexer.core import plain as _chosen
+else:
+    _chosen = _choose(os.environ.get("KVINDEX_CORE", ""))
+
+NAME = _chosen.NAME
+parse_json_ids = _chosen.parse_json_ids
+json_depth = _chosen.json_depth
+parse_msgpack_ids = _chosen.parse_msgpack_ids
+parse_msgpack_hashes = _chosen.parse_msgpack_hashes
+chain_keys = _chosen.chain_keys
+CopyTable = _chosen.CopyTable
+HolderTable = _chosen.HolderTable

@@ -1,0 +1,30 @@
+# cython: language_level=3, boundscheck=False, wraparound=False, cdivision=True, auto_pickle=False
+"""The compiled core. `plain.py` documents each primitive, and the tests hold the two equal."""
+
+from cpython cimport array
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memchr, memcpy
+
+import array
+import os
+
+cdef extern from *:
+    """
+    #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+    #error "the core reads words as little-endian"
+    #endif
+    """
+    void prefetch "__builtin_prefetch" (const void*) noexcept nogil
+    int trailing_zeros "__builtin_ctzll" (uint64_t) noexcept nogil
+
+NAME = "compiled"
+
+include "arrays.pxi"
+include "chain.pxi"
+include "json_ids.pxi"
+include "msgpack_ids.pxi"
+include "table.pxi"
+include "copy_table.pxi"
+include "holder_table.pxi"

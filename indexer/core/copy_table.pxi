@@ -1,0 +1,103 @@
+# A cell holds an engine hash, its number of copies and its key.
+
+cdef class CopyTable:
+    cdef Table table
+    cdef readonly Py_ssize_t unnamed
+
+    def __cinit__(self):
+        open_table(&self.table, 6, WIDE)
+
+    def __dealloc__(self):
+        close_table(&self.table)
+
+    def __len__(self):
+        return self.table.size
+
+    def get(self, uint64_t engine_hash):
+        cdef Cell* cell = find(&self.table, engine_hash)
+        return cell.key if cell else 0
+
+    def fill(self, array.array hashes not None, array.array keys not None):
+        cdef Py_ssize_t count = common_length(hashes, keys), unknown = 0, i
+        cdef uint64_t* ids = words(hashes)
+        cdef uint64_t* out = words(keys)
+        cdef Cell* cell
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            if out[i] == 0:
+                cell = find(&self.table, ids[i])
+                out[i] = cell.key if cell else 0
+                unknown += out[i] == 0
+        return unknown
+
+    def add(self, array.array hashes not None, array.array keys not None):
+        return self.learn(hashes, keys, True)
+
+    def name(self, array.array hashes not None, array.array keys not None):
+        return self.learn(hashes, keys, False)
+
+    cdef array.array learn(self, array.array hashes, array.array keys, bint new_copies):
+        cdef Py_ssize_t count = common_length(hashes, keys), found = 0, i
+        cdef array.array gained = new_keys(count)
+        cdef uint64_t* out = words(gained)
+        cdef uint64_t* ids = words(hashes)
+        cdef uint64_t* names = words(keys)
+        cdef Cell* cell
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            if new_copies:
+                cell = find_or_vacancy(&self.table, ids[i])
+                if cell.value == 0:
+                    occupy(&self.table, cell, ids[i], 1)
+                    cell.key = 0
+                    self.unnamed += 1
+                elif cell.value < UINT32_MAX:
+                    cell.value += 1
+            else:
+                cell = find(&self.table, ids[i])
+            if cell != NULL and cell.key == 0 and names[i]:
+                cell.key = names[i]
+                self.unnamed -= 1
+                out[found] = names[i]
+                found += 1
+        return shortened(gained, found)
+
+    def remove(self, array.array hashes not None):
+        cdef Py_ssize_t count = len(hashes), found = 0, i
+        cdef array.array lost = new_keys(count)
+        cdef uint64_t* out = words(lost)
+        cdef uint64_t* ids = words(hashes)
+        cdef Cell* cell
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            cell = find(&self.table, ids[i])
+            if cell != NULL and cell.value > 1:
+                cell.value -= 1
+            elif cell:
+                found += self.give_up(cell, out + found)
+                vacate(&self.table, cell)
+        return shortened(lost, found)
+
+    def pop_keys(self):
+        if self.table.size == 0:
+            return new_keys(0)
+        cdef Segment* segment = self.table.segments
+        while segment.used == 0:
+            segment += 1
+        cdef array.array lost = new_keys(segment.used)
+        cdef uint64_t* out = words(lost)
+        cdef Py_ssize_t found = 0
+        cdef size_t i
+        cdef Cell* cell
+        for i in range(segment.capacity):
+            cell = cell_at(&self.table, segment, i)
+            if cell.value:
+                found += self.give_up(cell, out + found)
+        empty_segment(&self.table, segment)
+        return shortened(lost, found)
+
+    cdef inline int give_up(self, Cell* cell, uint64_t* out) noexcept:
+        """Account for a block that is going. Returns 1 if it had a key, which is then in `out`."""
+        out[0] = cell.key
+        self.unnamed -= cell.key == 0
+        return cell.key != 0

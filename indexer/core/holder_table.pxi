@@ -1,0 +1,110 @@
+# A cell holds a block key and the number of an interned holder set. Set 0 is the empty one.
+# Neighbours in a chain nearly always share a set, so each loop remembers its last change of set.
+
+cdef inline bytes set_name(holders):
+    # Python hashes integers modulo 2^61 - 1, so sets of many slots would collide as dict keys.
+    return holders.to_bytes((holders.bit_length() + 7) // 8, "little")
+
+
+cdef class HolderTable:
+    cdef Table table
+    cdef list sets
+    cdef dict numbers
+    cdef list unused_numbers
+    cdef array.array references
+
+    def __cinit__(self):
+        open_table(&self.table, 10, NARROW)
+        self.sets = [0]
+        self.numbers = {b"": 0}
+        self.unused_numbers = []
+        self.references = array.array("Q", [0])
+
+    def __dealloc__(self):
+        close_table(&self.table)
+
+    def __len__(self):
+        return self.table.size
+
+    cdef Py_ssize_t number_of(self, holders) except -1:
+        cdef bytes name = set_name(holders)
+        number = self.numbers.get(name)
+        if number is None:
+            if self.unused_numbers:
+                number = self.unused_numbers.pop()
+                self.sets[number] = holders
+            else:
+                number = len(self.sets)
+                self.references.append(0)
+                self.sets.append(holders)
+            self.numbers[name] = number
+        return number
+
+    cdef inline int move_reference(self, Py_ssize_t old, Py_ssize_t new) except -1:
+        cdef uint64_t* references = <uint64_t*>self.references.data.as_voidptr
+        references[new] += 1
+        references[old] -= 1
+        if old and references[old] == 0:
+            del self.numbers[set_name(self.sets[old])]
+            self.sets[old] = 0
+            self.unused_numbers.append(old)
+        return 0
+
+    def add(self, slot, array.array keys not None):
+        cdef Py_ssize_t count = len(keys), old = -1, new = 0, i
+        cdef uint64_t* ids = words(keys)
+        cdef array.array held = new_keys(0)
+        cdef Cell* cell
+        bit = <object>1 << slot
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            cell = find_or_vacancy(&self.table, ids[i])
+            if cell.value != old:
+                old = cell.value
+                new = self.number_of(self.sets[old] | bit)
+            if new == old:
+                held.append(ids[i])
+                continue
+            if old:
+                cell.value = new
+            else:
+                occupy(&self.table, cell, ids[i], new)
+            self.move_reference(old, new)
+        return held
+
+    def remove(self, slot, array.array keys not None):
+        cdef Py_ssize_t count = len(keys), old = -1, new = 0, i
+        cdef uint64_t* ids = words(keys)
+        cdef Cell* cell
+        others = ~(<object>1 << slot)
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            cell = find(&self.table, ids[i])
+            if cell == NULL:
+                continue
+            if cell.value != old:
+                old = cell.value
+                new = self.number_of(self.sets[old] & others)
+            if new:
+                cell.value = new
+            else:
+                vacate(&self.table, cell)
+            self.move_reference(old, new)
+
+    def runs(self, array.array keys not None):
+        cdef Py_ssize_t count = len(keys), start = 0, i
+        cdef uint64_t* ids = words(keys)
+        cdef uint32_t current = 0, number
+        cdef Cell* cell
+        cdef list runs = []
+        for i in range(count):
+            warm(&self.table, ids, i, count)
+            cell = find(&self.table, ids[i])
+            number = cell.value if cell else 0
+            if number != current and i:
+                runs.append((i - start, self.sets[current]))
+                start = i
+            current = number
+        if count:
+            runs.append((count - start, self.sets[current]))
+        return runs

@@ -1,0 +1,143 @@
+# Reading an event's token ids and hashes straight into buffers. Every read checks the bytes left.
+
+cdef struct Reader:
+    const uint8_t* at
+    const uint8_t* end
+
+
+cdef inline bint read_big_endian(Reader* reader, int size, uint64_t* out) noexcept nogil:
+    cdef int i
+    cdef uint64_t value = 0
+    if reader.end - reader.at < size:
+        return False
+    for i in range(size):
+        value = value << 8 | reader.at[i]
+    reader.at += size
+    out[0] = value
+    return True
+
+
+cdef inline Py_ssize_t read_array_length(Reader* reader) noexcept nogil:
+    """-1 unless an array starts here whose items could fit in the bytes left."""
+    cdef uint64_t tag, count
+    if not read_big_endian(reader, 1, &tag):
+        return -1
+    if 0x90 <= tag <= 0x9F:
+        count = tag & 15
+    elif not (tag == 0xDC and read_big_endian(reader, 2, &count)
+              or tag == 0xDD and read_big_endian(reader, 4, &count)):
+        return -1
+    return <Py_ssize_t>count if count <= <uint64_t>(reader.end - reader.at) else -1
+
+
+cdef inline bint read_integer(Reader* reader, uint64_t* out) noexcept nogil:
+    """Any msgpack integer, modulo 2^64."""
+    cdef uint64_t tag, sign
+    cdef int size
+    if not read_big_endian(reader, 1, &tag):
+        return False
+    if tag == 0xCD:
+        return read_big_endian(reader, 2, out)
+    if tag == 0xCE:
+        return read_big_endian(reader, 4, out)
+    if tag == 0xCF or tag == 0xD3:
+        return read_big_endian(reader, 8, out)
+    if tag == 0xCC:
+        return read_big_endian(reader, 1, out)
+    if tag < 0x80 or tag >= 0xE0:
+        out[0] = tag if tag < 0x80 else tag - 256
+        return True
+    if not 0xD0 <= tag <= 0xD2:
+        return False
+    size = 1 << (tag - 0xD0)
+    if not read_big_endian(reader, size, out):
+        return False
+    sign = 1ULL << (8 * size - 1)
+    out[0] = (out[0] ^ sign) - sign
+    return True
+
+
+cdef inline bint read_token(Reader* reader, uint32_t* out) noexcept nogil:
+    cdef uint64_t value
+    if not read_integer(reader, &value) or value > UINT32_MAX:
+        return False
+    out[0] = <uint32_t>value
+    return True
+
+
+cdef bint read_tokens(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    for i in range(count):
+        if not read_token(&reader, out + i):
+            return False
+    return reader.at == reader.end
+
+
+cdef bint read_pairs(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef uint32_t first
+    for i in range(count):
+        if read_array_length(&reader) != 2 or not read_token(&reader, &first) or (i and first != out[i]):
+            return False
+        out[i] = first
+        if not read_token(&reader, out + i + 1):
+            return False
+    return reader.at == reader.end
+
+
+cdef bint read_hashes(Reader reader, uint64_t* out, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef uint64_t size
+    cdef int width
+    for i in range(count):
+        if reader.at < reader.end and 0xC4 <= reader.at[0] <= 0xC6:
+            width = 1 << (reader.at[0] - 0xC4)
+            reader.at += 1
+            if not read_big_endian(&reader, width, &size) or size > <uint64_t>(reader.end - reader.at):
+                return False
+            out[i] = xxh64(reader.at, size, 0)
+            reader.at += size
+        elif not read_integer(&reader, out + i):
+            return False
+    return reader.at == reader.end
+
+
+def parse_msgpack_ids(data):
+    cdef Py_buffer view
+    cdef Reader reader, ahead
+    cdef Py_ssize_t count
+    cdef array.array ids
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    try:
+        reader = Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len)
+        count = read_array_length(&reader)
+        ahead = reader
+        if count > 0 and read_array_length(&ahead) >= 0:
+            ids = new_tokens(count + 1)
+            if read_pairs(reader, <uint32_t*>ids.data.as_voidptr, count):
+                return ids, True
+        elif count >= 0:
+            ids = new_tokens(count)
+            if read_tokens(reader, <uint32_t*>ids.data.as_voidptr, count):
+                return ids, False
+        raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
+    finally:
+        PyBuffer_Release(&view)
+
+
+def parse_msgpack_hashes(data):
+    cdef Py_buffer view
+    cdef Reader reader
+    cdef Py_ssize_t count
+    cdef array.array hashes
+    PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+    try:
+        reader = Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len)
+        count = read_array_length(&reader)
+        if count >= 0:
+            hashes = new_keys(count)
+            if read_hashes(reader, words(hashes), count):
+                return hashes
+        raise ValueError("block_hashes must be integers or bytes")
+    finally:
+        PyBuffer_Release(&view)

@@ -1,0 +1,200 @@
+"""The core in plain Python: the definition of each primitive, the tests' oracle, and the fallback."""
+
+import re
+from array import array
+from itertools import accumulate, groupby, repeat
+
+import msgspec
+from xxhash import xxh64_intdigest
+
+from indexer.buffers import EngineHashes, Keys, Tokens
+
+NAME = "python"
+
+_JSON_IDS = msgspec.json.Decoder(list[int])
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_MSGPACK_IDS = msgspec.msgpack.Decoder(list[int])
+_MSGPACK_PAIRS = msgspec.msgpack.Decoder(list[tuple[int, int]])
+_MSGPACK_HASHES = msgspec.msgpack.Decoder(list[int | bytes])
+
+
+def parse_json_ids(data: bytes, start: int, limit: int) -> tuple[Tokens, int]:
+    """Read the JSON array that opens at `data[start]`. Returns its ids and the offset after it.
+
+    Raises OverflowError for more than `limit` items, ValueError unless all are integers in [0, 2^32).
+
+    >>> parse_json_ids(b'{"ids": [1, 20]}', 8, 100)
+    (array('I', [1, 20]), 15)
+    """
+    end = data.find(b"]", start) + 1
+    if start < 0 or not end or data[start] != ord("["):
+        raise ValueError("not an array of token ids")
+    text = data[start:end]
+    if text.count(b",") >= limit:
+        raise OverflowError("too many token ids")
+    if b"-" in text:
+        raise ValueError("not an array of token ids")
+    try:
+        return array("I", _JSON_IDS.decode(text)), end
+    except (msgspec.DecodeError, OverflowError):
+        raise ValueError("not an array of token ids") from None
+
+
+def json_depth(data: bytes) -> int:
+    """How deeply arrays and objects nest in a JSON text. The text need not be valid."""
+    brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
+    return max(accumulate((1 if bracket in b"[{" else -1 for bracket in brackets), initial=0))
+
+
+def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
+    """Read a msgpack array of token ids, and say whether they came as overlapping pairs.
+
+    `[[1, 2], [2, 3]]` gives the ids 1, 2, 3. Raises ValueError for anything else.
+    """
+    try:
+        try:
+            return array("I", _MSGPACK_IDS.decode(data)), False
+        except msgspec.ValidationError:
+            firsts, seconds = zip(*_MSGPACK_PAIRS.decode(data), strict=True)
+        if firsts[1:] == seconds[:-1]:
+            return array("I", (*firsts, seconds[-1])), True
+    except (msgspec.DecodeError, OverflowError):
+        pass
+    raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
+
+
+def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
+    """Read a msgpack array of engine hashes: integers modulo 2^64, and the XXH64 of byte strings."""
+    try:
+        hashes = _MSGPACK_HASHES.decode(data)
+    except msgspec.DecodeError:
+        raise ValueError("block_hashes must be integers or bytes") from None
+    return EngineHashes(array("Q", [h % 2**64 if isinstance(h, int) else xxh64_intdigest(h) for h in hashes]))
+
+
+def chain_keys(tokens: Tokens, start: int, count: int, seed: int, step: int, lookahead: int) -> Keys:
+    """Hash `count` steps from `tokens[start]` on, each with its lookahead and seeded by the one before."""
+    if start < 0 or count < 0 or step < 1 or lookahead < 0 or start + count * step + lookahead > len(tokens):
+        raise ValueError("the steps lie outside the tokens")
+    data = tokens[start : start + count * step + lookahead].tobytes()
+    width = 4 * (step + lookahead)
+    keys = array("Q")
+    for offset in range(0, 4 * count * step, 4 * step):
+        seed = xxh64_intdigest(data[offset : offset + width], seed)
+        keys.append(seed)
+    return keys
+
+
+class CopyTable:
+    """One holder's blocks: engine hash → block key and number of copies.
+
+    A block whose key is 0 is unnamed. Its copies are counted all the same, so it can be named later.
+    """
+
+    def __init__(self) -> None:
+        self._keys: dict[int, int] = {}
+        self._spare_copies: dict[int, int] = {}
+        self.unnamed = 0
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def get(self, engine_hash: int) -> int:
+        """The block's key, or 0."""
+        return self._keys.get(engine_hash, 0)
+
+    def fill(self, hashes: EngineHashes, keys: Keys) -> int:
+        """Replace each 0 in `keys` by the key known here. Returns how many are still 0."""
+        for i, (engine_hash, key) in enumerate(zip(hashes, keys, strict=True)):
+            if not key:
+                keys[i] = self._keys.get(engine_hash, 0)
+        return keys.count(0)
+
+    def add(self, hashes: EngineHashes, keys: Keys) -> Keys:
+        """Count one more copy of each block. Returns the keys of blocks that were absent or unnamed."""
+        gained = array("Q")
+        for engine_hash, key in zip(hashes, keys, strict=True):
+            known = self._keys.get(engine_hash)
+            if known is None:
+                self._keys[engine_hash] = key
+                if key:
+                    gained.append(key)
+                else:
+                    self.unnamed += 1
+            else:
+                self._spare_copies[engine_hash] = self._spare_copies.get(engine_hash, 0) + 1
+                if key and not known:
+                    self._name(engine_hash, key, gained)
+        return gained
+
+    def name(self, hashes: EngineHashes, keys: Keys) -> Keys:
+        """Give keys to those of the blocks that are here and unnamed. Returns the keys given."""
+        gained = array("Q")
+        for engine_hash, key in zip(hashes, keys, strict=True):
+            if key and self._keys.get(engine_hash) == 0:
+                self._name(engine_hash, key, gained)
+        return gained
+
+    def _name(self, engine_hash: int, key: int, gained: Keys) -> None:
+        self._keys[engine_hash] = key
+        self.unnamed -= 1
+        gained.append(key)
+
+    def remove(self, hashes: EngineHashes) -> Keys:
+        """Count one copy less of each block that is here. Returns the keys of those now gone."""
+        lost = array("Q")
+        for engine_hash in hashes:
+            if spare := self._spare_copies.pop(engine_hash, 0):
+                if spare > 1:
+                    self._spare_copies[engine_hash] = spare - 1
+            elif key := self._keys.pop(engine_hash, None):
+                lost.append(key)
+            elif key == 0:
+                self.unnamed -= 1
+        return lost
+
+    def pop_keys(self) -> Keys:
+        """Drop a small share of the blocks, whatever their copies. Returns the keys of the named ones."""
+        lost = array("Q")
+        for _ in range(min(len(self._keys), 4096)):
+            engine_hash, key = self._keys.popitem()
+            self._spare_copies.pop(engine_hash, None)
+            if key:
+                lost.append(key)
+            else:
+                self.unnamed -= 1
+        return lost
+
+
+class HolderTable:
+    """Block key → the set of its holders, as an integer with one bit for each holder's slot."""
+
+    def __init__(self) -> None:
+        self._holders: dict[int, int] = {}
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def add(self, slot: int, keys: Keys) -> Keys:
+        """Make `slot` a holder of the keys. Returns those that it held already."""
+        bit, held = 1 << slot, array("Q")
+        for key in keys:
+            holders = self._holders.get(key, 0)
+            if holders & bit:
+                held.append(key)
+            else:
+                self._holders[key] = holders | bit
+        return held
+
+    def remove(self, slot: int, keys: Keys) -> None:
+        """Take `slot` from the holders of the keys."""
+        others = ~(1 << slot)
+        for key in keys:
+            if holders := self._holders.pop(key, 0) & others:
+                self._holders[key] = holders
+
+    def runs(self, keys: Keys) -> list[tuple[int, int]]:
+        """Cut the keys where their holders change: (number of keys, holders) for each piece."""
+        pieces = groupby(map(self._holders.get, keys, repeat(0)))
+        return [(len(list(piece)), holders) for holders, piece in pieces]

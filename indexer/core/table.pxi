@@ -1,0 +1,166 @@
+# An open-addressed table of 64-bit ids, in segments that each grow and shrink alone, so that no
+# resize is a long pause. Probing is linear, and a removal closes its hole, so there are no tombstones.
+
+cdef enum:
+    NARROW = 12  # A cell without its `key`.
+    WIDE = 20
+    AHEAD = 8  # How many ids ahead of a loop its cells are prefetched.
+
+cdef packed struct Cell:
+    uint64_t id
+    uint32_t value  # 0 marks an empty cell, since an id may be anything.
+    uint64_t key
+
+cdef struct Segment:
+    char* cells
+    size_t capacity
+    size_t used
+
+cdef struct Table:
+    Segment* segments
+    size_t segment_count
+    size_t width
+    size_t size
+    int shift
+
+# Publishers choose the ids. With a secret in the mix they cannot aim them all at one cell.
+cdef uint64_t SECRET = int.from_bytes(os.urandom(8), "little")
+
+
+cdef inline uint64_t scatter(uint64_t id) noexcept nogil:
+    id = (id ^ SECRET) * PRIME1
+    id = (id ^ (id >> 32)) * PRIME2
+    return id ^ (id >> 32)
+
+
+cdef inline Segment* segment_of(Table* table, uint64_t id) noexcept nogil:
+    return table.segments + (scatter(id) >> table.shift)
+
+
+cdef inline size_t home_of(Segment* segment, uint64_t id) noexcept nogil:
+    return (<uint64_t><uint32_t>scatter(id) * segment.capacity) >> 32
+
+
+cdef inline Cell* cell_at(Table* table, Segment* segment, size_t index) noexcept nogil:
+    return <Cell*>(segment.cells + index * table.width)
+
+
+cdef inline void copy_cell(Table* table, Cell* target, Cell* source) noexcept nogil:
+    target.id = source.id
+    target.value = source.value
+    if table.width == WIDE:
+        target.key = source.key
+
+
+cdef int open_table(Table* table, int segment_bits, size_t width) except -1:
+    table.segments = <Segment*>calloc(1 << segment_bits, sizeof(Segment))
+    if table.segments == NULL:
+        raise MemoryError()
+    table.segment_count = 1 << segment_bits
+    table.shift = 64 - segment_bits
+    table.width = width
+    return 0
+
+
+cdef void empty_segment(Table* table, Segment* segment) noexcept:
+    free(segment.cells)
+    table.size -= segment.used
+    segment[0] = Segment(NULL, 0, 0)
+
+
+cdef void close_table(Table* table) noexcept:
+    cdef size_t i
+    for i in range(table.segment_count):
+        free(table.segments[i].cells)
+    free(table.segments)
+
+
+cdef inline void warm(Table* table, const uint64_t* ids, Py_ssize_t i, Py_ssize_t count) noexcept nogil:
+    """Call once for each `i` of a loop over `ids`."""
+    cdef Segment* segment
+    cdef char* cell
+    cdef Py_ssize_t j
+    for j in range(i + AHEAD if i else 1, min(i + AHEAD + 1, count)):
+        segment = segment_of(table, ids[j])
+        cell = <char*>cell_at(table, segment, home_of(segment, ids[j]))
+        prefetch(cell)
+        prefetch(<char*>(<size_t>cell + 64))
+
+
+cdef inline Cell* probe(Table* table, Segment* segment, uint64_t id) noexcept nogil:
+    """The id's cell, or the empty one where it belongs. The segment must have an empty cell."""
+    cdef size_t index = home_of(segment, id)
+    cdef Cell* cell = cell_at(table, segment, index)
+    while cell.value and cell.id != id:
+        index = index + 1 if index + 1 < segment.capacity else 0
+        cell = cell_at(table, segment, index)
+    return cell
+
+
+cdef inline Cell* find(Table* table, uint64_t id) noexcept nogil:
+    cdef Segment* segment = segment_of(table, id)
+    if segment.used == 0:
+        return NULL
+    cdef Cell* cell = probe(table, segment, id)
+    return cell if cell.value else NULL
+
+
+cdef bint resize(Table* table, Segment* segment, size_t capacity) noexcept:
+    if capacity > UINT32_MAX:
+        return False
+    cdef Segment fresh = Segment(<char*>calloc(capacity, table.width), capacity, segment.used)
+    cdef Cell* cell
+    cdef size_t i
+    if fresh.cells == NULL:
+        return False
+    for i in range(segment.capacity):
+        cell = cell_at(table, segment, i)
+        if cell.value:
+            copy_cell(table, probe(table, &fresh, cell.id), cell)
+    free(segment.cells)
+    segment[0] = fresh
+    return True
+
+
+cdef inline Cell* find_or_vacancy(Table* table, uint64_t id) except NULL:
+    """The id's cell, or an empty one that `occupy` may take before anything else changes the table."""
+    cdef Segment* segment = segment_of(table, id)
+    cdef size_t capacity = segment.capacity
+    if 4 * (segment.used + 1) > 3 * capacity:
+        # Segments start at different sizes, so they do not all grow at the same moment.
+        capacity = capacity * 3 // 2 if capacity else 8 + (segment - table.segments) % 4
+        if not resize(table, segment, capacity):
+            raise MemoryError()
+    return probe(table, segment, id)
+
+
+cdef inline void occupy(Table* table, Cell* cell, uint64_t id, uint32_t value) noexcept nogil:
+    cell.id = id
+    cell.value = value
+    segment_of(table, id).used += 1
+    table.size += 1
+
+
+cdef inline void vacate(Table* table, Cell* cell) noexcept:
+    cdef Segment* segment = segment_of(table, cell.id)
+    cdef size_t offset = <char*>cell - segment.cells
+    cdef size_t hole = offset // WIDE if table.width == WIDE else offset // NARROW
+    cdef size_t index = hole, home
+    cdef Cell* later
+    while True:
+        index = index + 1 if index + 1 < segment.capacity else 0
+        later = cell_at(table, segment, index)
+        if later.value == 0:
+            break
+        home = home_of(segment, later.id)
+        # A cell may move back unless its home lies after the hole. Unsigned wrap-around keeps the order.
+        if index - home >= index - hole:
+            copy_cell(table, cell, later)
+            cell, hole = later, index
+    cell.value = 0
+    segment.used -= 1
+    table.size -= 1
+    if segment.used == 0:
+        empty_segment(table, segment)
+    elif 4 * segment.used < segment.capacity and segment.capacity > 32:
+        resize(table, segment, 2 * segment.used + 8)  # Failing to shrink is harmless.

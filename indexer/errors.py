@@ -1,0 +1,17 @@
+"""The errors that the indexer raises."""
+
+
+class KvindexError(Exception):
+    """Input that kvindex cannot use. The message names the cause."""
+
+
+class QueryError(KvindexError):
+    """A score request that cannot be answered as it stands."""
+
+
+class SettingError(KvindexError):
+    """A setting with an unknown name or a value that cannot be used."""
+
+
+class CaptureError(KvindexError):
+    """A capture file that cannot be read."""

@@ -1,0 +1,1 @@
+"""What engines publish, and how it reaches us."""

@@ -1,0 +1,27 @@
+"""Naming the pod and model that a message speaks for."""
+
+from typing import NamedTuple
+
+MAX_NAME_LENGTH = 512
+
+
+class Origin(NamedTuple):
+    pod: str
+    model: str
+
+
+def is_name(text: str) -> bool:
+    """Names reach logs, terminals and metric labels, so they are short and hold no control characters."""
+    return 0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()
+
+
+def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> Origin | None:
+    """Read `kv@POD@MODEL`. `pod` and `model` override it. None if either name is then missing.
+
+    >>> read_topic("kv@10.0.0.1:8000@org/model@v2")
+    Origin(pod='10.0.0.1:8000', model='org/model@v2')
+    """
+    named = topic.split("@", 2)
+    if len(named) == 3 and named[0] == "kv":
+        pod, model = pod or named[1], model or named[2]
+    return Origin(pod, model) if pod and model and is_name(pod) and is_name(model) else None

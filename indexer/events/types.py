@@ -1,0 +1,74 @@
+"""KV events in one form, whichever engine and version sent them."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple, TypeAlias
+
+import msgspec
+
+from indexer.buffers import EngineHashes, Tokens
+from indexer.keys import Mark
+
+GPU = "GPU"
+
+
+class Reason(StrEnum):
+    """Why a message or an event was skipped."""
+
+    FRAMES = "frames"
+    FRAME_SIZE = "frame_size"
+    TOPIC = "topic"
+    PAYLOAD = "payload"
+    EVENT_TYPE = "event_type"
+    EVENT = "event"
+    LIMIT = "limit"
+
+
+class Rejection(NamedTuple):
+    """`detail` is logged, so it never holds token ids."""
+
+    reason: Reason
+    detail: str
+
+
+class Form(msgspec.Struct, frozen=True, gc=False):
+    """What a store tells of the engine's cache, as opposed to its blocks. A stream repeats a few forms."""
+
+    medium: str
+    group: int
+    block_size: int
+    kind: str | None
+    window: int | None
+    has_tokens: bool
+    lookahead: int
+    pairs: bool
+    shows_salt: bool
+    shows_media: bool
+    bare_media: bool
+    """Media ids come without offsets, once for each block that the item overlaps."""
+
+
+class Stored(msgspec.Struct, gc=False):
+    form: Form
+    hashes: EngineHashes
+    parent: int | None
+    tokens: Tokens
+    """Ends with the last block's lookahead."""
+    dense: bool
+    """Whether there is a hash for every block of `tokens`. If not, the event does not say which they are."""
+    adapter: str | int | None
+    salt: str | None
+    marks: Sequence[Mark]
+
+
+class Removed(msgspec.Struct, gc=False):
+    medium: str
+    group: int
+    hashes: EngineHashes
+
+
+class Cleared(msgspec.Struct, gc=False):
+    pass
+
+
+Event: TypeAlias = Stored | Removed | Cleared

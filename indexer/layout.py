@@ -1,0 +1,54 @@
+"""What the scorer needs to know of one stream's cache. The ledger learns it from the events."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from indexer.keys import Scheme
+
+
+class Group(NamedTuple):
+    """An attention group's blocks on the GPU."""
+
+    number: int
+    slot: int
+    block_size: int
+    lookback: int | None
+    """How many tokens before a hit's end must be cached. None for all of them."""
+
+
+class Offload(NamedTuple):
+    """A group's copies on another tier, which the engine loads a chunk at a time."""
+
+    number: int
+    slot: int
+    chunk_size: int
+    tier: str
+    known_rule: bool
+
+
+class KeyStyle(NamedTuple):
+    """All that decides which keys a prompt has on a stream."""
+
+    scheme: Scheme
+    shows_salt: bool
+    shows_media: bool
+    bare_media_block: int
+    """The block size, if media is marked on every block it overlaps and not where it starts. Else 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    style: KeyStyle
+    groups: tuple[Group, ...]
+    offloads: tuple[Offload, ...]
+    slots: int
+    """The holder set of all the groups and offloads."""
+    alignment: int
+    """A GPU hit is a multiple of this."""
+    uncacheable_tail: int
+    """How many of a prompt's last tokens are never a GPU hit."""
+    drops_last_block: bool
+    numbers_adapters: bool
+    """Some adapter's blocks came with no adapter name."""
+    doubts: tuple[str, ...]
+    """Why events cannot settle any request on this stream."""

@@ -1,0 +1,1 @@
+"""One stream's record of its blocks. The engines' quirks end here."""

@@ -1,0 +1,135 @@
+"""Learning a stream's layout from the forms of its stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import gcd, lcm
+
+from indexer.events.types import GPU, Form
+from indexer.keys import Scheme
+from indexer.layout import Group, KeyStyle, Layout, Offload
+from indexer.settings import ModelSettings
+
+SGLANG_HOST = "CPU_PINNED"
+
+_FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
+_WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
+
+
+def tier_of(medium: str) -> str:
+    return "cpu" if medium == SGLANG_HOST else medium.lower()
+
+
+@dataclass
+class _GroupShape:
+    kind: str | None = None
+    window: int | None = None
+    block_size: int = 0
+    has_tails: bool = False
+
+    def lookback(self) -> int | None:
+        if self.kind == "mamba":
+            return self.block_size
+        if self.kind in _WINDOW_KINDS and self.window:
+            return -(-(self.window - 1) // self.block_size) * self.block_size
+        return None
+
+
+@dataclass
+class Shape:
+    """Only ever learns more. A clear keeps it, since the engine's configuration has not changed."""
+
+    settings: ModelSettings
+    scheme: Scheme | None = None
+    numbers_adapters: bool = False
+    _groups: dict[int, _GroupShape] = field(default_factory=dict)
+    _chunk_sizes: dict[tuple[str, int], int] = field(default_factory=dict)
+    _pairs: bool = False
+    _shows_salt: bool = False
+    _shows_media: bool = False
+    _bare_media: bool = False
+
+    def learn(self, form: Form, num_hashes: int) -> None:
+        self._pairs |= form.pairs
+        self._shows_salt |= form.shows_salt
+        self._shows_media |= form.shows_media
+        self._bare_media |= form.bare_media
+        if form.medium != GPU:
+            # vLLM describes one chunk an event. SGLang merges pages, and loads them one by one.
+            chunk_size = form.block_size * (
+                num_hashes if form.has_tokens and form.medium != SGLANG_HOST else 1
+            )
+            place = form.medium, form.group
+            self._chunk_sizes[place] = gcd(self._chunk_sizes.get(place, 0), chunk_size)
+        elif form.has_tokens:
+            group = self._groups.setdefault(form.group, _GroupShape(block_size=form.block_size))
+            group.kind, group.window = form.kind or group.kind, form.window or group.window
+            group.has_tails |= form.block_size != group.block_size
+            group.block_size = max(group.block_size, form.block_size)
+
+    @property
+    def block_size(self) -> int | None:
+        return max((group.block_size for group in self._groups.values()), default=None)
+
+    def layout(self, slots: Mapping[tuple[str, int], int]) -> Layout | None:
+        """`slots` has each (medium, group) that was learned. None until a store has shown the scheme."""
+        if self.scheme is None:
+            return None
+        step = self.scheme.step
+        groups = tuple(
+            Group(number, slots[GPU, number], lcm(group.block_size, step), group.lookback())
+            for number, group in self._groups.items()
+        )
+        offloads = tuple(
+            Offload(
+                number,
+                slots[medium, number],
+                self._chunk(number, size, step),
+                tier_of(medium),
+                medium == "CPU",
+            )
+            for (medium, number), size in self._chunk_sizes.items()
+        )
+        alignment = lcm(step, *(group.block_size for group in groups))
+        drops_last_block = self.settings.eagle_drop and not self.scheme.lookahead
+        return Layout(
+            style=KeyStyle(self.scheme, self._shows_salt, self._shows_media, alignment * self._bare_media),
+            groups=groups,
+            offloads=offloads,
+            slots=sum(1 << slot for slot in slots.values()),
+            alignment=alignment,
+            uncacheable_tail=2 if self._pairs else 1,
+            drops_last_block=drops_last_block,
+            numbers_adapters=self.numbers_adapters,
+            doubts=tuple(self._doubts(groups, drops_last_block)),
+        )
+
+    def _chunk(self, number: int, announced: int, step: int) -> int:
+        group = self._groups.get(number)
+        size = self.settings.offload_chunk_tokens or announced or (group.block_size if group else step)
+        return lcm(size, step)
+
+    def _doubts(self, groups: tuple[Group, ...], drops_last_block: bool) -> list[str]:
+        doubts = []
+        shapes = self._groups.values()
+        for shape in shapes:
+            # Engines that name no kinds have only full attention, unless they have several groups.
+            is_full = shape.kind in _FULL_KINDS or (shape.kind is None and len(shapes) == 1)
+            if not is_full and shape.lookback() is None:
+                doubts.append(
+                    f"an attention group of kind {shape.kind or 'unknown'!r} is taken for full attention"
+                )
+        has_mamba = any(shape.kind == "mamba" for shape in shapes)
+        if has_mamba and (self.settings.prefix_match_unit or any(shape.has_tails for shape in shapes)):
+            doubts.append("hits can end inside a block, at places that events do not show")
+        if any(group.lookback is not None for group in groups):
+            unsettled = {
+                "offloading": self._chunk_sizes,
+                "eagle_drop": drops_last_block,
+                "full_reports": self.settings.full_reports,
+            }
+            doubts += [
+                f"a hybrid model with {name} has no known rule" for name, used in unsettled.items() if used
+            ]
+        elif drops_last_block and self._chunk_sizes:
+            doubts.append("offloading with eagle_drop has no known rule")
+        return list(dict.fromkeys(doubts))

@@ -1,0 +1,1 @@
+"""Recorded and simulated engines, which feed the same code as live ones."""

@@ -1,0 +1,83 @@
+"""The streams that serve one model, arranged for scoring."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import lcm
+
+from indexer.layout import KeyStyle, Layout
+from indexer.stream import Stream
+
+
+@dataclass(slots=True)
+class Cohort:
+    """The holders for which a prompt has the same keys, so that it is hashed once for all of them."""
+
+    style: KeyStyle
+    holders_by_size: dict[int, int] = field(default_factory=dict)
+    """Block or chunk size → holder set."""
+    common_size: int = 1
+    unbroken: int = 0
+    """Holders of full attention. A hit cannot pass a block that none of a stream's has."""
+    unbounded: int = 0
+    """Holders of streams with no such group, whose hit may lie anywhere in the prompt."""
+
+    def add(self, layout: Layout) -> None:
+        full = {group.number for group in layout.groups if group.lookback is None}
+        for number, slot, size, *_ in (*layout.groups, *layout.offloads):
+            self.holders_by_size[size] = self.holders_by_size.get(size, 0) | 1 << slot
+            self.common_size = lcm(self.common_size, size)
+            if number in full:
+                self.unbroken |= 1 << slot
+        if not full:
+            self.unbounded |= layout.slots
+
+
+def host_of(pod: str) -> str | None:
+    """The name without its port, or None if it has none.
+
+    >>> [host_of(pod) for pod in ("10.0.0.1:8000", "[fd00::1]:8000", "fd00::1", "pod-a")]
+    ['10.0.0.1', 'fd00::1', None, None]
+    """
+    host, _, port = pod.rpartition(":")
+    if not host or not port.isdecimal():
+        return None
+    if host.startswith("[") and host.endswith("]"):
+        return host[1:-1]
+    return None if ":" in host else host
+
+
+class Pool:
+    def __init__(self) -> None:
+        self.streams: list[Stream] = []
+        self.by_pod: dict[str, list[Stream]] = {}
+        self.pods_by_host: dict[str, set[str]] = {}
+
+    def add(self, stream: Stream) -> None:
+        self.streams.append(stream)
+        self.by_pod.setdefault(stream.pod, []).append(stream)
+        if host := host_of(stream.pod):
+            self.pods_by_host.setdefault(host, set()).add(stream.pod)
+        self.changed()
+
+    def remove(self, stream: Stream) -> None:
+        self.streams.remove(stream)
+        self.by_pod[stream.pod].remove(stream)
+        if not self.by_pod[stream.pod]:
+            del self.by_pod[stream.pod]
+            if host := host_of(stream.pod):
+                self.pods_by_host[host].remove(stream.pod)
+                if not self.pods_by_host[host]:
+                    del self.pods_by_host[host]
+        self.changed()
+
+    def changed(self) -> None:
+        """Call when a stream's layout has changed."""
+        self.__dict__.pop("cohorts", None)
+
+    @cached_property
+    def cohorts(self) -> list[Cohort]:
+        cohorts: dict[KeyStyle, Cohort] = {}
+        for stream in self.streams:
+            if layout := stream.ledger.layout:
+                cohorts.setdefault(layout.style, Cohort(layout.style)).add(layout)
+        return list(cohorts.values())

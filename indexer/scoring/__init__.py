@@ -1,0 +1,1 @@
+"""From token ids to ranked pods. Changes nothing, does no I/O and reads no clock."""

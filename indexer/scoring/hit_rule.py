@@ -1,0 +1,135 @@
+"""The engines' own rule for how many of a prompt's tokens they reuse."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from math import lcm
+from typing import NamedTuple
+
+from indexer.layout import Group, Layout
+from indexer.scoring.lookup import Spans
+
+
+class Hit(NamedTuple):
+    tokens: int
+    tiers: dict[str, int]
+    doubts: tuple[str, ...] = ()
+
+
+def find_hit(
+    layout: Layout, spans: Mapping[int, Spans], num_tokens: int, weights: Mapping[str, float]
+) -> Hit:
+    """Changes nothing. `weights` says which tier is best, for blocks that several hold."""
+    limit = num_tokens - layout.uncacheable_tail
+    limit = max(0, limit - limit % layout.alignment)
+    groups = layout.groups
+    if len(groups) == 1 and groups[0].lookback is None and not layout.drops_last_block:
+        held = spans.get(groups[0].slot)
+        on_gpu = min(held[1], limit) if held and not held[0] else 0
+    else:
+        held_by_group = [(group, spans.get(group.slot, [])) for group in groups]
+        on_gpu = _longest_hit(held_by_group, limit, layout.alignment, layout.drops_last_block)
+    if layout.offloads and (end := _offloaded_end(layout, spans, on_gpu, num_tokens)) > on_gpu:
+        return _split_by_tier(layout, spans, on_gpu, end, limit, weights)
+    return Hit(on_gpu, {"gpu": on_gpu} if on_gpu else {})
+
+
+def _longest_hit(groups: Sequence[tuple[Group, Spans]], limit: int, alignment: int, drop_last: bool) -> int:
+    """The longest aligned length that suits every group at once.
+
+    That is not the least of each group's own longest. Here full attention allows 64 and the window,
+    which needs the 32 tokens before the end, allows 96. Only at 32 do they agree:
+
+        tokens   0    16   32   48   64   80   96
+        full     ####################
+        window   ##########          ##########
+    """
+    length = limit - limit % alignment if groups else 0
+    extra = alignment if drop_last else 0
+    while length > 0:
+        shorter = length
+        for group, held in groups:
+            shorter = _longest_for(held, group.lookback, shorter, alignment, extra)
+        if shorter == length:
+            break
+        length = shorter
+    return max(0, length - extra)
+
+
+def _longest_for(held: Spans, lookback: int | None, limit: int, alignment: int, extra: int) -> int:
+    last = 0 if lookback is None else (bisect_right(held, limit) - 1) // 2 * 2
+    for i in range(last, -1, -2) if held else ():
+        start, end = held[i], min(held[i + 1], limit)
+        end -= end % alignment
+        if end > start and (start == 0 or (lookback is not None and end - start >= lookback + extra)):
+            return end
+    return 0
+
+
+def _offloaded_end(layout: Layout, spans: Mapping[int, Spans], on_gpu: int, num_tokens: int) -> int:
+    """Follow whole chunks from the one in which the GPU hit ends. Less than a chunk is not worth loading."""
+    offloads = layout.offloads
+    chunk_size = min(offload.chunk_size for offload in offloads)
+    if len(layout.groups) > 1 or any(group.lookback is not None for group in layout.groups):
+        anywhere = [
+            (group, _union(spans.get(h.slot, []) for h in (group, *offloads) if h.number == group.number))
+            for group in layout.groups
+        ]
+        end = _longest_hit(anywhere, num_tokens - 1, lcm(layout.alignment, chunk_size), False)
+    else:
+        end = _end_of_span_at(_union(spans.get(offload.slot, []) for offload in offloads), on_gpu)
+        # vLLM reports a whole offloaded prompt as cached, although it computes the last token again.
+        if not any(offload.known_rule for offload in offloads):
+            limit = num_tokens - layout.uncacheable_tail
+            end = min(end, limit - limit % chunk_size)
+    if layout.drops_last_block:
+        end -= chunk_size
+    return end if end - on_gpu >= chunk_size else on_gpu
+
+
+def _split_by_tier(
+    layout: Layout,
+    spans: Mapping[int, Spans],
+    on_gpu: int,
+    end: int,
+    gpu_limit: int,
+    weights: Mapping[str, float],
+) -> Hit:
+    """Credit each token past the GPU hit to the best tier that holds it."""
+    offloads = sorted(layout.offloads, key=lambda offload: -weights[offload.tier])
+    sources = [(offload.tier, spans.get(offload.slot, []), end, offload.known_rule) for offload in offloads]
+    if len(layout.groups) == 1 and not layout.drops_last_block:
+        sources.insert(0, ("gpu", spans.get(layout.groups[0].slot, []), min(end, gpu_limit), True))
+    tiers = {"gpu": on_gpu}
+    unruled: dict[str, None] = {}
+    covered = [0, on_gpu]
+    for tier, held, stop, known_rule in sources:
+        wider = _union([covered, [min(edge, stop) for edge in held]])
+        if gained := _length(wider) - _length(covered):
+            tiers[tier] = tiers.get(tier, 0) + gained
+            if not known_rule:
+                unruled[tier] = None
+        covered = wider
+    # A window group needs no early blocks, so a hybrid hit can have tokens that no offload tier holds.
+    tiers["gpu"] += end - _length(covered)
+    doubts = tuple(f"the engine's rule for the {tier!r} tier is not known" for tier in unruled)
+    return Hit(end, {tier: tokens for tier, tokens in tiers.items() if tokens}, doubts)
+
+
+def _union(many: Iterable[Spans]) -> Spans:
+    merged: Spans = []
+    for start, end in sorted(chain.from_iterable(zip(s[::2], s[1::2], strict=True) for s in many)):
+        if merged and start <= merged[-1]:
+            merged[-1] = max(merged[-1], end)
+        else:
+            merged += (start, end)
+    return merged
+
+
+def _length(held: Spans) -> int:
+    return sum(held[1::2]) - sum(held[::2])
+
+
+def _end_of_span_at(held: Spans, position: int) -> int:
+    i = bisect_right(held, position)
+    return held[i] if i % 2 else position

@@ -1,0 +1,69 @@
+"""A question for the scorer, and its answer."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+
+from indexer.buffers import Tokens
+
+
+class MediaItem(msgspec.Struct, frozen=True):
+    """An image or other media item: the engine's id for it, and where its placeholder tokens lie."""
+
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+    length: Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Target(msgspec.Struct, frozen=True, gc=False):
+    """What a request's `model` and `lora` come to. Both names are None while no model is known."""
+
+    name: str | None
+    """As the caller spelt it."""
+    model: str | None
+    adapter: str | None
+
+
+class Query(msgspec.Struct, gc=False):
+    target: Target
+    tokens: "Tokens | None"
+    """None if the model is unknown and its text could not be tokenized."""
+    salt: str | None = None
+    media: Sequence[MediaItem] = ()
+    pods: Sequence[str] | None = None
+    limit: int | None = None
+    bypasses_cache: bool = False
+
+
+class PodScore(msgspec.Struct, frozen=True, gc=False):
+    """What one data-parallel rank of one pod would reuse. `state` is `unknown` if it has sent nothing."""
+
+    pod: str
+    dp_rank: int
+    score: float
+    cached_tokens: int
+    tiers: dict[str, int]
+    state: Literal["live", "partial", "down", "unknown"]
+    exact: bool
+
+
+class Caveat(msgspec.Struct, frozen=True, gc=False):
+    """Why an answer may mislead."""
+
+    code: str
+    message: str
+
+
+class Ranking(msgspec.Struct, omit_defaults=True):
+    """Pods, best first."""
+
+    model: str | None
+    prompt_tokens: int | None
+    pods: list[PodScore]
+    warnings: list[Caveat]
+
+
+def bypasses_cache(prompt_logprobs: int | None, echo: bool | None, logprobs: int | None) -> bool:
+    """An engine that must give the prompt's own log-probabilities computes all of it."""
+    return prompt_logprobs is not None or (bool(echo) and logprobs is not None and logprobs is not False)
