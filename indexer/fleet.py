@@ -51,18 +51,16 @@ class Fleet:
 
     def reject(self, origin: Origin | None, rejection: Rejection, seq: int | None = None) -> None:
         """Count a message that could not be read. Its rank is inside it, so its number must tell."""
-        stream = None
-        if origin is not None:
-            ranks = list(self._by_pod.get(origin.pod, {}).values())
-            expecting = [rank for rank in ranks if rank.last_seq + 1 == seq]
-            model = self.settings.canonical(origin.model)
-            stream = (expecting or ranks or [self._stream(origin.pod, 0, model)])[0]
-            if len(expecting) > 1:
-                seq = None  # Whichever rank sent it will show a gap.
-        if stream is not None:
-            stream.reject(rejection, seq)
-        elif origin is None:
+        if origin is None:
             self._count_stray(rejection)
+            return
+        ranks = list(self._by_pod.get(origin.pod, {}).values())
+        expecting = [stream for stream in ranks if stream.last_seq + 1 == seq]
+        if len(expecting) > 1:
+            seq = None  # Whichever rank sent it will show a gap.
+        model = self.settings.canonical(origin.model)
+        if stream := (expecting or ranks)[0] if ranks else self._stream(origin.pod, 0, model):
+            stream.reject(rejection, seq)
 
     def set_connected(self, pod: str, rank: int, connected: bool) -> None:
         """A stream that is not connected keeps its blocks, but gets no credit for them."""

@@ -23,7 +23,9 @@ class Cohort:
 
     def add(self, layout: Layout) -> None:
         full = {group.number for group in layout.groups if group.lookback is None}
-        for number, slot, size, *_ in (*layout.groups, *layout.offloads):
+        holders = [(group.number, group.slot, group.block_size) for group in layout.groups]
+        holders += [(offload.number, offload.slot, offload.chunk_size) for offload in layout.offloads]
+        for number, slot, size in holders:
             self.holders_by_size[size] = self.holders_by_size.get(size, 0) | 1 << slot
             self.common_size = lcm(self.common_size, size)
             if number in full:

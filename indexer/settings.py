@@ -61,6 +61,4 @@ class IndexSettings:
         return self.aliases.get(name, name)
 
     def of_model(self, model: str) -> ModelSettings:
-        """The settings given under the model's name or, failing that, under an alias."""
-        given = (settings for name, settings in self.models.items() if self.canonical(name) == model)
-        return self.models.get(model) or next(given, ModelSettings())
+        return self.models.get(model, ModelSettings())

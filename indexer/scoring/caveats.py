@@ -18,7 +18,7 @@ CACHE_BYPASSED = Caveat(
 def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
     """What this request depends on that this stream's events leave out."""
     style = layout.style
-    doubts = []
+    doubts = [query.doubt] if query.doubt else []
     if query.salt and not style.shows_salt:
         doubts.append("the engine does not publish cache salts")
     if query.media and not style.shows_media:

@@ -71,10 +71,10 @@ def _offloaded_end(layout: Layout, spans: Mapping[int, Spans], on_gpu: int, num_
     offloads = layout.offloads
     chunk_size = min(offload.chunk_size for offload in offloads)
     if len(layout.groups) > 1 or any(group.lookback is not None for group in layout.groups):
-        anywhere = [
-            (group, _union(spans.get(h.slot, []) for h in (group, *offloads) if h.number == group.number))
-            for group in layout.groups
-        ]
+        anywhere = []
+        for group in layout.groups:
+            slots = [group.slot, *(offload.slot for offload in offloads if offload.number == group.number)]
+            anywhere.append((group, _union(spans.get(slot, []) for slot in slots)))
         end = _longest_hit(anywhere, num_tokens - 1, lcm(layout.alignment, chunk_size), False)
     else:
         end = _end_of_span_at(_union(spans.get(offload.slot, []) for offload in offloads), on_gpu)

@@ -87,7 +87,7 @@ class Scorer:
         ranking: Ranking,
     ) -> None:
         weights = self._weights
-        is_plain = not (query.salt or query.media or query.target.adapter)
+        is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
         pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
         for name, stream in candidates:
             layout, doubts = stream.ledger.layout, stream.doubts

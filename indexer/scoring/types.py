@@ -34,6 +34,8 @@ class Query(msgspec.Struct, gc=False):
     pods: Sequence[str] | None = None
     limit: int | None = None
     bypasses_cache: bool = False
+    doubt: str | None = None
+    """Why `tokens` may not be the engine's, if there is a reason."""
 
 
 class PodScore(msgspec.Struct, frozen=True, gc=False):
@@ -55,7 +57,7 @@ class Caveat(msgspec.Struct, frozen=True, gc=False):
     message: str
 
 
-class Ranking(msgspec.Struct, omit_defaults=True):
+class Ranking(msgspec.Struct):
     """Pods, best first."""
 
     model: str | None

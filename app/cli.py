@@ -1,0 +1,58 @@
+"""The command line. Exit status: 0 done, 1 a check failed, 2 bad input or usage."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+from typing import NoReturn
+
+from app.terminal import printable
+from indexer.errors import KvindexError
+
+# Each module is imported only when its command runs, so that `score` need not wait for the server's imports.
+_COMMANDS = {
+    "serve": "run the service",
+    "demo": "run the service with a simulated fleet and traffic",
+    "score": "ask a running service which pods hold a text",
+    "replay": "rebuild the index from captures, and check it against the engine's answers",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise KvindexError(f"{message} (see {self.prog} --help)")
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        flags = _parser(arguments[0] if arguments else None).parse_args(arguments)
+        status: int = flags.run(flags)
+        sys.stdout.flush()
+    except KvindexError as error:
+        print(f"kvindex: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it ends.
+        return 141
+    return status
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    from indexer import core  # A bad KVINDEX_CORE is bad input too.
+
+    parser = _Parser(prog="kvindex", description="Ranks LLM servers by cached prefix.", allow_abbrev=False)
+    parser.add_argument(
+        "--version", action="version", version=f"kvindex {version('kvindex')} ({core.NAME} core)"
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, job in _COMMANDS.items():
+        command = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
+        if name == chosen:
+            module = import_module(f"app.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,59 @@
+"""Asking a running service, and printing what it says."""
+
+from collections.abc import Mapping
+
+import httpx
+import msgspec
+
+from app.terminal import describe_tiers, print_table, printable, score_bar
+from indexer.errors import KvindexError
+from indexer.scoring.types import Ranking
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+_TIMEOUT = httpx.Timeout(90, connect=5)
+
+
+def post(url: str, route: str, body: Mapping[str, object]) -> bytes:
+    """The reply's body. Raises KvindexError with the service's own message if it refuses."""
+    url = url if "://" in url else f"http://{url}"
+    try:
+        # Proxy variables are for the internet, and would send prompts there.
+        response = httpx.post(url.rstrip("/") + route, json=body, timeout=_TIMEOUT, trust_env=False)
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise KvindexError(f"cannot ask {url}: {error}") from None
+    if response.is_success:
+        return response.content
+    try:
+        message = response.json()["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        message = f"{url} answered {response.status_code}; is it kvindex?"
+    raise KvindexError(message)
+
+
+def read_ranking(reply: bytes) -> Ranking:
+    try:
+        return msgspec.json.decode(reply, type=Ranking)
+    except msgspec.DecodeError as error:
+        raise KvindexError(f"the reply is not a ranking: {error}") from None
+
+
+def print_ranking(ranking: Ranking) -> None:
+    tokens = "not tokenized" if ranking.prompt_tokens is None else f"{ranking.prompt_tokens} prompt tokens"
+    print(printable(f"{ranking.model or 'no model'}: {tokens}"))
+    if ranking.pods:
+        rows = [
+            (
+                row.pod,
+                row.dp_rank,
+                score_bar(row.score),
+                row.cached_tokens,
+                describe_tiers(row.tiers),
+                row.state if row.exact else f"{row.state}, inexact",
+            )
+            for row in ranking.pods
+        ]
+        print_table(("pod", "rank", "score", "cached", "tiers", "state"), rows)
+    else:
+        print("no pod holds the start of this prompt")
+    for warning in ranking.warnings:
+        print(printable(f"warning: {warning.code}: {warning.message}"))

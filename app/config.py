@@ -1,0 +1,91 @@
+"""Gathering settings: a flag wins over a variable, and a variable over the config file."""
+
+import argparse
+import shlex
+import tomllib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+import msgspec
+
+from app.settings import Settings
+from indexer.errors import SettingError
+
+CONFIG_VERSION = 1
+
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
+
+
+def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a TOML file with the flags' names as keys")
+    for name, field in _FIELDS.items():
+        if only is None or name in only:
+            about, several = get_args(field.type)[-1], field.default == ()
+            parser.add_argument(
+                f"--{name.replace('_', '-')}",
+                action="append" if several else "store",
+                metavar=about.title,
+                help=f"{about.description} ({'repeatable' if several else f'default: {field.default}'})",
+            )
+
+
+def gather_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
+    """A repeatable setting is replaced whole by the source that wins, not added to."""
+    path = flags.config or environment.get("KVINDEX_CONFIG")
+    given = _read_file(Path(path)) if path else {}
+    for name in _FIELDS:
+        variable = f"KVINDEX_{name.upper()}"
+        if (value := getattr(flags, name, None)) is not None:
+            given[name] = f"--{name.replace('_', '-')}", value
+        elif text := environment.get(variable, "").strip():
+            given[name] = variable, _split(variable, text) if _FIELDS[name].default == () else text
+    return Settings(**{name: _convert(name, origin, value) for name, (origin, value) in given.items()})
+
+
+def _convert(name: str, origin: str, value: object) -> Any:
+    try:
+        return msgspec.convert(value, _FIELDS[name].type, strict=False)
+    except msgspec.ValidationError as error:
+        raise SettingError(f"{origin} cannot be {value!r}: {error}") from None
+
+
+def _split(variable: str, text: str) -> object:
+    """Several values are a JSON array, or words as a shell would split them."""
+    try:
+        return msgspec.json.decode(text) if text.startswith("[") else shlex.split(text)
+    except ValueError as error:
+        raise SettingError(f"{variable} is neither a JSON array nor a list of words: {error}") from None
+
+
+def _read_file(path: Path) -> dict[str, tuple[str, object]]:
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingError(f"cannot read the config {path}: {getattr(error, 'strerror', error)}") from None
+    if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise SettingError(f"{path} has version {version!r}; this kvindex reads {CONFIG_VERSION}")
+    given: dict[str, tuple[str, object]] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in _FIELDS:
+            raise SettingError(f"{path} has the unknown key {key!r}")
+        given[name] = f"{key} in {path}", _as_flag_values(value) if _FIELDS[name].default == () else value
+    return given
+
+
+def _as_flag_values(value: object) -> object:
+    """A file may give one string, a list, or a table for what the flag spells NAME=VALUE.
+
+    >>> _as_flag_values({"cpu": 0.5}), _as_flag_values({"m": {"eagle_drop": True}})
+    (['cpu=0.5'], ['m:eagle_drop=True'])
+    """
+    if not isinstance(value, dict):
+        return [value] if isinstance(value, str) else value
+    values = []
+    for name, item in value.items():
+        inner = (
+            {f"{name}:{key}": each for key, each in item.items()} if isinstance(item, dict) else {name: item}
+        )
+        values += [f"{key}={each}" for key, each in inner.items()]
+    return values

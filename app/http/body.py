@@ -1,0 +1,119 @@
+"""Reading a score or tokenize body, without making a Python object for each token."""
+
+import re
+import secrets
+from typing import Annotated, NamedTuple
+
+import msgspec
+from msgspec import Meta, Raw
+
+from app.http.errors import TooLargeError
+from app.settings import Settings
+from indexer import core
+from indexer.buffers import Tokens
+from indexer.errors import QueryError
+from indexer.events.topics import MAX_NAME_LENGTH
+from indexer.scoring.types import MediaItem
+from tokenization.request import describe_decode_error
+from tokenization.truncation import Truncation
+
+MAX_CANDIDATES = 65_536
+MAX_MEDIA_ITEMS = 16_384
+
+_NULL = Raw(b"null")
+_Name = Annotated[str, Meta(max_length=1024)]
+_Pod = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+
+
+class ScoreBody(Truncation, gc=False):
+    """An OpenAI completion or chat body is valid as it stands. Give one of token_ids, prompt and messages."""
+
+    model: Annotated[_Name | None, Meta(description="A served name, an alias or an adapter's name.")] = None
+    token_ids: Raw = msgspec.field(default_factory=_NULL.copy)
+    prompt: Raw = msgspec.field(default_factory=_NULL.copy)
+    messages: Raw = msgspec.field(default_factory=_NULL.copy)
+    lora: _Name | None = None
+    cache_salt: str | None = None
+    mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
+    pods: Annotated[list[_Pod], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = None
+    limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
+    return_token_ids: bool | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.messages != _NULL
+
+
+class ParsedBody(NamedTuple):
+    fields: ScoreBody
+    tokens: "Tokens | None"
+    """None if the prompt is text."""
+
+
+_DECODER = msgspec.json.Decoder(ScoreBody)
+_IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
+_BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
+_TEXT_START = re.compile(rb'"|\[\s*"')
+_SEARCHED_BYTES = 65_536
+_STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
+_RAW_STAND_IN = Raw(_STAND_IN)
+
+
+def parse_body(body: bytes, settings: Settings) -> ParsedBody:
+    if parsed := _parse_ids_in_place(body, settings):
+        return parsed
+    fields = _decode(body, settings)
+    if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
+        return ParsedBody(fields, None)
+    name = "prompt" if fields.prompt != _NULL else "token_ids"
+    return ParsedBody(fields, _parse_ids(name, bytes(getattr(fields, name)), settings))
+
+
+def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
+    """Finding the end of a long array costs a JSON decoder more than reading it costs the core.
+
+    So the core reads what looks like the ids, and the decoder gets the rest with a stand-in in their
+    place. Only if the stand-in turns up in the right field was the guess right.
+    """
+    match = _IDS_START.search(body, 0, _SEARCHED_BYTES)
+    if not match:
+        return None
+    try:
+        tokens, end = core.parse_json_ids(body, match.end(), settings.max_prompt_tokens)
+        fields = _decode(body[: match.end()] + _STAND_IN + body[end:], settings)
+    except (ValueError, OverflowError, QueryError):
+        return None
+    return ParsedBody(fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
+
+
+def _decode(body: bytes, settings: Settings) -> ScoreBody:
+    if core.json_depth(body) > settings.max_nesting:
+        raise TooLargeError(f"body: nested more than {settings.max_nesting} levels deep (--max-nesting)")
+    try:
+        fields = _DECODER.decode(body)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise QueryError(describe_decode_error(error)) from None
+    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + fields.is_chat != 1:
+        raise QueryError("body: needs exactly one of token_ids, prompt and messages")
+    return fields
+
+
+def _parse_ids(name: str, text: bytes, settings: Settings) -> Tokens:
+    batch = _BATCH_OF_ONE.match(text) if name == "prompt" else None
+    try:
+        tokens, end = core.parse_json_ids(text, batch.end() if batch else 0, settings.max_prompt_tokens)
+    except OverflowError:
+        raise too_many_tokens(name, settings) from None
+    except ValueError:
+        form = "text or an array" if name == "prompt" else "an array"
+        raise QueryError(f"{name}: must be {form} of integers in [0, 2^32)") from None
+    if text[end:].strip() != (b"]" if batch else b""):
+        raise QueryError(f"{name}: a batch of several prompts cannot be scored at once; send each alone")
+    return tokens
+
+
+def too_many_tokens(name: str, settings: Settings) -> TooLargeError:
+    return TooLargeError(f"{name}: more than {settings.max_prompt_tokens} tokens (--max-prompt-tokens)")

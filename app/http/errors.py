@@ -1,0 +1,52 @@
+"""The API's errors: `{"error": {"code", "message"}}`."""
+
+import logging
+import traceback
+
+import msgspec
+
+from indexer.errors import QueryError
+from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
+
+logger = logging.getLogger("kvindex")
+
+
+class Problem(msgspec.Struct):
+    code: str
+    message: str
+
+
+class ErrorReply(msgspec.Struct):
+    error: Problem
+
+
+class TooLargeError(Exception):
+    """A request past one of the limits."""
+
+
+_KINDS: dict[type[Exception], tuple[int, str]] = {
+    QueryError: (400, "bad_request"),
+    InvalidTextError: (400, "bad_request"),
+    NoTokenizerError: (404, "no_tokenizer"),
+    TooLargeError: (413, "too_large"),
+    BusyError: (429, "queue_full"),
+    UnavailableError: (503, "tokenizer_unavailable"),
+}
+
+
+def error_body(code: str, message: str) -> bytes:
+    return msgspec.json.encode(ErrorReply(Problem(code, message.encode(errors="replace").decode())))
+
+
+def reply_for(error: Exception) -> tuple[int, bytes]:
+    if kind := _KINDS.get(type(error)):
+        return kind[0], error_body(kind[1], str(error))
+    # Without the error's own text, which might quote the prompt.
+    logger.error(
+        "a request failed with %s\n%s",
+        type(error).__name__,
+        "".join(traceback.format_tb(error.__traceback__)),
+    )
+    return 500, error_body(
+        "internal_error", f"kvindex failed with {type(error).__name__}; its log has the trace"
+    )

@@ -1,0 +1,65 @@
+"""The OpenAPI description, made from the very types that decode requests and encode replies."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI
+
+from app.http.body import ScoreBody
+from app.http.errors import ErrorReply
+from app.http.handlers import ScoreReply, TokenizeReply
+from indexer.stream import PodStatus
+from tokenization.request import TextRequest
+
+_TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
+_ERRORS = {
+    "400": "A field is wrong",
+    "404": "No tokenizer for a model that needs one",
+    "413": "Past a limit",
+    "429": "Too many requests wait to be tokenized",
+    "503": "The tokenizer did not answer",
+}
+
+
+class PodsReply(msgspec.Struct):
+    pods: list[PodStatus]
+
+
+def describe_api(api: FastAPI) -> None:
+    types = (ScoreBody, TextRequest, ScoreReply, TokenizeReply, PodsReply, ErrorReply)
+    _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
+    # Raw fields are read elsewhere: ids by the core, and text by the tokenizer.
+    fields = schemas["ScoreBody"]["properties"]
+    fields |= schemas.pop("TextRequest")["properties"]
+    fields["prompt"]["anyOf"].append(_TOKEN_IDS)
+    for name in ("ScoreBody", "ScoreReply"):
+        schemas[name]["properties"]["token_ids"] = {"anyOf": [_TOKEN_IDS, {"type": "null"}]}
+    schemas["ScoreReply"]["required"].remove("token_ids")
+    schemas["TokenizeReply"]["properties"]["token_ids"] = _TOKEN_IDS
+
+    description = api.openapi()
+    description["components"] = {"schemas": schemas}
+    description["paths"]["/v1/pods"]["get"]["responses"]["200"]["content"] = _content("PodsReply")
+    description["paths"] = {
+        "/v1/score": _post("Rank pods by how much of the prompt they hold", "ScoreReply"),
+        "/v1/tokenize": _post("The token ids that a score would use", "TokenizeReply"),
+        **description["paths"],
+    }
+    api.openapi = lambda: description  # type: ignore[method-assign]
+
+
+def _content(schema: str, **more: object) -> dict[str, Any]:
+    return {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}, **more}}
+
+
+def _post(summary: str, reply: str) -> dict[str, Any]:
+    errors = {
+        status: {"description": cause, "content": _content("ErrorReply")} for status, cause in _ERRORS.items()
+    }
+    example = {"messages": [{"role": "user", "content": "Hello"}]}
+    operation = {
+        "summary": summary,
+        "requestBody": {"required": True, "content": _content("ScoreBody", example=example)},
+        "responses": {"200": {"description": "The answer", "content": _content(reply)}, **errors},
+    }
+    return {"post": operation}

@@ -1,0 +1,67 @@
+"""The routes that are not on a request's path: pods, health, metrics and the API's description."""
+
+import asyncio
+from http import HTTPStatus
+from importlib.metadata import version
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+from starlette.exceptions import HTTPException
+
+from app.http.errors import error_body, reply_for
+from app.http.openapi import PodsReply, describe_api
+from app.service import Service
+
+
+class _Collected(Collector):
+    """Metrics read on the event loop, so that a thread can do the slower work of writing them out."""
+
+    def __init__(self, source: Collector) -> None:
+        self._metrics = list(source.collect())
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def _json(body: bytes, status: int = 200) -> Response:
+    return Response(body, status, media_type="application/json")
+
+
+def build_routes(service: Service) -> FastAPI:
+    api = FastAPIOffline(title="kvindex", version=version("kvindex"), redoc_url=None)
+
+    @api.get("/v1/pods", summary="Every stream's state and blocks")
+    async def pods() -> Response:
+        return _json(msgspec.json.encode(PodsReply(service.fleet.statuses())))
+
+    @api.get("/healthz", summary="The process answers")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @api.get("/readyz", summary="The event sockets are open and scores can be asked for")
+    async def readyz() -> dict[str, str]:
+        return {"status": "ready"}  # The listener takes no request before the service has started.
+
+    @api.get("/metrics", summary="Prometheus metrics", response_class=Response)
+    async def metrics() -> Response:
+        text = await asyncio.to_thread(generate_latest, _Collected(service.metrics.registry))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @api.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path:.200}. The routes are listed at /docs"
+        response = _json(error_body(HTTPStatus(error.status_code).name.lower(), message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
+
+    @api.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> Response:
+        status, body = reply_for(error)
+        return _json(body, status)
+
+    describe_api(api)
+    return api

@@ -1,0 +1,91 @@
+"""Running the service until a signal ends it."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import closing, suppress
+from typing import Any
+
+import uvicorn
+import uvloop
+
+from app.http.asgi import Application
+from app.service import Service
+from app.settings import Settings
+from indexer import core
+from indexer.errors import SettingError
+
+logger = logging.getLogger("kvindex")
+
+# Longer than clients keep idle connections (Go: 90 s), so that we never close one as a request is sent.
+KEEP_ALIVE_SECONDS = 120
+SHUTDOWN_SECONDS = 5
+
+Companion = Callable[[str], Coroutine[Any, Any, None]]
+
+
+def run_server(settings: Settings, companion: Companion | None = None) -> None:
+    """`companion` is given the service's URL and runs beside it. When it ends, so does the service."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(settings.log_level.upper())
+    _allow_many_sockets()
+    # Once it has shut down, uvicorn raises the signal again. A requested stop is no failure.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _listen(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
+        uvloop.run(_serve(settings, listener, companion))
+
+
+async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
+    with closing(Service(settings)) as service:
+        config = uvicorn.Config(
+            Application(service),
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        )
+        server = uvicorn.Server(config)
+        url = _url(listener)
+        gc.freeze()  # Full collections would otherwise walk every imported module, and stall a score.
+        logger.info("serving on %s with the %s core", url, core.NAME)
+        beside = asyncio.create_task(companion(url) if companion else asyncio.Event().wait())
+        beside.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        try:
+            await server.serve([listener])
+        finally:
+            beside.cancel()
+            with suppress(asyncio.CancelledError):
+                await beside
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((socket.getaddrinfo(host, port, family)[0][4][0], port), family=family)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None) or 0
+        cause = os.strerror(code) if code > 0 else getattr(error, "strerror", error)
+        raise SettingError(f"cannot listen on {host}:{port}: {cause}") from None
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_sockets() -> None:
+    """Each engine takes a few descriptors, and the usual soft limit is 1,024."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -1,0 +1,1 @@
+"""Receiving KV events over ZMQ."""

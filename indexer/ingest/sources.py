@@ -1,0 +1,76 @@
+"""Where events come from: the values of `--zmq-bind` and `--connect`."""
+
+import re
+from typing import NamedTuple
+
+from indexer.errors import SettingError
+from indexer.events.topics import MAX_NAME_LENGTH, is_name
+
+_TCP = re.compile(r"tcp://(?P<host>[^/\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
+
+
+class Bind(NamedTuple):
+    """An address at which engines connect to us."""
+
+    endpoint: str
+
+
+class Connect(NamedTuple):
+    """An engine's address. `pod` and `model` override its topic."""
+
+    endpoint: str
+    replay: str | None = None
+    pod: str | None = None
+    model: str | None = None
+
+
+def parse_bind(text: str) -> list[Bind]:
+    """A data-parallel rank adds its number to the port, so N ranks need N ports.
+
+    >>> parse_bind("tcp://127.0.0.1:5557,ranks=2")
+    [Bind(endpoint='tcp://127.0.0.1:5557'), Bind(endpoint='tcp://127.0.0.1:5558')]
+    """
+    endpoint, options = _split(text, ("ranks",))
+    ranks = options.get("ranks", "1")
+    if ranks == "1":
+        return [Bind(endpoint)]
+    address = _TCP.fullmatch(endpoint)
+    if not address or address["port"] in ("*", "0"):
+        raise SettingError(f"{text!r}: ranks needs a tcp:// endpoint with a fixed port")
+    first = int(address["port"])
+    if not re.fullmatch(r"[1-9][0-9]{0,3}", ranks) or first + int(ranks) > 2**16:
+        raise SettingError(f"{text!r}: ranks must be a number from 1 to 9999 that keeps the ports in range")
+    return [Bind(f"tcp://{address['host']}:{first + rank}") for rank in range(int(ranks))]
+
+
+def parse_connect(text: str) -> Connect:
+    endpoint, options = _split(text, ("replay", "pod", "model"))
+    if "replay" in options:
+        _check_endpoint(options["replay"])
+    address = _TCP.fullmatch(endpoint)
+    if address and (address["host"] == "*" or address["port"] in ("*", "0")):
+        raise SettingError(f"{endpoint!r}: give the engine's own host and port, not a wildcard")
+    return Connect(endpoint, **options)
+
+
+def _split(text: str, allowed: tuple[str, ...]) -> tuple[str, dict[str, str]]:
+    endpoint, *parts = (part.strip() for part in text.split(","))
+    _check_endpoint(endpoint)
+    options = {}
+    for part in parts:
+        name, _, value = part.partition("=")
+        if name not in allowed:
+            raise SettingError(f"{text!r}: {name!r} is not an option; there are {', '.join(allowed)}")
+        if not is_name(value):
+            raise SettingError(
+                f"{text!r}: {name} needs a value of 1 to {MAX_NAME_LENGTH} printable characters"
+            )
+        options[name] = value
+    return endpoint, options
+
+
+def _check_endpoint(endpoint: str) -> None:
+    address = _TCP.fullmatch(endpoint)
+    is_tcp = address and (address["port"] == "*" or int(address["port"]) < 2**16)
+    if not is_name(endpoint) or not (is_tcp or re.fullmatch("ipc://.+", endpoint)):
+        raise SettingError(f"{endpoint!r} is not an endpoint of the form tcp://HOST:PORT or ipc://PATH")

@@ -1,0 +1,8 @@
+"""Where each public name lives."""
+
+from indexer.embedded import Index
+from indexer.errors import KvindexError
+from indexer.scoring.types import Caveat, MediaItem, PodScore, Ranking
+from indexer.stream import PodStatus
+
+__all__ = ["Caveat", "Index", "KvindexError", "MediaItem", "PodScore", "PodStatus", "Ranking"]

@@ -1,0 +1,1 @@
+"""Rendering a chat to the text that the engine would tokenize."""

@@ -1,0 +1,73 @@
+"""Applying one chat template to a request."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tokenization.chat.content_format import wants_parts
+from tokenization.chat.conversation import Turn, build_conversation, build_tools
+from tokenization.chat.sandbox import SANDBOX
+from tokenization.errors import InvalidTextError
+from tokenization.request import TextRequest
+
+_CUT = "<kvindex-continue-here>"
+_MAX_QUOTED_ERROR = 300
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        """Raises jinja2.TemplateError if the source is not a template."""
+        self._as_parts = wants_parts(SANDBOX.parse(source))
+        self._knows_developer = '"developer"' in source or "'developer'" in source
+        self._template = SANDBOX.from_string(source)
+        self._special_tokens = special_tokens
+
+    def render(self, request: TextRequest) -> str:
+        turns = build_conversation(
+            request.messages or [], as_parts=self._as_parts, knows_developer=self._knows_developer
+        )
+        variables = {**self._special_tokens, **_variables(request), "messages": turns}
+        if request.continue_final_message:
+            if variables["add_generation_prompt"]:
+                raise InvalidTextError("continue_final_message: needs add_generation_prompt to be false")
+            _mark_end(turns[-1])
+        try:
+            text = self._template.render(variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InvalidTextError(
+                f"messages: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
+            ) from None
+        return _cut_at_mark(text) if request.continue_final_message else text
+
+
+def _variables(request: TextRequest) -> dict[str, Any]:
+    given = request.chat_template_kwargs or {}
+    if reserved := given.keys() & {"messages", "chat_template", "tokenize"}:
+        raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(reserved))}")
+    variables = {"tools": None, "documents": None} | {
+        name: value for name, value in given.items() if value not in (None, "auto")
+    }
+    variables["add_generation_prompt"] = request.add_generation_prompt is not False
+    if request.tools is not None and "tools" not in given:
+        variables["tools"] = build_tools(request.tools)
+    if request.documents is not None:
+        variables["documents"] = request.documents
+    if request.reasoning_effort is not None:
+        variables["reasoning_effort"] = request.reasoning_effort
+        if "enable_thinking" not in given:
+            variables["enable_thinking"] = request.reasoning_effort != "none"
+    return variables
+
+
+def _mark_end(turn: Turn) -> None:
+    """The space after the mark shows whether the template strips a message's end."""
+    if isinstance(turn["content"], str):
+        turn["content"] += f"{_CUT} "
+    elif turn["content"]:
+        turn["content"][-1]["text"] += f"{_CUT} "
+
+
+def _cut_at_mark(text: str) -> str:
+    before, mark, after = text.rpartition(_CUT)
+    if not mark:
+        raise InvalidTextError("continue_final_message: the chat template does not print the final message")
+    return before if after.startswith(" ") else before.rstrip()

@@ -1,0 +1,21 @@
+"""Why a text could not be turned into token ids. Messages never quote the text."""
+
+
+class TokenizationError(Exception):
+    pass
+
+
+class InvalidTextError(TokenizationError):
+    """The request is at fault. The engine would refuse it too, or we cannot render it as the engine does."""
+
+
+class NoTokenizerError(TokenizationError):
+    """The model's tokenizer cannot be found or loaded."""
+
+
+class BusyError(TokenizationError):
+    """Too many requests are waiting."""
+
+
+class UnavailableError(TokenizationError):
+    """The tokenizer exists but did not answer in time."""
