@@ -35,7 +35,7 @@ class Fleet:
             self.reject(origin, batch, seq)
             return
         model = self.settings.canonical(origin.model)
-        stream = self._stream(origin.pod, batch.rank or 0, model)
+        stream = self._stream(origin.pod, batch.rank, model)
         if stream is None:
             return
         old_model, old_layout = stream.model, stream.ledger.layout

@@ -34,6 +34,7 @@ NAME = _chosen.NAME
 parse_json_ids = _chosen.parse_json_ids
 json_depth = _chosen.json_depth
 parse_msgpack_ids = _chosen.parse_msgpack_ids
+lift_token_ids = _chosen.lift_token_ids
 parse_msgpack_hashes = _chosen.parse_msgpack_hashes
 chain_keys = _chosen.chain_keys
 CopyTable = _chosen.CopyTable

@@ -5,7 +5,7 @@ from cpython cimport array
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memchr, memcpy
+from libc.string cimport memchr, memcmp, memcpy
 
 import array
 import os
@@ -17,6 +17,7 @@ cdef extern from *:
     #endif
     """
     void prefetch "__builtin_prefetch" (const void*) noexcept nogil
+    uint32_t swap_bytes "__builtin_bswap32" (uint32_t) noexcept nogil
     int trailing_zeros "__builtin_ctzll" (uint64_t) noexcept nogil
 
 NAME = "compiled"
@@ -25,6 +26,7 @@ include "arrays.pxi"
 include "chain.pxi"
 include "json_ids.pxi"
 include "msgpack_ids.pxi"
+include "lift.pxi"
 include "table.pxi"
 include "copy_table.pxi"
 include "holder_table.pxi"

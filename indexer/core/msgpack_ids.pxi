@@ -58,31 +58,57 @@ cdef inline bint read_integer(Reader* reader, uint64_t* out) noexcept nogil:
 
 
 cdef inline bint read_token(Reader* reader, uint32_t* out) noexcept nogil:
-    cdef uint64_t value
+    cdef uint64_t value, tag, size
+    if reader.end - reader.at > 4:
+        # Ids of 1, 2, 3 and 5 bytes follow each other at random, so these four forms share one path.
+        tag = reader.at[0]
+        if (tag < 0x80) | (tag - 0xCC <= 2):
+            size = (tag >> 7) << (tag & 3)
+            value = <uint64_t>swap_bytes(load32(reader.at + 1)) >> (32 - 8 * size)
+            out[0] = <uint32_t>(value | (tag & ((tag >> 7) - 1)))
+            reader.at += 1 + size
+            return True
     if not read_integer(reader, &value) or value > UINT32_MAX:
         return False
     out[0] = <uint32_t>value
     return True
 
 
-cdef bint read_tokens(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
+cdef const uint8_t* read_tokens(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
     for i in range(count):
         if not read_token(&reader, out + i):
-            return False
-    return reader.at == reader.end
+            return NULL
+    return reader.at
 
 
-cdef bint read_pairs(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
+cdef const uint8_t* read_pairs(Reader reader, uint32_t* out, Py_ssize_t count) noexcept nogil:
     cdef Py_ssize_t i
     cdef uint32_t first
     for i in range(count):
         if read_array_length(&reader) != 2 or not read_token(&reader, &first) or (i and first != out[i]):
-            return False
+            return NULL
         out[i] = first
         if not read_token(&reader, out + i + 1):
-            return False
-    return reader.at == reader.end
+            return NULL
+    return reader.at
+
+
+cdef tuple read_ids(Reader* reader):
+    """(ids, whether they came as pairs), with the reader after them. Or None, with the reader unmoved."""
+    cdef Reader items = reader[0]
+    cdef Py_ssize_t count = read_array_length(&items)
+    if count < 0:
+        return None
+    cdef Reader first = items
+    cdef bint pairs = count > 0 and read_array_length(&first) >= 0
+    cdef array.array ids = new_tokens(count + pairs)
+    cdef uint32_t* out = <uint32_t*>ids.data.as_voidptr
+    cdef const uint8_t* after = read_pairs(items, out, count) if pairs else read_tokens(items, out, count)
+    if after == NULL:
+        return None
+    reader.at = after
+    return ids, pairs
 
 
 cdef bint read_hashes(Reader reader, uint64_t* out, Py_ssize_t count) noexcept nogil:
@@ -104,23 +130,14 @@ cdef bint read_hashes(Reader reader, uint64_t* out, Py_ssize_t count) noexcept n
 
 def parse_msgpack_ids(data):
     cdef Py_buffer view
-    cdef Reader reader, ahead
-    cdef Py_ssize_t count
-    cdef array.array ids
+    cdef Reader reader
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
         reader = Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len)
-        count = read_array_length(&reader)
-        ahead = reader
-        if count > 0 and read_array_length(&ahead) >= 0:
-            ids = new_tokens(count + 1)
-            if read_pairs(reader, <uint32_t*>ids.data.as_voidptr, count):
-                return ids, True
-        elif count >= 0:
-            ids = new_tokens(count)
-            if read_tokens(reader, <uint32_t*>ids.data.as_voidptr, count):
-                return ids, False
-        raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
+        ids = read_ids(&reader)
+        if ids is None or reader.at != reader.end:
+            raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
+        return ids
     finally:
         PyBuffer_Release(&view)
 

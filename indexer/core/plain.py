@@ -64,6 +64,15 @@ def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
     raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
 
 
+def lift_token_ids(payload: bytes) -> tuple[bytes, dict[int, tuple[Tokens, bool]]]:
+    """Take any stores' `token_ids` out of a batch, parsed and by event number, and leave nil in their place.
+
+    Skipping over ids costs a msgpack decoder more than reading them costs the compiled core. Here
+    there is nothing to gain, so none are taken.
+    """
+    return payload, {}
+
+
 def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
     """Read a msgpack array of engine hashes: integers modulo 2^64, and the XXH64 of byte strings."""
     try:

@@ -4,7 +4,7 @@
 cdef enum:
     NARROW = 12  # A cell without its `key`.
     WIDE = 20
-    AHEAD = 8  # How many ids ahead of a loop its cells are prefetched.
+    AHEAD = 16  # How many ids ahead of a loop its cells are prefetched.
 
 cdef packed struct Cell:
     uint64_t id

@@ -23,9 +23,16 @@ _Lookahead = Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(max_leng
 _Window = Annotated[int, Meta(ge=1)]
 
 
-class Batch(msgspec.Struct, array_like=True, gc=False):
+class Batch(msgspec.Struct, gc=False):
     """Its events stay raw, so that a bad one costs only itself."""
 
+    timestamp: float
+    rank: int
+    events: list[Raw]
+    lifted: dict[int, tuple[Tokens, bool]]
+
+
+class _BatchArray(msgspec.Struct, array_like=True, gc=False):
     timestamp: float
     events: list[Raw]
     rank: Annotated[int, Meta(ge=0, le=MAX_RANK)] | None = None
@@ -76,7 +83,7 @@ class _TypeMap(_TypeArray, array_like=False):
     pass
 
 
-_BATCH = msgspec.msgpack.Decoder(Batch)
+_BATCH = msgspec.msgpack.Decoder(_BatchArray)
 _MAP_EVENT = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
 _ARRAY_EVENT = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
@@ -88,7 +95,9 @@ _NO_EXTRAS = Extras(None, [], False)
 
 def decode_batch(payload: bytes) -> Batch | Rejection:
     try:
-        return _BATCH.decode(payload)
+        rest, lifted = core.lift_token_ids(payload)
+        wire = _BATCH.decode(rest)
+        return Batch(wire.timestamp, wire.rank or 0, wire.events, lifted)
     except _UNREADABLE as error:
         return Rejection(Reason.PAYLOAD, f"not a msgpack event batch: {error}")
 
@@ -96,12 +105,12 @@ def decode_batch(payload: bytes) -> Batch | Rejection:
 def decode_events(batch: Batch) -> tuple[list[Event], list[Rejection]]:
     events: list[Event] = []
     rejections: list[Rejection] = []
-    for raw in batch.events:
+    for number, raw in enumerate(batch.events):
         is_map = memoryview(raw)[0] in _MAP_TAGS
         try:
             wire = (_MAP_EVENT if is_map else _ARRAY_EVENT).decode(raw)
             if isinstance(wire, _StoredArray):
-                events.append(_stored(wire))
+                events.append(_stored(wire, *_token_ids(wire.token_ids, batch.lifted.get(number))))
             elif isinstance(wire, _RemovedArray):
                 hashes = core.parse_msgpack_hashes(wire.block_hashes)
                 events.append(Removed((wire.medium or GPU).upper(), wire.group_idx or 0, hashes))
@@ -122,9 +131,12 @@ def _rejection(raw: Raw, is_map: bool, error: Exception) -> Rejection:
     return Rejection(Reason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
 
 
-def _stored(wire: _StoredArray) -> Stored:
+def _token_ids(raw: Raw, lifted: tuple[Tokens, bool] | None) -> tuple[Tokens, bool]:
+    return (lifted or (array("I"), False)) if raw == _NIL else core.parse_msgpack_ids(raw)
+
+
+def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
     hashes = core.parse_msgpack_hashes(wire.block_hashes)
-    tokens, pairs = (array("I"), False) if wire.token_ids == _NIL else core.parse_msgpack_ids(wire.token_ids)
     medium = (wire.medium or GPU).upper()
     block_size = wire.block_size or 0
     dense = _is_dense(wire, medium, len(hashes), len(tokens) - pairs)

@@ -1,0 +1,128 @@
+"""The event streams and prompts that the index is measured with. All are seeded."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+
+from indexer.offline.engine import WireEvent, stored_event
+
+MODEL = "bench"
+VOCABULARY = 128_000
+ENTRIES = 1_000_000
+PREFILL_TOKENS = 2048
+"""An engine announces a long prompt one scheduler step at a time."""
+
+
+class Message(NamedTuple):
+    pod: str
+    seq: int
+    payload: bytes
+
+
+class Probe(NamedTuple):
+    """Prompts of one kind, and the `cached_tokens` by pod that each must get."""
+
+    prompts: list[list[int]]
+    expected: dict[str, int]
+
+
+@dataclass
+class Workload:
+    block_size: int
+    messages: list[Message] = field(default_factory=list)
+    entries: int = 0
+    blocks: int = 0
+    """Blocks stored and removed."""
+    probes: dict[str, Probe] = field(default_factory=dict)
+    last_seq: dict[str, int] = field(default_factory=dict)
+    rng: random.Random = field(default_factory=lambda: random.Random(1))
+
+    def tokens(self, count: int) -> list[int]:
+        return self.rng.choices(range(VOCABULARY), k=count)
+
+    def store(
+        self, pod: str, tokens: Sequence[int], parent: int | None = None, step: int = PREFILL_TOKENS
+    ) -> list[int]:
+        """Announce the tokens, `step` to a message. Returns their engine hashes, which no two pods share."""
+        size = self.block_size
+        hashes = [self.rng.getrandbits(64) for _ in range(len(tokens) // size)]
+        for start in range(0, len(tokens), step):
+            some = hashes[start // size : (start + step) // size]
+            event = stored_event(some, parent, tokens[start : start + step], size)
+            if size == 1:  # SGLang's form.
+                event = {name: event[name] for name in list(event)[:7]}
+            self._send(pod, event)
+            parent = some[-1]
+        self.entries += len(hashes)
+        self.blocks += len(hashes)
+        return hashes
+
+    def remove(self, pod: str, hashes: Sequence[int]) -> None:
+        self._send(pod, {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
+        self.entries -= len(hashes)
+        self.blocks += len(hashes)
+
+    def _send(self, pod: str, event: WireEvent) -> None:
+        seq = self.last_seq[pod] = self.last_seq.get(pod, -1) + 1
+        self.messages.append(Message(pod, seq, msgspec.msgpack.encode([float(seq), [event], 0])))
+
+
+def _pods(count: int) -> list[str]:
+    return [f"10.0.{i // 250}.{i % 250 + 1}:8000" for i in range(count)]
+
+
+def shared_prompts(block_size: int, system_prompts: int, long_prompt: bool) -> Workload:
+    """8 pods hold the same 8k-token system prompts. Conversations, each on two pods, make up the rest."""
+    load, pods = Workload(block_size), _pods(8)
+
+    def everywhere(prompts: list[list[int]]) -> Probe:
+        return Probe(prompts, dict.fromkeys(pods, len(prompts[0]) - block_size))
+
+    prompts = [load.tokens(8192) for _ in range(system_prompts)]
+    ends = [{pod: load.store(pod, prompt)[-1] for pod in pods} for prompt in prompts]
+    load.probes["1k"] = everywhere([prompt[:1024] for prompt in prompts])
+    load.probes["8k"] = everywhere(prompts)
+    load.probes["8k miss"] = Probe([load.tokens(8192)], {})
+    if long_prompt:
+        prompt = load.tokens(131_072)
+        for pod in pods:
+            load.store(pod, prompt)
+        load.probes["128k"] = everywhere([prompt])
+    while load.entries < ENTRIES:
+        parents, tokens = load.rng.choice(ends), load.tokens(PREFILL_TOKENS)
+        for pod in load.rng.sample(pods, 2):
+            load.store(pod, tokens, parents[pod])
+    return load
+
+
+def nothing_shared() -> Workload:
+    """No block is on two pods, which costs the most memory."""
+    load, pods = Workload(16), _pods(8)
+    while load.entries < ENTRIES:
+        load.store(load.rng.choice(pods), load.tokens(PREFILL_TOKENS))
+    return load
+
+
+def decoding() -> Workload:
+    """One block a message, as an engine sends them while it generates."""
+    load = Workload(16)
+    for pod in _pods(8):
+        load.store(pod, load.tokens(16 * 12_500), step=16)
+    return load
+
+
+def ragged_prefix() -> Workload:
+    """1,000 pods store one 8k-token prompt, and each evicts it back to a depth of its own."""
+    load, pods = Workload(16), _pods(1000)
+    prompt, expected = load.tokens(8192), {}
+    for pod in pods:
+        depth = load.rng.randrange(1, 512)
+        load.remove(pod, load.store(pod, prompt)[: depth - 1 : -1])
+        expected[pod] = 16 * depth
+    load.probes["8k"] = Probe([prompt], expected)
+    while load.entries < ENTRIES:
+        load.store(load.rng.choice(pods), load.tokens(PREFILL_TOKENS))
+    return load

@@ -1,0 +1,1 @@
+"""Starting real processes, for the tests and the benchmarks alike."""
