@@ -1,6 +1,7 @@
 """Gathering settings: a flag wins over a variable, and a variable over the config file."""
 
 import argparse
+import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
@@ -47,7 +48,10 @@ def _convert(name: str, origin: str, value: object) -> Any:
     try:
         return msgspec.convert(value, _FIELDS[name].type, strict=False)
     except msgspec.ValidationError as error:
-        raise SettingError(f"{origin} cannot be {value!r}: {error}") from None
+        message = f"{origin} cannot be {value!r}: {error}"
+        raise SettingError(
+            re.sub(r"(?<=://)[^/\s]*@", "***@", message)
+        ) from None  # A URL may hold a password.
 
 
 def _split(variable: str, text: str) -> object:

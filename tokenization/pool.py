@@ -43,11 +43,12 @@ class TokenizerPool:
             raise BusyError(f"{MAX_WAITING} requests are already waiting to be tokenized")
         self._waiting += 1
         try:
-            tokenizer = await self._tokenizer(model)
             lane = self._long_lane if len(body) > LONG_BODY_BYTES else self._short_lane
-            return await asyncio.get_running_loop().run_in_executor(
-                lane, lambda: tokenizer.encode(parse_request(body))
-            )
+            loop, load = asyncio.get_running_loop(), self._loads.get(model)
+            if load is None or not load.done():
+                await loop.run_in_executor(lane, parse_request, body)  # A malformed request need not wait.
+            tokenizer = await self._tokenizer(model)
+            return await loop.run_in_executor(lane, lambda: tokenizer.encode(parse_request(body)))
         finally:
             self._waiting -= 1
 

@@ -1,0 +1,54 @@
+"""Every capture, sent over ZMQ and asked over HTTP."""
+
+import base64
+
+import pytest
+
+from harness.service import RunningService
+from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
+
+
+def play(service, lines):
+    """Yields each query line once the service has applied all the messages before it."""
+    socket, unapplied = service.publisher("").socket, {}
+    for line in lines:
+        if line["type"] == "message":
+            socket.send_multipart(
+                [line["topic"].encode(), line["seq"].to_bytes(8, "big"), base64.b64decode(line["payload"])]
+            )
+            unapplied[line["topic"].split("@")[1]] = line["seq"]
+        elif line["type"] == "query":
+            while unapplied:
+                pod, seq = unapplied.popitem()
+                service.wait_for_pod(pod, last_seq=seq)
+            yield line
+
+
+@pytest.mark.parametrize("core", ["compiled", "python"])
+@pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
+def test_a_capture_is_exact_by_token_ids(name, core):
+    meta, *lines = lines_of(name)
+    flags = [
+        f"--model-setting={meta['model']}:{key}={value}" for key, value in meta.get("settings", {}).items()
+    ]
+    with RunningService(*flags, core=core) as service:
+        for line in play(service, lines):
+            body = line["request"] | {"prompt": None, "messages": None, "token_ids": line["token_ids"]}
+            (row,) = service.score(**body, pods=[line["pod"]])["pods"]
+            assert row["cached_tokens"] == line["cached_tokens"]
+            assert row["exact"] or row["state"] == "unknown"
+
+
+@pytest.mark.parametrize("core", ["compiled", "python"])
+@pytest.mark.parametrize("name", ["vllm-server-main", "vllm-server-bytes", "vllm-server-restart"])
+def test_a_real_servers_requests_are_exact_as_they_were_sent(name, core, tmp_path):
+    meta, *lines = lines_of(name)
+    flags = [f"--lora=lora-a={SMOL}", f"--lora=lora-b={SMOL}"]
+    if "chat_template" in meta:
+        (tmp_path / "t.jinja").write_text(meta["chat_template"])
+        flags.append(f"--model-setting={SMOL}:chat_template={tmp_path / 't.jinja'}")
+    with RunningService(*flags, core=core) as service:
+        for line in play(service, lines):
+            reply = service.score(**line["request"], pods=[line["pod"]])
+            assert reply["token_ids"] == line["token_ids"]
+            assert reply["pods"][0]["cached_tokens"] == line["cached_tokens"]

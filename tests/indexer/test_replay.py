@@ -1,0 +1,136 @@
+"""Replaying captures: the recorded ones, and files as people save and damage them."""
+
+import base64
+import gzip
+import json
+
+import msgspec
+import pytest
+
+from indexer.errors import CaptureError
+from indexer.offline.replay import Replay
+from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, capture, lines_of
+from tests.wire import PROMPT, removed, stored
+
+
+def answers(*paths):
+    return [(each.predicted_tokens, each.engine_tokens) for each in Replay(paths).run()]
+
+
+def test_all_the_captures_are_here():
+    assert len(COMPLETE) == 18
+
+
+@pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
+def test_a_capture_is_exact_and_claims_to_be(core, name):
+    replay = Replay([capture(name)])
+    comparisons = list(replay.run())
+    assert [each.predicted_tokens for each in comparisons] == [
+        line["cached_tokens"] for line in lines_of(name) if line["type"] == "query"
+    ]
+    assert "approximate" not in {warning.code for each in comparisons for warning in each.warnings}
+    assert {(status.state, status.orphans, status.rejected) for status in replay.fleet.statuses()} == {
+        ("live", 0, 0)
+    }
+
+
+def test_hits_inside_mamba_blocks_are_never_overestimated(core):
+    comparisons = list(Replay([capture("hybrid_mamba_fine")]).run())
+    assert all(each.predicted_tokens <= each.engine_tokens and each.warnings for each in comparisons)
+    assert sum(each.predicted_tokens for each in comparisons) > 0.8 * sum(
+        each.engine_tokens for each in comparisons
+    )
+
+
+def test_unpublished_salts_and_images_are_admitted(core):
+    requests = [line["request"] for line in lines_of("old_0_15_salt_mm") if line["type"] == "query"]
+    comparisons = Replay([capture("old_0_15_salt_mm")]).run()
+    for request, each in list(zip(requests, comparisons, strict=True))[1:]:  # The first precedes every event.
+        if "cache_salt" in request or "mm_items" in request or each.predicted_tokens != each.engine_tokens:
+            assert "approximate" in {warning.code for warning in each.warnings}
+
+
+def message(t, seq, *events, rank=0, **fields):
+    payload = base64.b64encode(msgspec.msgpack.encode([t, events, rank])).decode()
+    return {"type": "message", "t": t, "topic": "kv@a@m", "seq": seq, "payload": payload, **fields}
+
+
+def query(t, cached_tokens, **fields):
+    return {
+        "type": "query",
+        "t": t,
+        "pod": "a",
+        "request": {},
+        "token_ids": PROMPT,
+        "cached_tokens": cached_tokens,
+    } | fields
+
+
+def write(path, *lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+META = {"type": "meta", "model": "m"}
+SMALL = "".join(json.dumps(line) + "\n" for line in (META, message(1, 0, stored()), query(2, 16))).encode()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbf" + SMALL,
+        SMALL.replace(b"\n", b"\r\n"),
+        SMALL.replace(b"\n", b"\n \n"),
+        SMALL.rstrip(),
+        gzip.compress(SMALL, mtime=0),
+        SMALL.partition(b"\n")[2],
+        SMALL + b'{"type": "from the future", "t": "x"}\n',
+    ],
+    ids=["bom", "crlf", "blank lines", "no last newline", "gzip", "no meta", "unknown line"],
+)
+def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
+    (tmp_path / "c.txt").write_bytes(content)
+    assert answers(tmp_path / "c.txt") == [(16, 16)]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "holds no"),
+        (SMALL[:-20], "line 3"),
+        (gzip.compress(SMALL, mtime=0)[:-30], "ended before"),
+        (gzip.compress(SMALL, mtime=0)[:12] + bytes(range(200, 250)), "decompress"),
+        (SMALL.decode().encode("utf-16"), "UTF-16"),
+        (SMALL.replace(b'"payload": "', b'"payload": "!'), "line 2.*payload"),
+        (SMALL.replace(b'"seq": 0', b'"seq": -1'), "line 2.*seq"),
+        (SMALL.replace(b"[100,", b"[-1,"), "line 3.*token_ids"),
+        (b'{"type": "meta", "format": 2}', "format 2"),
+        (b'{"type": "meta", "model": "m", "settings": {"eagle_drop": 7}}', "eagle_drop"),
+        (b'{"x":' + b"[" * 100_000, "line 1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_capture_names_the_place_and_the_cause(tmp_path, content, cause):
+    (tmp_path / "c").write_bytes(content)
+    with pytest.raises(CaptureError, match=cause):
+        answers(tmp_path / "c")
+
+
+def test_overrides_ranks_and_connections_are_followed(tmp_path):
+    down = {"type": "stream", "t": 4, "pod": "a", "dp_rank": 1, "event": "down"}
+    lines = [
+        META,
+        message(1, 0, stored(), rank=1, topic="", pod="a", model="m"),
+        query(2, 0),
+        query(3, 16, dp_rank=1),
+    ]
+    path = write(tmp_path / "c", *lines, down, query(5, 0, dp_rank=1))
+    assert answers(path) == [(0, 0), (16, 16), (0, 0)]
+
+
+def test_files_are_merged_by_time(tmp_path):
+    events = write(
+        tmp_path / "e", META | {"started": 100}, message(1, 0, stored()), message(5, 1, removed(13))
+    )
+    queries = write(tmp_path / "q", META | {"started": 102}, query(1, 16), query(4, 8))
+    assert answers(queries, events) == [(16, 16), (8, 8)]

@@ -1,0 +1,61 @@
+"""A fleet in this process, fed with real payloads."""
+
+from array import array
+from itertools import count
+
+import msgspec
+
+from indexer.events.topics import Origin
+from indexer.fleet import Fleet
+from indexer.scoring.names import find_target
+from indexer.scoring.scorer import Scorer
+from indexer.scoring.types import MediaItem, Query
+from indexer.settings import IndexSettings, ModelSettings
+from tests.wire import PROMPT
+
+
+class LocalFleet:
+    def __init__(self, model_settings=None, **settings):
+        self.fleet = Fleet(IndexSettings(models={"m": ModelSettings(**model_settings or {})}, **settings))
+        self._scorer = Scorer(self.fleet)
+        self._next_seq = {}
+        self._clock = count(1000)
+
+    def send(self, *events, pod="a", rank=0, model="m", seq=None):
+        """Returns a function that delivers the same message again."""
+        payload = msgspec.msgpack.encode([float(next(self._clock)), events, rank])
+        return self.send_payload(payload, pod=pod, rank=rank, model=model, seq=seq)
+
+    def send_payload(self, payload, pod="a", rank=0, model="m", seq=None):
+        seq = self._next_seq.get((pod, rank), 0) if seq is None else seq
+        self._next_seq[pod, rank] = seq + 1
+
+        def deliver():
+            self.fleet.receive(Origin(pod, model), seq, payload)
+
+        deliver()
+        return deliver
+
+    def rank(self, tokens=PROMPT, model="m", lora=None, media=(), **fields):
+        target = find_target(self.fleet, model, lora)
+        return self._scorer.rank(
+            Query(target, array("I", tokens), media=[MediaItem(*m) for m in media], **fields)
+        )
+
+    def cached(self, tokens=PROMPT, **fields):
+        return {row.pod: row.cached_tokens for row in self.rank(tokens, **fields).pods}
+
+    def row(self, tokens=PROMPT, pod="a", **fields):
+        (row,) = self.rank(tokens, pods=[pod], **fields).pods
+        return row
+
+    def warnings(self, tokens=PROMPT, **fields):
+        return {warning.code: warning.message for warning in self.rank(tokens, **fields).warnings}
+
+    def status(self, pod="a", rank=0):
+        (status,) = (s for s in self.fleet.statuses() if (s.pod, s.dp_rank) == (pod, rank))
+        return status
+
+    def sweep(self):
+        while self.fleet.store.needs_sweep:
+            self.fleet.store.sweep()

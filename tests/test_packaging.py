@@ -1,0 +1,46 @@
+"""The wheel, as a user would get it."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.recorded import ROOT
+
+
+def install(folder, **environment):
+    source, target = folder / "source", folder / "target"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "tests")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", source], env=os.environ | environment, check=True, capture_output=True
+    )
+    (wheel,) = (source / "dist").glob("*.whl")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, wheel], check=True
+    )
+    return target
+
+
+def run_from_another_project(folder, target, *arguments):
+    project = folder / "project"
+    project.mkdir(exist_ok=True)
+    for name in ("app", "indexer", "tokenization"):
+        (project / f"{name}.py").write_text(f"raise SystemExit('the wrong {name}')")
+    # Without `site`, the editable install is out of sight, and its dependencies come from the path.
+    path = os.pathsep.join([str(target), *(entry for entry in sys.path if entry.endswith("site-packages"))])
+    command = [sys.executable, "-S", "-m", "kvindex", *arguments]
+    environment = os.environ | {"PYTHONPATH": path, "KVINDEX_CORE": ""}
+    return subprocess.check_output(command, cwd=project, env=environment, text=True)
+
+
+@pytest.mark.parametrize(("environment", "core"), [({}, "compiled"), ({"CC": "/no/compiler"}, "python")])
+def test_the_wheel_runs_the_demo_beside_another_projects_modules(tmp_path, environment, core):
+    target = install(tmp_path, **environment)
+    assert f"({core} core)" in run_from_another_project(tmp_path, target, "--version")
+    assert "61 of 61 predictions" in run_from_another_project(
+        tmp_path, target, "demo", "--port", "0", "--seconds", "0"
+    )

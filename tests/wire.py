@@ -1,0 +1,54 @@
+"""Events as engines write them. Blocks are 4 tokens long unless a test says otherwise."""
+
+B = 4
+PROMPT = list(range(100, 100 + 4 * B + 1))
+"""Four blocks, and the token that the engine always computes."""
+HASHES = [11, 12, 13, 14]
+
+_ARRAY_FIELDS = {
+    "BlockStored": [
+        *("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium", "lora_name"),
+        *("extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
+    ],
+    "BlockRemoved": ["block_hashes", "medium", "group_idx"],
+    "AllBlocksCleared": [],
+}
+CLEARED = {"type": "AllBlocksCleared"}
+
+
+def stored(hashes=HASHES, tokens=None, parent=None, size=B, **fields):
+    return {
+        "type": "BlockStored",
+        "block_hashes": list(hashes),
+        "parent_block_hash": parent,
+        "token_ids": PROMPT[: len(hashes) * size] if tokens is None else tokens,
+        "block_size": size,
+        "lora_id": None,
+        "medium": "GPU",
+        "lora_name": None,
+        **fields,
+    }
+
+
+def blocks(start, stop, **fields):
+    """A store of blocks `start` to `stop` of PROMPT."""
+    return stored(
+        HASHES[start:stop], PROMPT[start * B : stop * B], HASHES[start - 1] if start else None, **fields
+    )
+
+
+def tokenless(*hashes, medium="CPU", **fields):
+    return stored(hashes, [], size=0, medium=medium, **fields)
+
+
+def removed(*hashes, medium="GPU", **fields):
+    return {"type": "BlockRemoved", "block_hashes": list(hashes), "medium": medium, **fields}
+
+
+def as_array(event, fields=None):
+    """The encoding of vLLM up to 0.23. Older versions have only the first few `fields`."""
+    return [event["type"], *(event.get(name) for name in _ARRAY_FIELDS[event["type"]][:fields])]
+
+
+def as_sglang(event):
+    return {name: value for name, value in event.items() if name != "lora_name" or value}
