@@ -15,8 +15,10 @@ cdef extern from *:
     #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
     #error "the core reads words as little-endian"
     #endif
+    /* The empty statement keeps GCC from deleting a loop that does nothing but prefetch. */
+    static inline void kv_prefetch(const void* at) { __builtin_prefetch(at); __asm__ volatile(""); }
     """
-    void prefetch "__builtin_prefetch" (const void*) noexcept nogil
+    void prefetch "kv_prefetch" (const void*) noexcept nogil
     uint32_t swap_bytes "__builtin_bswap32" (uint32_t) noexcept nogil
     int trailing_zeros "__builtin_ctzll" (uint64_t) noexcept nogil
 
