@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+REFERENCE := .venv/reference/installed
 
-.PHONY: run test lint bench wheel clean
+.PHONY: run test lint bench bench-index bench-tokenizers wheel clean
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
 
-test: lint
+test: lint $(REFERENCE)
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -16,8 +17,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(INSTALLED)
+bench: bench-index bench-tokenizers
+
+bench-index: $(INSTALLED)
 	$(BIN)/python -m bench.index
+
+bench-tokenizers: $(INSTALLED) $(REFERENCE)
+	$(BIN)/python -m bench.tokenizers
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m build
@@ -29,4 +35,11 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard indexer/core/*.pyx indexer/core
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f indexer/core/*.so
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# transformers needs an older tokenizers, so it has an environment of its own. trl is there for its templates.
+$(REFERENCE): Makefile | $(INSTALLED)
+	$(PYTHON) -m venv .venv/reference
+	.venv/reference/bin/pip install --quiet transformers==5.27.1 jinja2
+	.venv/reference/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@

@@ -16,6 +16,7 @@ _COMMANDS = {
     "serve": "run the service",
     "demo": "run the service with a simulated fleet and traffic",
     "score": "ask a running service which pods hold a text",
+    "tokenizer-server": "run the tokenizer sidecar on a Unix socket",
     "replay": "rebuild the index from captures, and check it against the engine's answers",
 }
 
@@ -35,9 +36,12 @@ def run(arguments: Sequence[str]) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it ends.
-        return 141
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"kvindex: {printable(str(error))}", file=sys.stderr)
+        return 2
     return status
 
 
@@ -52,7 +56,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, job in _COMMANDS.items():
         command = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
         if name == chosen:
-            module = import_module(f"app.commands.{name}")
+            module = import_module(f"app.commands.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser

@@ -90,7 +90,11 @@ def _stream_details(streams: list[tuple[list[str], Stream]]) -> list[Metric]:
     rejected = CounterMetricFamily(
         "kvindex_stream_rejected", "Skipped events and messages", labels=[*_STREAM, "reason"]
     )
+    drift = GaugeMetricFamily(
+        "kvindex_tokenizer_drift", "1 if the engine tokenizes differently", labels=_STREAM
+    )
     for labels, stream in streams:
+        drift.add_metric(labels, stream.drift is not None)
         for name in get_args(State):
             state.add_metric([*labels, name], name == stream.state)
         for tier, count in stream.ledger.blocks_by_tier().items():
@@ -98,4 +102,4 @@ def _stream_details(streams: list[tuple[list[str], Stream]]) -> list[Metric]:
         orphans.add_metric(labels, stream.ledger.orphans)
         for reason, count in stream.rejected.items():
             rejected.add_metric([*labels, reason], count)
-    return [state, blocks, orphans, rejected]
+    return [state, blocks, orphans, rejected, drift]

@@ -4,17 +4,17 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 from collections.abc import Callable, Coroutine
-from contextlib import closing, suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
 import uvicorn
 import uvloop
 
 from app.http.asgi import Application
+from app.process import SHUTDOWN_SECONDS, prepare_process
 from app.service import Service
 from app.settings import Settings
 from indexer import core
@@ -24,16 +24,13 @@ logger = logging.getLogger("kvindex")
 
 # Longer than clients keep idle connections (Go: 90 s), so that we never close one as a request is sent.
 KEEP_ALIVE_SECONDS = 120
-SHUTDOWN_SECONDS = 5
 
 Companion = Callable[[str], Coroutine[Any, Any, None]]
 
 
 def run_server(settings: Settings, companion: Companion | None = None) -> None:
     """`companion` is given the service's URL and runs beside it. When it ends, so does the service."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logger.setLevel(settings.log_level.upper())
-    _allow_many_sockets()
+    prepare_process(settings.log_level)
     # Once it has shut down, uvicorn raises the signal again. A requested stop is no failure.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listen(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
@@ -41,7 +38,7 @@ def run_server(settings: Settings, companion: Companion | None = None) -> None:
 
 
 async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
-    with closing(Service(settings)) as service:
+    async with aclosing(Service(settings)) as service:
         config = uvicorn.Config(
             Application(service),
             interface="asgi3",
@@ -82,10 +79,3 @@ def _listen(host: str, port: int) -> socket.socket:
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _allow_many_sockets() -> None:
-    """Each engine takes a few descriptors, and the usual soft limit is 1,024."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

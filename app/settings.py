@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
+import httpx
 import msgspec
 from msgspec import Meta
 
@@ -11,7 +13,15 @@ from indexer.errors import SettingError
 from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from indexer.ingest.subscriber import DEFAULT_MAX_FRAME_BYTES
 from indexer.settings import DEFAULT_MAX_BLOCKS, DEFAULT_MAX_STREAMS, IndexSettings, ModelSettings
-from tokenization.settings import TextSettings, TokenizerSettings
+from tokenization.errors import TokenizationError
+from tokenization.files import read_text
+from tokenization.settings import (
+    DEFAULT_CACHE_BYTES,
+    DEFAULT_MAX_LOADED,
+    DEFAULT_MAX_WAITING,
+    TextSettings,
+    TokenizerSettings,
+)
 
 DEFAULT_BIND = "tcp://127.0.0.1:5557"
 
@@ -36,6 +46,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[
         _Several, _about("MODEL=FOLDER_OR_HUB_ID", "a model's tokenizer, if its name is not its source")
     ] = ()
+    tokenizer_socket: Annotated[str | None, _about("PATH", "tokenize in the sidecar at this Unix socket")] = (
+        None
+    )
+    tokenizer_url: Annotated[_Several, _about("MODEL=URL", "tokenize with the engine's own routes")] = ()
+    tokenizer_cache_bytes: Annotated[int, Meta(ge=0), _about("N", "size of the segment cache")] = (
+        DEFAULT_CACHE_BYTES
+    )
     alias: Annotated[_Several, _about("NAME=MODEL", "another served name")] = ()
     lora: Annotated[
         _Several, _about("NAME=MODEL", "an adapter's base model; otherwise learned from events")
@@ -48,6 +65,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_frame_bytes: Annotated[_Positive, _about("N", "largest event batch")] = DEFAULT_MAX_FRAME_BYTES
     max_prompt_tokens: Annotated[_Positive, _about("N", "longest prompt")] = 4 * 2**20
     max_nesting: Annotated[int, Meta(ge=2, le=500), _about("N", "deepest JSON in a request")] = 200
+    max_tokenizers: Annotated[_Positive, _about("N", "most tokenizers kept loaded")] = DEFAULT_MAX_LOADED
+    max_tokenizer_queue: Annotated[_Positive, _about("N", "most texts waiting for one model")] = (
+        DEFAULT_MAX_WAITING
+    )
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _about("LEVEL", "debug, info, warning or error")
     ] = "info"
@@ -68,11 +89,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def for_tokenizers(self) -> TokenizerSettings:
+        urls = self._by_model("tokenizer-url", self.tokenizer_url)
+        models = {model: _with_template_text(own) for model, own in self._of_models(TextSettings).items()}
+        for model, url in urls.items():
+            _check_engine(model, url, models.get(model, TextSettings()))
+        return TokenizerSettings(
+            sources=self._by_model("tokenizer", self.tokenizer),
+            urls=urls,
+            socket=self.tokenizer_socket,
+            models=models,
+            cache_bytes=self.tokenizer_cache_bytes,
+            max_loaded=self.max_tokenizers,
+            max_waiting=self.max_tokenizer_queue,
+        )
+
+    def _by_model(self, flag: str, texts: Sequence[str]) -> dict[str, str]:
         aliases = _pairs("alias", self.alias)
-        sources = {
-            aliases.get(model, model): source for model, source in _pairs("tokenizer", self.tokenizer).items()
-        }
-        return TokenizerSettings(sources, self._of_models(TextSettings))
+        return {aliases.get(model, model): value for model, value in _pairs(flag, texts).items()}
 
     def _of_models(self, kind: type[_S]) -> dict[str, _S]:
         aliases = _pairs("alias", self.alias)
@@ -83,6 +116,31 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             return {model: msgspec.convert(values, kind, strict=False) for model, values in given.items()}
         except msgspec.ValidationError as error:
             raise SettingError(f"--model-setting: {error}") from None
+
+
+def _with_template_text(settings: TextSettings) -> TextSettings:
+    """The flag names a file. Its text is what travels, since a sidecar may not see our disk."""
+    if settings.chat_template is None:
+        return settings
+    try:
+        return msgspec.structs.replace(
+            settings, chat_template=read_text(Path(settings.chat_template).expanduser())
+        )
+    except TokenizationError as error:
+        raise SettingError(f"--model-setting chat_template: {error}") from None
+
+
+def _check_engine(model: str, url: str, settings: TextSettings) -> None:
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL:
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
+        raise SettingError(f"--tokenizer-url for {model!r} is not of the form http://HOST:PORT")
+    if settings.add_bos_token is not None or settings.chat_template is not None:
+        raise SettingError(
+            f"with --tokenizer-url, the engine decides add_bos_token and chat_template for {model!r}"
+        )
 
 
 def _model_setting(text: str) -> tuple[str, str, str]:

@@ -1,9 +1,12 @@
-"""A child process's CPU time and memory, and a keep-alive client light enough not to be the bottleneck."""
+"""Child processes' CPU time and memory, and a keep-alive client light enough not to be the bottleneck."""
 
+import re
 import socket
+import time
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import BinaryIO
+from pathlib import Path
+from typing import Self
 from urllib.parse import urlsplit
 
 import psutil
@@ -12,42 +15,58 @@ _LEAST_CPU_SECONDS = 1.0
 """The system counts CPU time in hundredths of a second."""
 
 
+class Connection:
+    def __init__(self, url: str) -> None:
+        address = urlsplit(url)
+        head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
+        self._head = head.encode()
+        self._socket = socket.create_connection((address.hostname, address.port))
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._replies = self._socket.makefile("rb")
+
+    def time_request(self, body: bytes) -> float:
+        """Post the body, and return the seconds until the reply was read."""
+        request = b"%sContent-Length: %d\r\n\r\n%s" % (self._head, len(body), body)
+        started, length = time.perf_counter(), 0
+        self._socket.sendall(request)
+        if b" 200 " not in (status := self._replies.readline()):
+            raise RuntimeError(f"the service answered {status!r}")
+        while line := self._replies.readline().strip():
+            if line.lower().startswith(b"content-length:"):
+                length = int(line.partition(b":")[2])
+        self._replies.read(length)
+        return time.perf_counter() - started
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._replies.close()
+        self._socket.close()
+
+
 class Meter:
-    def __init__(self, pid: int) -> None:
-        self._process = psutil.Process(pid)
+    def __init__(self, *pids: int) -> None:
+        self._processes = [psutil.Process(pid) for pid in pids]
 
     def cpu_seconds(self) -> float:
-        """User and system time of all its threads."""
-        times = self._process.cpu_times()
-        return times.user + times.system
+        """User and system time of all their threads."""
+        return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
     def resident_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
+        return sum(process.memory_info().rss for process in self._processes)
+
+    def peak_resident_bytes(self) -> int:
+        """Linux only."""
+        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self._processes]
+        return sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses)
 
     def seconds_per_request(self, url: str, bodies: Sequence[bytes]) -> float:
         """Post the bodies in turn, one at a time, until enough CPU time has passed to measure."""
-        address = urlsplit(url)
-        head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
-        requests = cycle(
-            [b"%sContent-Length: %d\r\n\r\n%s" % (head.encode(), len(body), body) for body in bodies]
-        )
-        with socket.create_connection((address.hostname, address.port)) as connection:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            replies = connection.makefile("rb")
-            count, before = 0, self.cpu_seconds()
+        with Connection(url) as connection:
+            endless, count, before = cycle(bodies), 0, self.cpu_seconds()
             while (spent := self.cpu_seconds() - before) < _LEAST_CPU_SECONDS:
-                for request in islice(requests, 20):
-                    connection.sendall(request)
-                    _read_reply(replies)
+                for body in islice(endless, 20):
+                    connection.time_request(body)
                     count += 1
         return spent / count
-
-
-def _read_reply(replies: BinaryIO) -> None:
-    if b" 200 " not in (status := replies.readline()):
-        raise RuntimeError(f"the service answered {status!r}")
-    length = 0
-    while line := replies.readline().strip():
-        if line.lower().startswith(b"content-length:"):
-            length = int(line.partition(b":")[2])
-    replies.read(length)

@@ -75,6 +75,12 @@ class Child:
         self.close()
 
 
+class RunningSidecar(Child):
+    def __init__(self, socket: Path, *flags: str) -> None:
+        super().__init__("tokenizer-server", "--socket", str(socket), *flags)
+        self.wait_for_line("tokenizing on")
+
+
 class RunningService(Child):
     def __init__(
         self, *flags: str, core: str = "compiled", environment: Mapping[str, str] | None = None

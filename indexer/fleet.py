@@ -38,14 +38,14 @@ class Fleet:
         stream = self._stream(origin.pod, batch.rank, model)
         if stream is None:
             return
-        old_model, old_layout = stream.model, stream.ledger.layout
+        listed_as, old_layout = stream.model if stream.messages else None, stream.ledger.layout
         try:
             stream.receive(model, seq, batch, payload)
         finally:
-            if stream.model != old_model:
-                self._unlist(stream, old_model)
-                self._list(stream)
-            if stream.ledger.layout is not old_layout:
+            # A stream joins its model's pool only with a readable batch, so that junk cannot invent a model.
+            if stream.messages and stream.model != listed_as:
+                self._move(stream, listed_as)
+            elif stream.ledger.layout is not old_layout:
                 self.by_model[stream.model].changed()
         self.store.sweep()
 
@@ -56,10 +56,12 @@ class Fleet:
             return
         ranks = list(self._by_pod.get(origin.pod, {}).values())
         expecting = [stream for stream in ranks if stream.last_seq + 1 == seq]
-        if len(expecting) > 1:
-            seq = None  # Whichever rank sent it will show a gap.
         model = self.settings.canonical(origin.model)
-        if stream := (expecting or ranks)[0] if ranks else self._stream(origin.pod, 0, model):
+        if len(expecting) > 1:
+            expecting[0].count(rejection)
+            for suspect in expecting:
+                suspect.doubt_until_next_message()
+        elif stream := (expecting or ranks)[0] if ranks else self._stream(origin.pod, 0, model):
             stream.reject(rejection, seq)
 
     def set_connected(self, pod: str, rank: int, connected: bool) -> None:
@@ -84,16 +86,14 @@ class Fleet:
         logger.info("following %s, which serves %s", stream, model)
         self._by_pod.setdefault(pod, {})[rank] = stream
         self._num_streams += 1
-        self._list(stream)
         return stream
 
-    def _list(self, stream: Stream) -> None:
+    def _move(self, stream: Stream, old_model: str | None) -> None:
         self.by_model.setdefault(stream.model, Pool()).add(stream)
-
-    def _unlist(self, stream: Stream, model: str) -> None:
-        self.by_model[model].remove(stream)
-        if not self.by_model[model].streams:
-            del self.by_model[model]
+        if old_model is not None:
+            self.by_model[old_model].remove(stream)
+            if not self.by_model[old_model].streams:
+                del self.by_model[old_model]
 
     def _count_stray(self, rejection: Rejection) -> None:
         if not self.stray[rejection.reason]:

@@ -6,6 +6,8 @@ from collections import Counter, deque
 from indexer import core
 from indexer.buffers import Keys, no_keys
 
+_FEW_BLOCKS = 4096
+
 
 class MemoryStore:
     """Holders are numbered by slot. A set of holders is an integer with those slots' bits set."""
@@ -55,7 +57,18 @@ class MemoryStore:
     def retire(self, slot: int, blocks: core.CopyTable) -> None:
         """Take over a holder that no layout names any more. `sweep` then reclaims its blocks and slot."""
         self._spare.pop(slot, None)
-        self._retired.append((slot, blocks))
+        if len(blocks) > _FEW_BLOCKS:
+            self._retired.append((slot, blocks))
+            return
+        # Otherwise a batch of many clears would use up a slot for each, and widen every holder set.
+        while not self._reclaim_some(slot, blocks):
+            pass
+
+    def has_room(self, count: int) -> bool:
+        """Whether that many more entries fit. Retired ones are reclaimed first, as far as that takes."""
+        while self.entries + count > self.max_entries and self._retired:
+            self.sweep()
+        return self.entries + count <= self.max_entries
 
     @property
     def needs_sweep(self) -> bool:
@@ -63,15 +76,17 @@ class MemoryStore:
 
     def sweep(self) -> None:
         """Do one small slice of reclaiming, if there is any to do."""
-        if not self._retired:
-            return
-        slot, blocks = self._retired[0]
+        if self._retired and self._reclaim_some(*self._retired[0]):
+            self._retired.popleft()
+
+    def _reclaim_some(self, slot: int, blocks: core.CopyTable) -> bool:
+        """Returns whether that was all, and the slot is free again."""
         before = len(blocks)
         self._table.remove(slot, blocks.pop_keys())
         self.entries -= before - len(blocks)
         if not len(blocks):
-            self._retired.popleft()
             heapq.heappush(self._free_slots, slot)
+        return not len(blocks)
 
     @property
     def distinct_keys(self) -> int:

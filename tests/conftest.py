@@ -1,5 +1,7 @@
 import importlib
 import os
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
@@ -9,7 +11,7 @@ from indexer import core as active_core
 from indexer.core import plain
 from tests.local_fleet import LocalFleet
 from tests.recorded import SMOL
-from tokenization.files import find_folder
+from tokenization.hub import find_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -56,3 +58,10 @@ def smol_folder():
 def service():
     with RunningService() as running:
         yield running
+
+
+@pytest.fixture
+def socket_path():
+    """A socket's path may have about 100 characters, which `tmp_path` can exceed."""
+    with TemporaryDirectory() as folder:
+        yield Path(folder, "socket")

@@ -41,6 +41,6 @@ def run_from_another_project(folder, target, *arguments):
 def test_the_wheel_runs_the_demo_beside_another_projects_modules(tmp_path, environment, core):
     target = install(tmp_path, **environment)
     assert f"({core} core)" in run_from_another_project(tmp_path, target, "--version")
-    assert "61 of 61 predictions" in run_from_another_project(
+    assert "60 of 60 predictions" in run_from_another_project(
         tmp_path, target, "demo", "--port", "0", "--seconds", "0"
     )

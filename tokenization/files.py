@@ -1,4 +1,4 @@
-"""Finding a tokenizer's files, in a folder or on the Hugging Face hub, and reading its configuration."""
+"""What a model's configuration files say about its tokenizer."""
 
 import json
 from pathlib import Path
@@ -6,38 +6,7 @@ from typing import Any
 
 from tokenization.errors import NoTokenizerError
 
-_HUB_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-
-
-def find_folder(source: str) -> Path:
-    """`source` is a folder, or else a hub id."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
-        return folder
-    if source.startswith(("/", ".", "~")):
-        raise NoTokenizerError(f"{source} is not a folder")
-    return _download(source)
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download  # Slow to import, and many services never need it.
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    disable_progress_bars()
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(_HUB_FILES), etag_timeout=10))
-    except Exception as error:  # The hub client lets its HTTP library's errors through.
-        cause = str(error).strip().partition("\n")[0]
-        raise NoTokenizerError(
-            f"{repository} is not a folder, and the hub did not give it: {cause}"
-        ) from None
+_OWN_RENDERERS = ("DeepseekV32", "DeepseekV4", "KimiK3")
 
 
 def read_text(path: Path) -> str:
@@ -47,7 +16,7 @@ def read_text(path: Path) -> str:
         raise NoTokenizerError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     """An absent file reads as empty."""
     if not path.exists():
         return {}
@@ -60,24 +29,70 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """`bos_token` and the like. Each is a string, or an object with `content`."""
-    tokens = {}
-    for name, value in (*read_json(folder / "special_tokens_map.json").items(), *config.items()):
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
+class ModelFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.tokenizer_config = _read_json(folder / "tokenizer_config.json")
+        self._model_config = _read_json(folder / "config.json")
+        self.special_tokens = self._special_tokens()
+        """`bos_token` and the like, by name."""
 
+    def _special_tokens(self) -> dict[str, str]:
+        tokens = {}
+        for name, value in (
+            *_read_json(self.folder / "special_tokens_map.json").items(),
+            *self.tokenizer_config.items(),
+        ):
+            text = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and text and isinstance(text, str):
+                tokens[name] = text
+        return tokens
 
-def chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """Template sources by name. A model with just one calls it `default`."""
-    found = config.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        found = read_text(folder / "chat_template.jinja")
-    if isinstance(found, list):
-        templates = {entry["name"]: entry["template"] for entry in found}
-    else:
-        templates = {"default": found} if isinstance(found, str) else dict(found or {})
-    extra = sorted(folder.glob("additional_chat_templates/*.jinja"))
-    return templates | {path.stem: read_text(path) for path in extra}
+    def added_tokens(self) -> dict[int, dict[str, Any]]:
+        listed = self.tokenizer_config.get("added_tokens_decoder") or {}
+        return dict(sorted((int(token_id), token) for token_id, token in listed.items()))
+
+    def listed_ids(self, key: str) -> list[int]:
+        """The ids under `eos_token_id` or the like. Each file may give one or several."""
+        configs = (
+            _read_json(self.folder / "generation_config.json"),
+            self._model_config,
+            self._model_config.get("text_config") or {},
+        )
+        values = [config.get(key) for config in configs]
+        ids = [each for value in values for each in (value if isinstance(value, list) else [value])]
+        return [each for each in ids if type(each) is int and each >= 0]
+
+    def chat_templates(self) -> dict[str, str]:
+        """The sources of the `default` template and, if there is another for tools, of `tool_use`."""
+        folder = self.folder
+        if (folder / "chat_template.jinja").exists():
+            templates = {"default": read_text(folder / "chat_template.jinja")}
+            if (path := folder / "additional_chat_templates" / "tool_use.jinja").exists():
+                templates["tool_use"] = read_text(path)
+            return templates
+        found = self.tokenizer_config.get("chat_template") or {}
+        if isinstance(found, list):
+            found = {entry["name"]: entry["template"] for entry in found}
+        named = {"default": found} if isinstance(found, str) else found
+        templates = {name: named[name] for name in ("default", "tool_use") if name in named}
+        # vLLM prefers the processor's template, but only for requests without tools.
+        if processors := _read_json(folder / "chat_template.json").get("chat_template"):
+            for_tools = templates.get("tool_use") or templates.get("default") or processors
+            return {"default": processors, "tool_use": for_tools}
+        return templates
+
+    def own_chat_format(self) -> str | None:
+        """The name of the format, if vLLM renders this model's chats with code and not with its template."""
+        if self._model_config.get("model_type") == "gpt_oss":
+            return "Harmony"
+        if (self.folder / "tekken.json").exists() or any(self.folder.glob("tokenizer.model.v*")):
+            return "Mistral"
+        architectures = self._model_config.get("architectures") or []
+        return next(
+            (name for name in _OWN_RENDERERS for each in architectures if each.startswith(name)), None
+        )
+
+    def code(self) -> str:
+        """The source of the model's own tokenizer class, if it has one. It is only ever read."""
+        return "\n".join(read_text(path) for path in sorted(self.folder.glob("tokenization_*.py")))

@@ -1,97 +1,113 @@
-"""Loading tokenizers on demand, and running them off the event loop."""
+"""The in-process backend: it loads tokenizers on demand, and runs them off the event loop."""
 
 import asyncio
 import logging
 import threading
-from array import array
 from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
-from tokenization.errors import BusyError, NoTokenizerError, TokenizationError, UnavailableError
-from tokenization.files import find_folder
+from tokenization.audit import judge
+from tokenization.backend import Encoded, Ids, ModelInfo, ModelSpec, Verdict
+from tokenization.errors import NoTokenizerError, TokenizationError, UnavailableError
+from tokenization.hub import find_folder
 from tokenization.request import parse_request
+from tokenization.segments import SegmentCache
 from tokenization.settings import TokenizerSettings
 from tokenization.tokenizer import ModelTokenizer
 
 logger = logging.getLogger("kvindex")
 
-MAX_MODELS = 16
-MAX_WAITING = 1024
 LOAD_WAIT_SECONDS = 60
-LONG_BODY_BYTES = 256 * 1024
+LONG_BYTES = 2**20
+
+_T = TypeVar("_T")
 
 
 class TokenizerPool:
-    """Use it from one event loop. It loads whichever model it is asked for, so the caller must vet names."""
+    name = "in-process"
 
     def __init__(self, settings: TokenizerSettings) -> None:
-        self._settings = settings
-        self._loads: OrderedDict[str, asyncio.Future[ModelTokenizer]] = OrderedDict()
-        self._waiting = 0
+        self._max_loaded = settings.max_loaded
+        self._cache = SegmentCache(settings.cache_bytes)
+        self._loads: OrderedDict[ModelSpec, asyncio.Future[ModelTokenizer]] = OrderedDict()
         # Long texts queue apart, so that they never hold up short ones.
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
 
-    def preload(self) -> None:
-        """Start loading the configured models."""
-        for model in list(self._settings.sources)[:MAX_MODELS]:
-            self._load(model)
+    def preload(self, specs: Sequence[ModelSpec]) -> None:
+        for spec in specs[: self._max_loaded]:
+            self._load(spec)
 
-    async def encode(self, model: str, body: bytes) -> "array[int]":
-        """The token ids of an OpenAI request, given as JSON. Raises TokenizationError."""
-        if self._waiting >= MAX_WAITING:
-            raise BusyError(f"{MAX_WAITING} requests are already waiting to be tokenized")
-        self._waiting += 1
-        try:
-            lane = self._long_lane if len(body) > LONG_BODY_BYTES else self._short_lane
-            loop, load = asyncio.get_running_loop(), self._loads.get(model)
-            if load is None or not load.done():
-                await loop.run_in_executor(lane, parse_request, body)  # A malformed request need not wait.
-            tokenizer = await self._tokenizer(model)
-            return await loop.run_in_executor(lane, lambda: tokenizer.encode(parse_request(body)))
-        finally:
-            self._waiting -= 1
+    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
+        load = self._loads.get(spec)
+        if load is None or not load.done():
+            await self._off_loop(
+                len(body), partial(parse_request, body)
+            )  # A malformed request need not wait.
+        return Encoded(
+            await self.run(spec, len(body), lambda tokenizer: tokenizer.encode(parse_request(body)))
+        )
 
-    def close(self) -> None:
+    async def decode(self, spec: ModelSpec, ids: Ids) -> str:
+        return await self.run(spec, 4 * len(ids), lambda tokenizer: tokenizer.decode(ids))
+
+    async def describe(self, spec: ModelSpec) -> ModelInfo:
+        tokenizer = await self._tokenizer(spec)
+        return ModelInfo(spec.model, tokenizer.eos_ids, tokenizer.bos_id, tokenizer.fingerprint, self.name)
+
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
+        return await self.run(spec, 4 * len(ids), lambda tokenizer: judge(tokenizer, ids, at_start))
+
+    async def run(self, spec: ModelSpec, size: int, job: Callable[[ModelTokenizer], _T]) -> _T:
+        """Do a job on about `size` bytes with the model's tokenizer, in a thread."""
+        return await self._off_loop(size, partial(job, await self._tokenizer(spec)))
+
+    async def close(self) -> None:
         for lane in (self._short_lane, self._long_lane):
             lane.shutdown(wait=False, cancel_futures=True)
 
-    async def _tokenizer(self, model: str) -> ModelTokenizer:
-        load = self._load(model)
+    def _off_loop(self, size: int, job: Callable[[], _T]) -> asyncio.Future[_T]:
+        lane = self._long_lane if size > LONG_BYTES else self._short_lane
+        return asyncio.get_running_loop().run_in_executor(lane, job)
+
+    async def _tokenizer(self, spec: ModelSpec) -> ModelTokenizer:
+        load = self._load(spec)
         if not load.done():
             await asyncio.wait([load], timeout=LOAD_WAIT_SECONDS)
         if not load.done():
-            raise UnavailableError(
-                f"the tokenizer for {model!r} is still loading after {LOAD_WAIT_SECONDS} s"
-            )
+            raise UnavailableError(f"the tokenizer is still loading after {LOAD_WAIT_SECONDS} s")
         return load.result()
 
-    def _load(self, model: str) -> asyncio.Future[ModelTokenizer]:
+    def _load(self, spec: ModelSpec) -> asyncio.Future[ModelTokenizer]:
         """One load serves all who wait for it. A failed one is forgotten, so the next request tries again."""
-        if model not in self._loads:
+        if spec not in self._loads:
             result: Future[ModelTokenizer] = Future()
             # A daemon, so that a download that hangs cannot keep the process from ending.
             threading.Thread(
-                target=self._read, args=(model, result), name="load-tokenizer", daemon=True
+                target=self._read, args=(spec, result), name="load-tokenizer", daemon=True
             ).start()
-            self._loads[model] = asyncio.wrap_future(result)
-            self._loads[model].add_done_callback(lambda load: self._settle(model, load))
-        self._loads.move_to_end(model)
-        return self._loads[model]
+            self._loads[spec] = asyncio.wrap_future(result)
+            self._loads[spec].add_done_callback(partial(self._settle, spec))
+        self._loads.move_to_end(spec)
+        return self._loads[spec]
 
-    def _settle(self, model: str, load: asyncio.Future[ModelTokenizer]) -> None:
+    def _settle(self, spec: ModelSpec, load: asyncio.Future[ModelTokenizer]) -> None:
         if error := load.exception():
-            logger.warning("%s", error)
-            self._loads.pop(model, None)
-        loaded = [name for name, other in self._loads.items() if other.done()]
-        for name in loaded[:-MAX_MODELS]:
-            del self._loads[name]
+            logger.warning("model %r: %s", spec.model, error)
+            self._loads.pop(spec, None)
+        else:
+            logger.info("loaded the tokenizer of %r", spec.model)
+        loaded = [each for each, other in self._loads.items() if other.done()]
+        for each in loaded[: -self._max_loaded]:
+            del self._loads[each]
 
-    def _read(self, model: str, result: Future[ModelTokenizer]) -> None:
+    def _read(self, spec: ModelSpec, result: Future[ModelTokenizer]) -> None:
         try:
-            folder = find_folder(self._settings.source_of(model))
-            result.set_result(ModelTokenizer(folder, self._settings.of_model(model)))
-        except Exception as error:  # Configuration files come in any shape.
+            result.set_result(ModelTokenizer(find_folder(spec.source or spec.model), spec, self._cache))
+        except BaseException as error:  # Files come in any shape, and a Rust panic is no Exception.
             cause = error if isinstance(error, TokenizationError) else f"its files are malformed: {error!r}"
-            message = f"no tokenizer for {model!r}: {cause}. Name one with --tokenizer MODEL=FOLDER_OR_HUB_ID"
-            result.set_exception(NoTokenizerError(message))
+            hint = "" if spec.source else "; name one with --tokenizer MODEL=FOLDER_OR_HUB_ID"
+            result.set_exception(NoTokenizerError(f"no tokenizer: {cause}{hint}"))

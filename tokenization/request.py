@@ -3,12 +3,21 @@
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import UNSET, Meta, UnsetType
+from msgspec import Meta
 
 from tokenization.errors import InvalidTextError
 
+TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
+"""The kinds of content part that are text, and the field that holds it."""
 
-class Function(msgspec.Struct):
+
+class Function(msgspec.Struct, omit_defaults=True):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -22,7 +31,7 @@ class Tool(msgspec.Struct):
     defer_loading: bool | None = None
 
 
-class ChatMessage(msgspec.Struct):
+class ChatMessage(msgspec.Struct, omit_defaults=True):
     role: str
     content: str | list[str | dict[str, Any]] | None = None
     name: str | None = None
@@ -30,8 +39,12 @@ class ChatMessage(msgspec.Struct):
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | UnsetType | None = UNSET
+    tool_call_id: str | None = None
     tools: list[dict[str, Any]] | None = None
+
+    @property
+    def thought(self) -> str | None:
+        return self.reasoning_content if self.reasoning is None else self.reasoning
 
 
 class TextRequest(msgspec.Struct):
@@ -47,6 +60,37 @@ class TextRequest(msgspec.Struct):
     add_special_tokens: Annotated[bool | None, Meta(description="True for prompt, false for messages.")] = (
         None
     )
+
+    @property
+    def text(self) -> str:
+        return self.prompt[0] if isinstance(self.prompt, list) else self.prompt or ""
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return self.messages is None if self.add_special_tokens is None else self.add_special_tokens
+
+    @property
+    def has_media(self) -> bool:
+        contents = [message.content for message in self.messages or () if isinstance(message.content, list)]
+        parts = [part for content in contents for part in content if isinstance(part, dict)]
+        return any(str(part.get("type")) not in TEXT_FIELDS for part in parts)
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """`chat_template_kwargs`, with the fields that vLLM passes to the template in the same way."""
+        variables = dict(self.chat_template_kwargs or {})
+        if self.documents is not None:
+            variables["documents"] = self.documents
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+        return variables
+
+    def check_template_is_trusted(self, trusted: bool | None) -> None:
+        """A sandbox keeps a template from reaching out, but not from looping for ever."""
+        if self.chat_template and not trusted:
+            setting = "--model-setting MODEL:trust_request_chat_template=true"
+            raise InvalidTextError(f"chat_template: a request's own is run only with {setting}")
 
 
 _DECODER = msgspec.json.Decoder(TextRequest)

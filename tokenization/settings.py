@@ -1,4 +1,4 @@
-"""Where each model's tokenizer is, and what its files do not say."""
+"""Where each model is tokenized, and what its files do not say."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,27 +6,45 @@ from typing import Annotated
 
 import msgspec
 
+from tokenization.backend import ModelSpec
+
+DEFAULT_CACHE_BYTES = 64 * 2**20
+DEFAULT_MAX_LOADED = 16
+DEFAULT_MAX_WAITING = 1024
+
 
 class TextSettings(msgspec.Struct, frozen=True):
     """One model's overrides, to match how its engines were started."""
 
     add_bos_token: bool | None = None
     chat_template: str | None = None
-    """The path of a template file."""
+    """The template's text."""
+    trust_request_chat_template: bool | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
-@dataclass(frozen=True)
+_DEFAULTS = TextSettings()
+
+
+@dataclass(frozen=True, kw_only=True)
 class TokenizerSettings:
     sources: Mapping[str, str] = field(default_factory=dict)
-    """Model → folder or hub id. Any other model's source is its own name."""
+    urls: Mapping[str, str] = field(default_factory=dict)
+    socket: str | None = None
     models: Mapping[str, TextSettings] = field(default_factory=dict)
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    max_loaded: int = DEFAULT_MAX_LOADED
+    max_waiting: int = DEFAULT_MAX_WAITING
 
-    def source_of(self, model: str) -> str:
-        return self.sources.get(model, model)
+    @property
+    def named_models(self) -> set[str]:
+        """Those that were given a tokenizer by name."""
+        return {*self.sources, *self.urls}
 
     def of_model(self, model: str) -> TextSettings:
         return self.models.get(model, _DEFAULTS)
 
-
-_DEFAULTS = TextSettings()
+    def spec(self, model: str) -> ModelSpec:
+        own = self.of_model(model)
+        source = self.sources.get(model)
+        return ModelSpec(model, source, own.add_bos_token, own.chat_template, own.trust_request_chat_template)

@@ -1,92 +1,87 @@
-"""One model's tokenizer and chat templates, loaded and ready. Safe to share between threads."""
+"""One model's vocabulary and chat templates, loaded and ready. Safe to share between threads."""
 
+import hashlib
 from array import array
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
-from tokenizers import Tokenizer
 
-from tokenization import files
-from tokenization.chat.template import ChatTemplate
+from tokenization.backend import ENGINE_CAN, Ids, ModelSpec
+from tokenization.chat.renderer import ChatRenderer
+from tokenization.encoders.base import Encoder
+from tokenization.encoders.tiktoken_ranks import TiktokenEncoder
+from tokenization.encoders.tokenizer_json import JsonEncoder
 from tokenization.errors import InvalidTextError, NoTokenizerError
+from tokenization.files import ModelFiles
 from tokenization.request import TextRequest
-from tokenization.settings import TextSettings
+from tokenization.segments import SegmentCache, choose_marker
 
 
 class ModelTokenizer:
-    def __init__(self, folder: Path, settings: TextSettings) -> None:
-        """Raises NoTokenizerError. `tokenizer.json` alone decides the pipeline, and no code is loaded."""
-        config = files.read_json(folder / "tokenizer_config.json")
-        try:
-            self._encoder = Tokenizer.from_str(files.read_text(folder / "tokenizer.json")).compile()
-        except ValueError as error:
-            raise NoTokenizerError(f"{folder / 'tokenizer.json'} is broken: {error}") from None
-        special_tokens = files.special_tokens(folder, config)
-        self._before, self._after = self._added_ids(special_tokens, config, settings)
-        if settings.chat_template:
-            sources = {"default": files.read_text(Path(settings.chat_template).expanduser())}
-        else:
-            sources = files.chat_templates(folder, config)
-        try:
-            self._templates = {
-                name: ChatTemplate(source, special_tokens)
-                for name, source in sources.items()
-                if name in ("default", "tool_use")
-            }
-        except TemplateError as error:
-            raise NoTokenizerError(f"its chat template is broken: {error}") from None
+    def __init__(self, folder: Path, spec: ModelSpec, cache: SegmentCache) -> None:
+        """Raises NoTokenizerError. None of the model's code is run."""
+        files = ModelFiles(folder)
+        self.encoder = encoder = _open_encoder(files)
+        self.chat = ChatRenderer(files, spec)
+        self.marker = choose_marker(
+            encoder.added, self.chat.sample("user", "assistant", "user", "assistant", "user")
+        )
+        self._cache = cache
 
-    def encode(self, request: TextRequest) -> "array[int]":
-        if request.messages is not None:
-            text, add_special_tokens = (
-                self._template_for(request).render(request),
-                bool(request.add_special_tokens),
-            )
-        else:
-            text = request.prompt[0] if isinstance(request.prompt, list) else request.prompt or ""
-            add_special_tokens = request.add_special_tokens is not False
-        ids = self._encode_text(text, add_special_tokens=False)
-        return self._before + ids + self._after if add_special_tokens else ids
+        own = {name: encoder.token_id(text) for name, text in files.special_tokens.items()}
+        bos_id, eos_id = own.get("bos_token"), own.get("eos_token")
+        self.bos_id = next(iter(files.listed_ids("bos_token_id")), None) if bos_id is None else bos_id
+        self.eos_ids = sorted({*files.listed_ids("eos_token_id"), *([] if eos_id is None else [eos_id])})
 
-    def _encode_text(self, text: str, *, add_special_tokens: bool) -> "array[int]":
+        self.before, self.after = encoder.wrapping()
+        """What `add_special_tokens` puts round a text: the post-processor's ids, as the flags amend them."""
+        flags = files.tokenizer_config
+        if spec.add_bos_token and self.bos_id is None:
+            raise NoTokenizerError("add_bos_token is set, but its files name no BOS token")
+        add_bos = flags.get("add_bos_token") if spec.add_bos_token is None else spec.add_bos_token
+        _amend(self.before, 0, self.bos_id, add_bos)
+        _amend(self.after, len(self.after), eos_id, flags.get("add_eos_token"))
+
+        deciding = (
+            self.before,
+            self.after,
+            sorted(self.chat.sources.items()),
+            sorted(files.special_tokens.items()),
+        )
+        self.fingerprint = hashlib.sha256(encoder.digest + repr(deciding).encode()).hexdigest()[:32]
+
+    def encode(self, request: TextRequest, *, trusted: bool = False) -> Ids:
+        text = request.text if request.messages is None else self.chat.render(request, trusted=trusted)
+        ids = self.before[:] if request.adds_special_tokens else array("I")
         try:
-            encoding = self._encoder.encode(
-                text, add_special_tokens=add_special_tokens, padding=None, truncation=None
-            )
+            for chunk in self.encoder.chunks(text):
+                self._cache.append_ids(ids, self.encoder, self.marker, chunk)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None
-        return array("I", np.from_dlpack(encoding.ids_dlpack).astype(np.uint32).tobytes())
+        if request.adds_special_tokens:
+            ids += self.after
+        return ids
 
-    def _added_ids(
-        self, special_tokens: dict[str, str], config: dict[str, Any], settings: TextSettings
-    ) -> tuple["array[int]", "array[int]"]:
-        """What `add_special_tokens` puts round a text: the post-processor's ids, as the flags amend them."""
-        bare = self._encode_text("a", add_special_tokens=False)
-        whole = self._encode_text("a", add_special_tokens=True)
-        start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
-        before, after = whole[:start], whole[start + len(bare) :]
-        add_bos = config.get("add_bos_token") if settings.add_bos_token is None else settings.add_bos_token
-        for ids, wanted, name in (
-            (before, add_bos, "bos_token"),
-            (after, config.get("add_eos_token"), "eos_token"),
-        ):
-            token_id = self._encoder.token_to_id(special_tokens[name]) if name in special_tokens else None
-            if token_id is not None and wanted is True and token_id not in ids:
-                ids.insert(0 if ids is before else len(ids), token_id)
-            elif token_id is not None and wanted is False and token_id in ids:
-                ids.remove(token_id)
-        return before, after
+    def decode(self, ids: Ids) -> str:
+        if ids and np.frombuffer(ids, np.uint32).max() >= self.encoder.size:
+            raise InvalidTextError(f"token_ids: the vocabulary's ids are below {self.encoder.size}")
+        try:
+            return self.encoder.decode(ids)
+        except KeyError:
+            raise InvalidTextError("token_ids: one of them is not in the vocabulary") from None
 
-    def _template_for(self, request: TextRequest) -> ChatTemplate:
-        if request.chat_template is not None:
-            raise InvalidTextError(
-                "chat_template: a request's own is not run; use --model-setting MODEL:chat_template=FILE"
-            )
-        name = "tool_use" if request.tools is not None and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise InvalidTextError(
-                "messages: the model has no chat template; use --model-setting MODEL:chat_template=FILE"
-            )
-        return self._templates[name]
+
+def _open_encoder(files: ModelFiles) -> Encoder:
+    folder = files.folder
+    if (folder / "tokenizer.json").exists():
+        return JsonEncoder(files)
+    if ranks := sorted([*folder.glob("tiktoken.model"), *folder.glob("*.tiktoken")]):
+        return TiktokenEncoder(files, ranks[0])
+    raise NoTokenizerError(f"{folder} has no tokenizer.json and no tiktoken.model; {ENGINE_CAN}")
+
+
+def _amend(ids: Ids, place: int, token_id: int | None, wanted: object) -> None:
+    if token_id is not None and wanted is True and token_id not in ids:
+        ids.insert(place, token_id)
+    elif token_id is not None and wanted is False and token_id in ids:
+        ids.remove(token_id)

@@ -65,21 +65,20 @@ async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str) -> N
             traffic = Traffic(client, pods)
             for _ in range(_WARM_UP_REQUESTS):
                 await traffic.serve_one()
-            await _report(traffic, url)
+            _report(traffic, url)
             started = reported = time.monotonic()
             while seconds is None or time.monotonic() - started < seconds:
                 await asyncio.sleep(_PAUSE_SECONDS)
                 await traffic.serve_one()
                 if time.monotonic() - reported > _REPORT_SECONDS:
                     reported = time.monotonic()
-                    await _report(traffic, url)
+                    _report(traffic, url)
 
 
-async def _report(traffic: Traffic, url: str) -> None:
-    ranking = await traffic.serve_one()
+def _report(traffic: Traffic, url: str) -> None:
     tally = traffic.tally
-    print("\nThe latest chat turn, for the model ", end="")
-    print_ranking(ranking)
+    print("\nA recent chat turn, for the model ", end="")
+    print_ranking(traffic.telling_ranking())
     print(
         f"\n{tally.exact} of {tally.requests} predictions equalled the engine's own count. "
         f"{tally.cached_tokens / tally.prompt_tokens:.0%} of prompt tokens were cached, "

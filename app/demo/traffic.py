@@ -1,7 +1,7 @@
 """A small scheduler: it asks the service over HTTP, and sends each chat to the simulated pod it names."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass
 
 import httpx
@@ -44,10 +44,11 @@ class Traffic:
         self._client = client
         self._pods = {pod.name: pod for pod in pods}
         self._served: Counter[str] = Counter()
+        self._recent: deque[Ranking] = deque(maxlen=20)
         self._chats = Chats()
 
-    async def serve_one(self) -> Ranking:
-        """Route and serve one chat turn. Returns the ranking that it was routed by."""
+    async def serve_one(self) -> None:
+        """Route and serve one chat turn."""
         chat, answer = self._chats.next_turn()
         reply = await self._rank(chat)
         best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
@@ -62,7 +63,11 @@ class Traffic:
         self.tally.prompt_tokens += len(reply.token_ids)
         self.tally.cached_tokens += served.cached_tokens
         self.tally.evicted_blocks += sum(event["type"] == "BlockRemoved" for event in served.events)
-        return reply
+        self._recent.append(reply)
+
+    def telling_ranking(self) -> Ranking:
+        """The recent ranking in which the pods differ most."""
+        return max(self._recent, key=lambda ranking: len({row.cached_tokens for row in ranking.pods}))
 
     async def _rank(self, chat: Chat) -> _Reply:
         body = {"model": MODEL, "messages": chat, "pods": list(self._pods), "return_token_ids": True}

@@ -24,6 +24,7 @@ class Application:
         self._posts: dict[str, Callable[[bytes], Awaitable[bytes]]] = {
             "/v1/score": handlers.score,
             "/v1/tokenize": handlers.tokenize,
+            "/v1/detokenize": handlers.detokenize,
         }
         self._others = build_routes(service)
         self._metrics = service.metrics

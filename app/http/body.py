@@ -17,6 +17,8 @@ from indexer.scoring.types import MediaItem
 from tokenization.request import describe_decode_error
 from tokenization.truncation import Truncation
 
+MAX_VALUES = 1_000_000
+"""A decoder makes them all before it checks any, and holds the GIL meanwhile."""
 MAX_CANDIDATES = 65_536
 MAX_MEDIA_ITEMS = 16_384
 
@@ -90,7 +92,10 @@ def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
 
 
 def _decode(body: bytes, settings: Settings) -> ScoreBody:
-    if core.json_depth(body) > settings.max_nesting:
+    depth, values = core.measure_json(body)
+    if values > MAX_VALUES:
+        raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
+    if depth > settings.max_nesting:
         raise TooLargeError(f"body: nested more than {settings.max_nesting} levels deep (--max-nesting)")
     try:
         fields = _DECODER.decode(body)

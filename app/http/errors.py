@@ -39,8 +39,9 @@ def error_body(code: str, message: str) -> bytes:
 
 
 def reply_for(error: Exception) -> tuple[int, bytes]:
-    if kind := _KINDS.get(type(error)):
-        return kind[0], error_body(kind[1], str(error))
+    for kind, (status, code) in _KINDS.items():
+        if isinstance(error, kind):
+            return status, error_body(code, str(error))
     # Without the error's own text, which might quote the prompt.
     logger.error(
         "a request failed with %s\n%s",

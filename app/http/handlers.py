@@ -1,4 +1,4 @@
-"""`POST /v1/score` and `POST /v1/tokenize`: from a body's bytes to a reply's."""
+"""The POST routes: from a body's bytes to a reply's."""
 
 import asyncio
 
@@ -8,8 +8,8 @@ from app.http.body import ScoreBody, parse_body, too_many_tokens
 from app.service import Service
 from indexer.buffers import Tokens
 from indexer.errors import QueryError
-from indexer.scoring.names import find_target
-from indexer.scoring.types import Query, Ranking, Target, bypasses_cache
+from indexer.scoring.types import MediaItem, Query, Ranking, Target, bypasses_cache
+from tokenization.backend import Encoded
 from tokenization.errors import NoTokenizerError
 from tokenization.request import parse_request
 
@@ -17,7 +17,7 @@ from tokenization.request import parse_request
 _LONG_BODY_BYTES = 2 * 2**20
 _LONG_IDS = 65_536
 
-_UNKNOWN_LENGTH = "truncate_prompt_tokens of -1 needs --model-setting MODEL:max_model_len=N; nothing was cut"
+_UNKNOWN_LENGTH = "truncate_prompt_tokens: -1 cannot be applied without --model-setting MODEL:max_model_len=N"
 _ENCODER = msgspec.json.Encoder()
 
 
@@ -27,9 +27,14 @@ class ScoreReply(Ranking):
     token_ids: msgspec.Raw
 
 
-class TokenizeReply(msgspec.Struct):
+class TokenizeReply(msgspec.Struct, omit_defaults=True):
     token_ids: msgspec.Raw
     count: int
+    mm_items: list[MediaItem] = msgspec.field(default_factory=list)
+
+
+class DetokenizeReply(msgspec.Struct):
+    text: str
 
 
 class Handlers:
@@ -39,36 +44,36 @@ class Handlers:
     async def score(self, body: bytes) -> bytes:
         service = self._service
         fields, tokens, target = await self._read(body)
-        if tokens is None:
-            try:
-                tokens = await self._tokenize(body, fields, target)
-            except NoTokenizerError:
-                if target.model in service.fleet.by_model:
-                    raise
-        doubt = None
-        if tokens is not None and fields.truncate_prompt_tokens is not None:
-            kept = self._kept(fields, tokens, target)
-            tokens, doubt = (tokens[kept], None) if kept else (tokens, _UNKNOWN_LENGTH)
-        bypass = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
-        query = Query(
-            target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit, bypass, doubt
-        )
+        query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
+        query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
+        try:
+            await self._settle_tokens(query, fields, body)
+        except NoTokenizerError:
+            if target.model in service.fleet.by_model:
+                raise
         ranking = service.scorer.rank(query)
         service.metrics.count_ranking(ranking)
         if fields.return_token_ids:
-            ids = msgspec.Raw(b"null") if tokens is None else await _ids_as_json(tokens)
+            ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
             ranking = ScoreReply(ranking.model, ranking.prompt_tokens, ranking.pods, ranking.warnings, ids)
         return _ENCODER.encode(ranking)
 
     async def tokenize(self, body: bytes) -> bytes:
         fields, tokens, target = await self._read(body)
+        query = Query(target, tokens, media=fields.mm_items or ())
+        tokens = await self._settle_tokens(query, fields, body)
+        if query.doubt:
+            raise QueryError(query.doubt)
+        return _ENCODER.encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(query.media)))
+
+    async def detokenize(self, body: bytes) -> bytes:
+        _, tokens, target = await self._read(body)
         if tokens is None:
-            tokens = await self._tokenize(body, fields, target)
-        kept = self._kept(fields, tokens, target)
-        if kept is None:
-            raise QueryError("truncate_prompt_tokens: -1 needs --model-setting MODEL:max_model_len=N")
-        tokens = tokens[kept]
-        return _ENCODER.encode(TokenizeReply(await _ids_as_json(tokens), len(tokens)))
+            raise QueryError("token_ids: required")
+        service = self._service
+        return _ENCODER.encode(
+            DetokenizeReply(await service.tokenizers.decode(service.vetted(target), tokens))
+        )
 
     async def _read(self, body: bytes) -> tuple[ScoreBody, "Tokens | None", Target]:
         service = self._service
@@ -77,28 +82,35 @@ class Handlers:
         else:
             parsed = await asyncio.to_thread(parse_body, body, service.settings)
         fields = parsed.fields
-        return (
-            fields,
-            parsed.tokens,
-            find_target(service.fleet, fields.model, fields.lora, service.text.sources),
-        )
+        return fields, parsed.tokens, service.target(fields.model, fields.lora)
 
-    async def _tokenize(self, body: bytes, fields: ScoreBody, target: Target) -> Tokens:
-        service = self._service
-        if target.model is None or not service.may_load(target.model):
-            await asyncio.to_thread(parse_request, body)  # A malformed request is a 400 for any model.
-            name = f"the model {target.name!r}" if target.name else "a request that names no model"
-            raise NoTokenizerError(
-                f"no tokenizer for {name}: no pod has announced it, and no --tokenizer names it"
+    async def _settle_tokens(self, query: Query, fields: ScoreBody, body: bytes) -> Tokens:
+        """Give the query the ids that the engine would see: tokenized if need be, and truncated."""
+        tokens, max_model_len = query.tokens, None
+        if tokens is None:
+            tokens, media, max_model_len = await self._encode(query.target, fields, body)
+            query.media = query.media or [MediaItem(*item) for item in media]
+        if fields.truncate_prompt_tokens is not None:
+            max_model_len = (
+                max_model_len or self._service.text.of_model(query.target.model or "").max_model_len
             )
-        tokens = await service.tokenizers.encode(target.model, body)
-        if len(tokens) > service.settings.max_prompt_tokens:
-            raise too_many_tokens("messages" if fields.is_chat else "prompt", service.settings)
+            kept = fields.kept(len(tokens), max_model_len)
+            tokens, query.doubt = (tokens[kept], None) if kept else (tokens, _UNKNOWN_LENGTH)
+        query.tokens = tokens
         return tokens
 
-    def _kept(self, fields: ScoreBody, tokens: Tokens, target: Target) -> slice | None:
-        max_model_len = self._service.text.of_model(target.model or "").max_model_len
-        return fields.kept(len(tokens), max_model_len)
+    async def _encode(self, target: Target, fields: ScoreBody, body: bytes) -> Encoded:
+        service = self._service
+        try:
+            model = service.vetted(target)
+        except NoTokenizerError:
+            await asyncio.to_thread(parse_request, body)  # A malformed request is a 400 for any model.
+            raise
+        encoded = await service.tokenizers.encode(model, body)
+        service.drift.models.add(model)
+        if len(encoded.ids) > service.settings.max_prompt_tokens:
+            raise too_many_tokens("messages" if fields.is_chat else "prompt", service.settings)
+        return encoded
 
 
 async def _ids_as_json(tokens: Tokens) -> msgspec.Raw:

@@ -7,8 +7,9 @@ from fastapi import FastAPI
 
 from app.http.body import ScoreBody
 from app.http.errors import ErrorReply
-from app.http.handlers import ScoreReply, TokenizeReply
+from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
 from indexer.stream import PodStatus
+from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
 
 _TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
@@ -26,7 +27,16 @@ class PodsReply(msgspec.Struct):
 
 
 def describe_api(api: FastAPI) -> None:
-    types = (ScoreBody, TextRequest, ScoreReply, TokenizeReply, PodsReply, ErrorReply)
+    types = (
+        ScoreBody,
+        TextRequest,
+        ScoreReply,
+        TokenizeReply,
+        DetokenizeReply,
+        PodsReply,
+        ModelInfo,
+        ErrorReply,
+    )
     _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     # Raw fields are read elsewhere: ids by the core, and text by the tokenizer.
     fields = schemas["ScoreBody"]["properties"]
@@ -36,13 +46,20 @@ def describe_api(api: FastAPI) -> None:
         schemas[name]["properties"]["token_ids"] = {"anyOf": [_TOKEN_IDS, {"type": "null"}]}
     schemas["ScoreReply"]["required"].remove("token_ids")
     schemas["TokenizeReply"]["properties"]["token_ids"] = _TOKEN_IDS
+    schemas["DetokenizeBody"] = {
+        "type": "object",
+        "properties": {"model": fields["model"], "token_ids": _TOKEN_IDS},
+        "required": ["token_ids"],
+    }
 
     description = api.openapi()
     description["components"] = {"schemas": schemas}
     description["paths"]["/v1/pods"]["get"]["responses"]["200"]["content"] = _content("PodsReply")
+    description["paths"]["/v1/models/{model}"]["get"]["responses"] = _responses("ModelInfo")
     description["paths"] = {
         "/v1/score": _post("Rank pods by how much of the prompt they hold", "ScoreReply"),
         "/v1/tokenize": _post("The token ids that a score would use", "TokenizeReply"),
+        "/v1/detokenize": _post("The text of token ids", "DetokenizeReply", "DetokenizeBody"),
         **description["paths"],
     }
     api.openapi = lambda: description  # type: ignore[method-assign]
@@ -52,14 +69,18 @@ def _content(schema: str, **more: object) -> dict[str, Any]:
     return {"application/json": {"schema": {"$ref": f"#/components/schemas/{schema}"}, **more}}
 
 
-def _post(summary: str, reply: str) -> dict[str, Any]:
+def _responses(reply: str) -> dict[str, Any]:
     errors = {
         status: {"description": cause, "content": _content("ErrorReply")} for status, cause in _ERRORS.items()
     }
-    example = {"messages": [{"role": "user", "content": "Hello"}]}
-    operation = {
-        "summary": summary,
-        "requestBody": {"required": True, "content": _content("ScoreBody", example=example)},
-        "responses": {"200": {"description": "The answer", "content": _content(reply)}, **errors},
-    }
-    return {"post": operation}
+    return {"200": {"description": "The answer", "content": _content(reply)}, **errors}
+
+
+def _post(summary: str, reply: str, body: str = "ScoreBody") -> dict[str, Any]:
+    example = (
+        {"messages": [{"role": "user", "content": "Hello"}]}
+        if body == "ScoreBody"
+        else {"token_ids": [72, 105]}
+    )
+    request = {"required": True, "content": _content(body, example=example)}
+    return {"post": {"summary": summary, "requestBody": request, "responses": _responses(reply)}}

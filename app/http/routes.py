@@ -1,4 +1,4 @@
-"""The routes that are not on a request's path: pods, health, metrics and the API's description."""
+"""The routes that are not on a request's path: pods, models, health, metrics and the API's description."""
 
 import asyncio
 from http import HTTPStatus
@@ -15,6 +15,8 @@ from starlette.exceptions import HTTPException
 from app.http.errors import error_body, reply_for
 from app.http.openapi import PodsReply, describe_api
 from app.service import Service
+from indexer.errors import QueryError
+from tokenization.errors import TokenizationError
 
 
 class _Collected(Collector):
@@ -37,6 +39,16 @@ def build_routes(service: Service) -> FastAPI:
     @api.get("/v1/pods", summary="Every stream's state and blocks")
     async def pods() -> Response:
         return _json(msgspec.json.encode(PodsReply(service.fleet.statuses())))
+
+    @api.get("/v1/models/{model:path}", summary="A model's special tokens, and where it is tokenized")
+    async def describe(model: str) -> Response:
+        try:
+            return _json(
+                msgspec.json.encode(await service.tokenizers.describe(service.vetted(service.target(model))))
+            )
+        except (QueryError, TokenizationError) as error:
+            status, body = reply_for(error)
+            return _json(body, status)
 
     @api.get("/healthz", summary="The process answers")
     async def healthz() -> dict[str, str]:

@@ -32,7 +32,7 @@ else:
 
 NAME = _chosen.NAME
 parse_json_ids = _chosen.parse_json_ids
-json_depth = _chosen.json_depth
+measure_json = _chosen.measure_json
 parse_msgpack_ids = _chosen.parse_msgpack_ids
 lift_token_ids = _chosen.lift_token_ids
 parse_msgpack_hashes = _chosen.parse_msgpack_hashes

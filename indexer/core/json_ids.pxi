@@ -1,4 +1,4 @@
-# Reading a request body: its token ids straight into a buffer, and its depth.
+# Reading a request body: its token ids straight into a buffer, and its size in values.
 
 cdef enum:
     # Giving up the GIL can cost a wait to get it back, so only long texts do.
@@ -95,14 +95,16 @@ def parse_json_ids(bytes data not None, Py_ssize_t start, Py_ssize_t limit):
     return ids, end + 1 - text
 
 
-cdef Py_ssize_t deepest(const uint8_t* text, Py_ssize_t size) noexcept nogil:
+cdef Py_ssize_t deepest(const uint8_t* text, Py_ssize_t size, Py_ssize_t* values) noexcept nogil:
     cdef Py_ssize_t i = 0, depth = 0, most = 0
     while i < size:
         if text[i] == 34:
+            values[0] += 1
             i += 1
             while i < size and text[i] != 34:
                 i += 2 if text[i] == 92 else 1
         elif text[i] == 91 or text[i] == 123:
+            values[0] += 1
             depth += 1
             most = max(most, depth)
         elif text[i] == 93 or text[i] == 125:
@@ -111,11 +113,12 @@ cdef Py_ssize_t deepest(const uint8_t* text, Py_ssize_t size) noexcept nogil:
     return most
 
 
-def json_depth(bytes data not None):
+def measure_json(bytes data not None):
     cdef const uint8_t* text = data
-    cdef Py_ssize_t size = len(data), depth
+    cdef Py_ssize_t size = len(data), values = 0, depth
     if size < LONG_TEXT:
-        return deepest(text, size)
-    with nogil:
-        depth = deepest(text, size)
-    return depth
+        depth = deepest(text, size, &values)
+    else:
+        with nogil:
+            depth = deepest(text, size, &values)
+    return depth, values

@@ -73,7 +73,7 @@ cdef bint find_token_ids(Reader* reader, Py_ssize_t* values_after) noexcept nogi
     return skip_value(reader) and skip_value(reader) and skip_value(reader)
 
 
-def lift_token_ids(bytes payload not None):
+def lift_token_ids(bytes payload not None, Py_ssize_t max_events):
     cdef const uint8_t* start = payload
     cdef Reader reader = Reader(start, start + len(payload))
     cdef Py_ssize_t kept_from = 0, number, ids_at, values_after, _
@@ -81,7 +81,8 @@ def lift_token_ids(bytes payload not None):
     cdef list pieces = []
     if read_array_length(&reader) < 2 or not skip_value(&reader):
         return payload, lifted
-    for number in range(read_array_length(&reader)):
+    cdef Py_ssize_t count = read_array_length(&reader)
+    for number in range(count if count <= max_events else 0):
         if not find_token_ids(&reader, &values_after):
             return payload, {}
         if values_after < 0:

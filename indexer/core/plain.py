@@ -41,10 +41,12 @@ def parse_json_ids(data: bytes, start: int, limit: int) -> tuple[Tokens, int]:
         raise ValueError("not an array of token ids") from None
 
 
-def json_depth(data: bytes) -> int:
-    """How deeply arrays and objects nest in a JSON text. The text need not be valid."""
-    brackets = _JSON_STRING.sub(b"", data).translate(None, _NOT_BRACKETS)
-    return max(accumulate((1 if bracket in b"[{" else -1 for bracket in brackets), initial=0))
+def measure_json(data: bytes) -> tuple[int, int]:
+    """How deeply a JSON text nests, and how many strings, arrays and objects it has. It need not be valid."""
+    rest, strings = _JSON_STRING.subn(b"", data)
+    brackets = rest.translate(None, _NOT_BRACKETS)
+    depth = max(accumulate((1 if bracket in b"[{" else -1 for bracket in brackets), initial=0))
+    return depth, strings + brackets.count(b"[") + brackets.count(b"{")
 
 
 def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
@@ -64,11 +66,11 @@ def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
     raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
 
 
-def lift_token_ids(payload: bytes) -> tuple[bytes, dict[int, tuple[Tokens, bool]]]:
+def lift_token_ids(payload: bytes, max_events: int) -> tuple[bytes, dict[int, tuple[Tokens, bool]]]:
     """Take any stores' `token_ids` out of a batch, parsed and by event number, and leave nil in their place.
 
     Skipping over ids costs a msgpack decoder more than reading them costs the compiled core. Here
-    there is nothing to gain, so none are taken.
+    there is nothing to gain, so none are taken. Nor are any from a batch of more than `max_events`.
     """
     return payload, {}
 

@@ -1,7 +1,7 @@
 """From a msgpack payload to events: vLLM's arrays (to 0.23) and maps (since 0.24), and SGLang's maps."""
 
 from array import array
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
@@ -12,9 +12,16 @@ from indexer.buffers import Tokens
 from indexer.events.extra_keys import BlockExtras, Extras, read_extras
 from indexer.events.types import GPU, Cleared, Event, Form, Reason, Rejection, Removed, Stored
 
+MAX_EVENTS = 131_072
+MAX_REJECTIONS = 1000
+MAX_PER_BLOCK_BYTES = 4 * 2**20
+"""Of a store's `extra_keys` or `lookahead_token_ids`, each byte of which can become a Python object."""
 MAX_LOOKAHEAD = 64
 MAX_RANK = 65_535
 
+_NIL, _ABSENT = Raw(b"\xc0"), Raw(b"")
+
+_T = TypeVar("_T")
 _Label = Annotated[str, Meta(max_length=64)]
 _Name = Annotated[str, Meta(max_length=1024)]
 _Group = Annotated[int, Meta(ge=0, le=65_535)]
@@ -32,6 +39,11 @@ class Batch(msgspec.Struct, gc=False):
     lifted: dict[int, tuple[Tokens, bool]]
 
 
+class _BatchHead(msgspec.Struct, array_like=True, gc=False):
+    timestamp: float
+    events: Raw
+
+
 class _BatchArray(msgspec.Struct, array_like=True, gc=False):
     timestamp: float
     events: list[Raw]
@@ -46,14 +58,14 @@ class _StoredArray(msgspec.Struct, tag="BlockStored", array_like=True, gc=False)
     lora_id: int | None = None
     medium: _Label | None = None
     lora_name: _Name | UnsetType | None = UNSET
-    extra_keys: list[BlockExtras] | UnsetType | None = UNSET
+    extra_keys: Raw = _ABSENT
     group_idx: _Group | None = None
     kv_cache_spec_kind: _Label | None = None
     kv_cache_spec_sliding_window: _Window | None = None
 
 
 class _StoredMap(_StoredArray, tag="BlockStored", array_like=False):
-    lookahead_token_ids: list[_Lookahead] | None = None
+    lookahead_token_ids: Raw = _ABSENT
     cache_salt: str | None = None
 
 
@@ -86,20 +98,29 @@ class _TypeMap(_TypeArray, array_like=False):
 _BATCH = msgspec.msgpack.Decoder(_BatchArray)
 _MAP_EVENT = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
 _ARRAY_EVENT = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_EXTRA_KEYS = msgspec.msgpack.Decoder(list[BlockExtras])
+_LOOKAHEADS = msgspec.msgpack.Decoder(list[_Lookahead])
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError, MemoryError)
-_NIL = Raw(b"\xc0")
 _NO_EXTRAS = Extras(None, [], False)
 
 
 def decode_batch(payload: bytes) -> Batch | Rejection:
     try:
-        rest, lifted = core.lift_token_ids(payload)
+        rest, lifted = core.lift_token_ids(payload, MAX_EVENTS)
+        if len(rest) > MAX_EVENTS and (count := _count_events(rest)) > MAX_EVENTS:
+            return Rejection(Reason.LIMIT, f"a batch of {count} events; the limit is {MAX_EVENTS}")
         wire = _BATCH.decode(rest)
         return Batch(wire.timestamp, wire.rank or 0, wire.events, lifted)
     except _UNREADABLE as error:
         return Rejection(Reason.PAYLOAD, f"not a msgpack event batch: {error}")
+
+
+def _count_events(payload: bytes) -> int:
+    """Without making an object for each. Only an array with a 32-bit length can be too long."""
+    head = memoryview(msgspec.msgpack.decode(payload, type=_BatchHead).events)[:5]
+    return int.from_bytes(head[1:], "big") if head[0] == 0xDD else 0
 
 
 def decode_events(batch: Batch) -> tuple[list[Event], list[Rejection]]:
@@ -118,6 +139,11 @@ def decode_events(batch: Batch) -> tuple[list[Event], list[Rejection]]:
                 events.append(Cleared())
         except _UNREADABLE as error:
             rejections.append(_rejection(raw, is_map, error))
+            if len(rejections) >= MAX_REJECTIONS:
+                rejections.append(
+                    Rejection(Reason.LIMIT, f"the rest of a batch with {MAX_REJECTIONS} bad events")
+                )
+                break
     return events, rejections
 
 
@@ -146,19 +172,19 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
         parent = parent % 2**64 if isinstance(parent, int) else xxh64_intdigest(parent)
 
     salt, marks, bare_media = _NO_EXTRAS
-    if dense and wire.extra_keys and any(wire.extra_keys):
-        if len(wire.extra_keys) != len(hashes):
+    if dense and any(extra_keys := _per_block(wire.extra_keys, _EXTRA_KEYS)):
+        if len(extra_keys) != len(hashes):
             raise ValueError("extra_keys must have one entry for each hash")
-        salt, marks, bare_media = read_extras(wire.extra_keys, block_size, adapter, at_root=parent is None)
+        salt, marks, bare_media = read_extras(extra_keys, block_size, adapter, at_root=parent is None)
 
     lookahead = int(pairs)
-    shows_salt = shows_media = wire.extra_keys is not UNSET
+    shows_salt = shows_media = wire.extra_keys != _ABSENT
     if isinstance(wire, _StoredMap):
         # vLLM's maps hold `lora_name` even when it is nil. SGLang's leave it out, and never show media.
         shows_salt, shows_media = True, shows_media or wire.lora_name is None
         salt = salt or wire.cache_salt
-        if dense and wire.lookahead_token_ids and not pairs:
-            lookahead = _append_lookahead(tokens, wire.lookahead_token_ids, len(hashes))
+        if dense and not pairs and (per_block := _per_block(wire.lookahead_token_ids, _LOOKAHEADS)):
+            lookahead = _append_lookahead(tokens, per_block, len(hashes))
 
     form = Form(
         medium,
@@ -174,6 +200,12 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
         bare_media,
     )
     return Stored(form, hashes, parent, tokens, dense, adapter or wire.lora_id or None, salt, marks)
+
+
+def _per_block(raw: Raw, decoder: msgspec.msgpack.Decoder[list[_T]]) -> list[_T]:
+    if len(raw) > MAX_PER_BLOCK_BYTES:
+        raise ValueError(f"extra_keys or lookahead_token_ids takes more than {MAX_PER_BLOCK_BYTES} bytes")
+    return [] if raw in (_ABSENT, _NIL) else decoder.decode(raw)
 
 
 def _is_dense(wire: _StoredArray, medium: str, num_hashes: int, num_tokens: int) -> bool:

@@ -1,6 +1,8 @@
 """Opening SUB sockets, and keeping outgoing ones connected."""
 
 import asyncio
+import errno
+import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,24 +30,23 @@ def open_subscription(
         subscription.ipv6 = "[" in endpoint
         subscription.subscribe(b"")
         if bind:
-            _refuse_to_replace(endpoint)
+            if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
+                raise SettingError(f"cannot open {endpoint} for events: {cause}")
             subscription.bind(endpoint)
     except zmq.ZMQError as error:
         raise SettingError(f"cannot open {endpoint} for events: {zmq.strerror(error.errno or 0)}") from None
     return subscription
 
 
-def _refuse_to_replace(endpoint: str) -> None:
-    """libzmq deletes whatever lies at an ipc path. Only a socket that nobody listens on may go."""
-    path = Path(endpoint.removeprefix("ipc://"))
-    if not endpoint.startswith("ipc://") or not path.exists():
-        return
+def why_not_replaceable(path: Path) -> str | None:
+    """Servers delete whatever lies at a Unix socket's path. Only a socket that nobody listens on may go."""
+    if not os.path.exists(path):  # noqa: PTH110 - unlike Path's, it is false for a path that cannot exist
+        return None
     if not path.is_socket():
-        raise SettingError(f"cannot open {endpoint} for events: a file that is not a socket is there")
+        return "a file that is not a socket is there"
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        if probe.connect_ex(str(path)) == 0:
-            raise SettingError(f"cannot open {endpoint} for events: Address already in use")
+        return "Address already in use" if probe.connect_ex(str(path)) in (0, errno.EAGAIN) else None
 
 
 class Dialer:

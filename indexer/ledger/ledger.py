@@ -45,24 +45,19 @@ class Ledger:
         self._departed: DepartedBlocks | None = None
         self._placed: list[tuple[Stored, int]] = []
         self._unplaced: list[Stored] = []
+        self._layout_is_stale = False
+        self._has_extras = False
 
     def apply(self, events: Sequence[Event]) -> list[Rejection]:
         """Apply one batch. Returns a rejection for each store that a limit kept out."""
         if self.shape.scheme is None:
             self._choose_scheme(events)
-        refused = []
-        for event in events:
-            if isinstance(event, Stored):
-                if rejection := self._stored(event):
-                    refused.append(rejection)
-            elif isinstance(event, Removed):
-                self._removed(event)
-            elif isinstance(event, Cleared):
-                self._cleared()
-        if self._unplaced:
-            self._place_between_blocks()
-        self._placed.clear()
-        return refused
+        try:
+            return self._apply(events)
+        finally:
+            self._placed.clear()
+            if self._layout_is_stale:
+                self._update_layout()
 
     def close(self) -> None:
         """Give every block back to the store. The ledger must not be used again."""
@@ -89,11 +84,26 @@ class Ledger:
             counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
         return dict(counts)
 
+    def _apply(self, events: Sequence[Event]) -> list[Rejection]:
+        refused = []
+        for event in events:
+            if isinstance(event, Stored):
+                if rejection := self._stored(event):
+                    refused.append(rejection)
+            elif isinstance(event, Removed):
+                self._removed(event)
+            elif isinstance(event, Cleared):
+                self._cleared()
+        if self._unplaced:
+            self._place_between_blocks()
+        return refused
+
     def _choose_scheme(self, events: Sequence[Event]) -> None:
         stores = [event for event in events if isinstance(event, Stored) and event.tokens]
         if dense := next((event for event in stores if event.dense), None):
             step = gcd(MAX_STEP, *(event.form.block_size for event in stores))
             self.shape.scheme = Scheme(step, dense.form.lookahead)
+            self._layout_is_stale = True
 
     def _stored(self, event: Stored) -> Rejection | None:
         holder = self._holder_for(event)
@@ -102,7 +112,7 @@ class Ledger:
         if self._is_report(event, holder):
             return None
         store = self._store
-        if store.entries + len(event.hashes) > store.max_entries:
+        if not store.has_room(len(event.hashes)):
             return Rejection(Reason.LIMIT, f"the index is full at {store.max_entries} blocks (--max-blocks)")
         keys = self._keys_for(event)
         before = len(holder.blocks)
@@ -130,11 +140,12 @@ class Ledger:
         if len(self._learned) >= _MAX_FORMS:
             self._learned.clear()
         self.shape.learn(form, len(event.hashes))
-        self._update_layout()
+        self._layout_is_stale = True
         holder = self._learned[lesson] = self._holders[place]
         return holder
 
     def _update_layout(self) -> None:
+        self._layout_is_stale = False
         layout = self.shape.layout({place: holder.slot for place, holder in self._holders.items()})
         if layout != self.layout:
             self.layout = layout
@@ -155,6 +166,8 @@ class Ledger:
             if event.tokens and not event.dense and 0 in keys:
                 self._unplaced.append(event)
             return keys
+        if event.salt or event.marks:
+            self._has_extras = True
         if event.parent is None:
             seed = root_key(scheme, self._model, event.adapter, event.salt)
         else:
@@ -164,6 +177,8 @@ class Ledger:
             return block_keys(event, scheme, seed)
         # Offload events leave out salts and media, so what the GPU's events said of a hash comes first.
         keys = self._known_keys(event.hashes)
+        if self._has_extras and event.form.medium not in (GPU, SGLANG_HOST):
+            return keys  # On this stream, tokens alone might name another block.
         if 0 in keys:
             complete_keys(event, scheme, keys, seed)
         if event.parent is not None and 0 in keys:
@@ -227,4 +242,4 @@ class Ledger:
                 holder.slot, holder.blocks = self._store.new_slot(), core.CopyTable()
         if not self.outlasts_clear:
             self._waiting = WaitingStores()
-        self._update_layout()
+        self._layout_is_stale = True

@@ -30,8 +30,8 @@ def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
     return tuple(doubts)
 
 
-def approximate(pods_by_doubt: Mapping[str, set[str]]) -> list[Caveat]:
-    return [Caveat("approximate", f"{doubt} ({listed(pods)})") for doubt, pods in pods_by_doubt.items()]
+def about_pods(code: str, pods_by_cause: Mapping[str, set[str]]) -> list[Caveat]:
+    return [Caveat(code, f"{cause} ({listed(pods)})") for cause, pods in pods_by_cause.items()]
 
 
 def no_such_model(fleet: Fleet, name: str | None) -> Caveat:

@@ -89,6 +89,7 @@ class Scorer:
         weights = self._weights
         is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
         pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
+        pods_by_drift: defaultdict[str, set[str]] = defaultdict(set)
         for name, stream in candidates:
             layout, doubts = stream.ledger.layout, stream.doubts
             cached, score = 0, 0.0
@@ -102,13 +103,17 @@ class Scorer:
                     score += weights[tier] * count
             for doubt in doubts:
                 pods_by_doubt[doubt].add(name)
+            if stream.drift:
+                pods_by_drift[stream.drift].add(name)
             if cached or query.pods is not None:
                 score = score / num_tokens if cached else 0.0
                 ranking.pods.append(
-                    PodScore(name, stream.rank, score, cached, tiers, stream.state, not doubts)
+                    PodScore(
+                        name, stream.rank, score, cached, tiers, stream.state, not (doubts or stream.drift)
+                    )
                 )
-        if pods_by_doubt:
-            ranking.warnings += caveats.approximate(pods_by_doubt)
+        ranking.warnings += caveats.about_pods("approximate", pods_by_doubt)
+        ranking.warnings += caveats.about_pods("tokenizer_drift", pods_by_drift)
 
 
 def _check_media(media: Sequence[MediaItem], num_tokens: int) -> None:

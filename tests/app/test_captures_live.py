@@ -1,10 +1,11 @@
 """Every capture, sent over ZMQ and asked over HTTP."""
 
 import base64
+from contextlib import nullcontext
 
 import pytest
 
-from harness.service import RunningService
+from harness.service import RunningService, RunningSidecar
 from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
 
 
@@ -39,15 +40,17 @@ def test_a_capture_is_exact_by_token_ids(name, core):
             assert row["exact"] or row["state"] == "unknown"
 
 
-@pytest.mark.parametrize("core", ["compiled", "python"])
+@pytest.mark.parametrize(("core", "in_sidecar"), [("compiled", False), ("python", False), ("compiled", True)])
 @pytest.mark.parametrize("name", ["vllm-server-main", "vllm-server-bytes", "vllm-server-restart"])
-def test_a_real_servers_requests_are_exact_as_they_were_sent(name, core, tmp_path):
+def test_a_real_servers_requests_are_exact_as_they_were_sent(name, core, in_sidecar, tmp_path, socket_path):
     meta, *lines = lines_of(name)
     flags = [f"--lora=lora-a={SMOL}", f"--lora=lora-b={SMOL}"]
+    flags += [f"--tokenizer-socket={socket_path}"] * in_sidecar
     if "chat_template" in meta:
         (tmp_path / "t.jinja").write_text(meta["chat_template"])
         flags.append(f"--model-setting={SMOL}:chat_template={tmp_path / 't.jinja'}")
-    with RunningService(*flags, core=core) as service:
+    sidecar = RunningSidecar(socket_path) if in_sidecar else nullcontext()
+    with sidecar, RunningService(*flags, core=core) as service:
         for line in play(service, lines):
             reply = service.score(**line["request"], pods=[line["pod"]])
             assert reply["token_ids"] == line["token_ids"]

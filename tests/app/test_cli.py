@@ -62,6 +62,13 @@ def test_replay_check_fails_on_a_mismatch_and_shows_it():
         ("serve --port 0 --connect localhost:5557", "tcp://HOST:PORT"),
         ("serve --port 0 --zmq-bind ipc://{folder}/file", "not a socket"),
         ("serve --port 0 --zmq-bind ipc://{folder}/no/folder", "No such file"),
+        ("serve --port 0 --zmq-bind ipc://{folder}/" + "x" * 300, "too long"),
+        ("serve --port 0 --tokenizer-url m=localhost:8000", "http://HOST:PORT"),
+        ("serve --port 0 --model-setting m:chat_template={folder}/none", "No such file"),
+        ("tokenizer-server", "--socket"),
+        ("tokenizer-server --socket {folder}/file", "not a socket"),
+        ("tokenizer-server --socket {folder}/no/folder", "No such file"),
+        ("tokenizer-server --socket {folder}/" + "x" * 200, "too long"),
         ("serve --config {folder}/none.toml", "No such file"),
         ("serve --config {folder}/file", "line 1"),
         ("replay {folder}/none", "No such file"),
@@ -103,7 +110,7 @@ def test_score_says_when_there_is_no_service():
 def test_the_demo_ranks_pods_prints_a_working_curl_line_and_stops_cleanly(stop):
     with Child("demo", "--port", "0", environment={"HF_HUB_OFFLINE": "1"}) as demo:
         words = shlex.split(demo.wait_for_line("^curl .*\n")[0])
-        assert "61 of 61 predictions" in demo.log
+        assert "60 of 60 predictions" in demo.log
         reply = httpx.post(words[2], content=words[words.index("-d") + 1], trust_env=False).json()
         assert (reply["pods"][0]["cached_tokens"] > 0, reply["warnings"]) == (True, [])
 

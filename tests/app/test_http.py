@@ -14,7 +14,7 @@ IDS = json.dumps(PROMPT)
 def service(request):
     limits = (
         "--max-body-bytes",
-        "3000000",
+        "4000000",
         "--max-prompt-tokens",
         "1000",
         "--model-setting",
@@ -109,8 +109,9 @@ def test_the_ids_are_found_however_the_body_is_written(service, body):
         ('{"token_ids": [1], "mm_items": [{"id": "x", "offset": 0}]}', 400, "mm_items[0]"),
         (json.dumps({"token_ids": [1] * 1001}), 413, "--max-prompt-tokens"),
         ('{"token_ids": [1], "x": ' + "[" * 200 + "]" * 200 + "}", 413, "--max-nesting"),
+        ('{"token_ids": [1], "pods": [' + '"",' * 999_999 + '""]}', 413, "strings, arrays and objects"),
         ("[" * 1_000_000, 413, "--max-nesting"),
-        (" " * 3_000_001, 413, "--max-body-bytes"),
+        (" " * 4_000_001, 413, "--max-body-bytes"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -128,7 +129,7 @@ def test_media_past_the_prompts_end_is_refused(service):
 
 
 def test_a_body_of_unstated_length_is_limited_too(service):
-    assert service.http.post("/v1/score", content=iter([b" " * 1_000_000] * 4)).status_code == 413
+    assert service.http.post("/v1/score", content=iter([b" " * 1_000_000] * 5)).status_code == 413
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_missing_tokenizer_is_a_404_until_it_appears(tmp_path, smol_folder):
         announce(service, "a", "m", SMOL_IDS)
         response = service.http.post("/v1/score", json={"prompt": TEXT})
         assert (response.status_code, response.json()["error"]["code"]) == (404, "no_tokenizer")
-        assert f"'m': {tmp_path / 'late'} is not a folder" in response.json()["error"]["message"]
+        assert f"{tmp_path / 'late'} is not a folder (model 'm')" in response.json()["error"]["message"]
         shutil.copytree(smol_folder, tmp_path / "late")
         assert service.score(prompt=TEXT)["pods"][0]["cached_tokens"] == 8
 

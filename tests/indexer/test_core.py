@@ -60,12 +60,12 @@ def test_almost_json_ids(pieces, start, limit):
 
 @settings(max_examples=500)
 @given(st.text('[]{}"\\a,', max_size=30))
-def test_json_depth(text):
-    assert_same("json_depth", text.encode())
+def test_measure_json(text):
+    assert_same("measure_json", text.encode())
 
 
-def test_json_depth_ignores_strings():
-    assert compiled.json_depth(rb'{"a": "[[\"[[", "b": [[1], {"c": "\\"}]}') == 3
+def test_measure_json_ignores_strings():
+    assert compiled.measure_json(rb'{"a": "[[\"[[", "b": [[1], {"c": "\\"}]}') == (3, 9)
 
 
 @given(IDS)
@@ -102,7 +102,7 @@ def test_lifting_takes_the_ids_and_leaves_all_else(other, ids):
         ]
         return msgspec.msgpack.encode([1.5, events, other])
 
-    assert compiled.lift_token_ids(batch(ids)) == (
+    assert compiled.lift_token_ids(batch(ids), 4) == (
         batch(None),
         dict.fromkeys((1, 3), (array("I", ids), False)),
     )

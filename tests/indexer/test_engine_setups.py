@@ -128,3 +128,10 @@ def test_blocks_that_fit_no_step_are_orphans_not_wrong_keys(fleet):
     fleet.send(blocks(0, 2))
     fleet.send(stored([9], PROMPT[8:11], parent=12, size=3))
     assert (fleet.row().cached_tokens, fleet.status().orphans, fleet.row().exact) == (8, 1, False)
+
+
+@pytest.mark.parametrize("leaving", [removed(*HASHES), CLEARED])
+def test_an_offloaded_block_whose_salt_is_forgotten_is_no_plain_block(fleet, leaving):
+    fleet.send(stored(extra_keys=[["pepper"], None, None, None]))
+    fleet.send(leaving, stored(medium="CPU"))
+    assert (fleet.cached(), fleet.row(salt="pepper").exact) == ({}, False)

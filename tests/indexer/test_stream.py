@@ -3,6 +3,7 @@
 import pytest
 
 from indexer.events.cursor import RECENT
+from indexer.events.decode import MAX_EVENTS
 from indexer.ledger import waiting
 from tests.local_fleet import LocalFleet
 from tests.wire import CLEARED, PROMPT, blocks, removed, stored, tokenless
@@ -138,3 +139,53 @@ def test_logs_hold_no_token_ids(fleet, caplog):
     assert "skipped" in caplog.text
     assert "987654" not in caplog.text
     assert fleet.cached(PROMPT) == {}
+
+
+def test_many_clears_in_one_batch_use_no_more_slots(fleet):
+    fleet.send(*[stored(), CLEARED] * 500, stored())
+    assert (fleet.cached(), fleet.fleet.store.new_slot()) == ({"a": 16}, 1)
+
+
+def test_a_full_index_has_room_again_right_after_a_clear(core):
+    fleet, many = LocalFleet(max_blocks=5000), list(range(20_001))
+    fleet.send(stored(range(5000), many[:-1]))
+    fleet.send(CLEARED, stored(range(5000), many[:-1]))
+    assert (fleet.cached(many), fleet.status().state) == ({"a": 20_000}, "live")
+
+
+@pytest.mark.parametrize(
+    ("events", "rejected"),
+    [
+        ([CLEARED] * (MAX_EVENTS + 1), 1),
+        ([None] * 50_000, 1001),
+        ([stored([9], extra_keys=[["x" * 2**22]])], 1),
+    ],
+    ids=["events", "bad events", "extra keys"],
+)
+def test_the_work_that_one_batch_can_cause_is_bounded(fleet, events, rejected):
+    fleet.send(stored())
+    fleet.send(*events)
+    assert (fleet.cached(), fleet.status().rejected, fleet.status().state) == ({"a": 16}, rejected, "partial")
+
+
+def test_junk_invents_no_model(fleet):
+    fleet.send(stored())
+    fleet.send_payload(b"junk", pod="x", model="other")
+    assert (fleet.cached(model=None), fleet.status("x").rejected) == ({"a": 16}, 1)
+
+
+def test_junk_that_either_rank_may_have_sent_puts_both_in_doubt_until_they_speak(fleet):
+    for rank in (0, 1):
+        fleet.send(stored(), rank=rank)
+    fleet.send_payload(b"junk", rank=1)
+    assert [row.exact for row in fleet.rank().pods] == [False, False]
+    for rank in (0, 1):
+        fleet.send(rank=rank)
+    assert [row.exact for row in fleet.rank().pods] == [True, False]
+
+
+def test_a_tier_that_shows_only_after_a_clear_is_still_missing_its_history(fleet):
+    fleet.send(CLEARED, stored(), seq=50)
+    assert fleet.status().state == "live"
+    fleet.send(tokenless(11))
+    assert fleet.status().state == "partial"

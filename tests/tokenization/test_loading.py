@@ -6,12 +6,14 @@ import json
 import pytest
 
 from app.demo.vocabulary import write_tokenizer
-from tokenization import pool as pool_module
-from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError
-from tokenization.pool import TokenizerPool
+from harness.service import RunningService
+from tests.tokenization.folders import BOS, EOS, amend, kimi_style, load
+from tokenization.errors import InvalidTextError, NoTokenizerError
+from tokenization.hub import find_folder
+from tokenization.router import Tokenizers
 from tokenization.settings import TextSettings, TokenizerSettings
 
-BOS, EOS, A = 256, 257, ord("a")
+A = ord("a")
 SPECIALS = {"bos_token": "<|turn|>", "eos_token": {"content": "<|end|>"}}
 ADDS_BOS = {
     "type": "TemplateProcessing",
@@ -28,14 +30,12 @@ def folder(tmp_path):
     return tmp_path
 
 
-def amend(path, **fields):
-    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | fields))
-
-
 def encode(folder, body, **settings):
     async def run():
-        pool = TokenizerPool(TokenizerSettings({"m": str(folder)}, {"m": TextSettings(**settings)}))
-        return list(await pool.encode("m", json.dumps(body).encode()))
+        tokenizers = Tokenizers(
+            TokenizerSettings(sources={"m": str(folder)}, models={"m": TextSettings(**settings)})
+        )
+        return list((await tokenizers.encode("m", json.dumps(body).encode())).ids)
 
     return asyncio.run(run())
 
@@ -74,12 +74,15 @@ def test_templates_are_found_wherever_models_keep_them(folder):
     assert encode(folder, CHAT) == list(b"j")
     named = [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]
     amend(folder / "tokenizer_config.json", chat_template=named)
-    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": []})) == (list(b"d"), list(b"t"))
+    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": []})) == (list(b"j"), list(b"t"))
+    (folder / "chat_template.json").unlink()
+    assert encode(folder, CHAT) == list(b"d")
     (folder / "chat_template.jinja").write_text("f")
     assert encode(folder, CHAT) == list(b"f")
 
 
-def test_a_requests_own_template_is_not_run(folder):
+def test_a_requests_own_template_is_run_only_if_the_model_trusts_it(folder):
+    assert encode(folder, CHAT | {"chat_template": "x"}, trust_request_chat_template=True) == list(b"x")
     with pytest.raises(InvalidTextError, match="chat_template"):
         encode(folder, CHAT | {"chat_template": "x"})
 
@@ -95,20 +98,87 @@ def test_a_requests_own_template_is_not_run(folder):
 )
 def test_a_broken_file_is_named_with_its_model(folder, name, content, cause):
     (folder / name).write_text(content)
-    with pytest.raises(NoTokenizerError, match=f"'m'.*{cause}"):
+    with pytest.raises(NoTokenizerError, match=f"{cause}.*'m'"):
         encode(folder, {"prompt": "a"})
 
 
-def test_a_full_queue_refuses_and_then_recovers(folder, monkeypatch):
-    monkeypatch.setattr(pool_module, "MAX_WAITING", 3)
+def test_tokens_that_only_the_config_lists_are_added(folder):
+    amend(
+        folder / "tokenizer_config.json",
+        added_tokens_decoder={"258": {"content": "<think>", "special": False}},
+    )
+    assert encode(folder, {"prompt": "<think>a"}) == [258, A]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "chat_format"),
+    [
+        ("config.json", {"model_type": "gpt_oss"}, "Harmony"),
+        ("tekken.json", {}, "Mistral"),
+        ("config.json", {"architectures": ["DeepseekV32ForCausalLM"]}, "DeepseekV32"),
+    ],
+)
+def test_a_chat_that_the_engine_renders_with_code_is_refused(folder, name, content, chat_format):
+    amend(folder / name, **content)
+    with pytest.raises(InvalidTextError, match=f"{chat_format}.*--tokenizer-url"):
+        encode(folder, CHAT)
+    assert (encode(folder, {"prompt": "a"}), encode(folder, CHAT, chat_template="t")) == ([A], list(b"t"))
+
+
+def test_a_models_code_is_read_for_its_pattern_and_never_run(tmp_path):
+    code = kimi_style(tmp_path) / "tokenization_kimi.py"
+    own_class = (
+        'class T:\n    pat_str = "|".join([r"\\d+", r"\\D"])\n    def apply_chat_template(self): ...\n'
+    )
+    code.write_text(code.read_text() + own_class)
+    assert encode(tmp_path, {"prompt": "1234he"}) == [263, *b"he"]
+    with pytest.raises(InvalidTextError, match=r"tools.*--tokenizer-url"):
+        encode(tmp_path, CHAT | {"tools": [{"function": {"name": "f"}}]})
+    assert not (tmp_path / "ran").exists()
+
+
+def test_tiktoken_cuts_long_texts_and_runs_where_the_models_class_does(tmp_path):
+    chunks = load(kimi_style(tmp_path)).encoder.chunks
+    assert [len(chunk) for chunk in chunks("a " + "b" * 60_000 + " " * 25_000 + "c")] == [
+        25_002,
+        25_000,
+        35_001,
+    ]
+    assert [len(chunk) for chunk in chunks("a " * 200_001)] == [400_000, 2]
+
+
+def test_the_fingerprint_follows_whatever_decides_the_ids(folder):
+    amend(folder / "tokenizer_config.json", **SPECIALS)
+    prints = [
+        load(folder, **settings).fingerprint
+        for settings in ({}, {}, {"add_bos_token": True}, {"chat_template": "t"})
+    ]
+    assert (prints[0] == prints[1], len(set(prints))) == (True, 3)
+
+
+def test_a_hub_id_may_have_a_revision(smol_folder):
+    assert find_folder("HuggingFaceTB/SmolLM2-135M-Instruct@main") == smol_folder
+
+
+def test_a_hub_id_may_have_a_subfolder(tmp_path):
+    """The hub client reads this from its cache, laid out as it would have left it."""
+    repository, commit = tmp_path / "models--org--name", "a" * 40
+    (subfolder := repository / "snapshots" / commit / "text" / "tokenizer").mkdir(parents=True)
+    write_tokenizer(subfolder)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "v2").write_text(commit)
+    environment = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    with RunningService("--tokenizer=m=org/name/text/tokenizer@v2", environment=environment) as service:
+        assert service.score(prompt="a", return_token_ids=True)["token_ids"] == [A]
+
+
+def test_a_model_loads_once_and_the_least_recently_used_is_dropped(folder, caplog):
+    caplog.set_level("INFO")
 
     async def run():
-        pool = TokenizerPool(TokenizerSettings({"m": str(folder)}))
-        burst = await asyncio.gather(
-            *(pool.encode("m", b'{"prompt": "a"}') for _ in range(5)), return_exceptions=True
-        )
-        return [isinstance(each, BusyError) for each in burst], list(
-            await pool.encode("m", b'{"prompt": "a"}')
-        )
+        tokenizers = Tokenizers(TokenizerSettings(sources=dict.fromkeys("abc", str(folder)), max_loaded=2))
+        for model in "abacab":
+            await asyncio.gather(*(tokenizers.encode(model, b'{"prompt": "a"}') for _ in range(20)))
 
-    assert asyncio.run(run()) == ([False] * 3 + [True] * 2, [A])
+    asyncio.run(run())
+    assert [caplog.text.count(f"loaded the tokenizer of '{model}'") for model in "abc"] == [1, 2, 1]

@@ -3,24 +3,19 @@
 import json
 from typing import Any, TypeAlias
 
+from tokenization.backend import ENGINE_CAN
 from tokenization.errors import InvalidTextError
-from tokenization.request import ChatMessage, Tool
+from tokenization.request import TEXT_FIELDS, ChatMessage, Tool
 
 Turn: TypeAlias = dict[str, Any]
 
-_TEXT_FIELDS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
-}
+_MAX_ARGUMENT_VALUES = 1_000_000
 # Some clients start the system prompt with this line, which differs for each request. vLLM removes it.
 _BILLING_LINE = "x-anthropic-billing-header"
 
 
 def build_conversation(messages: list[ChatMessage], *, as_parts: bool, knows_developer: bool) -> list[Turn]:
-    turns = [_turn(message, f"messages[{i}]", as_parts) for i, message in enumerate(messages)]
+    turns = [_turn(message, i, as_parts) for i, message in enumerate(messages)]
     if not knows_developer and any(turn["role"] == "developer" for turn in turns):
         return _developer_as_system(turns)
     return turns
@@ -48,23 +43,28 @@ def _without_nulls(**fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _turn(message: ChatMessage, place: str, as_parts: bool) -> Turn:
+def _turn(message: ChatMessage, number: int, as_parts: bool) -> Turn:
     role = message.role
-    parts = _text_parts(message, place)
-    turn: Turn = {"role": role}
-    if as_parts:
-        turn["content"] = "\n".join(part["text"] for part in parts) if role == "tool" else parts
-    else:
-        turn["content"] = "\n".join(part["text"] for part in parts if part["text"])
+    turn: Turn = {"role": role, "content": message.content}
+    if as_parts or role == "system" or not isinstance(message.content, str):
+        parts = _text_parts(message, f"messages[{number}]")
+        if not as_parts:
+            turn["content"] = "\n".join(part["text"] for part in parts if part["text"])
+        else:
+            turn["content"] = "\n".join(part["text"] for part in parts) if role == "tool" else parts
     if role == "assistant":
         if message.tool_calls:
-            turn["tool_calls"] = [_tool_call(call, f"{place}.tool_calls") for call in message.tool_calls]
-        reasoning = message.reasoning_content if message.reasoning is None else message.reasoning
-        turn |= _without_nulls(reasoning=reasoning, reasoning_content=reasoning, thinking=reasoning)
-    elif role == "tool" and isinstance(message.tool_call_id, str):
+            turn["tool_calls"] = [
+                _tool_call(call, f"messages[{number}].tool_calls") for call in message.tool_calls
+            ]
+        if (thought := message.thought) is not None:
+            turn.update(reasoning=thought, reasoning_content=thought, thinking=thought)
+    elif role == "tool" and message.tool_call_id is not None:
         turn["tool_call_id"] = message.tool_call_id
-    tools = message.tools if role == "developer" else None
-    return turn | _without_nulls(name=message.name, task=message.task, tools=tools)
+    if message.name is not None or message.task is not None or role == "developer":
+        tools = message.tools if role == "developer" else None
+        turn |= _without_nulls(name=message.name, task=message.task, tools=tools)
+    return turn
 
 
 def _text_parts(message: ChatMessage, place: str) -> list[dict[str, Any]]:
@@ -74,16 +74,16 @@ def _text_parts(message: ChatMessage, place: str) -> list[dict[str, Any]]:
             text, others = part, {}
         else:
             kind = part.get("type")
-            field = _TEXT_FIELDS.get(kind) if isinstance(kind, str) else None
+            field = TEXT_FIELDS.get(kind) if isinstance(kind, str) else None
             if field is None:
                 raise InvalidTextError(
-                    f"{place}.content: only text parts can be tokenized here; send token_ids and mm_items"
+                    f"{place}.content: only text parts can be tokenized here; {ENGINE_CAN}"
                 )
             if not isinstance(part.get(field), str):
                 raise InvalidTextError(f"{place}.content: a {kind} part needs a string in {field}")
             text = part[field]
             others = {
-                key: value for key, value in part.items() if key not in ("type", "closed", *_TEXT_FIELDS)
+                key: value for key, value in part.items() if key not in ("type", "closed", *TEXT_FIELDS)
             }
         if (
             message.role == "system"
@@ -101,6 +101,8 @@ def _tool_call(call: dict[str, Any], place: str) -> dict[str, Any]:
         raise InvalidTextError(f"{place}: each must be of type function, with a function object")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
+        if arguments.count(",") > _MAX_ARGUMENT_VALUES:
+            raise InvalidTextError(f"{place}: arguments with more than {_MAX_ARGUMENT_VALUES} values")
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):

@@ -9,6 +9,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. To us it is only a scope."""
@@ -18,6 +20,14 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """`message.role` is most of what a template does, and Jinja reaches it by way of an exception."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -37,9 +47,7 @@ def _to_json(
     )
 
 
-SANDBOX = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-)
+SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
 SANDBOX.filters["tojson"] = _to_json
 SANDBOX.globals["raise_exception"] = _raise_exception
 SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

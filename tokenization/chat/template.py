@@ -40,7 +40,7 @@ class ChatTemplate:
 
 
 def _variables(request: TextRequest) -> dict[str, Any]:
-    given = request.chat_template_kwargs or {}
+    given = request.template_variables
     if reserved := given.keys() & {"messages", "chat_template", "tokenize"}:
         raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(reserved))}")
     variables = {"tools": None, "documents": None} | {
@@ -49,12 +49,6 @@ def _variables(request: TextRequest) -> dict[str, Any]:
     variables["add_generation_prompt"] = request.add_generation_prompt is not False
     if request.tools is not None and "tools" not in given:
         variables["tools"] = build_tools(request.tools)
-    if request.documents is not None:
-        variables["documents"] = request.documents
-    if request.reasoning_effort is not None:
-        variables["reasoning_effort"] = request.reasoning_effort
-        if "enable_thinking" not in given:
-            variables["enable_thinking"] = request.reasoning_effort != "none"
     return variables
 
 

@@ -1,0 +1,102 @@
+"""Noticing when an engine tokenizes differently from us, from the token ids in its own events."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import islice
+
+from indexer.buffers import Tokens
+from indexer.fleet import Fleet
+from indexer.stream import Stream
+from tokenization.backend import Verdict
+from tokenization.errors import TokenizationError
+from tokenization.router import Tokenizers
+
+logger = logging.getLogger("kvindex")
+
+WINDOW = 8
+LASTING = 6
+"""Drift is this many disagreements among a stream's last WINDOW samples that could be judged."""
+QUIRK_WINDOW = 200
+"""Or LASTING different samples among this many, with one and the same narrow disagreement."""
+
+_PAUSE_SECONDS = 0.2
+_SAMPLES_A_ROUND = 8
+_PIECES = "the engine splits text into other tokens than our tokenizer does"
+_QUIRK = "the engine splits some runs of spaces, digits or punctuation otherwise than our tokenizer does"
+_START = "the engine and our tokenizer disagree on whether a prompt starts with BOS"
+
+
+@dataclass
+class _History:
+    restarts: int
+    pieces: deque[bool] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    starts: deque[bool] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    quirks: deque[tuple[int, frozenset[tuple[int, ...]]]] = field(
+        default_factory=lambda: deque(maxlen=QUIRK_WINDOW)
+    )
+
+    def add(self, sample: Tokens, verdict: Verdict) -> None:
+        if verdict.pieces_agree is not None:
+            self.pieces.append(verdict.pieces_agree)
+            self.quirks.append((hash(sample.tobytes()), verdict.quirks))
+        if verdict.start_agrees is not None:
+            self.starts.append(verdict.start_agrees)
+
+    def drift(self) -> str | None:
+        if self.pieces.count(False) >= LASTING:
+            return _PIECES
+        if self.starts.count(False) >= LASTING:
+            return _START
+        recurring = Counter(quirk for _, quirks in set(self.quirks) for quirk in quirks)
+        return _QUIRK if max(recurring.values(), default=0) >= LASTING else None
+
+
+class DriftWatch:
+    def __init__(self, fleet: Fleet, tokenizers: Tokenizers, models: set[str]) -> None:
+        self.models = models
+        """Those that are watched. A fleet that is only asked by ids should not have tokenizers loaded."""
+        self._fleet = fleet
+        self._tokenizers = tokenizers
+        self._histories: dict[Stream, _History] = {}
+        self._turn = 0
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self.check_some()
+
+    async def check_some(self) -> None:
+        """Judge a few samples, taking the streams in turn."""
+        pools = [self._fleet.by_model[model] for model in self.models if model in self._fleet.by_model]
+        streams = [stream for pool in pools for stream in pool.streams if stream.samples]
+        self._turn = (self._turn + _SAMPLES_A_ROUND) % max(1, len(streams))
+        for stream in islice(
+            (streams[self._turn :] + streams[: self._turn]) * _SAMPLES_A_ROUND, _SAMPLES_A_ROUND
+        ):
+            if stream.samples and stream.model in self.models:
+                await self._check(stream)
+
+    async def _check(self, stream: Stream) -> None:
+        model, restarts = stream.model, stream.restarts
+        sample, at_start = stream.samples.popleft()
+        try:
+            verdict = await self._tokenizers.audit(model, sample, at_start)
+        except TokenizationError:
+            self.models.discard(model)  # Until a request is tokenized again. Requests report the cause.
+            return
+        except Exception as error:  # One odd sample must not end the watch.
+            logger.error("%s: a sample could not be checked for drift: %s", stream, type(error).__name__)
+            return
+        if stream.restarts != restarts:
+            return
+        history = self._histories.get(stream)
+        if history is None or history.restarts != restarts:
+            history = self._histories[stream] = _History(restarts)
+        history.add(sample, verdict)
+        if (drift := history.drift()) != stream.drift:
+            stream.drift = drift
+            logger.warning(
+                "%s: %s", stream, f"tokenizer drift: {drift}" if drift else "tokenizer drift has ended"
+            )

@@ -1,0 +1,143 @@
+"""Measures tokenizing beside `transformers`, the sidecar's cost, and scores during a huge text.
+
+Exits with status 1 if ids differ or a target is missed.
+"""
+
+import asyncio
+import random
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median, quantiles
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from bench.meter import Connection, Meter
+from harness.prose import chat, prose
+from harness.reference import ask_transformers
+from harness.service import RunningService, RunningSidecar
+from tokenization.hub import find_folder
+from tokenization.router import Tokenizers
+from tokenization.settings import TokenizerSettings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS = 40
+TURN_CHARACTERS = 1250
+"""About 320 tokens, so that 25 turns make 8k tokens and 101 make 32k."""
+
+Chat = list[dict[str, str]]
+
+
+def _body(messages: Chat) -> bytes:
+    return msgspec.json.encode({"model": MODEL, "messages": messages})
+
+
+async def _time_ours(folder: Path, chats: list[Chat], seen_turns: int) -> list[tuple[float, list[int]]]:
+    """From a body's bytes to ids, through the pool and its thread, after the earlier turns have been seen."""
+    tokenizers, results = Tokenizers(TokenizerSettings(sources={MODEL: str(folder)})), []
+    await tokenizers.describe(MODEL)
+    for messages in chats:
+        if seen_turns:
+            await tokenizers.encode(MODEL, _body(messages[:seen_turns]))
+        body, before = _body(messages), time.process_time()
+        encoded = await tokenizers.encode(MODEL, body)
+        results.append((time.process_time() - before, encoded.ids.tolist()))
+    await tokenizers.close()
+    return results
+
+
+def against_transformers(name: str, folder: Path, turns: int, seen_turns: int, target: int) -> bool:
+    rng = random.Random(turns)
+    chats = [chat(rng, turns, TURN_CHARACTERS) for _ in range(CHATS)]
+    theirs, ours = (
+        ask_transformers("time_chat", folder, chats),
+        asyncio.run(_time_ours(folder, chats, seen_turns)),
+    )
+    if [ids for _, ids in theirs] != [ids for _, ids in ours]:
+        sys.exit(f"{name}: our ids differ from those of transformers")
+    slow, fast = (1e3 * median(seconds for seconds, _ in results) for results in (theirs, ours))
+    tokens = median(len(ids) for _, ids in ours)
+    figure = f"{fast:.2f} ms against {slow:.1f} ms: {slow / fast:.0f} times less"
+    return _report(f"{name} ({tokens:,.0f} tokens)", figure, f"{target} times", slow / fast >= target)
+
+
+def sidecar_cost(folder: Path, socket: Path) -> bool:
+    """The segment cache is off on both sides, so that every request is tokenized in full."""
+    flags = (f"--tokenizer={MODEL}={folder}", "--tokenizer-cache-bytes=0")
+    bodies = [_body(chat(random.Random(seed), 25, TURN_CHARACTERS)) for seed in range(CHATS)]
+    with (
+        RunningService(*flags) as alone,
+        RunningSidecar(socket, *flags) as sidecar,
+        RunningService(f"--tokenizer={MODEL}={folder}", f"--tokenizer-socket={socket}") as paired,
+    ):
+        sides = [(alone, Meter(alone.process.pid)), (paired, Meter(paired.process.pid, sidecar.process.pid))]
+        rounds = [
+            [meter.seconds_per_request(f"{each.url}/v1/score", bodies) for each, meter in sides]
+            for _ in range(6)
+        ]
+    without, through = (1e3 * median(seconds) for seconds in zip(*rounds[1:], strict=True))
+    figure = f"{through - without:.2f} ms ({through:.2f} against {without:.2f})"
+    return _report(
+        "CPU that the sidecar adds to an 8k-token score", figure, "under 1 ms", through - without < 1
+    )
+
+
+def sidecar_memory(folder: Path, socket: Path) -> bool:
+    """Enough new prompts to fill the segment cache several times, from four clients at once."""
+    rng = random.Random(0)
+    bodies = [_body(chat(rng, 313, TURN_CHARACTERS)) for _ in range(150)]
+    bodies += [msgspec.json.encode({"prompt": prose(rng, 440_000)}) for _ in range(150)]
+    with (
+        RunningSidecar(socket) as sidecar,
+        RunningService(f"--tokenizer={MODEL}={folder}", f"--tokenizer-socket={socket}") as service,
+        ThreadPoolExecutor(4) as clients,
+    ):
+        replies = list(clients.map(lambda body: service.http.post("/v1/score", content=body).json(), bodies))
+        peak = Meter(sidecar.process.pid).peak_resident_bytes() / 2**20
+    tokens = median(reply["prompt_tokens"] for reply in replies)
+    name = f"The sidecar's peak memory ({tokens:,.0f} tokens a prompt)"
+    return _report(name, f"{peak:.0f} MiB", "under 300 MiB", peak < 300)
+
+
+def scores_beside_a_huge_text(folder: Path) -> bool:
+    """If scores waited for the huge text, the slowest would take about as long as that does."""
+    rng = random.Random(0)
+    small = _body(chat(rng, 3, TURN_CHARACTERS))
+    huge = [msgspec.json.encode({"prompt": prose(rng, 4_400_000)}) for _ in range(10)]
+    with RunningService(f"--tokenizer={MODEL}={folder}") as service, ThreadPoolExecutor(1) as thread:
+        with Connection(f"{service.url}/v1/score") as quick, Connection(f"{service.url}/v1/score") as slow:
+            quiet = [quick.time_request(small) for _ in range(1000)]
+            running, busy = thread.submit(lambda: [slow.time_request(body) for body in huge]), []
+            while not running.done():
+                busy.append(quick.time_request(small))
+        tokens = service.http.post("/v1/score", content=huge[0]).json()["prompt_tokens"]
+    text, p99 = 1e3 * median(running.result()), 1e3 * quantiles(busy, n=100)[98]
+    figure = f"median {1e3 * median(busy):.2f} ms ({1e3 * median(quiet):.2f} when idle)"
+    figure += f", p99 {p99:.1f}, worst {1e3 * max(busy):.1f}"
+    name = f"Latency of a 1k-token chat while {tokens:,} tokens take {text:.0f} ms"
+    return _report(name, figure, "p99 under a tenth of that", p99 < text / 10)
+
+
+def _report(name: str, figure: str, target: str, holds: bool) -> bool:
+    print(f"| {name} | {figure} | {target}{'' if holds else ': MISSED'} |", flush=True)
+    return holds
+
+
+def main() -> int:
+    folder = find_folder(MODEL)
+    print("| what | measured | target |\n|---|---|---|")
+    with TemporaryDirectory() as scratch:
+        results = [
+            against_transformers("A new chat", folder, turns=25, seen_turns=0, target=20),
+            against_transformers("The next turn of a chat", folder, turns=101, seen_turns=99, target=100),
+            sidecar_cost(folder, Path(scratch, "socket")),
+            sidecar_memory(folder, Path(scratch, "socket")),
+            scores_beside_a_huge_text(folder),
+        ]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""What every way of tokenizing offers. All of its calls raise TokenizationError."""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import msgspec
+
+Ids: TypeAlias = "array[int]"
+"""Token ids, typecode `I`."""
+
+ENGINE_CAN = "--tokenizer-url MODEL=URL lets the engine do it"
+
+
+class ModelSpec(msgspec.Struct, frozen=True, gc=False):
+    """All that decides a model's tokenizer. It goes with each call, so no setting is lost on the way."""
+
+    model: str
+    source: str | None = None
+    """A folder or a hub id, if that is not the model's name."""
+    add_bos_token: bool | None = None
+    chat_template: str | None = None
+    """The template's text."""
+    trust_request_chat_template: bool | None = None
+
+
+class Media(NamedTuple):
+    id: str
+    offset: int
+    length: int
+
+
+class Encoded(NamedTuple):
+    ids: Ids
+    media: Sequence[Media] = ()
+    max_model_len: int | None = None
+    """If the backend knows a length to which truncating these ids is right."""
+
+
+class ModelInfo(msgspec.Struct, frozen=True):
+    """`fingerprint` changes with the vocabulary, the added BOS and EOS, and the chat template."""
+
+    model: str
+    eos_token_ids: list[int]
+    bos_token_id: int | None
+    fingerprint: str
+    backend: str
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """Whether a sample of an engine's ids is what we would have made. None where it cannot tell."""
+
+    pieces_agree: bool | None = None
+    start_agrees: bool | None = None
+    quirks: frozenset[tuple[int, ...]] = frozenset()
+    """The engine's ids wherever it cut spaces, digits or punctuation otherwise than we do."""
+
+
+class Backend(Protocol):
+    name: str
+
+    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
+        """`body` is the whole OpenAI request, as JSON."""
+
+    async def decode(self, spec: ModelSpec, ids: Ids) -> str:
+        """Special tokens are kept."""
+
+    async def describe(self, spec: ModelSpec) -> ModelInfo: ...
+
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
+        """`ids` are from a prompt that an engine tokenized, and `at_start` if they begin it."""
+
+    async def close(self) -> None: ...

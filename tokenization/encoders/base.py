@@ -1,0 +1,46 @@
+"""What is needed of a vocabulary."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenization.backend import Ids
+
+
+class Added(NamedTuple):
+    """A token that is matched in the text before anything else is done."""
+
+    text: str
+    normalized: bool = False
+    lstrip: bool = False
+    single_word: bool = False
+
+
+class Encoder(Protocol):
+    added: list[Added]
+    size: int
+    """Every id is below this."""
+    digest: bytes
+
+    def chunks(self, text: str) -> Iterable[str]:
+        """The pieces that the model's own tokenizer would encode apart. Usually just the text."""
+
+    def encode(self, text: str) -> Ids:
+        """With no BOS or EOS added."""
+
+    def wrapping(self) -> tuple[Ids, Ids]:
+        """What the vocabulary's own post-processor puts before and after a text."""
+
+    def decode(self, ids: Ids) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+def as_ids(values: NDArray[Any]) -> Ids:
+    """One copy, which numpy makes without the GIL."""
+    ids = array("I", [0]) * len(values)
+    np.copyto(np.frombuffer(ids, np.uint32), values, "unsafe")
+    return ids

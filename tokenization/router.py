@@ -1,0 +1,66 @@
+"""Sending each model's work to its backend."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import msgspec
+
+from tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, Verdict
+from tokenization.engine_routes import EngineRoutes
+from tokenization.errors import BusyError, TokenizationError
+from tokenization.pool import TokenizerPool
+from tokenization.settings import TokenizerSettings
+
+_T = TypeVar("_T")
+
+
+class Tokenizers:
+    """Use it on one event loop. It loads whichever model it is asked for, so the caller must vet names."""
+
+    def __init__(self, settings: TokenizerSettings) -> None:
+        self._settings = settings
+        self._waiting: Counter[str] = Counter()
+        self._pool = pool = TokenizerPool(settings)
+        self._default: Backend = pool
+        if settings.socket:
+            from tokenization.sidecar.client import SidecarClient  # gRPC is slow to import.
+
+            self._default = SidecarClient(settings.socket, pool)
+        else:
+            pool.preload([settings.spec(model) for model in settings.sources if model not in settings.urls])
+        self._engines = {model: EngineRoutes(url, self._default) for model, url in settings.urls.items()}
+
+    async def encode(self, model: str, body: bytes) -> Encoded:
+        return await self._call(model, lambda backend, spec: backend.encode(spec, body))
+
+    async def decode(self, model: str, ids: Ids) -> str:
+        return await self._call(model, lambda backend, spec: backend.decode(spec, ids))
+
+    async def describe(self, model: str) -> ModelInfo:
+        info = await self._call(model, lambda backend, spec: backend.describe(spec))
+        return msgspec.structs.replace(info, backend=self._backend(model).name)
+
+    async def audit(self, model: str, ids: Ids, at_start: bool) -> Verdict:
+        return await self._call(model, lambda backend, spec: backend.audit(spec, ids, at_start))
+
+    async def close(self) -> None:
+        for backend in {self._pool, self._default, *self._engines.values()}:
+            await backend.close()
+
+    def _backend(self, model: str) -> Backend:
+        return self._engines.get(model) or self._default
+
+    async def _call(self, model: str, call: Callable[[Backend, ModelSpec], Awaitable[_T]]) -> _T:
+        """Each model has its own queue, so that one that is slow to load cannot shut out the others."""
+        self._waiting[model] += 1
+        try:
+            if self._waiting[model] > self._settings.max_waiting:
+                raise BusyError(f"{self._settings.max_waiting} requests are waiting (--max-tokenizer-queue)")
+            return await call(self._backend(model), self._settings.spec(model))
+        except TokenizationError as error:
+            raise type(error)(f"{error} (model {model!r})") from None
+        finally:
+            self._waiting[model] -= 1
+            if not self._waiting[model]:
+                del self._waiting[model]

@@ -1,0 +1,81 @@
+"""Caching the ids of a chat's turns, which come back with each later request."""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from tokenization.backend import Ids
+from tokenization.encoders.base import Added, Encoder
+
+_ENTRY_BYTES = 250
+_MAX_SEGMENTS = 16_384
+_LARGEST_SHARE = 16
+"""One segment may take a sixteenth of the cache, so that a huge text does not empty it."""
+
+_Key: TypeAlias = tuple[bytes, str, str]
+"""The vocabulary's digest, the marker that starts the segment (or none), and the text after it."""
+
+
+def is_safe_marker(token: Added, added: Sequence[Added]) -> bool:
+    """Whether cutting a text before each occurrence of the token leaves its ids unchanged.
+
+    An encoder cuts there itself, provided that the token always matches, takes nothing from its left,
+    and cannot overlap another. It stays attached to what follows, since what an encoder does at the
+    start of a text differs from what it does after a token.
+    """
+    text = token.text
+    if token.normalized or token.lstrip or text[0].isspace() or any(other.single_word for other in added):
+        return False
+    beginnings = tuple(text[:end] for end in range(1, len(text)))
+    return not any(
+        other.text.endswith(beginnings) or (text in other.text and other != token) for other in added
+    )
+
+
+def choose_marker(added: Sequence[Added], sample: str) -> str | None:
+    """The safe token that is most frequent in a sample chat, which is the one that frames its turns."""
+    frequent = sorted((token for token in added if token.text in sample), key=lambda t: -sample.count(t.text))
+    return next((token.text for token in frequent if is_safe_marker(token, added)), None)
+
+
+class SegmentCache:
+    """Least recently used segments go first. Safe to share between threads and vocabularies."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self.bytes = 0
+        self._max_bytes = max_bytes
+        self._entries: OrderedDict[_Key, Ids] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def append_ids(self, ids: Ids, encoder: Encoder, marker: str | None, text: str) -> None:
+        """Extend `ids` by what `encoder.encode(text)` would give."""
+        first, *rest = text.split(marker, _MAX_SEGMENTS) if marker else [text]
+        keys = [(encoder.digest, "", first), *((encoder.digest, marker or "", piece) for piece in rest)]
+        with self._lock:
+            found = [self._entries.get(key) for key in keys]
+            for key, segment in zip(keys, found, strict=True):
+                if segment is not None:
+                    self._entries.move_to_end(key)
+        for key, segment in zip(keys, found, strict=True):
+            if segment is None:
+                segment = encoder.encode(key[1] + key[2])
+                self._remember(key, segment)
+            ids += segment
+
+    def _remember(self, key: _Key, ids: Ids) -> None:
+        size = _size(key, ids)
+        if size * _LARGEST_SHARE > self._max_bytes:
+            return
+        with self._lock:
+            if self._entries.setdefault(key, ids) is ids:
+                self.bytes += size
+            while self.bytes > self._max_bytes:
+                self.bytes -= _size(*self._entries.popitem(last=False))
+
+
+def _size(key: _Key, ids: Ids) -> int:
+    """Text that is not ASCII counts at its worst: four bytes a character, and a UTF-8 copy."""
+    text = key[2]
+    return _ENTRY_BYTES + len(text) * (1 if text.isascii() else 8) + sys.getsizeof(ids)

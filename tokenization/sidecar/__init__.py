@@ -1,0 +1,1 @@
+"""Tokenizing in another process, by gRPC over a Unix socket."""

@@ -1,0 +1,113 @@
+"""Asking llm-d's sidecar. What its messages cannot carry is refused, never dropped."""
+
+import asyncio
+from array import array
+from typing import Any
+
+import msgspec
+
+from tokenization.backend import ENGINE_CAN, Encoded, Media, ModelSpec
+from tokenization.errors import InvalidTextError, NoTokenizerError
+from tokenization.request import ChatMessage, TextRequest, parse_request
+from tokenization.sidecar.channel import Channel, RefusedError
+from tokenization.sidecar.llmd_messages import SERVICE, messages
+
+
+async def encode_with_llmd(channel: Channel, spec: ModelSpec, body: bytes) -> Encoded:
+    method, request = await asyncio.to_thread(_translate, spec, body)
+    try:
+        reply = await _call(channel, method, request)
+    except RefusedError:
+        # It fails in one way for everything, including a model that it has not loaded since its start.
+        try:
+            await _call(
+                channel,
+                "InitializeTokenizer",
+                messages.InitializeTokenizerRequest(model_name=request.model_name),
+            )
+        except RefusedError as error:
+            raise NoTokenizerError(f"no tokenizer in llm-d's sidecar: {error}") from None
+        try:
+            reply = await _call(channel, method, request)
+        except RefusedError as error:
+            raise InvalidTextError(f"llm-d's sidecar refused the request: {error}") from None
+    ids = await asyncio.to_thread(array, "I", reply.input_ids if method == "Tokenize" else reply.token_ids)
+    return Encoded(ids, _media(reply.features) if method == "RenderChatCompletion" else ())
+
+
+async def _call(channel: Channel, method: str, request: Any) -> Any:
+    reply = getattr(messages, f"{method}Response").FromString(
+        await channel.call(SERVICE, method, request.SerializeToString())
+    )
+    if not reply.success:
+        raise RefusedError(reply.error_message)
+    return reply
+
+
+def _cannot_carry(field: str) -> InvalidTextError:
+    return InvalidTextError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
+
+
+def _translate(spec: ModelSpec, body: bytes) -> tuple[str, Any]:
+    request, model = parse_request(body), spec.source or spec.model
+    if request.messages is not None:
+        return "RenderChatCompletion", _chat(request, request.messages, spec)
+    if not request.adds_special_tokens:
+        return "Tokenize", messages.TokenizeRequest(
+            input=request.text, model_name=model, add_special_tokens=False
+        )
+    if spec.add_bos_token is not None:
+        raise _cannot_carry("add_bos_token")
+    return "RenderCompletion", messages.RenderCompletionRequest(model_name=model, prompt=request.text)
+
+
+def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any:
+    if request.adds_special_tokens:
+        raise _cannot_carry("add_special_tokens")
+    request.check_template_is_trusted(spec.trust_request_chat_template)
+    return messages.RenderChatCompletionRequest(
+        model_name=spec.source or spec.model,
+        messages=[_message(message, f"messages[{i}]") for i, message in enumerate(chat)],
+        tools_json=None if request.tools is None else _json(request.tools),
+        chat_template=request.chat_template or spec.chat_template,
+        add_generation_prompt=request.add_generation_prompt is not False,
+        continue_final_message=bool(request.continue_final_message),
+        chat_template_kwargs=_json(variables) if (variables := request.template_variables) else None,
+    )
+
+
+def _message(message: ChatMessage, place: str) -> Any:
+    for field in ("name", "task", "reasoning", "reasoning_content", "tool_call_id", "tools"):
+        if getattr(message, field) is not None:
+            raise _cannot_carry(f"{place}.{field}")
+    content = message.content
+    return messages.ChatMessage(
+        role=message.role,
+        content=content if isinstance(content, str) else None,
+        content_parts=[_part(part, place) for part in content] if isinstance(content, list) else [],
+        tool_calls_json=_json(message.tool_calls) if message.tool_calls else None,
+    )
+
+
+def _part(part: str | dict[str, Any], place: str) -> Any:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return messages.ContentPart(type="text", text=text)
+        case {"type": "image_url", "image_url": {"url": str(url)}} if "uuid" not in part:
+            return messages.ContentPart(type="image_url", image_url=messages.ImageUrl(url=url))
+    raise InvalidTextError(
+        f"{place}.content: llm-d's sidecar takes only text and image_url parts; {ENGINE_CAN}"
+    )
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _media(features: Any) -> list[Media]:
+    places = {entry.key: entry.value.ranges for entry in features.mm_placeholders}
+    return [
+        Media(identifier, place.offset, place.length)
+        for entry in features.mm_hashes
+        for identifier, place in zip(entry.value.values, places[entry.key], strict=True)
+    ]

@@ -1,0 +1,43 @@
+"""Our own call to the sidecar, in msgpack. Unlike llm-d's messages, it carries the whole request."""
+
+from pathlib import Path
+from typing import Literal
+from urllib.parse import quote
+
+import grpc
+import msgspec
+
+from tokenization.backend import ModelSpec
+from tokenization.errors import (
+    BusyError,
+    InvalidTextError,
+    NoTokenizerError,
+    TokenizationError,
+    UnavailableError,
+)
+
+SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Call"
+
+MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 256 * 2**20)]
+
+STATUS_OF: dict[type[TokenizationError], grpc.StatusCode] = {
+    InvalidTextError: grpc.StatusCode.INVALID_ARGUMENT,
+    NoTokenizerError: grpc.StatusCode.NOT_FOUND,
+    BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnavailableError: grpc.StatusCode.FAILED_PRECONDITION,
+}
+
+Action = Literal["encode", "decode", "describe", "audit"]
+
+
+class Call(msgspec.Struct, gc=False):
+    """`data` is a JSON request or packed ids. The reply is packed ids, UTF-8, or msgpack for the others."""
+
+    action: Action
+    spec: ModelSpec
+    data: bytes = b""
+    at_start: bool = False
+
+
+def address(path: str) -> str:
+    return f"unix://{quote(str(Path(path).absolute()))}"

@@ -1,0 +1,104 @@
+"""The sidecar: the in-process backend behind a Unix socket, in our protocol and in llm-d's."""
+
+from array import array
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+import grpc
+import msgspec
+
+from tokenization.backend import ModelSpec
+from tokenization.errors import BusyError, InvalidTextError, TokenizationError
+from tokenization.pool import TokenizerPool
+from tokenization.settings import TokenizerSettings
+from tokenization.sidecar import llmd_messages, protocol
+from tokenization.sidecar.llmd_service import LlmdService
+
+_Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
+
+_CALL = msgspec.msgpack.Decoder(protocol.Call)
+_MAX_DETAIL = 1000
+"""A status travels in headers, whose size is limited."""
+
+
+class Sidecar:
+    """Whoever may open the socket is trusted to name models, as the service has vetted them."""
+
+    def __init__(self, settings: TokenizerSettings) -> None:
+        self._settings = settings
+        self._pool = TokenizerPool(settings)
+        self._waiting = 0
+        llmd = LlmdService(settings, self._pool)
+        llmd_calls = {
+            "InitializeTokenizer": llmd.initialize,
+            "Tokenize": llmd.tokenize,
+            "RenderCompletion": llmd.render_completion,
+            "RenderChatCompletion": llmd.render_chat,
+        }
+        llmd_handlers: _Handlers = {
+            name: grpc.unary_unary_rpc_method_handler(
+                self._guarded(call),
+                getattr(llmd_messages.messages, f"{name}Request").FromString,
+                lambda reply: reply.SerializeToString(),
+            )
+            for name, call in llmd_calls.items()
+        }
+        own_handlers: _Handlers = {
+            protocol.METHOD: grpc.unary_unary_rpc_method_handler(self._guarded(self._answer))
+        }
+        self._server = grpc.aio.server(
+            handlers=[
+                grpc.method_handlers_generic_handler(protocol.SERVICE, own_handlers),
+                grpc.method_handlers_generic_handler(llmd_messages.SERVICE, llmd_handlers),
+            ],
+            options=protocol.MESSAGE_LIMITS,
+        )
+
+    async def start(self, path: str) -> None:
+        self._server.add_insecure_port(protocol.address(path))
+        await self._server.start()
+        self._pool.preload([self._settings.spec(model) for model in self._settings.sources])
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._server.stop(grace_seconds)
+        await self._pool.close()
+
+    def _guarded(self, call: Callable[[Any], Awaitable[Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
+        async def handle(request: Any, context: Any) -> Any:
+            self._waiting += 1
+            try:
+                if self._waiting > self._settings.max_waiting:
+                    raise BusyError(f"{self._settings.max_waiting} requests are waiting in the sidecar")
+                return await call(request)
+            except TokenizationError as error:
+                status, detail = protocol.STATUS_OF[type(error)], str(error)[:_MAX_DETAIL]
+            except Exception as error:  # gRPC would log its text, which might quote the prompt.
+                status, detail = grpc.StatusCode.INTERNAL, f"the sidecar failed with {type(error).__name__}"
+            finally:
+                self._waiting -= 1
+            model = getattr(request, "model_name", None)
+            return await context.abort(
+                status, detail if model is None else f"{detail} (model {model[:200]!r})"
+            )
+
+        return handle
+
+    async def _answer(self, request: bytes) -> bytes:
+        try:
+            call = _CALL.decode(request)
+        except msgspec.DecodeError as error:
+            raise InvalidTextError(f"not a call that this sidecar knows: {error}") from None
+        spec = self._merged(call.spec)
+        if call.action == "encode":
+            return (await self._pool.encode(spec, call.data)).ids.tobytes()
+        if call.action == "decode":
+            return (await self._pool.decode(spec, array("I", call.data))).encode()
+        if call.action == "audit":
+            return msgspec.msgpack.encode(await self._pool.audit(spec, array("I", call.data), call.at_start))
+        return msgspec.msgpack.encode(await self._pool.describe(spec))
+
+    def _merged(self, sent: ModelSpec) -> ModelSpec:
+        """The caller's settings win, since it knows the engines. Our source wins, since we know our disk."""
+        own = self._settings.spec(sent.model)
+        given = {name: value for name, value in msgspec.structs.asdict(sent).items() if value is not None}
+        return msgspec.structs.replace(own, **given | {"source": own.source or sent.source})
