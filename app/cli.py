@@ -27,6 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def run(arguments: Sequence[str]) -> int:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start an idle thread for each core.
     try:
         flags = _parser(arguments[0] if arguments else None).parse_args(arguments)
         status: int = flags.run(flags)

@@ -5,8 +5,6 @@ import resource
 import sys
 from contextlib import suppress
 
-SHUTDOWN_SECONDS = 5
-
 
 def prepare_process(log_level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

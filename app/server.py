@@ -14,7 +14,7 @@ import uvicorn
 import uvloop
 
 from app.http.asgi import Application
-from app.process import SHUTDOWN_SECONDS, prepare_process
+from app.process import prepare_process
 from app.service import Service
 from app.settings import Settings
 from indexer import core
@@ -24,6 +24,7 @@ logger = logging.getLogger("kvindex")
 
 # Longer than clients keep idle connections (Go: 90 s), so that we never close one as a request is sent.
 KEEP_ALIVE_SECONDS = 120
+SHUTDOWN_SECONDS = 5
 
 Companion = Callable[[str], Coroutine[Any, Any, None]]
 

@@ -18,9 +18,13 @@ from bench.meter import Connection, Meter
 from harness.prose import chat, prose
 from harness.reference import ask_transformers
 from harness.service import RunningService, RunningSidecar
+from tokenization.backend import ModelSpec
 from tokenization.hub import find_folder
+from tokenization.request import parse_request
 from tokenization.router import Tokenizers
-from tokenization.settings import TokenizerSettings
+from tokenization.segments import SegmentCache
+from tokenization.settings import DEFAULT_CACHE_BYTES, TokenizerSettings
+from tokenization.tokenizer import ModelTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 40
@@ -34,32 +38,49 @@ def _body(messages: Chat) -> bytes:
     return msgspec.json.encode({"model": MODEL, "messages": messages})
 
 
-async def _time_ours(folder: Path, chats: list[Chat], seen_turns: int) -> list[tuple[float, list[int]]]:
-    """From a body's bytes to ids, through the pool and its thread, after the earlier turns have been seen."""
-    tokenizers, results = Tokenizers(TokenizerSettings(sources={MODEL: str(folder)})), []
+def _time_tokenizer(folder: Path, chats: list[Chat], seen_turns: int) -> list[tuple[float, list[int]]]:
+    """From parsed messages to ids, as `apply_chat_template` goes, after the earlier turns have been seen."""
+    tokenizer, results = ModelTokenizer(folder, ModelSpec(MODEL), SegmentCache(DEFAULT_CACHE_BYTES)), []
+    for messages in chats:
+        if seen_turns:
+            tokenizer.encode(parse_request(_body(messages[:seen_turns])))
+        request, before = parse_request(_body(messages)), time.process_time()
+        ids = tokenizer.encode(request)
+        results.append((time.process_time() - before, ids.tolist()))
+    return results
+
+
+async def _time_pool(folder: Path, chats: list[Chat], seen_turns: int) -> float:
+    """The same, but from the JSON body, and by way of the pool's thread."""
+    tokenizers, seconds = Tokenizers(TokenizerSettings(sources={MODEL: str(folder)})), []
     await tokenizers.describe(MODEL)
     for messages in chats:
         if seen_turns:
             await tokenizers.encode(MODEL, _body(messages[:seen_turns]))
         body, before = _body(messages), time.process_time()
-        encoded = await tokenizers.encode(MODEL, body)
-        results.append((time.process_time() - before, encoded.ids.tolist()))
+        await tokenizers.encode(MODEL, body)
+        seconds.append(time.process_time() - before)
     await tokenizers.close()
-    return results
+    return median(seconds)
 
 
 def against_transformers(name: str, folder: Path, turns: int, seen_turns: int, target: int) -> bool:
     rng = random.Random(turns)
     chats = [chat(rng, turns, TURN_CHARACTERS) for _ in range(CHATS)]
-    theirs, ours = (
-        ask_transformers("time_chat", folder, chats),
-        asyncio.run(_time_ours(folder, chats, seen_turns)),
-    )
-    if [ids for _, ids in theirs] != [ids for _, ids in ours]:
-        sys.exit(f"{name}: our ids differ from those of transformers")
-    slow, fast = (1e3 * median(seconds for seconds, _ in results) for results in (theirs, ours))
+    rounds = []
+    for _ in range(3):
+        theirs, ours = (
+            ask_transformers("time_chat", folder, chats),
+            _time_tokenizer(folder, chats, seen_turns),
+        )
+        if [ids for _, ids in theirs] != [ids for _, ids in ours]:
+            sys.exit(f"{name}: our ids differ from those of transformers")
+        medians = [median(seconds for seconds, _ in results) for results in (theirs, ours)]
+        rounds.append([*medians, asyncio.run(_time_pool(folder, chats, seen_turns))])
+    slow, fast, pooled = (1e3 * median(seconds) for seconds in zip(*rounds, strict=True))
+    figure = f"{fast:.2f} ms against {slow:.1f}: {slow / fast:.0f} times less"
+    figure += f". With JSON decoding and the thread, {pooled:.2f} ms: {slow / pooled:.0f} times"
     tokens = median(len(ids) for _, ids in ours)
-    figure = f"{fast:.2f} ms against {slow:.1f} ms: {slow / fast:.0f} times less"
     return _report(f"{name} ({tokens:,.0f} tokens)", figure, f"{target} times", slow / fast >= target)
 
 

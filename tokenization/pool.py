@@ -17,6 +17,7 @@ from tokenization.request import parse_request
 from tokenization.segments import SegmentCache
 from tokenization.settings import TokenizerSettings
 from tokenization.tokenizer import ModelTokenizer
+from tokenization.worker import Worker
 
 logger = logging.getLogger("kvindex")
 
@@ -36,12 +37,17 @@ class TokenizerPool:
         # Long texts queue apart, so that they never hold up short ones.
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
+        self._worker = Worker(settings.cache_bytes)
 
     def preload(self, specs: Sequence[ModelSpec]) -> None:
         for spec in specs[: self._max_loaded]:
             self._load(spec)
 
     async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
+        if len(body) > LONG_BYTES:
+            return Encoded(
+                await self.run(spec, len(body), lambda own: self._worker.encode(own.folder, spec, body))
+            )
         load = self._loads.get(spec)
         if load is None or not load.done():
             await self._off_loop(
@@ -68,6 +74,7 @@ class TokenizerPool:
     async def close(self) -> None:
         for lane in (self._short_lane, self._long_lane):
             lane.shutdown(wait=False, cancel_futures=True)
+        self._worker.close()
 
     def _off_loop(self, size: int, job: Callable[[], _T]) -> asyncio.Future[_T]:
         lane = self._long_lane if size > LONG_BYTES else self._short_lane

@@ -31,7 +31,7 @@ class Tool(msgspec.Struct):
     defer_loading: bool | None = None
 
 
-class ChatMessage(msgspec.Struct, omit_defaults=True):
+class ChatMessage(msgspec.Struct, omit_defaults=True, gc=False):
     role: str
     content: str | list[str | dict[str, Any]] | None = None
     name: str | None = None

@@ -4,7 +4,10 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import groupby
 from typing import TypeAlias
+
+import numpy as np
 
 from tokenization.backend import Ids
 from tokenization.encoders.base import Added, Encoder
@@ -46,7 +49,7 @@ class SegmentCache:
     def __init__(self, max_bytes: int) -> None:
         self.bytes = 0
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[_Key, Ids] = OrderedDict()
+        self._entries: OrderedDict[_Key, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
     def append_ids(self, ids: Ids, encoder: Encoder, marker: str | None, text: str) -> None:
@@ -58,24 +61,34 @@ class SegmentCache:
             for key, segment in zip(keys, found, strict=True):
                 if segment is not None:
                     self._entries.move_to_end(key)
-        for key, segment in zip(keys, found, strict=True):
-            if segment is None:
-                segment = encoder.encode(key[1] + key[2])
-                self._remember(key, segment)
-            ids += segment
+        for is_new, run in groupby(zip(keys, found, strict=True), lambda pair: pair[1] is None):
+            if is_new:
+                ids += self._encode_together(encoder, [key for key, _ in run])
+            else:
+                ids.frombytes(b"".join([segment or b"" for _, segment in run]))
 
-    def _remember(self, key: _Key, ids: Ids) -> None:
-        size = _size(key, ids)
-        if size * _LARGEST_SHARE > self._max_bytes:
+    def _encode_together(self, encoder: Encoder, keys: list[_Key]) -> Ids:
+        """One call for all costs half as much as one for each. The marker's id then shows where to cut."""
+        ids, marker = encoder.encode("".join([part for key in keys for part in key[1:]])), keys[-1][1]
+        starts = [] if keys[0][1] else [0]
+        if marker:
+            starts += np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
+        if len(starts) == len(keys):  # Not so if other text gave that id, as it can for the unknown token.
+            with self._lock, memoryview(ids) as view:
+                for key, start, end in zip(keys, starts, [*starts[1:], len(ids)], strict=True):
+                    self._remember(key, view[start:end])
+        return ids
+
+    def _remember(self, key: _Key, ids: memoryview) -> None:
+        size = _size(key, ids.nbytes)
+        if size * _LARGEST_SHARE > self._max_bytes or key in self._entries:
             return
-        with self._lock:
-            if self._entries.setdefault(key, ids) is ids:
-                self.bytes += size
-            while self.bytes > self._max_bytes:
-                self.bytes -= _size(*self._entries.popitem(last=False))
+        self._entries[key] = ids.tobytes()
+        self.bytes += size
+        while self.bytes > self._max_bytes:
+            oldest, packed = self._entries.popitem(last=False)
+            self.bytes -= _size(oldest, len(packed))
 
 
-def _size(key: _Key, ids: Ids) -> int:
-    """Text that is not ASCII counts at its worst: four bytes a character, and a UTF-8 copy."""
-    text = key[2]
-    return _ENTRY_BYTES + len(text) * (1 if text.isascii() else 8) + sys.getsizeof(ids)
+def _size(key: _Key, id_bytes: int) -> int:
+    return _ENTRY_BYTES + sys.getsizeof(key[2]) + id_bytes

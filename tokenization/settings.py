@@ -8,7 +8,7 @@ import msgspec
 
 from tokenization.backend import ModelSpec
 
-DEFAULT_CACHE_BYTES = 64 * 2**20
+DEFAULT_CACHE_BYTES = 32 * 2**20
 DEFAULT_MAX_LOADED = 16
 DEFAULT_MAX_WAITING = 1024
 

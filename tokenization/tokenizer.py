@@ -20,6 +20,7 @@ from tokenization.segments import SegmentCache, choose_marker
 class ModelTokenizer:
     def __init__(self, folder: Path, spec: ModelSpec, cache: SegmentCache) -> None:
         """Raises NoTokenizerError. None of the model's code is run."""
+        self.folder = folder
         files = ModelFiles(folder)
         self.encoder = encoder = _open_encoder(files)
         self.chat = ChatRenderer(files, spec)

@@ -11,7 +11,7 @@ from pathlib import Path
 import uvloop
 
 from app.config import add_setting_flags, gather_settings
-from app.process import SHUTDOWN_SECONDS, prepare_process
+from app.process import prepare_process
 from indexer.errors import SettingError
 from indexer.ingest.sockets import why_not_replaceable
 from tokenization.settings import TokenizerSettings
@@ -64,4 +64,4 @@ async def _serve(settings: TokenizerSettings, path: str) -> None:
     await sidecar.start(path)
     logger.info("tokenizing on %s", path)
     await stopping.wait()
-    await sidecar.stop(SHUTDOWN_SECONDS)
+    await sidecar.stop()

@@ -95,14 +95,27 @@ def parse_json_ids(bytes data not None, Py_ssize_t start, Py_ssize_t limit):
     return ids, end + 1 - text
 
 
+cdef inline Py_ssize_t closing_quote(const uint8_t* text, Py_ssize_t i, Py_ssize_t size) noexcept nogil:
+    """For the string that opens at `i`: the next quote after an even number of backslashes, or `size`."""
+    cdef const uint8_t* quote
+    cdef Py_ssize_t before
+    while True:
+        quote = <const uint8_t*>memchr(text + i + 1, 34, size - i - 1)
+        if quote == NULL:
+            return size
+        i = before = quote - text
+        while text[before - 1] == 92:  # The opening quote stops this.
+            before -= 1
+        if (i - before) % 2 == 0:
+            return i
+
+
 cdef Py_ssize_t deepest(const uint8_t* text, Py_ssize_t size, Py_ssize_t* values) noexcept nogil:
     cdef Py_ssize_t i = 0, depth = 0, most = 0
     while i < size:
         if text[i] == 34:
             values[0] += 1
-            i += 1
-            while i < size and text[i] != 34:
-                i += 2 if text[i] == 92 else 1
+            i = closing_quote(text, i, size)
         elif text[i] == 91 or text[i] == 123:
             values[0] += 1
             depth += 1

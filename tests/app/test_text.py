@@ -4,8 +4,10 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+
 from app.demo.vocabulary import write_tokenizer
-from harness.service import RunningService
+from harness.service import RunningService, wait_for
 from tests.recorded import SMOL
 from tests.wire import PROMPT, stored
 
@@ -60,6 +62,27 @@ def test_nothing_waits_for_a_huge_prompt(smol_folder):
             answered_meanwhile += service.score(prompt=TEXT)["prompt_tokens"] == len(SMOL_IDS)
         assert [request.result().json()["prompt_tokens"] for request in huge] == [3_000_000] * 2
         assert answered_meanwhile > 5
+
+
+def test_the_process_for_long_texts_reports_errors_is_replaced_and_ends_with_the_service(smol_folder):
+    with RunningService(f"--tokenizer=m={smol_folder}") as service:
+        long = TEXT * 30_000
+        response = service.http.post("/v1/score", json={"messages": [{"content": long}]})
+        assert (response.status_code, "messages[0]" in response.text) == (400, True)
+        (worker,) = psutil.Process(service.process.pid).children()
+        worker.kill()
+        wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE, "its end")
+        assert service.score(prompt=long, return_token_ids=True)["token_ids"] == SMOL_IDS * 30_000
+        (worker,) = psutil.Process(service.process.pid).children()
+        service.process.kill()
+        assert wait_for(lambda: has_ended(worker), "the worker's end")
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_missing_tokenizer_is_a_404_until_it_appears(tmp_path, smol_folder):

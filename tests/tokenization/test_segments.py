@@ -82,6 +82,12 @@ def test_a_chats_next_turn_encodes_only_what_is_new(smol_folder, monkeypatch):
     assert encoded == ["<|im_start|>user\nthird<|im_end|>\n"]
 
 
+def test_a_marker_whose_id_other_text_also_gives_cuts_nothing_wrongly():
+    encoder, cache = load(find_folder("google-bert/bert-base-uncased")).encoder, SegmentCache(10**6)
+    for text in ("a \U0001f642 b[UNK]c", "a \U0001f642 b[UNK]d", "x[UNK]c"):
+        assert cached(cache, encoder, "[UNK]", text) == encoder.encode(text)
+
+
 def test_threads_and_vocabularies_share_one_cache(smol_folder, tmp_path):
     write_tokenizer(tmp_path)
     encoders, cache = [load(smol_folder).encoder, load(tmp_path).encoder], SegmentCache(20_000)

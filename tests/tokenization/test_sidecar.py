@@ -27,6 +27,18 @@ def test_a_dead_sidecar_is_a_503_and_a_restarted_one_is_picked_up(socket_path, t
             assert socket_path.is_socket()
 
 
+@pytest.mark.parametrize("stop", ["kill", "terminate"])
+def test_a_restart_between_two_requests_fails_neither(socket_path, tmp_path, stop):
+    flags = (f"--tokenizer-socket={socket_path}", f"--tokenizer=m={bytes_with_bos(tmp_path)}")
+    with RunningService(*flags) as service, ThreadPoolExecutor(8) as threads:
+        for _ in range(3):
+            with RunningSidecar(socket_path) as sidecar:
+                counts = threads.map(lambda n: service.score(prompt="x" * n)["prompt_tokens"], range(40))
+                assert list(counts) == list(range(1, 41))
+                getattr(sidecar.process, stop)()
+                sidecar.process.wait()
+
+
 def test_a_live_sidecars_socket_is_not_taken_and_it_stops_cleanly(socket_path):
     with RunningSidecar(socket_path) as first:
         command = [sys.executable, "-m", "kvindex", "tokenizer-server", "--socket", socket_path]

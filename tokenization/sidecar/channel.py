@@ -1,6 +1,7 @@
 """A connection to a sidecar that outlives the sidecar's restarts."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import grpc
@@ -11,6 +12,7 @@ from tokenization.sidecar import protocol
 
 TIMEOUT_SECONDS = LOAD_WAIT_SECONDS + 5
 _REDIAL_MILLISECONDS = 100
+_MAX_IDLE_STREAMS = 64
 
 
 class UnknownCallError(UnavailableError):
@@ -37,25 +39,61 @@ class Channel:
             ("grpc.enable_retries", 0),
         ]
         self._channel = grpc.aio.insecure_channel(protocol.address(path), options)
+        self._idle_streams: list[grpc.aio.StreamStreamCall[bytes, bytes]] = []
 
     async def call(self, service: str, method: str, request: bytes) -> bytes:
-        """Calls change nothing, so one that finds the sidecar gone is made again after the next dial."""
         send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             f"/{service}/{method}"
         )
+        return await self._with_redial(lambda: send(request))
+
+    async def exchange(self, request: bytes) -> bytes:
+        """One of our own calls, on a stream that nobody else is using."""
+        return await self._with_redial(lambda: self._exchange(request))
+
+    async def close(self) -> None:
+        await self._channel.close(None)
+
+    async def _exchange(self, request: bytes) -> bytes:
+        while self._idle_streams and self._idle_streams[-1].done():
+            self._idle_streams.pop()
+        if self._idle_streams:
+            stream = self._idle_streams.pop()
+        else:
+            stream = self._channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")()
         try:
-            try:
-                return await send(request, timeout=TIMEOUT_SECONDS)
-            except grpc.aio.AioRpcError as error:
-                if error.code() is not grpc.StatusCode.UNAVAILABLE:
-                    raise
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._channel.channel_ready(), 3 * _REDIAL_MILLISECONDS / 1000)
-            return await send(request, timeout=TIMEOUT_SECONDS)
+            with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # The read gives the true status.
+                await stream.write(request)
+            reply = await stream.read()
+            if not isinstance(reply, bytes):
+                raise UnavailableError(f"the sidecar at {self._path} hung up")
+        except BaseException:
+            stream.cancel()
+            raise
+        if len(self._idle_streams) < _MAX_IDLE_STREAMS:
+            self._idle_streams.append(stream)
+        else:
+            stream.cancel()
+        return reply
+
+    async def _with_redial(self, send: Callable[[], Awaitable[bytes]]) -> bytes:
+        """Calls change nothing, so one that finds the sidecar gone is made again after the next dial."""
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                try:
+                    return await send()
+                except grpc.aio.AioRpcError as error:
+                    if error.code() in _ERROR_OF:
+                        raise
+                self._idle_streams.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._channel.channel_ready(), 3 * _REDIAL_MILLISECONDS / 1000)
+                return await send()
+        except TimeoutError:
+            raise UnavailableError(
+                f"the sidecar at {self._path} did not answer in {TIMEOUT_SECONDS} s"
+            ) from None
         except grpc.aio.AioRpcError as error:
             if kind := _ERROR_OF.get(error.code()):
                 raise kind(error.details()) from None
             raise UnavailableError(f"the sidecar at {self._path} did not answer: {error.details()}") from None
-
-    async def close(self) -> None:
-        await self._channel.close(None)

@@ -52,7 +52,7 @@ class SidecarClient:
         if time.monotonic() < self._is_llmd_until:
             return None
         try:
-            return await self._channel.call(protocol.SERVICE, protocol.METHOD, msgspec.msgpack.encode(call))
+            return await self._channel.exchange(msgspec.msgpack.encode(call))
         except UnknownCallError:
             self._is_llmd_until = time.monotonic() + _RETRY_OWN_CALL_SECONDS
             return None

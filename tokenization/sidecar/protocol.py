@@ -1,4 +1,8 @@
-"""Our own call to the sidecar, in msgpack. Unlike llm-d's messages, it carries the whole request."""
+"""Our own call to the sidecar, in msgpack. Unlike llm-d's messages, it carries the whole request.
+
+It is a stream of calls, each answered before the next is sent, because in Python a new gRPC call costs twice
+as much as a message on an open one. An error ends the stream with its status.
+"""
 
 from pathlib import Path
 from typing import Literal
@@ -16,7 +20,7 @@ from tokenization.errors import (
     UnavailableError,
 )
 
-SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Call"
+SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Calls"
 
 MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 256 * 2**20)]
 

@@ -17,6 +17,8 @@ from tokenization.sidecar.llmd_service import LlmdService
 _Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
 
 _CALL = msgspec.msgpack.Decoder(protocol.Call)
+_GRACE_SECONDS = 0.5
+"""Idle streams stay open, so a stop always takes this long."""
 _MAX_DETAIL = 1000
 """A status travels in headers, whose size is limited."""
 
@@ -43,9 +45,7 @@ class Sidecar:
             )
             for name, call in llmd_calls.items()
         }
-        own_handlers: _Handlers = {
-            protocol.METHOD: grpc.unary_unary_rpc_method_handler(self._guarded(self._answer))
-        }
+        own_handlers: _Handlers = {protocol.METHOD: grpc.stream_stream_rpc_method_handler(self._answer_each)}
         self._server = grpc.aio.server(
             handlers=[
                 grpc.method_handlers_generic_handler(protocol.SERVICE, own_handlers),
@@ -59,8 +59,8 @@ class Sidecar:
         await self._server.start()
         self._pool.preload([self._settings.spec(model) for model in self._settings.sources])
 
-    async def stop(self, grace_seconds: float) -> None:
-        await self._server.stop(grace_seconds)
+    async def stop(self) -> None:
+        await self._server.stop(_GRACE_SECONDS)
         await self._pool.close()
 
     def _guarded(self, call: Callable[[Any], Awaitable[Any]]) -> Callable[[Any, Any], Awaitable[Any]]:
@@ -82,6 +82,11 @@ class Sidecar:
             )
 
         return handle
+
+    async def _answer_each(self, _: object, context: Any) -> None:
+        answer = self._guarded(self._answer)
+        while (request := await context.read()) is not grpc.aio.EOF:
+            await context.write(await answer(request, context))
 
     async def _answer(self, request: bytes) -> bytes:
         try:

@@ -1,0 +1,81 @@
+"""A child process for very long texts.
+
+The encoder frees the GIL, but decoding a text's JSON and converting it for the encoder do not. For
+megabytes, that would hold up every score for tens of milliseconds.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from tokenization.backend import Ids, ModelSpec
+from tokenization.errors import TokenizationError, UnavailableError
+from tokenization.request import parse_request
+from tokenization.segments import SegmentCache
+from tokenization.tokenizer import ModelTokenizer
+
+
+class Worker:
+    """It starts with its first job, and ends when our end of its pipe closes. One thread at a time."""
+
+    def __init__(self, cache_bytes: int) -> None:
+        self._cache_bytes = cache_bytes
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def encode(self, folder: Path, spec: ModelSpec, body: bytes) -> Ids:
+        if self._process is None or self._process.poll() is not None:
+            self._process = self._start()
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        try:
+            pickle.dump((folder, spec, body), process.stdin, pickle.HIGHEST_PROTOCOL)
+            process.stdin.flush()
+            result: Ids | TokenizationError = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            self.close()
+            raise UnavailableError(
+                f"the process for long texts ended with status {process.returncode}"
+            ) from None
+        if isinstance(result, TokenizationError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(self._cache_bytes)],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            process_group=0,  # Ctrl-C is for its parent to handle.
+        )
+
+
+def _serve(cache: SegmentCache) -> None:
+    load = lru_cache(maxsize=2)(lambda folder, spec: ModelTokenizer(folder, spec, cache))
+    while True:
+        folder, spec, body = pickle.load(sys.stdin.buffer)
+        try:
+            result: Ids | TokenizationError = load(folder, spec).encode(parse_request(body))
+        except TokenizationError as error:
+            result = error
+        except Exception as error:  # Its text might quote the prompt.
+            result = UnavailableError(f"the process for long texts failed with {type(error).__name__}")
+        pickle.dump(result, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    os.nice(10)
+    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        _serve(SegmentCache(int(sys.argv[1])))
