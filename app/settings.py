@@ -137,9 +137,9 @@ def _check_engine(model: str, url: str, settings: TextSettings) -> None:
         address = httpx.URL()
     if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
         raise SettingError(f"--tokenizer-url for {model!r} is not of the form http://HOST:PORT")
-    if settings.add_bos_token is not None or settings.chat_template is not None:
+    if (settings.add_bos_token, settings.add_eos_token, settings.chat_template) != (None, None, None):
         raise SettingError(
-            f"with --tokenizer-url, the engine decides add_bos_token and chat_template for {model!r}"
+            f"with --tokenizer-url, the engine decides BOS, EOS and the template for {model!r}"
         )
 
 

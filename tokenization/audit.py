@@ -8,6 +8,7 @@ words, where pre-tokenizers differ, are only reported: they mean something if th
 from array import array
 from collections import Counter
 from difflib import SequenceMatcher
+from itertools import groupby
 
 from tokenization.backend import Ids, Verdict
 from tokenization.tokenizer import ModelTokenizer
@@ -16,18 +17,24 @@ _LEAST_TOKENS = 24
 _EDGE = 4
 """A sample starts and ends anywhere, even inside a character, so its outermost tokens may differ."""
 _COINCIDENCE = (0.004, 0.2)
-"""The chance that two of a text's tokens are equal. Random ids fall below, and padding above."""
+"""The chance that two of a text's tokens are equal. Random ids fall below, and short cycles above."""
+_MEDIA_IDS = 1_000_000
+"""SGLang writes media as ids from here up."""
+_SMALL_RANGE = 2000
 _BROAD_SHARE = 0.1
 _LEAST_LETTERS = 60
 _CONTENT = "content-goes-here"
 
 
 def judge(tokenizer: ModelTokenizer, ids: Ids, at_start: bool) -> Verdict:
-    if len(ids) < _LEAST_TOKENS or max(ids) >= tokenizer.encoder.size or not _repeats_like_text(ids):
+    if len(ids) < _LEAST_TOKENS or max(ids) >= _MEDIA_IDS or not _repeats_like_text(ids):
         return Verdict()
-    text = tokenizer.decode(ids)
-    if "\ufffd" in text[_EDGE:-_EDGE]:
-        return Verdict()
+    if (text := _as_text(tokenizer, ids)) is None:
+        # A text in another vocabulary, unless the ids are drawn from a small range or go wrong only late.
+        is_foreign = (
+            max(ids) - min(ids) > _SMALL_RANGE and _as_text(tokenizer, ids[: 2 * _LEAST_TOKENS]) is None
+        )
+        return Verdict(pieces_agree=False) if is_foreign else Verdict()
     differences = _differences(ids, tokenizer.encoder.encode(text))
     differing = [i for stretch in differences for i in stretch]
     is_broad = len(differing) >= _BROAD_SHARE * (len(ids) - 2 * _EDGE) and differing[0] < _LEAST_TOKENS
@@ -41,9 +48,18 @@ def judge(tokenizer: ModelTokenizer, ids: Ids, at_start: bool) -> Verdict:
     )
 
 
+def _as_text(tokenizer: ModelTokenizer, ids: Ids) -> str | None:
+    if max(ids) >= tokenizer.encoder.size:
+        return None
+    text = tokenizer.decode(ids)
+    return None if "\ufffd" in text[_EDGE:-_EDGE] else text
+
+
 def _repeats_like_text(ids: Ids) -> bool:
-    equal_pairs = sum(count * (count - 1) for count in Counter(ids).values())
-    return equal_pairs > 4 and _COINCIDENCE[0] <= equal_pairs / (len(ids) * (len(ids) - 1)) <= _COINCIDENCE[1]
+    """A run of one id, such as padding or an image's placeholders, counts once."""
+    counts = Counter(token for token, _ in groupby(ids))
+    equal_pairs, total = sum(count * (count - 1) for count in counts.values()), counts.total()
+    return equal_pairs > 4 and _COINCIDENCE[0] <= equal_pairs / (total * (total - 1)) <= _COINCIDENCE[1]
 
 
 def _lost_its_spaces(tokenizer: ModelTokenizer, text: str) -> bool:
@@ -68,7 +84,8 @@ def _differences(theirs: Ids, ours: Ids) -> list[range]:
 
 def _start_agrees(tokenizer: ModelTokenizer, ids: Ids) -> bool | None:
     """Whether a completion has the BOS that we add, or lacks the one that we do not. A chat says nothing."""
-    if any(head and ids[: len(head)] == head for head in _chat_heads(tokenizer)):
+    starts_a_turn = tokenizer.marker is not None and ids[0] == tokenizer.encoder.token_id(tokenizer.marker)
+    if starts_a_turn or any(head and ids[: len(head)] == head for head in _chat_heads(tokenizer)):
         return None
     if tokenizer.before:
         return ids[: len(tokenizer.before)] == tokenizer.before

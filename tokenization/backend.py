@@ -19,6 +19,7 @@ class ModelSpec(msgspec.Struct, frozen=True, gc=False):
     source: str | None = None
     """A folder or a hub id, if that is not the model's name."""
     add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
     chat_template: str | None = None
     """The template's text."""
     trust_request_chat_template: bool | None = None

@@ -48,6 +48,12 @@ class ModelFiles:
                 tokens[name] = text
         return tokens
 
+    def further_special_tokens(self) -> list[str]:
+        """Those that have no role, and so no name."""
+        lists = [self.tokenizer_config.get(f"{kind}_special_tokens") for kind in ("additional", "extra")]
+        tokens = [token for listed in lists if isinstance(listed, list) for token in listed]
+        return [token["content"] if isinstance(token, dict) else token for token in tokens]
+
     def added_tokens(self) -> dict[int, dict[str, Any]]:
         listed = self.tokenizer_config.get("added_tokens_decoder") or {}
         return dict(sorted((int(token_id), token) for token_id, token in listed.items()))

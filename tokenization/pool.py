@@ -45,9 +45,7 @@ class TokenizerPool:
 
     async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
         if len(body) > LONG_BYTES:
-            return Encoded(
-                await self.run(spec, len(body), lambda own: self._worker.encode(own.folder, spec, body))
-            )
+            return Encoded(await self.run(spec, len(body), lambda own: self._worker.encode(own, spec, body)))
         load = self._loads.get(spec)
         if load is None or not load.done():
             await self._off_loop(

@@ -34,6 +34,12 @@ class Tokenizers:
     async def encode(self, model: str, body: bytes) -> Encoded:
         return await self._call(model, lambda backend, spec: backend.encode(spec, body))
 
+    async def count_added_before(self, model: str) -> int:
+        """How many tokens `add_special_tokens` puts before a text. Not every backend can simply be asked."""
+        whole = (await self.encode(model, b'{"prompt": "a"}')).ids
+        bare = (await self.encode(model, b'{"prompt": "a", "add_special_tokens": false}')).ids
+        return next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
+
     async def decode(self, model: str, ids: Ids) -> str:
         return await self._call(model, lambda backend, spec: backend.decode(spec, ids))
 

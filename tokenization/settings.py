@@ -17,6 +17,7 @@ class TextSettings(msgspec.Struct, frozen=True):
     """One model's overrides, to match how its engines were started."""
 
     add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
     chat_template: str | None = None
     """The template's text."""
     trust_request_chat_template: bool | None = None
@@ -47,4 +48,11 @@ class TokenizerSettings:
     def spec(self, model: str) -> ModelSpec:
         own = self.of_model(model)
         source = self.sources.get(model)
-        return ModelSpec(model, source, own.add_bos_token, own.chat_template, own.trust_request_chat_template)
+        return ModelSpec(
+            model,
+            source,
+            own.add_bos_token,
+            own.add_eos_token,
+            own.chat_template,
+            own.trust_request_chat_template,
+        )

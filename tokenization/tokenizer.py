@@ -39,9 +39,8 @@ class ModelTokenizer:
         flags = files.tokenizer_config
         if spec.add_bos_token and self.bos_id is None:
             raise NoTokenizerError("add_bos_token is set, but its files name no BOS token")
-        add_bos = flags.get("add_bos_token") if spec.add_bos_token is None else spec.add_bos_token
-        _amend(self.before, 0, self.bos_id, add_bos)
-        _amend(self.after, len(self.after), eos_id, flags.get("add_eos_token"))
+        _amend(self.before, 0, self.bos_id, flags.get("add_bos_token"), spec.add_bos_token)
+        _amend(self.after, len(self.after), eos_id, flags.get("add_eos_token"), spec.add_eos_token)
 
         deciding = (
             self.before,
@@ -81,8 +80,9 @@ def _open_encoder(files: ModelFiles) -> Encoder:
     raise NoTokenizerError(f"{folder} has no tokenizer.json and no tiktoken.model; {ENGINE_CAN}")
 
 
-def _amend(ids: Ids, place: int, token_id: int | None, wanted: object) -> None:
-    if token_id is not None and wanted is True and token_id not in ids:
-        ids.insert(place, token_id)
-    elif token_id is not None and wanted is False and token_id in ids:
+def _amend(ids: Ids, place: int, token_id: int | None, flag: object, override: bool | None) -> None:
+    """A file's flag can only add. Engines keep what the post-processor adds, even if the flag is false."""
+    if token_id is not None and override is False and token_id in ids:
         ids.remove(token_id)
+    elif token_id is not None and token_id not in ids and (override or (override is None and flag is True)):
+        ids.insert(place, token_id)

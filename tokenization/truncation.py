@@ -4,21 +4,28 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from tokenization.backend import Ids
+
 
 class Truncation(msgspec.Struct, gc=False):
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
 
-    def kept(self, num_tokens: int, max_model_len: int | None) -> slice | None:
-        """The tokens that the engine keeps. None if that depends on a `max_model_len` we were not told.
+    def most_tokens(self, max_model_len: int | None) -> int | None:
+        """None if there is no limit, or if it is the model's length and we were not told that."""
+        if self.truncate_prompt_tokens == -1:
+            return max_model_len and max_model_len - 1  # The engine leaves room for one token of output.
+        return self.truncate_prompt_tokens
 
-        >>> Truncation(3).kept(10, None), Truncation(3, "right").kept(10, None), Truncation(-1).kept(10, 8)
-        (slice(7, 10, None), slice(0, 3, None), slice(3, 10, None))
+    def cut(self, ids: Ids, count: int, before: int = 0) -> Ids:
+        """Keep `count` of more ids. With no side named, the tokenizer does it, and spares its BOS.
+
+        >>> from array import array
+        >>> Truncation().cut(array("I", range(9)), 4, before=1)
+        array('I', [0, 6, 7, 8])
         """
-        count = num_tokens if self.truncate_prompt_tokens is None else self.truncate_prompt_tokens
-        if count < 0:
-            if max_model_len is None:
-                return None
-            count = max_model_len - 1  # The engine leaves room for one token of output.
-        count = min(count, num_tokens)
-        return slice(0, count) if self.truncation_side == "right" else slice(num_tokens - count, num_tokens)
+        if self.truncation_side == "right":
+            return ids[:count]
+        if self.truncation_side or before > count:
+            before = 0
+        return ids[:before] + ids[len(ids) - count + before :]

@@ -26,14 +26,14 @@ class Worker:
         self._cache_bytes = cache_bytes
         self._process: subprocess.Popen[bytes] | None = None
 
-    def encode(self, folder: Path, spec: ModelSpec, body: bytes) -> Ids:
+    def encode(self, like: ModelTokenizer, spec: ModelSpec, body: bytes) -> Ids:
         if self._process is None or self._process.poll() is not None:
             self._process = self._start()
         process = self._process
         assert process.stdin
         assert process.stdout
         try:
-            pickle.dump((folder, spec, body), process.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((like.folder, spec, like.fingerprint, body), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
             result: Ids | TokenizationError = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
@@ -62,11 +62,19 @@ class Worker:
 
 
 def _serve(cache: SegmentCache) -> None:
-    load = lru_cache(maxsize=2)(lambda folder, spec: ModelTokenizer(folder, spec, cache))
+    @lru_cache(maxsize=2)
+    def load(folder: Path, spec: ModelSpec, fingerprint: str) -> ModelTokenizer:
+        tokenizer = ModelTokenizer(folder, spec, cache)
+        if tokenizer.fingerprint != fingerprint:
+            raise UnavailableError(
+                f"the files in {folder} have changed since they were loaded; restart kvindex"
+            )
+        return tokenizer
+
     while True:
-        folder, spec, body = pickle.load(sys.stdin.buffer)
+        *which, body = pickle.load(sys.stdin.buffer)
         try:
-            result: Ids | TokenizationError = load(folder, spec).encode(parse_request(body))
+            result: Ids | TokenizationError = load(*which).encode(parse_request(body))
         except TokenizationError as error:
             result = error
         except Exception as error:  # Its text might quote the prompt.

@@ -39,6 +39,7 @@ class ScoreBody(Truncation, gc=False):
     mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
     pods: Annotated[list[_Pod], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = None
     limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
+    add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
     prompt_logprobs: int | None = None
     echo: bool | None = None

@@ -8,7 +8,7 @@ from app.http.body import ScoreBody, parse_body, too_many_tokens
 from app.service import Service
 from indexer.buffers import Tokens
 from indexer.errors import QueryError
-from indexer.scoring.types import MediaItem, Query, Ranking, Target, bypasses_cache
+from indexer.scoring.types import Caveat, MediaItem, Query, Ranking, Target, bypasses_cache
 from tokenization.backend import Encoded
 from tokenization.errors import NoTokenizerError
 from tokenization.request import parse_request
@@ -46,12 +46,16 @@ class Handlers:
         fields, tokens, target = await self._read(body)
         query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
         query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
+        load_failure = []
         try:
             await self._settle_tokens(query, fields, body)
-        except NoTokenizerError:
+        except NoTokenizerError as error:
             if target.model in service.fleet.by_model:
                 raise
+            if target.model in service.text.named_models:
+                load_failure.append(Caveat("no_tokenizer", str(error)))
         ranking = service.scorer.rank(query)
+        ranking.warnings += load_failure
         service.metrics.count_ranking(ranking)
         if fields.return_token_ids:
             ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
@@ -86,16 +90,21 @@ class Handlers:
 
     async def _settle_tokens(self, query: Query, fields: ScoreBody, body: bytes) -> Tokens:
         """Give the query the ids that the engine would see: tokenized if need be, and truncated."""
-        tokens, max_model_len = query.tokens, None
+        service, model = self._service, query.target.model or ""
+        tokens, max_model_len, is_framed = query.tokens, None, False
         if tokens is None:
             tokens, media, max_model_len = await self._encode(query.target, fields, body)
             query.media = query.media or [MediaItem(*item) for item in media]
+            is_framed = not fields.is_chat if fields.add_special_tokens is None else fields.add_special_tokens
         if fields.truncate_prompt_tokens is not None:
-            max_model_len = (
-                max_model_len or self._service.text.of_model(query.target.model or "").max_model_len
-            )
-            kept = fields.kept(len(tokens), max_model_len)
-            tokens, query.doubt = (tokens[kept], None) if kept else (tokens, _UNKNOWN_LENGTH)
+            count = fields.most_tokens(max_model_len or service.text.of_model(model).max_model_len)
+            if count is None:
+                query.doubt = _UNKNOWN_LENGTH
+            elif count < len(tokens):
+                spares_bos = is_framed and fields.truncation_side is None
+                tokens = fields.cut(
+                    tokens, count, await service.tokenizers.count_added_before(model) if spares_bos else 0
+                )
         query.tokens = tokens
         return tokens
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import random
+import shutil
 from itertools import count
 
 import pytest
@@ -14,6 +15,7 @@ from tests.local_fleet import LocalFleet
 from tests.recorded import CAPTURES, lines_of
 from tests.tokenization.folders import DEEPSEEK_BOS_ID, deepseek_style, encoder_with
 from tests.wire import stored
+from tokenization.hub import find_folder
 from tokenization.router import Tokenizers
 from tokenization.settings import TextSettings, TokenizerSettings
 
@@ -41,7 +43,7 @@ def drift_after(folder, deliveries, **settings):
             await watcher.check_some()
             if drift := fleet.warnings().get("tokenizer_drift"):
                 return drift
-        assert watcher.models == {"m"}
+        assert await tokenizers.describe("m")
         return None
 
     return asyncio.run(watch())
@@ -59,6 +61,40 @@ def prompts(make_ids, number=60):
 def test_a_rebuilt_pre_tokenizer_is_drift(smol_folder, pre_tokenizer):
     encode = encoder_with(smol_folder, pre_tokenizer=pre_tokenizer)
     assert "other tokens" in drift_after(smol_folder, prompts(lambda rng: encode(prose(rng, 400)), 12))
+
+
+def test_another_vocabulary_is_drift(smol_folder):
+    folders = [smol_folder, find_folder("openai-community/gpt2")]
+    for ours, theirs in (folders, folders[::-1]):
+        encode = encoder_with(theirs)
+        assert "other tokens" in drift_after(
+            ours, prompts(lambda rng, encode=encode: encode(prose(rng, 700)))
+        )
+
+
+def test_chats_that_the_caller_rendered_or_truncated_are_no_drift(smol_folder, tmp_path):
+    encode = encoder_with(smol_folder)
+    assert (
+        drift_after(smol_folder, prompts(lambda rng: encode(f"<|im_start|>user\n{prose(rng, 400)}"))) is None
+    )
+    mostly_whole = prompts(
+        lambda rng: [DEEPSEEK_BOS_ID, 1] * (rng.random() > 0.05) + encode(prose(rng, 400)), 300
+    )
+    assert drift_after(deepseek_style(tmp_path, smol_folder), mostly_whole) is None
+
+
+def test_the_watch_goes_on_after_its_tokenizer_has_failed(smol_folder, tmp_path):
+    rng, encode = random.Random(0), encoder_with(smol_folder, pre_tokenizer=METASPACE)
+    with RunningService(f"--tokenizer=m={tmp_path / 'late'}") as service:
+        assert "is not a folder" in service.score(prompt="hi")["warnings"][-1]["message"]
+        engine, failures = service.publisher("kv@a@m"), service.log.count("is not a folder")
+        engine.publish([store_of(encode(prose(rng, 400)))])
+        wait_for(lambda: service.log.count("is not a folder") > failures, "a failed check")
+        shutil.copytree(smol_folder, tmp_path / "ready")
+        (tmp_path / "ready").rename(tmp_path / "late")
+        engine.publish([store_of(encode(prose(rng, 400))) for _ in range(14)])
+        (warning,) = wait_for(lambda: service.score(token_ids=[1])["warnings"], "drift", pause=0.05)
+        assert warning["code"] == "tokenizer_drift"
 
 
 def test_a_narrow_difference_that_recurs_is_drift(smol_folder):
@@ -84,13 +120,27 @@ def test_a_disagreement_on_bos_is_drift_even_among_chats(smol_folder, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "traffic", ["random", "few ids", "counting", "padding", "generated", "dna", "base64", "chinese"]
+    "traffic",
+    [
+        "random",
+        "few ids",
+        "bytes",
+        "random tail",
+        "counting",
+        "padding",
+        "generated",
+        "dna",
+        "base64",
+        "chinese",
+    ],
 )
 def test_a_healthy_fleet_raises_none(smol_folder, traffic):
     encode = encoder_with(smol_folder)
     make_ids = {
         "random": lambda rng: rng.choices(range(49_152), k=200),
         "few ids": lambda rng: rng.choices(range(1000, 2000), k=rng.choice([32, 200])),
+        "bytes": lambda rng: rng.choices(range(100, 250), k=200),
+        "random tail": lambda rng: encode(prose(rng, 300)) + rng.choices(range(300), k=99),
         "counting": lambda rng: list(range(start := rng.randrange(40_000), start + 200)),
         "padding": lambda rng: [rng.randrange(100, 1000)] * 200,
         "generated": lambda rng: (

@@ -39,6 +39,9 @@ def test_add_special_tokens_is_not_lost_and_the_caller_gets_the_ids(serve, tmp_p
 
     chat = [{"role": "user", "content": "hi"}]
     assert (ids(prompt="hi"), ids(prompt="hi", add_special_tokens=False)) == ([BOS, *b"hi"], list(b"hi"))
+    assert ids(prompt="abcdef", truncate_prompt_tokens=3) == [BOS, *b"ef"]
+    assert ids(prompt="abcdef", truncate_prompt_tokens=3, truncation_side="left") == list(b"def")
+    assert ids(prompt=[BOS, *b"abcdef"], truncate_prompt_tokens=3) == list(b"def")
     assert ids(messages=chat, add_special_tokens=True) == [BOS, *ids(messages=chat)]
 
 

@@ -77,7 +77,8 @@ def test_its_client_can_use_our_sidecar(call, socket_path, tmp_path):
             grpc.StatusCode.INVALID_ARGUMENT,
             True,
         )
-        assert not call("InitializeTokenizer", model_name=str(tmp_path)).success
+        assert call("InitializeTokenizer", model_name=str(tmp_path)).success
+        assert not call("InitializeTokenizer", model_name=str(bytes_with_bos(tmp_path / "other"))).success
 
 
 def test_an_unconfigured_sidecar_serves_only_what_the_client_initializes(call, socket_path, tmp_path):

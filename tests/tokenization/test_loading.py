@@ -48,6 +48,7 @@ def encode(folder, body, **settings):
         (ADDS_BOS, {}, None, [BOS, A]),
         (ADDS_BOS, {"add_bos_token": True}, None, [BOS, A]),
         (ADDS_BOS, {"add_bos_token": True}, False, [A]),
+        (ADDS_BOS, {"add_bos_token": False}, None, [BOS, A]),
         (None, {"add_bos_token": False}, True, [BOS, A]),
     ],
 )
@@ -56,6 +57,24 @@ def test_bos_and_eos_are_added_once(folder, post_processor, flags, override, exp
     amend(folder / "tokenizer_config.json", **SPECIALS, **flags)
     assert encode(folder, {"prompt": "a"}, add_bos_token=override) == expected
     assert encode(folder, {"prompt": ["a"], "add_special_tokens": False}, add_bos_token=override) == [A]
+
+
+def test_eos_has_an_override_too(folder):
+    amend(folder / "tokenizer_config.json", **SPECIALS, add_eos_token=True)
+    assert encode(folder, {"prompt": "a"}, add_eos_token=False) == [A]
+
+
+def test_special_tokens_are_plain_text_if_the_config_splits_them(folder):
+    amend(folder / "tokenizer_config.json", split_special_tokens=True)
+    assert encode(folder, CHAT) == list(b"<|turn|>user: a<|end|><|turn|>assistant: ")
+
+
+def test_a_long_text_is_never_tokenized_with_other_files_than_a_short_one(folder):
+    with RunningService(f"--tokenizer=m={folder}") as service:
+        assert service.score(prompt="a")["prompt_tokens"] == 1
+        amend(folder / "tokenizer_config.json", **SPECIALS, add_bos_token=True)
+        response = service.http.post("/v1/score", json={"prompt": "a " * 2**20})
+        assert (response.status_code, "have changed" in response.text) == (503, True)
 
 
 def test_a_files_own_truncation_is_not_applied(folder):
@@ -107,7 +126,8 @@ def test_tokens_that_only_the_config_lists_are_added(folder):
         folder / "tokenizer_config.json",
         added_tokens_decoder={"258": {"content": "<think>", "special": False}},
     )
-    assert encode(folder, {"prompt": "<think>a"}) == [258, A]
+    amend(folder / "tokenizer_config.json", additional_special_tokens=["<x>"])
+    assert encode(folder, {"prompt": "<think>a<x>"}) == [258, A, 259]
 
 
 @pytest.mark.parametrize(

@@ -32,16 +32,20 @@ class JsonEncoder:
         except ValueError as error:
             raise NoTokenizerError(f"{path} is broken: {error}") from None
         added = self._compiled.added_tokens
-        self.added = [Added(t.content, t.normalized, t.lstrip, t.single_word) for t in added.values()]
+        self._splits_special = files.tokenizer_config.get("split_special_tokens") is True
+        matched = [token for token in added.values() if not (token.special and self._splits_special)]
+        self.added = [Added(t.content, t.normalized, t.lstrip, t.single_word) for t in matched]
         self.size = max(self._compiled.get_vocab_size(), max(added, default=0) + 1)
-        self.digest = hashlib.sha256(source.encode() + repr(missing).encode()).digest()
+        self.digest = hashlib.sha256(
+            source.encode() + repr((missing, self._splits_special)).encode()
+        ).digest()
 
     def _missing_tokens(self, files: ModelFiles) -> list[AddedToken]:
         """The engine's loader also adds the tokens that only `tokenizer_config.json` lists."""
         listed: dict[str, dict[str, Any]] = {
             token["content"]: token for token in files.added_tokens().values()
         }
-        for text in files.special_tokens.values():
+        for text in (*files.special_tokens.values(), *files.further_special_tokens()):
             listed.setdefault(text, {"special": True})
         present = {token.content for token in self._compiled.added_tokens.values()}
         return [
@@ -54,7 +58,13 @@ class JsonEncoder:
         return (text,)
 
     def encode(self, text: str) -> Ids:
-        encoding = self._compiled.encode(text, add_special_tokens=False, padding=None, truncation=None)
+        encoding = self._compiled.encode(
+            text,
+            add_special_tokens=False,
+            encode_special_tokens=self._splits_special,
+            padding=None,
+            truncation=None,
+        )
         return as_ids(np.from_dlpack(encoding.ids_dlpack))
 
     def wrapping(self) -> tuple[Ids, Ids]:

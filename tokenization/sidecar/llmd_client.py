@@ -56,8 +56,8 @@ def _translate(spec: ModelSpec, body: bytes) -> tuple[str, Any]:
         return "Tokenize", messages.TokenizeRequest(
             input=request.text, model_name=model, add_special_tokens=False
         )
-    if spec.add_bos_token is not None:
-        raise _cannot_carry("add_bos_token")
+    if (spec.add_bos_token, spec.add_eos_token) != (None, None):
+        raise _cannot_carry("add_bos_token or add_eos_token")
     return "RenderCompletion", messages.RenderCompletionRequest(model_name=model, prompt=request.text)
 
 

@@ -21,7 +21,7 @@ class LlmdService:
     def __init__(self, settings: TokenizerSettings, pool: TokenizerPool) -> None:
         self._settings = settings
         self._pool = pool
-        self._served = set(settings.sources)
+        self._served = {*settings.sources, *settings.sources.values()}  # Its client may send either.
 
     async def initialize(self, request: Any) -> Any:
         model = request.model_name
