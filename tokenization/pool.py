@@ -30,7 +30,9 @@ _T = TypeVar("_T")
 class TokenizerPool:
     name = "in-process"
 
-    def __init__(self, settings: TokenizerSettings) -> None:
+    def __init__(self, settings: TokenizerSettings, *, inline_bytes: int = 0) -> None:
+        """Bodies up to `inline_bytes` are tokenized on the loop, for a loop that has nothing more urgent."""
+        self._inline_bytes = inline_bytes
         self._max_loaded = settings.max_loaded
         self._cache = SegmentCache(settings.cache_bytes)
         self._loads: OrderedDict[ModelSpec, asyncio.Future[ModelTokenizer]] = OrderedDict()
@@ -51,6 +53,8 @@ class TokenizerPool:
             await self._off_loop(
                 len(body), partial(parse_request, body)
             )  # A malformed request need not wait.
+        elif len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
+            return Encoded((await self._tokenizer(spec)).encode(parse_request(body)))
         return Encoded(
             await self.run(spec, len(body), lambda tokenizer: tokenizer.encode(parse_request(body)))
         )

@@ -1,10 +1,9 @@
 """Caching the ids of a chat's turns, which come back with each later request."""
 
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, compress, groupby
 from typing import TypeAlias
 
 import numpy as np
@@ -17,8 +16,10 @@ _MAX_SEGMENTS = 16_384
 _LARGEST_SHARE = 16
 """One segment may take a sixteenth of the cache, so that a huge text does not empty it."""
 
-_Key: TypeAlias = tuple[bytes, str, str]
-"""The vocabulary's digest, the marker that starts the segment (or none), and the text after it."""
+_LONG_PART = 4096
+
+_Key: TypeAlias = tuple[bytes, str]
+"""The vocabulary's digest, and the segment's text."""
 
 
 def is_safe_marker(token: Added, added: Sequence[Added]) -> bool:
@@ -52,31 +53,35 @@ class SegmentCache:
         self._entries: OrderedDict[_Key, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
-    def append_ids(self, ids: Ids, encoder: Encoder, marker: str | None, text: str) -> None:
-        """Extend `ids` by what `encoder.encode(text)` would give."""
-        first, *rest = text.split(marker, _MAX_SEGMENTS) if marker else [text]
-        keys = [(encoder.digest, "", first), *((encoder.digest, marker or "", piece) for piece in rest)]
+    def append_ids(self, ids: Ids, encoder: Encoder, marker: str | None, parts: list[str]) -> None:
+        """Extend `ids` by what `encoder.encode` would give for the parts joined."""
+        digest, entries = encoder.digest, self._entries
+        keys = [(digest, text) for text in (_segments(parts, marker) if marker else ["".join(parts)]) if text]
         with self._lock:
-            found = [self._entries.get(key) for key in keys]
-            for key, segment in zip(keys, found, strict=True):
-                if segment is not None:
-                    self._entries.move_to_end(key)
-        for is_new, run in groupby(zip(keys, found, strict=True), lambda pair: pair[1] is None):
-            if is_new:
-                ids += self._encode_together(encoder, [key for key, _ in run])
+            found = list(map(entries.get, keys))
+            for key in compress(keys, found):
+                entries.move_to_end(key)
+        start = 0
+        for is_known, run in groupby(found, bool):
+            packed = list(run)
+            if is_known:
+                ids.frombytes(b"".join(filter(None, packed)))
             else:
-                ids.frombytes(b"".join([segment or b"" for _, segment in run]))
+                ids += self._encode_together(encoder, marker, keys[start : start + len(packed)])
+            start += len(packed)
 
-    def _encode_together(self, encoder: Encoder, keys: list[_Key]) -> Ids:
+    def _encode_together(self, encoder: Encoder, marker: str | None, keys: list[_Key]) -> Ids:
         """One call for all costs half as much as one for each. The marker's id then shows where to cut."""
-        ids, marker = encoder.encode("".join([part for key in keys for part in key[1:]])), keys[-1][1]
-        starts = [] if keys[0][1] else [0]
-        if marker:
-            starts += np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
-        if len(starts) == len(keys):  # Not so if other text gave that id, as it can for the unknown token.
-            with self._lock, memoryview(ids) as view:
-                for key, start, end in zip(keys, starts, [*starts[1:], len(ids)], strict=True):
-                    self._remember(key, view[start:end])
+        ids, cuts = encoder.encode("".join([text for _, text in keys])), []
+        if marker and len(keys) > 1:
+            places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
+            *markers_before, total = accumulate(text.count(marker) for _, text in keys)
+            if len(places) != total:  # Other text gave that id, as it can for the unknown token.
+                return ids
+            cuts = [places[count] for count in markers_before]
+        with self._lock, memoryview(ids) as view:
+            for key, start, end in zip(keys, [0, *cuts], [*cuts, len(ids)], strict=True):
+                self._remember(key, view[start:end])
         return ids
 
     def _remember(self, key: _Key, ids: memoryview) -> None:
@@ -90,5 +95,24 @@ class SegmentCache:
             self.bytes -= _size(oldest, len(packed))
 
 
+def _segments(parts: list[str], marker: str) -> list[str]:
+    """The text, cut before markers. Any cut may be left out, so a part that is one turn is not searched."""
+    segments: list[str] = []
+    current: list[str] = []
+    for part in parts:
+        if len(part) < _LONG_PART and part.startswith(marker):
+            segments.append("".join(current))
+            current = [part]
+            continue
+        first, *rest = part.split(marker, _MAX_SEGMENTS)
+        current.append(first)
+        for piece in rest:
+            segments.append("".join(current))
+            current = [marker, piece]
+    return [*segments, "".join(current)]
+
+
 def _size(key: _Key, id_bytes: int) -> int:
-    return _ENTRY_BYTES + sys.getsizeof(key[2]) + id_bytes
+    """Text that is not ASCII counts with the UTF-8 copy that Python may attach to it at any time."""
+    text = key[1]
+    return _ENTRY_BYTES + len(text) * (1 if text.isascii() else 6) + id_bytes

@@ -51,10 +51,10 @@ class ModelTokenizer:
         self.fingerprint = hashlib.sha256(encoder.digest + repr(deciding).encode()).hexdigest()[:32]
 
     def encode(self, request: TextRequest, *, trusted: bool = False) -> Ids:
-        text = request.text if request.messages is None else self.chat.render(request, trusted=trusted)
+        parts = [request.text] if request.messages is None else self.chat.render(request, trusted=trusted)
         ids = self.before[:] if request.adds_special_tokens else array("I")
         try:
-            for chunk in self.encoder.chunks(text):
+            for chunk in self.encoder.chunks(parts):
                 self._cache.append_ids(ids, self.encoder, self.marker, chunk)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None

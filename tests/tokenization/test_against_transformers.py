@@ -78,7 +78,7 @@ def test_every_template_that_trl_ships_renders_the_same_text(smol_folder):
     )
     for (name, source, body), theirs in zip(cases, expected, strict=True):
         try:
-            ours = chat.render(parse_request(json.dumps(body | {"chat_template": source}).encode()))
+            ours = "".join(chat.render(parse_request(json.dumps(body | {"chat_template": source}).encode())))
         except InvalidTextError:
             ours = None
         assert ours == theirs, name

@@ -16,7 +16,7 @@ USER = {"role": "user", "content": "hi"}
 
 def render(source, *messages, **fields):
     request = parse_request(json.dumps({"messages": messages or [USER], **fields}).encode())
-    return ChatTemplate(source, {"bos_token": "<s>"}).render(request)
+    return "".join(ChatTemplate(source, {"bos_token": "<s>"}).render(request))
 
 
 def given(source, *messages):

@@ -158,13 +158,11 @@ def test_a_models_code_is_read_for_its_pattern_and_never_run(tmp_path):
 
 
 def test_tiktoken_cuts_long_texts_and_runs_where_the_models_class_does(tmp_path):
-    chunks = load(kimi_style(tmp_path)).encoder.chunks
-    assert [len(chunk) for chunk in chunks("a " + "b" * 60_000 + " " * 25_000 + "c")] == [
-        25_002,
-        25_000,
-        35_001,
-    ]
-    assert [len(chunk) for chunk in chunks("a " * 200_001)] == [400_000, 2]
+    def lengths(*parts):
+        return [len(text) for (text,) in load(kimi_style(tmp_path)).encoder.chunks(parts)]
+
+    assert lengths("a ", "b" * 60_000, " " * 25_000, "c") == [25_002, 25_000, 35_001]
+    assert lengths("a " * 200_001) == [400_000, 2]
 
 
 def test_the_fingerprint_follows_whatever_decides_the_ids(folder):

@@ -20,7 +20,8 @@ from tokenization.segments import SegmentCache, is_safe_marker
 
 def cached(cache, encoder, marker, text):
     ids = array("I")
-    cache.append_ids(ids, encoder, marker, text)
+    cut = random.Random(text).randrange(len(text) + 1)  # Anywhere, even inside a marker.
+    cache.append_ids(ids, encoder, marker, [text[:cut], text[cut:]])
     return ids
 
 

@@ -25,7 +25,7 @@ class ChatRenderer:
         except TemplateError as error:
             raise NoTokenizerError(f"its chat template is broken: {error}") from None
 
-    def render(self, request: TextRequest, *, trusted: bool = False) -> str:
+    def render(self, request: TextRequest, *, trusted: bool = False) -> list[str]:
         """`trusted` lets the request bring its own template, whatever the model's settings."""
         if self._own_format:
             raise InvalidTextError(
@@ -48,7 +48,7 @@ class ChatRenderer:
     def sample(self, *roles: str, content: str = "x") -> str:
         """A chat with these roles, or nothing if the template refuses it."""
         try:
-            return self.render(TextRequest(messages=[ChatMessage(role, content) for role in roles]))
+            return "".join(self.render(TextRequest(messages=[ChatMessage(role, content) for role in roles])))
         except InvalidTextError:
             return ""
 

@@ -21,7 +21,8 @@ class ChatTemplate:
         self._template = SANDBOX.from_string(source)
         self._special_tokens = special_tokens
 
-    def render(self, request: TextRequest) -> str:
+    def render(self, request: TextRequest) -> list[str]:
+        """The text in parts. Joining them would copy it all, and widen it to suit its widest character."""
         turns = build_conversation(
             request.messages or [], as_parts=self._as_parts, knows_developer=self._knows_developer
         )
@@ -31,12 +32,12 @@ class ChatTemplate:
                 raise InvalidTextError("continue_final_message: needs add_generation_prompt to be false")
             _mark_end(turns[-1])
         try:
-            text = self._template.render(variables)
+            parts = list(self._template.generate(variables))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidTextError(
                 f"messages: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
             ) from None
-        return _cut_at_mark(text) if request.continue_final_message else text
+        return [_cut_at_mark("".join(parts))] if request.continue_final_message else parts
 
 
 def _variables(request: TextRequest) -> dict[str, Any]:

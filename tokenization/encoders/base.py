@@ -25,8 +25,8 @@ class Encoder(Protocol):
     """Every id is below this."""
     digest: bytes
 
-    def chunks(self, text: str) -> Iterable[str]:
-        """The pieces that the model's own tokenizer would encode apart. Usually just the text."""
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
+        """A text in parts, regrouped as the model's own tokenizer would encode it. Usually in one go."""
 
     def encode(self, text: str) -> Ids:
         """With no BOS or EOS added."""

@@ -54,11 +54,13 @@ class TiktokenEncoder:
         self.size: int = self._encoding.n_vocab
         self.digest = hashlib.sha256(repr((source, pattern, names)).encode()).digest()
 
-    def chunks(self, text: str) -> Iterable[str]:
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
         """The model's class cuts long texts, and long runs with or without whitespace, to spare tiktoken."""
+        text = "".join(parts)
         for start in range(0, len(text), _CHUNK_CHARS):
             chunk = text[start : start + _CHUNK_CHARS]
-            yield from _cut_long_runs(chunk) if _may_have_long_run(chunk) else [chunk]
+            for piece in _cut_long_runs(chunk) if _may_have_long_run(chunk) else [chunk]:
+                yield [piece]
 
     def encode(self, text: str) -> Ids:
         return as_ids(self._encoding.encode_to_numpy(text, allowed_special="all"))

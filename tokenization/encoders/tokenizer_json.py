@@ -54,8 +54,8 @@ class JsonEncoder:
             if text not in present
         ]
 
-    def chunks(self, text: str) -> Iterable[str]:
-        return (text,)
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
+        return (parts,)
 
     def encode(self, text: str) -> Ids:
         encoding = self._compiled.encode(

@@ -17,6 +17,8 @@ from tokenization.sidecar.llmd_service import LlmdService
 _Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
 
 _CALL = msgspec.msgpack.Decoder(protocol.Call)
+_INLINE_BYTES = 65_536
+"""About a millisecond of work. Handing it to a thread would add a third."""
 _GRACE_SECONDS = 0.5
 """Idle streams stay open, so a stop always takes this long."""
 _MAX_DETAIL = 1000
@@ -28,7 +30,7 @@ class Sidecar:
 
     def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
-        self._pool = TokenizerPool(settings)
+        self._pool = TokenizerPool(settings, inline_bytes=_INLINE_BYTES)
         self._waiting = 0
         llmd = LlmdService(settings, self._pool)
         llmd_calls = {
