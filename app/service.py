@@ -24,14 +24,13 @@ class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.text = settings.for_tokenizers()
-        self._named_models = self.text.named_models
         self.fleet = Fleet(settings.for_index())
         self.scorer = Scorer(self.fleet)
         self.metrics = Metrics(self.fleet)
         sources = settings.sources()
         self.subscriber = Subscriber(self.fleet, sources, settings.max_frame_bytes)
         self.tokenizers = Tokenizers(self.text)
-        self.drift = DriftWatch(self.fleet, self.tokenizers, self.text.named_models)
+        self.drift = DriftWatch(self.fleet, self.tokenizers, set(self.text.named_models))
         self._watching = asyncio.create_task(self.drift.run())
         for endpoint in self.subscriber.bound:
             logger.info("engines can publish to %s", endpoint)
@@ -43,8 +42,7 @@ class Service:
         index, text, model = self.fleet.settings, self.text, target.model
         known = (
             self.fleet.by_model,
-            text.sources,
-            text.urls,
+            text.named_models,
             text.models,
             index.aliases.values(),
             index.adapters.values(),
@@ -57,7 +55,7 @@ class Service:
         return model
 
     def target(self, model: str | None, lora: str | None = None) -> Target:
-        return find_target(self.fleet, model, lora, self._named_models)
+        return find_target(self.fleet, model, lora, self.text.named_models)
 
     async def aclose(self) -> None:
         self._watching.cancel()

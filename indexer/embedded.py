@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from indexer.errors import QueryError
 from indexer.events.topics import read_topic
-from indexer.fleet import BAD_TOPIC, Fleet
+from indexer.fleet import Fleet
 from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import MediaItem, Query, Ranking
@@ -36,10 +36,8 @@ class Index:
         """
         if not 0 <= seq < 2**64:
             raise ValueError("seq must be in [0, 2^64)")
-        if origin := read_topic(topic if isinstance(topic, str) else topic.decode(errors="replace")):
-            self._fleet.receive(origin, seq, payload)
-        else:
-            self._fleet.reject(None, BAD_TOPIC)
+        origin = read_topic(topic if isinstance(topic, str) else topic.decode(errors="replace"))
+        self._fleet.receive(origin, seq, payload)
 
     def score(
         self,

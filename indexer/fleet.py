@@ -13,7 +13,7 @@ from indexer.stream import PodStatus, Stream
 
 logger = logging.getLogger("kvindex")
 
-BAD_TOPIC = Rejection(Reason.TOPIC, "a message whose topic is not kv@POD@MODEL")
+_BAD_TOPIC = Rejection(Reason.TOPIC, "a message whose topic is not kv@POD@MODEL")
 
 
 class Fleet:
@@ -28,8 +28,11 @@ class Fleet:
         self._by_pod: dict[str, dict[int, Stream]] = {}
         self._num_streams = 0
 
-    def receive(self, origin: Origin, seq: int, payload: bytes) -> None:
+    def receive(self, origin: Origin | None, seq: int, payload: bytes) -> None:
         """Apply one message. Whatever is wrong with it is counted, never raised."""
+        if origin is None:
+            self._count_stray(_BAD_TOPIC)
+            return
         batch = decode_batch(payload)
         if isinstance(batch, Rejection):
             self.reject(origin, batch, seq)

@@ -157,7 +157,7 @@ def _for_tokenize(request: TextRequest) -> dict[str, Any]:
         "tools": request.tools,
         "chat_template": request.chat_template,
         "chat_template_kwargs": request.template_variables,
-        "add_generation_prompt": request.add_generation_prompt is not False,
+        "add_generation_prompt": request.adds_generation_prompt,
         "continue_final_message": bool(request.continue_final_message),
         "add_special_tokens": request.adds_special_tokens,
     }

@@ -1,4 +1,4 @@
-"""Why a text could not be turned into token ids. Messages never quote the text."""
+"""Why a text could not be turned into token ids. A template's or an engine's message may quote it."""
 
 
 class TokenizationError(Exception):

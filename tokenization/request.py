@@ -70,6 +70,10 @@ class TextRequest(msgspec.Struct):
         return self.messages is None if self.add_special_tokens is None else self.add_special_tokens
 
     @property
+    def adds_generation_prompt(self) -> bool:
+        return self.add_generation_prompt is not False
+
+    @property
     def has_media(self) -> bool:
         contents = [message.content for message in self.messages or () if isinstance(message.content, list)]
         parts = [part for content in contents for part in content if isinstance(part, dict)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated
 
 import msgspec
@@ -37,10 +38,10 @@ class TokenizerSettings:
     max_loaded: int = DEFAULT_MAX_LOADED
     max_waiting: int = DEFAULT_MAX_WAITING
 
-    @property
-    def named_models(self) -> set[str]:
+    @cached_property
+    def named_models(self) -> frozenset[str]:
         """Those that were given a tokenizer by name."""
-        return {*self.sources, *self.urls}
+        return frozenset([*self.sources, *self.urls])
 
     def of_model(self, model: str) -> TextSettings:
         return self.models.get(model, _DEFAULTS)

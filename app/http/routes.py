@@ -42,13 +42,8 @@ def build_routes(service: Service) -> FastAPI:
 
     @api.get("/v1/models/{model:path}", summary="A model's special tokens, and where it is tokenized")
     async def describe(model: str) -> Response:
-        try:
-            return _json(
-                msgspec.json.encode(await service.tokenizers.describe(service.vetted(service.target(model))))
-            )
-        except (QueryError, TokenizationError) as error:
-            status, body = reply_for(error)
-            return _json(body, status)
+        info = await service.tokenizers.describe(service.vetted(service.target(model)))
+        return _json(msgspec.json.encode(info))
 
     @api.get("/healthz", summary="The process answers")
     async def healthz() -> dict[str, str]:
@@ -70,6 +65,9 @@ def build_routes(service: Service) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
+    # Starlette raises an error again after the catch-all, so the expected kinds are named too.
+    @api.exception_handler(QueryError)
+    @api.exception_handler(TokenizationError)
     @api.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
         status, body = reply_for(error)

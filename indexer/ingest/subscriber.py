@@ -11,7 +11,7 @@ import zmq
 
 from indexer.events.topics import Origin, read_topic
 from indexer.events.types import Reason, Rejection
-from indexer.fleet import BAD_TOPIC, Fleet
+from indexer.fleet import Fleet
 from indexer.ingest.sockets import Dialer, open_subscription
 from indexer.ingest.sources import Bind, Connect
 
@@ -128,9 +128,7 @@ class Subscriber:
             self._fleet.reject(origin, _BAD_FRAMES)
             return
         seq, payload = int.from_bytes(frames[1], "big"), frames[2]
-        if origin is None:
-            self._fleet.reject(None, BAD_TOPIC)
-        elif len(payload) > self._max_frame_bytes:
+        if origin and len(payload) > self._max_frame_bytes:
             detail = (
                 f"a frame of {len(payload)} bytes; the limit is {self._max_frame_bytes} (--max-frame-bytes)"
             )
@@ -139,7 +137,7 @@ class Subscriber:
             try:
                 self._fleet.receive(origin, seq, payload)
             except Exception as error:  # One message must not end ingest for every pod.
-                logger.exception("pod %s: message %d could not be applied", origin.pod, seq)
+                logger.exception("pod %s: message %d could not be applied", origin and origin.pod, seq)
                 self._fleet.reject(
                     origin, Rejection(Reason.EVENT, f"the rest of a batch, after {type(error)}")
                 )

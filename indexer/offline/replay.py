@@ -10,7 +10,7 @@ import msgspec
 
 from indexer.errors import CaptureError, QueryError, SettingError
 from indexer.events.topics import read_topic
-from indexer.fleet import BAD_TOPIC, Fleet
+from indexer.fleet import Fleet
 from indexer.offline.capture import Connection, Message, Meta, Record, RecordedQuery, read_capture
 from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
@@ -60,10 +60,8 @@ class Replay:
         merged = heapq.merge(*(source.timed(use_start) for source in self._sources), key=lambda item: item[0])
         for _, source, line, record in merged:
             if isinstance(record, Message):
-                if origin := read_topic(record.topic, record.pod, record.model):
-                    self.fleet.receive(origin, record.seq, record.payload)
-                else:
-                    self.fleet.reject(None, BAD_TOPIC)
+                origin = read_topic(record.topic, record.pod, record.model)
+                self.fleet.receive(origin, record.seq, record.payload)
             elif isinstance(record, Connection):
                 self.fleet.set_connected(record.pod, record.dp_rank or 0, record.event == "up")
             elif isinstance(record, RecordedQuery):

@@ -16,9 +16,10 @@ _MAX_QUOTED_ERROR = 300
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         """Raises jinja2.TemplateError if the source is not a template."""
-        self._as_parts = wants_parts(SANDBOX.parse(source))
+        tree = SANDBOX.parse(source)
+        self._as_parts = wants_parts(tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
-        self._template = SANDBOX.from_string(source)
+        self._template = SANDBOX.from_string(tree)
         self._special_tokens = special_tokens
 
     def render(self, request: TextRequest) -> list[str]:
@@ -47,7 +48,7 @@ def _variables(request: TextRequest) -> dict[str, Any]:
     variables = {"tools": None, "documents": None} | {
         name: value for name, value in given.items() if value not in (None, "auto")
     }
-    variables["add_generation_prompt"] = request.add_generation_prompt is not False
+    variables["add_generation_prompt"] = request.adds_generation_prompt
     if request.tools is not None and "tools" not in given:
         variables["tools"] = build_tools(request.tools)
     return variables

@@ -70,7 +70,7 @@ def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any
         messages=[_message(message, f"messages[{i}]") for i, message in enumerate(chat)],
         tools_json=None if request.tools is None else _json(request.tools),
         chat_template=request.chat_template or spec.chat_template,
-        add_generation_prompt=request.add_generation_prompt is not False,
+        add_generation_prompt=request.adds_generation_prompt,
         continue_final_message=bool(request.continue_final_message),
         chat_template_kwargs=_json(variables) if (variables := request.template_variables) else None,
     )
