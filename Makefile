@@ -9,6 +9,7 @@ run: $(INSTALLED)
 	$(BIN)/kvindex demo
 
 test: lint $(REFERENCE)
+	$(BIN)/python -m harness.programs
 	$(BIN)/pytest
 
 lint: $(INSTALLED)

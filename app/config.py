@@ -15,6 +15,7 @@ from indexer.errors import SettingError
 
 CONFIG_VERSION = 1
 
+_SECRETS = ("store",)
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 
@@ -48,10 +49,10 @@ def _convert(name: str, origin: str, value: object) -> Any:
     try:
         return msgspec.convert(value, _FIELDS[name].type, strict=False)
     except msgspec.ValidationError as error:
-        message = f"{origin} cannot be {value!r}: {error}"
-        raise SettingError(
-            re.sub(r"(?<=://)[^/\s]*@", "***@", message)
-        ) from None  # A URL may hold a password.
+        shown = "" if name in _SECRETS else f" {value!r}"
+        message = f"{origin} cannot be{shown or ' that'}: {error}"
+        # Any URL may hold a password.
+        raise SettingError(re.sub(r"(?<=://)[^/\s]*@", "***@", message)) from None
 
 
 def _split(variable: str, text: str) -> object:

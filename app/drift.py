@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import islice
+from weakref import WeakKeyDictionary
 
 from indexer.buffers import Tokens
 from indexer.fleet import Fleet
@@ -63,7 +64,7 @@ class DriftWatch:
         """Those that are watched. A fleet that is only asked by ids should not have tokenizers loaded."""
         self._fleet = fleet
         self._tokenizers = tokenizers
-        self._histories: dict[Stream, _History] = {}
+        self._histories: WeakKeyDictionary[Stream, _History] = WeakKeyDictionary()
         self._turn = 0
         self._paused: dict[str, tuple[float, float]] = {}
         """For a model whose tokenizer failed: until when it is left alone, and for how long that is."""
@@ -75,8 +76,9 @@ class DriftWatch:
 
     async def check_some(self) -> None:
         """Judge a few samples, taking the streams in turn."""
-        pools = [self._fleet.by_model[model] for model in self.models if model in self._fleet.by_model]
-        streams = [stream for pool in pools for stream in pool.streams if stream.samples]
+        streams = [
+            stream for stream in self._fleet.streams() if stream.samples and stream.model in self.models
+        ]
         self._turn = (self._turn + _SAMPLES_A_ROUND) % max(1, len(streams))
         for stream in islice(
             (streams[self._turn :] + streams[: self._turn]) * _SAMPLES_A_ROUND, _SAMPLES_A_ROUND
@@ -85,7 +87,7 @@ class DriftWatch:
                 await self._check(stream)
 
     async def _check(self, stream: Stream) -> None:
-        model, restarts = stream.model, stream.restarts
+        model, restarts = stream.model, stream.history.restarts
         sample, at_start = stream.samples.popleft()
         try:
             verdict = await self._tokenizers.audit(model, sample, at_start)
@@ -97,7 +99,7 @@ class DriftWatch:
             logger.error("%s: a sample could not be checked for drift: %s", stream, type(error).__name__)
             return
         self._paused.pop(model, None)
-        if stream.restarts != restarts:
+        if stream.history.restarts != restarts or self._fleet.find(stream.pod, stream.rank) is not stream:
             return
         history = self._histories.get(stream)
         if history is None or history.restarts != restarts:
@@ -105,6 +107,7 @@ class DriftWatch:
         history.add(sample, at_start, verdict)
         if (drift := history.drift()) != stream.drift:
             stream.drift = drift
+            self._fleet.changed(stream)
             logger.warning(
                 "%s: %s", stream, f"tokenizer drift: {drift}" if drift else "tokenizer drift has ended"
             )

@@ -40,6 +40,7 @@ def run_server(settings: Settings, companion: Companion | None = None) -> None:
 
 async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
     async with aclosing(Service(settings)) as service:
+        await service.start()
         config = uvicorn.Config(
             Application(service),
             interface="asgi3",

@@ -12,7 +12,14 @@ from msgspec import Meta
 from indexer.errors import SettingError
 from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from indexer.ingest.subscriber import DEFAULT_MAX_FRAME_BYTES
-from indexer.settings import DEFAULT_MAX_BLOCKS, DEFAULT_MAX_STREAMS, IndexSettings, ModelSettings
+from indexer.settings import (
+    DEFAULT_LEASE_SECONDS,
+    DEFAULT_MAX_BLOCKS,
+    DEFAULT_MAX_STREAMS,
+    DEFAULT_PREFIX,
+    IndexSettings,
+    ModelSettings,
+)
 from tokenization.errors import TokenizationError
 from tokenization.files import read_text
 from tokenization.settings import (
@@ -23,6 +30,7 @@ from tokenization.settings import (
     TokenizerSettings,
 )
 
+MEMORY = "memory"
 DEFAULT_BIND = "tcp://127.0.0.1:5557"
 
 _S = TypeVar("_S", ModelSettings, TextSettings)
@@ -42,7 +50,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _about("ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"),
     ] = ()
     connect: Annotated[_Several, _about("ENDPOINT[,pod=NAME][,model=NAME]", "we connect to an engine")] = ()
-    store: Annotated[Literal["memory"], _about("STORE", "where the index is kept")] = "memory"
+    store: Annotated[str, _about("URL", "memory, or the URL of a Redis or Valkey")] = MEMORY
+    store_prefix: Annotated[str, _about("PREFIX", "the start of this index's keys there")] = DEFAULT_PREFIX
+    role: Annotated[
+        Literal["all", "ingest", "score"], _about("ROLE", "all, or on a shared store ingest or score")
+    ] = "all"
+    lease_seconds: Annotated[
+        float, Meta(ge=1, le=3600), _about("S", "how long a silent writer keeps its streams")
+    ] = DEFAULT_LEASE_SECONDS
     tokenizer: Annotated[
         _Several, _about("MODEL=FOLDER_OR_HUB_ID", "a model's tokenizer, if its name is not its source")
     ] = ()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -62,6 +63,7 @@ class Child:
 
     def close(self) -> None:
         self.process.terminate()
+        self.process.send_signal(signal.SIGCONT)
         try:
             self.process.wait(20)
         finally:
@@ -85,12 +87,13 @@ class RunningService(Child):
     def __init__(
         self, *flags: str, core: str = "compiled", environment: Mapping[str, str] | None = None
     ) -> None:
+        listens = "--role=score" not in flags
         super().__init__(
-            *("serve", "--port", "0", "--zmq-bind", "tcp://127.0.0.1:*", *flags),
+            *("serve", "--port", "0", *["--zmq-bind=tcp://127.0.0.1:*"] * listens, *flags),
             environment={"KVINDEX_CORE": core, **(environment or {})},
         )
         self.url = self.wait_for_line(rf"serving on (\S+) with the {core} core")[1]
-        self.endpoint = self.wait_for_line(r"engines can publish to (\S+)")[1]
+        self.endpoint = self.wait_for_line(r"engines can publish to (\S+)")[1] if listens else ""
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=120)
         self._publishers: list[Publisher] = []
 

@@ -10,7 +10,7 @@ from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import MediaItem, Query, Ranking
 from indexer.settings import IndexSettings, parse_model_settings
-from indexer.stream import PodStatus
+from indexer.status import PodStatus
 
 
 class Index:
@@ -27,7 +27,7 @@ class Index:
             model: parse_model_settings(model, values) for model, values in (model_settings or {}).items()
         }
         self._fleet = Fleet(IndexSettings(models=models, tier_weights=dict(tier_weights or {})))
-        self._scorer = Scorer(self._fleet)
+        self._scorer = Scorer(self._fleet.settings)
 
     def apply(self, topic: str | bytes, seq: int, payload: bytes) -> None:
         """Apply one message: its `kv@POD@MODEL` topic, its number and its msgpack frame.
@@ -57,7 +57,9 @@ class Index:
         except (TypeError, OverflowError):
             raise QueryError("token_ids: must be integers in [0, 2^32)") from None
         target = find_target(self._fleet, model, lora)
-        return self._scorer.rank(Query(target, tokens, salt=cache_salt, media=mm_items, pods=pods))
+        return self._scorer.rank(
+            self._fleet, Query(target, tokens, salt=cache_salt, media=mm_items, pods=pods)
+        )
 
     def pods(self) -> list[PodStatus]:
         """Every stream's state, as `GET /v1/pods` gives it."""

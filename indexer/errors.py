@@ -15,3 +15,15 @@ class SettingError(KvindexError):
 
 class CaptureError(KvindexError):
     """A capture file that cannot be read."""
+
+
+class SavedStateError(KvindexError):
+    """A saved stream that cannot be read."""
+
+
+class StoreError(KvindexError):
+    """A shared store that cannot answer now."""
+
+
+class StoreRefusedError(StoreError):
+    """A shared store that will not answer until someone changes a setting: a password, say."""

@@ -1,6 +1,11 @@
-"""What the scorer needs to know of one stream's cache. The ledger learns it from the events."""
+"""What the scorer needs to know of one stream's cache. The ledger learns it from the events.
 
-from dataclasses import dataclass
+A shared store holds these records as they stand, so a field may only be added, last and with a default.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from indexer.keys import Scheme
@@ -36,13 +41,11 @@ class KeyStyle(NamedTuple):
     """The block size, if media is marked on every block it overlaps and not where it starts. Else 0."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
     style: KeyStyle
     groups: tuple[Group, ...]
     offloads: tuple[Offload, ...]
-    slots: int
-    """The holder set of all the groups and offloads."""
     alignment: int
     """A GPU hit is a multiple of this."""
     uncacheable_tail: int
@@ -52,3 +55,14 @@ class Layout:
     """Some adapter's blocks came with no adapter name."""
     doubts: tuple[str, ...]
     """Why events cannot settle any request on this stream."""
+
+    @cached_property
+    def slots(self) -> int:
+        """The holder set of all the groups and offloads."""
+        return sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)
+
+    def with_slots(self, slots: Mapping[int, int]) -> "Layout":
+        """The same layout in a store that numbers its holders otherwise."""
+        groups = tuple(group._replace(slot=slots[group.slot]) for group in self.groups)
+        offloads = tuple(offload._replace(slot=slots[offload.slot]) for offload in self.offloads)
+        return replace(self, groups=groups, offloads=offloads)

@@ -1,11 +1,31 @@
 """The streams that serve one model, arranged for scoring."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import lcm
+from typing import Protocol
 
 from indexer.layout import KeyStyle, Layout
-from indexer.stream import Stream
+from indexer.status import State
+
+
+class Member(Protocol):
+    """What a score needs to know of a stream. `Stream` says what each part means."""
+
+    pod: str
+    rank: int
+    connected: bool
+    drift: str | None
+
+    @property
+    def layout(self) -> Layout | None: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def doubts(self) -> tuple[str, ...]: ...
+    @property
+    def adapters(self) -> Collection[str]: ...
 
 
 @dataclass(slots=True)
@@ -50,18 +70,18 @@ def host_of(pod: str) -> str | None:
 
 class Pool:
     def __init__(self) -> None:
-        self.streams: list[Stream] = []
-        self.by_pod: dict[str, list[Stream]] = {}
+        self.streams: list[Member] = []
+        self.by_pod: dict[str, list[Member]] = {}
         self.pods_by_host: dict[str, set[str]] = {}
 
-    def add(self, stream: Stream) -> None:
+    def add(self, stream: Member) -> None:
         self.streams.append(stream)
         self.by_pod.setdefault(stream.pod, []).append(stream)
         if host := host_of(stream.pod):
             self.pods_by_host.setdefault(host, set()).add(stream.pod)
         self.changed()
 
-    def remove(self, stream: Stream) -> None:
+    def remove(self, stream: Member) -> None:
         self.streams.remove(stream)
         self.by_pod[stream.pod].remove(stream)
         if not self.by_pod[stream.pod]:
@@ -80,6 +100,6 @@ class Pool:
     def cohorts(self) -> list[Cohort]:
         cohorts: dict[KeyStyle, Cohort] = {}
         for stream in self.streams:
-            if layout := stream.ledger.layout:
+            if layout := stream.layout:
                 cohorts.setdefault(layout.style, Cohort(layout.style)).add(layout)
         return list(cohorts.values())

@@ -12,6 +12,8 @@ DEFAULT_TIER_WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
 OTHER_TIER_WEIGHT = 0.5
 DEFAULT_MAX_BLOCKS = 100_000_000
 DEFAULT_MAX_STREAMS = 16_384
+DEFAULT_PREFIX = "kvindex"
+DEFAULT_LEASE_SECONDS = 3.0
 
 _TokenCount = Annotated[int, msgspec.Meta(ge=1, le=2**20)]
 

@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 from indexer import core
 from indexer.buffers import Keys, no_keys
+from indexer.events.types import Reason, Rejection
 
 _FEW_BLOCKS = 4096
 
@@ -34,8 +35,8 @@ class MemoryStore:
         if held := self._table.add(slot, keys):
             self._spare.setdefault(slot, Counter()).update(held)
 
-    def remove(self, slot: int, keys: Keys) -> None:
-        """The holder has lost one block for each of the keys."""
+    def remove(self, slot: int, keys: Keys) -> Keys:
+        """The holder has lost one block for each of the keys. Returns those that it no longer holds."""
         if spare := self._spare.get(slot):
             last = no_keys()
             for key in keys:
@@ -45,6 +46,7 @@ class MemoryStore:
                     last.append(key)
             keys = last
         self._table.remove(slot, keys)
+        return keys
 
     def has_lookalikes(self, slot: int) -> bool:
         """Whether the holder has different blocks under one key."""
@@ -69,6 +71,9 @@ class MemoryStore:
         while self.entries + count > self.max_entries and self._retired:
             self.sweep()
         return self.entries + count <= self.max_entries
+
+    def full(self) -> Rejection:
+        return Rejection(Reason.LIMIT, f"the index is full at {self.max_entries} blocks (--max-blocks)")
 
     @property
     def needs_sweep(self) -> bool:

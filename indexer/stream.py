@@ -1,8 +1,7 @@
 """One publisher's numbered messages, and how far we can trust what we made of them."""
 
 import logging
-from collections import Counter, deque
-from typing import Literal
+from collections import deque
 
 import msgspec
 
@@ -10,8 +9,10 @@ from indexer.buffers import Tokens
 from indexer.events.cursor import Arrival, Cursor
 from indexer.events.decode import Batch, decode_events
 from indexer.events.types import Cleared, Event, Reason, Rejection, Stored
+from indexer.layout import Layout
 from indexer.ledger.ledger import Ledger
 from indexer.settings import IndexSettings
+from indexer.status import PodStatus, State, StreamReport
 from indexer.store import MemoryStore
 
 logger = logging.getLogger("kvindex")
@@ -23,24 +24,21 @@ SAMPLE_TOKENS = 128
 # The others cannot hide a block: stray frames have no number, and an unknown type is no store or removal.
 _LOSES_HISTORY = (Reason.PAYLOAD, Reason.EVENT, Reason.LIMIT, Reason.FRAME_SIZE)
 
-State = Literal["live", "partial", "down"]
 
+class History(msgspec.Struct, array_like=True):
+    """What has befallen a stream. It is saved as it stands, so a field may only be added at the end."""
 
-class PodStatus(msgspec.Struct, frozen=True):
-    """One stream: a pod's data-parallel rank. Every message up to `last_seq` is visible to scores."""
-
-    pod: str
-    dp_rank: int
-    model: str
-    state: State
-    last_seq: int
-    block_size: int | None
-    blocks: dict[str, int]
-    gaps: int
-    orphans: int
-    rejected: int
-    restarts: int
-    doubts: tuple[str, ...]
+    messages: int = 0
+    redeliveries: int = 0
+    gaps: int = 0
+    restarts: int = 0
+    rejected: dict[str, int] = {}
+    unreadable_seq: int = -1
+    lost: str | None = None
+    """Why some events were last missed."""
+    cleared_since_loss: bool = False
+    suspicion: str | None = None
+    """Why messages may have been missed since the last one. The next one's number will tell."""
 
 
 class Stream:
@@ -48,6 +46,10 @@ class Stream:
         self.pod = pod
         self.rank = rank
         self.model = model
+        self.endpoint: str | None = None
+        """The engine's address, if it is we who connect."""
+        self.cursor = Cursor()
+        self.history = History()
         self.ledger = Ledger(model, settings.of_model(model), store)
         self.adapters: dict[str, None] = {}
         """The names that its events have shown, oldest first."""
@@ -56,27 +58,24 @@ class Stream:
         self.drift: str | None = None
         """How those differ from our tokenizer's, if whoever checks them has found that they do."""
         self.connected = True
-        self.messages = self.redeliveries = self.gaps = self.restarts = 0
-        self.rejected: Counter[Reason] = Counter()
         self._settings = settings
         self._store = store
-        self._cursor = Cursor()
-        self._unreadable_seq = -1
-        self._lost: str | None = None
-        self._cleared_since_loss = False
-        self._is_suspect = False
         self._doubts: tuple[str, ...] | None = None
 
     @property
+    def layout(self) -> Layout | None:
+        return self.ledger.layout
+
+    @property
     def last_seq(self) -> int:
-        return max(self._cursor.seq, self._unreadable_seq)
+        return max(self.cursor.seq, self.history.unreadable_seq)
 
     @property
     def _missing(self) -> str | None:
         """Why history is missing, if it is. A clear makes up for a loss, unless some tier outlasts it."""
-        if self._lost and (not self._cleared_since_loss or self.ledger.outlasts_clear):
-            return self._lost
-        return "one of the pod's ranks sent an unreadable message" if self._is_suspect else None
+        if self.history.lost and (not self.history.cleared_since_loss or self.ledger.outlasts_clear):
+            return self.history.lost
+        return self.history.suspicion
 
     @property
     def state(self) -> State:
@@ -98,19 +97,19 @@ class Stream:
         return self._doubts
 
     def receive(self, model: str, seq: int, batch: Batch, payload: bytes) -> None:
-        arrival = self._cursor.classify(seq, batch.timestamp, payload)
+        arrival = self.cursor.classify(seq, batch.timestamp, payload)
         if arrival is Arrival.REDELIVERY:
-            self.redeliveries += 1
+            self.history.redeliveries += 1
             return
         if arrival is Arrival.RESTART or model != self.model:
             self._restart(model)
-            arrival = self._cursor.classify(seq, batch.timestamp, payload)
-        if arrival is not Arrival.NEXT and seq != self._unreadable_seq + 1:
+            arrival = self.cursor.classify(seq, batch.timestamp, payload)
+        if arrival is not Arrival.NEXT and seq != self.history.unreadable_seq + 1:
             self._skip_to(seq, arrival)
-        self._cursor.advance(seq, batch.timestamp, payload)
-        self.messages += 1
+        self.cursor.advance(seq, batch.timestamp, payload)
+        self.history.messages += 1
         self.connected = True
-        self._is_suspect = False
+        self.history.suspicion = None
         self._doubts = None
 
         events, rejections = decode_events(batch)
@@ -123,20 +122,21 @@ class Stream:
         """Something was skipped. `seq` is its number, if it was a whole message."""
         self.count(rejection)
         if seq == self.last_seq + 1:
-            self._unreadable_seq = seq
+            self.history.unreadable_seq = seq
         if rejection.reason in _LOSES_HISTORY:
-            self._lose(
+            self.lose(
                 "a limit was reached" if rejection.reason is Reason.LIMIT else "an event was unreadable"
             )
 
     def count(self, rejection: Rejection) -> None:
-        if not self.rejected[rejection.reason]:
+        rejected = self.history.rejected
+        if rejection.reason not in rejected:
             logger.warning("%s: skipped %s. More of this kind are only counted", self, rejection.detail)
-        self.rejected[rejection.reason] += 1
+        rejected[rejection.reason.value] = rejected.get(rejection.reason, 0) + 1
 
-    def doubt_until_next_message(self) -> None:
-        """A message that may have been ours was skipped. Our next one will show a gap if it was."""
-        self._is_suspect, self._doubts = True, None
+    def doubt_until_next_message(self, cause: str) -> None:
+        """A message may have been missed. Our next one will show a gap if it was."""
+        self.history.suspicion, self._doubts = cause, None
 
     def status(self) -> PodStatus:
         return PodStatus(
@@ -147,11 +147,17 @@ class Stream:
             last_seq=self.last_seq,
             block_size=self.ledger.shape.block_size,
             blocks=self.ledger.blocks_by_tier(),
-            gaps=self.gaps,
+            gaps=self.history.gaps,
             orphans=self.ledger.orphans,
-            rejected=self.rejected.total(),
-            restarts=self.restarts,
+            rejected=sum(self.history.rejected.values()),
+            restarts=self.history.restarts,
             doubts=(*self.doubts, self.drift) if self.drift else self.doubts,
+        )
+
+    def report(self) -> StreamReport:
+        history = self.history
+        return StreamReport(
+            self.status(), history.messages, history.redeliveries, dict(history.rejected), bool(self.drift)
         )
 
     def __str__(self) -> str:
@@ -159,15 +165,15 @@ class Stream:
 
     def _restart(self, model: str) -> None:
         logger.info("%s has restarted; its blocks are dropped", self)
-        self.restarts += 1
-        self.ledger.close()
+        self.history.restarts += 1
+        self.ledger.holdings.close()
         self.ledger = Ledger(model, self._settings.of_model(model), self._store)
         if model != self.model:
             self.model = model
             self.adapters.clear()
-        self._cursor = Cursor()
-        self._unreadable_seq = -1
-        self._lost = self.drift = None
+        self.cursor = Cursor()
+        self.history.unreadable_seq = -1
+        self.history.lost = self.drift = None
         self.samples.clear()
 
     def _skip_to(self, seq: int, arrival: Arrival) -> None:
@@ -175,13 +181,13 @@ class Stream:
         if not self._missing:
             logger.warning("%s is partial: messages %d to %d never came", self, self.last_seq + 1, seq - 1)
         if arrival is Arrival.GAP:
-            self.gaps += 1
-            self._lose("messages were lost")
+            self.history.gaps += 1
+            self.lose("messages were lost")
         else:
-            self._lose("the engine was publishing before kvindex listened")
+            self.lose("the engine was publishing before kvindex listened")
 
-    def _lose(self, cause: str) -> None:
-        self._lost, self._cleared_since_loss, self._doubts = cause, False, None
+    def lose(self, cause: str) -> None:
+        self.history.lost, self.history.cleared_since_loss, self._doubts = cause, False, None
 
     def _note(self, events: list[Event]) -> None:
         for event in events:
@@ -194,4 +200,4 @@ class Stream:
                         del self.adapters[next(iter(self.adapters))]
                     self.adapters[event.adapter] = None
             elif isinstance(event, Cleared):
-                self._cleared_since_loss = True
+                self.history.cleared_since_loss = True

@@ -3,6 +3,6 @@
 from indexer.embedded import Index
 from indexer.errors import KvindexError
 from indexer.scoring.types import Caveat, MediaItem, PodScore, Ranking
-from indexer.stream import PodStatus
+from indexer.status import PodStatus
 
 __all__ = ["Caveat", "Index", "KvindexError", "MediaItem", "PodScore", "PodStatus", "Ranking"]

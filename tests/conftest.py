@@ -1,16 +1,22 @@
 import importlib
 import os
+import subprocess
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import settings
 
+from harness.programs import program
+from harness.redis_servers import Server
 from harness.service import RunningService
 from indexer import core as active_core
 from indexer.core import plain
+from indexer.redis_store import duty
 from tests.local_fleet import LocalFleet
 from tests.recorded import SMOL
+from tests.redis_fleet import RedisFleet
 from tokenization.hub import find_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -44,9 +50,34 @@ def core(request, use_core):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def valkey():
+    with Server() as server:
+        yield server
+
+
 @pytest.fixture
-def fleet(core):
-    return LocalFleet()
+def redis_fleet(valkey, monkeypatch):
+    """Makes fleets on Valkey."""
+    monkeypatch.setattr(duty, "PAUSE_SECONDS", 0)
+    with ExitStack() as exits:
+        yield lambda *models, url=valkey.url, **settings: exits.enter_context(
+            closing(RedisFleet(url, *models, **settings))
+        )
+
+
+@pytest.fixture(params=["compiled", "python", "valkey"])
+def new_fleet(request, use_core):
+    """Makes fleets: in memory on each core, and on a shared store."""
+    if request.param == "valkey":
+        return request.getfixturevalue("redis_fleet")
+    use_core(request.param)
+    return LocalFleet
+
+
+@pytest.fixture
+def fleet(new_fleet):
+    return new_fleet()
 
 
 @pytest.fixture(scope="session")
@@ -65,3 +96,14 @@ def socket_path():
     """A socket's path may have about 100 characters, which `tmp_path` can exceed."""
     with TemporaryDirectory() as folder:
         yield Path(folder, "socket")
+
+
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    """The files of a self-signed certificate for 127.0.0.1, and of its key."""
+    cert, key = (tmp_path_factory.mktemp("tls") / name for name in ("cert.pem", "key.pem"))
+    request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [program("openssl"), *request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
+    )
+    return cert, key

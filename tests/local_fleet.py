@@ -17,7 +17,7 @@ from tests.wire import PROMPT
 class LocalFleet:
     def __init__(self, model_settings=None, **settings):
         self.fleet = Fleet(IndexSettings(models={"m": ModelSettings(**model_settings or {})}, **settings))
-        self._scorer = Scorer(self.fleet)
+        self._scorer = Scorer(self.fleet.settings)
         self._next_seq = {}
         self._clock = count(1000)
 
@@ -31,16 +31,14 @@ class LocalFleet:
         self._next_seq[pod, rank] = seq + 1
 
         def deliver():
-            self.fleet.receive(Origin(pod, model), seq, payload)
+            self.call(self.fleet.receive, Origin(pod, model, f"tcp://{pod}"), seq, payload)
 
         deliver()
         return deliver
 
     def rank(self, tokens=PROMPT, model="m", lora=None, media=(), **fields):
-        target = find_target(self.fleet, model, lora)
-        return self._scorer.rank(
-            Query(target, array("I", tokens), media=[MediaItem(*m) for m in media], **fields)
-        )
+        media = [MediaItem(*item) for item in media]
+        return self._rank(Query(self._target(model, lora), array("I", tokens), media=media, **fields))
 
     def cached(self, tokens=PROMPT, **fields):
         return {row.pod: row.cached_tokens for row in self.rank(tokens, **fields).pods}
@@ -53,9 +51,22 @@ class LocalFleet:
         return {warning.code: warning.message for warning in self.rank(tokens, **fields).warnings}
 
     def status(self, pod="a", rank=0):
-        (status,) = (s for s in self.fleet.statuses() if (s.pod, s.dp_rank) == (pod, rank))
+        (status,) = (s for s in self.statuses() if (s.pod, s.dp_rank) == (pod, rank))
         return status
 
     def sweep(self):
         while self.fleet.store.needs_sweep:
             self.fleet.store.sweep()
+
+    def call(self, function, *arguments):
+        """Change the fleet, and wait until scores can see it."""
+        function(*arguments)
+
+    def statuses(self):
+        return self.fleet.statuses()
+
+    def _target(self, model, lora):
+        return find_target(self.fleet, model, lora)
+
+    def _rank(self, query):
+        return self._scorer.rank(self.fleet, query)

@@ -8,7 +8,7 @@ import msgspec
 from app.terminal import describe_tiers, print_table, printable
 from indexer.errors import KvindexError
 from indexer.offline.replay import Comparison, Replay
-from indexer.stream import PodStatus
+from indexer.status import PodStatus
 
 MAX_SHOWN = 100
 

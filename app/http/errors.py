@@ -5,7 +5,7 @@ import traceback
 
 import msgspec
 
-from indexer.errors import QueryError
+from indexer.errors import QueryError, StoreError
 from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
 
 logger = logging.getLogger("kvindex")
@@ -24,13 +24,19 @@ class TooLargeError(Exception):
     """A request past one of the limits."""
 
 
+class WrongRoleError(Exception):
+    """A request for a replica of another role."""
+
+
 _KINDS: dict[type[Exception], tuple[int, str]] = {
     QueryError: (400, "bad_request"),
     InvalidTextError: (400, "bad_request"),
     NoTokenizerError: (404, "no_tokenizer"),
+    WrongRoleError: (404, "wrong_role"),
     TooLargeError: (413, "too_large"),
     BusyError: (429, "queue_full"),
     UnavailableError: (503, "tokenizer_unavailable"),
+    StoreError: (503, "store_unavailable"),
 }
 
 

@@ -5,6 +5,7 @@ import asyncio
 import msgspec
 
 from app.http.body import ScoreBody, parse_body, too_many_tokens
+from app.http.errors import WrongRoleError
 from app.service import Service
 from indexer.buffers import Tokens
 from indexer.errors import QueryError
@@ -41,20 +42,30 @@ class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def score(self, body: bytes) -> bytes:
+    async def score(self, body: bytes, may_retry: bool = True) -> bytes:
         service = self._service
+        if service.settings.role == "ingest":
+            raise WrongRoleError("this replica has --role ingest; ask one with --role score")
         fields, tokens, target = await self._read(body)
+        roster = service.keeper.roster
         query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
         query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
         load_failure = []
         try:
             await self._settle_tokens(query, fields, body)
         except NoTokenizerError as error:
-            if target.model in service.fleet.by_model:
+            if target.model in roster.by_model:
                 raise
             if target.model in service.text.named_models:
                 load_failure.append(Caveat("no_tokenizer", str(error)))
-        ranking = service.scorer.rank(query)
+        ranking = await service.keeper.rank(query)
+        # A shared store may have listed new models or adapters since the request's names were resolved.
+        if (
+            may_retry
+            and service.keeper.roster is not roster
+            and (query.tokens is None or service.target(fields.model, fields.lora) != target)
+        ):
+            return await self.score(body, may_retry=False)
         ranking.warnings += load_failure
         service.metrics.count_ranking(ranking)
         if fields.return_token_ids:

@@ -8,7 +8,7 @@ from fastapi import FastAPI
 from app.http.body import ScoreBody
 from app.http.errors import ErrorReply
 from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
-from indexer.stream import PodStatus
+from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
 
@@ -18,7 +18,7 @@ _ERRORS = {
     "404": "No tokenizer for a model that needs one",
     "413": "Past a limit",
     "429": "Too many requests wait to be tokenized",
-    "503": "The tokenizer did not answer",
+    "503": "The store or the tokenizer did not answer",
 }
 
 

@@ -14,16 +14,17 @@ from starlette.exceptions import HTTPException
 
 from app.http.errors import error_body, reply_for
 from app.http.openapi import PodsReply, describe_api
+from app.index_metrics import index_metrics
 from app.service import Service
-from indexer.errors import QueryError
+from indexer.errors import KvindexError
 from tokenization.errors import TokenizationError
 
 
 class _Collected(Collector):
     """Metrics read on the event loop, so that a thread can do the slower work of writing them out."""
 
-    def __init__(self, source: Collector) -> None:
-        self._metrics = list(source.collect())
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
 
     def collect(self) -> list[Metric]:
         return self._metrics
@@ -38,7 +39,9 @@ def build_routes(service: Service) -> FastAPI:
 
     @api.get("/v1/pods", summary="Every stream's state and blocks")
     async def pods() -> Response:
-        return _json(msgspec.json.encode(PodsReply(service.fleet.statuses())))
+        return _json(
+            msgspec.json.encode(PodsReply([report.status for report in await service.keeper.reports()]))
+        )
 
     @api.get("/v1/models/{model:path}", summary="A model's special tokens, and where it is tokenized")
     async def describe(model: str) -> Response:
@@ -49,13 +52,15 @@ def build_routes(service: Service) -> FastAPI:
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    @api.get("/readyz", summary="The event sockets are open and scores can be asked for")
+    @api.get("/readyz", summary="The event sockets are open, and the store can answer")
     async def readyz() -> dict[str, str]:
-        return {"status": "ready"}  # The listener takes no request before the service has started.
+        await service.keeper.check()  # The listener takes no request before the service has started.
+        return {"status": "ready"}
 
     @api.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def metrics() -> Response:
-        text = await asyncio.to_thread(generate_latest, _Collected(service.metrics.registry))
+        collected = _Collected([*service.metrics.registry.collect(), *await index_metrics(service.keeper)])
+        text = await asyncio.to_thread(generate_latest, collected)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @api.exception_handler(HTTPException)
@@ -66,7 +71,7 @@ def build_routes(service: Service) -> FastAPI:
         return response
 
     # Starlette raises an error again after the catch-all, so the expected kinds are named too.
-    @api.exception_handler(QueryError)
+    @api.exception_handler(KvindexError)
     @api.exception_handler(TokenizationError)
     @api.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:

@@ -78,6 +78,36 @@ cdef class CopyTable:
                 vacate(&self.table, cell)
         return shortened(lost, found)
 
+    def dump(self):
+        # One item more than is needed, so that the loop can write each cell without asking if it is empty.
+        cdef array.array hashes = new_keys(self.table.size + 1), keys = new_keys(self.table.size + 1)
+        cdef array.array repeated = new_keys(0), counts = new_keys(0)
+        cdef uint64_t* ids = words(hashes)
+        cdef uint64_t* names = words(keys)
+        cdef Py_ssize_t found = 0
+        cdef size_t number, i
+        cdef Cell* cell
+        for number in range(self.table.segment_count):
+            for i in range(self.table.segments[number].capacity):
+                cell = cell_at(&self.table, self.table.segments + number, i)
+                ids[found] = cell.id
+                names[found] = cell.key
+                found += cell.value != 0
+                if cell.value > 1:
+                    repeated.append(cell.id)
+                    counts.append(cell.value - 1)
+        return shortened(hashes, found), shortened(keys, found), repeated, counts
+
+    def add_copies(self, array.array hashes not None, array.array counts not None):
+        cdef uint64_t* ids = words(hashes)
+        cdef uint64_t* more = words(counts)
+        cdef Cell* cell
+        cdef Py_ssize_t i
+        for i in range(common_length(hashes, counts)):
+            cell = find(&self.table, ids[i])
+            if cell != NULL:
+                cell.value += min(more[i], <uint64_t>(UINT32_MAX - cell.value))
+
     def pop_keys(self):
         if self.table.size == 0:
             return new_keys(0)

@@ -165,6 +165,18 @@ class CopyTable:
                 self.unnamed -= 1
         return lost
 
+    def dump(self) -> tuple[Keys, Keys, Keys, Keys]:
+        """Every hash and its key, then the hashes with several copies, and their copies less one."""
+        keys, spare = self._keys, self._spare_copies
+        return array("Q", keys), array("Q", keys.values()), array("Q", spare), array("Q", spare.values())
+
+    def add_copies(self, hashes: EngineHashes, counts: Keys) -> None:
+        """Count that many more copies of each block that is here, up to 2^32 - 1 in all."""
+        for engine_hash, count in zip(hashes, counts, strict=True):
+            if count and engine_hash in self._keys:
+                spare = self._spare_copies.get(engine_hash, 0) + count
+                self._spare_copies[engine_hash] = min(spare, 2**32 - 2)
+
     def pop_keys(self) -> Keys:
         """Drop a small share of the blocks, whatever their copies. Returns the keys of the named ones."""
         lost = array("Q")

@@ -8,6 +8,8 @@ MAX_NAME_LENGTH = 512
 class Origin(NamedTuple):
     pod: str
     model: str
+    endpoint: str | None = None
+    """The engine's address, if it is we who connect."""
 
 
 def is_name(text: str) -> bool:
@@ -19,7 +21,7 @@ def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> 
     """Read `kv@POD@MODEL`. `pod` and `model` override it. None if either name is then missing.
 
     >>> read_topic("kv@10.0.0.1:8000@org/model@v2")
-    Origin(pod='10.0.0.1:8000', model='org/model@v2')
+    Origin(pod='10.0.0.1:8000', model='org/model@v2', endpoint=None)
     """
     named = topic.split("@", 2)
     if len(named) == 3 and named[0] == "kv":

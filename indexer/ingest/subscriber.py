@@ -45,7 +45,7 @@ class _Inbox:
         if isinstance(source, Bind):
             return read_topic(topic)
         unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
-        return read_topic(topic, source.pod, source.model) or unnamed
+        return (read_topic(topic, source.pod, source.model) or unnamed)._replace(endpoint=source.endpoint)
 
 
 class Subscriber:

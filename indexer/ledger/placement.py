@@ -1,10 +1,12 @@
 """Working out the keys of a store's blocks from its tokens."""
 
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 
-from indexer.buffers import Keys
+from indexer.buffers import Keys, Tokens
 from indexer.events.types import Stored
-from indexer.keys import Scheme, step_keys
+from indexer.keys import Mark, Scheme, step_keys
+from indexer.ledger.records import Waits
 
 
 def fits(event: Stored, scheme: Scheme) -> bool:
@@ -16,8 +18,19 @@ def fits(event: Stored, scheme: Scheme) -> bool:
 
 def block_keys(event: Stored, scheme: Scheme, seed: int, first: int = 0) -> Keys:
     """The keys of the event's blocks from `first` on, given the key before that block."""
-    size = event.form.block_size
-    keys = step_keys(event.tokens, first * size, len(event.hashes) * size, seed, scheme, event.marks)
+    return _chain(event.tokens, event.marks, event.form.block_size, first, len(event.hashes), scheme, seed)
+
+
+def waiting_keys(store: Waits, scheme: Scheme, seed: int) -> Keys:
+    """The keys of a store that waited, given its parent's."""
+    tokens = array("I", store.tokens)
+    return _chain(tokens, store.marks, store.block_size, 0, len(store.hashes) // 8, scheme, seed)
+
+
+def _chain(
+    tokens: Tokens, marks: Sequence[Mark], size: int, first: int, stop: int, scheme: Scheme, seed: int
+) -> Keys:
+    keys = step_keys(tokens, first * size, stop * size, seed, scheme, marks)
     stride = size // scheme.step
     return keys if stride == 1 else keys[stride - 1 :: stride]
 

@@ -1,12 +1,14 @@
 """Learning a stream's layout from the forms of its stores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from math import gcd, lcm
+
+import msgspec
 
 from indexer.events.types import GPU, Form
 from indexer.keys import Scheme
 from indexer.layout import Group, KeyStyle, Layout, Offload
+from indexer.ledger.records import Place
 from indexer.settings import ModelSettings
 
 SGLANG_HOST = "CPU_PINNED"
@@ -19,8 +21,7 @@ def tier_of(medium: str) -> str:
     return "cpu" if medium == SGLANG_HOST else medium.lower()
 
 
-@dataclass
-class _GroupShape:
+class _GroupShape(msgspec.Struct, array_like=True):
     kind: str | None = None
     window: int | None = None
     block_size: int = 0
@@ -34,15 +35,18 @@ class _GroupShape:
         return None
 
 
-@dataclass
-class Shape:
-    """Only ever learns more. A clear keeps it, since the engine's configuration has not changed."""
+class Shape(msgspec.Struct, array_like=True):
+    """Only ever learns more. A clear keeps it, since the engine's configuration has not changed.
 
-    settings: ModelSettings
+    It is saved as it stands, so a field may only be added at the end.
+    """
+
     scheme: Scheme | None = None
     numbers_adapters: bool = False
-    _groups: dict[int, _GroupShape] = field(default_factory=dict)
-    _chunk_sizes: dict[tuple[str, int], int] = field(default_factory=dict)
+    has_extras: bool = False
+    """Some block had a salt or media."""
+    _groups: dict[int, _GroupShape] = {}
+    _chunk_sizes: dict[Place, int] = {}
     _pairs: bool = False
     _shows_salt: bool = False
     _shows_media: bool = False
@@ -70,7 +74,7 @@ class Shape:
     def block_size(self) -> int | None:
         return max((group.block_size for group in self._groups.values()), default=None)
 
-    def layout(self, slots: Mapping[tuple[str, int], int]) -> Layout | None:
+    def layout(self, slots: Mapping[Place, int], settings: ModelSettings) -> Layout | None:
         """`slots` has each (medium, group) that was learned. None until a store has shown the scheme."""
         if self.scheme is None:
             return None
@@ -83,32 +87,33 @@ class Shape:
             Offload(
                 number,
                 slots[medium, number],
-                self._chunk(number, size, step),
+                self._chunk(number, settings.offload_chunk_tokens or size, step),
                 tier_of(medium),
                 medium == "CPU",
             )
             for (medium, number), size in self._chunk_sizes.items()
         )
         alignment = lcm(step, *(group.block_size for group in groups))
-        drops_last_block = self.settings.eagle_drop and not self.scheme.lookahead
+        drops_last_block = settings.eagle_drop and not self.scheme.lookahead
         return Layout(
             style=KeyStyle(self.scheme, self._shows_salt, self._shows_media, alignment * self._bare_media),
             groups=groups,
             offloads=offloads,
-            slots=sum(1 << slot for slot in slots.values()),
             alignment=alignment,
             uncacheable_tail=2 if self._pairs else 1,
             drops_last_block=drops_last_block,
             numbers_adapters=self.numbers_adapters,
-            doubts=tuple(self._doubts(groups, drops_last_block)),
+            doubts=tuple(self._doubts(groups, drops_last_block, settings)),
         )
 
     def _chunk(self, number: int, announced: int, step: int) -> int:
         group = self._groups.get(number)
-        size = self.settings.offload_chunk_tokens or announced or (group.block_size if group else step)
+        size = announced or (group.block_size if group else step)
         return lcm(size, step)
 
-    def _doubts(self, groups: tuple[Group, ...], drops_last_block: bool) -> list[str]:
+    def _doubts(
+        self, groups: tuple[Group, ...], drops_last_block: bool, settings: ModelSettings
+    ) -> list[str]:
         doubts = []
         shapes = self._groups.values()
         for shape in shapes:
@@ -119,13 +124,13 @@ class Shape:
                     f"an attention group of kind {shape.kind or 'unknown'!r} is taken for full attention"
                 )
         has_mamba = any(shape.kind == "mamba" for shape in shapes)
-        if has_mamba and (self.settings.prefix_match_unit or any(shape.has_tails for shape in shapes)):
+        if has_mamba and (settings.prefix_match_unit or any(shape.has_tails for shape in shapes)):
             doubts.append("hits can end inside a block, at places that events do not show")
         if any(group.lookback is not None for group in groups):
             unsettled = {
                 "offloading": self._chunk_sizes,
                 "eagle_drop": drops_last_block,
-                "full_reports": self.settings.full_reports,
+                "full_reports": settings.full_reports,
             }
             doubts += [
                 f"a hybrid model with {name} has no known rule" for name, used in unsettled.items() if used

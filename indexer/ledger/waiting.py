@@ -1,43 +1,39 @@
 """Stores whose parent is not known yet."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 
 from indexer.buffers import EngineHashes, Keys
-from indexer.events.types import Stored
+from indexer.ledger.records import Waits
 
 MAX_WAITING_BYTES = 8 * 2**20
 _EVENT_BYTES = 600
 _MARK_BYTES = 200
 
 
-def _size(event: Stored) -> int:
-    marks = sum(_MARK_BYTES + len(mark.identity) for mark in event.marks)
-    return _EVENT_BYTES + 4 * len(event.tokens) + 8 * len(event.hashes) + marks + len(event.salt or "")
+def size_of(store: Waits) -> int:
+    marks = sum(_MARK_BYTES + len(mark.identity) for mark in store.marks)
+    return _EVENT_BYTES + len(store.tokens) + len(store.hashes) + marks
 
 
 class WaitingStores:
     """Past its bound it drops the oldest. Their blocks stay in the ledger, and count as orphans."""
 
     def __init__(self) -> None:
-        self._by_parent: OrderedDict[int, list[Stored]] = OrderedDict()
-        self._bytes = 0
+        self.by_parent: OrderedDict[int, list[Waits]] = OrderedDict()
+        self.size = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._by_parent)
+    def add(self, store: Waits) -> None:
+        self.by_parent.setdefault(store.parent, []).append(store)
+        self.size += size_of(store)
+        while self.size > MAX_WAITING_BYTES:
+            self.size -= sum(map(size_of, self.by_parent.popitem(last=False)[1]))
 
-    def add(self, parent: int, event: Stored) -> None:
-        self._by_parent.setdefault(parent, []).append(event)
-        self._bytes += _size(event)
-        while self._bytes > MAX_WAITING_BYTES:
-            self._bytes -= sum(map(_size, self._by_parent.popitem(last=False)[1]))
+    def parents_among(self, hashes: EngineHashes, keys: Keys) -> dict[int, int]:
+        """The key of each of these blocks for which some store waits. Changes nothing."""
+        return {h: key for h, key in zip(hashes, keys, strict=True) if key and h in self.by_parent}
 
-    def take_children(self, hashes: EngineHashes, keys: Keys) -> list[tuple[Stored, int]]:
-        """Remove the stores that waited for one of these blocks. Each comes with its parent's key."""
-        children = [
-            (event, key)
-            for engine_hash, key in zip(hashes, keys, strict=True)
-            if key and engine_hash in self._by_parent
-            for event in self._by_parent.pop(engine_hash)
-        ]
-        self._bytes -= sum(_size(event) for event, _ in children)
+    def take_children(self, parents: Iterable[int]) -> list[Waits]:
+        children = [store for parent in parents for store in self.by_parent.pop(parent, ())]
+        self.size -= sum(map(size_of, children))
         return children

@@ -52,7 +52,7 @@ class Replay:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._sources = [_Source(path) for path in paths]
         self.fleet = Fleet(IndexSettings(models=_model_settings(self._sources)))
-        self._scorer = Scorer(self.fleet)
+        self._scorer = Scorer(self.fleet.settings)
 
     def run(self) -> Iterator[Comparison]:
         """Apply every record, and answer each query from the state at its moment."""
@@ -78,7 +78,7 @@ class Replay:
                 pods=[record.pod],
                 bypasses_cache=bypasses_cache(request.prompt_logprobs, request.echo, request.logprobs),
             )
-            ranking = self._scorer.rank(query)
+            ranking = self._scorer.rank(self.fleet, query)
         except QueryError as error:
             raise CaptureError(f"{source.path}, line {line}: {error}") from None
         predicted = next(

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from indexer.events.types import Reason
-from indexer.fleet import Fleet
 from indexer.layout import Layout
 from indexer.pool import Pool
+from indexer.roster import Roster
 from indexer.scoring.names import listed
 from indexer.scoring.types import Caveat, Query
 
@@ -13,6 +13,8 @@ CACHE_BYPASSED = Caveat(
     "cache_bypassed",
     "the engine reads no cache for a request with prompt_logprobs, or with echo and logprobs",
 )
+UNWRITTEN = "no ingest replica is writing the pod's events to the store"
+NO_WRITER = Caveat("no_writer", "no ingest replica is writing to the store")
 
 
 def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
@@ -30,31 +32,39 @@ def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
     return tuple(doubts)
 
 
-def about_pods(code: str, pods_by_cause: Mapping[str, set[str]]) -> list[Caveat]:
-    return [Caveat(code, f"{cause} ({listed(pods)})") for cause, pods in pods_by_cause.items()]
+def about_doubts(
+    pods_by_doubt: Mapping[str, set[str]], pods_by_drift: Mapping[str, set[str]]
+) -> list[Caveat]:
+    doubts = [
+        Caveat("no_writer" if doubt == UNWRITTEN else "approximate", f"{doubt} ({listed(pods)})")
+        for doubt, pods in sorted(pods_by_doubt.items())
+    ]
+    return doubts + [
+        Caveat("tokenizer_drift", f"{d} ({listed(pods)})") for d, pods in sorted(pods_by_drift.items())
+    ]
 
 
-def no_such_model(fleet: Fleet, name: str | None) -> Caveat:
-    if fleet.by_model:
-        message = f"no pod has announced the model {name!r}; the fleet serves {listed(fleet.by_model)}"
-        return Caveat("unknown_model", message + _ignored(fleet))
+def no_such_model(roster: Roster, name: str | None) -> Caveat:
+    if roster.by_model:
+        message = f"no pod has announced the model {name!r}; the fleet serves {listed(roster.by_model)}"
+        return Caveat("unknown_model", message + _ignored(roster))
     message = "no KV event has arrived yet; an engine sends its first when it serves a request"
-    return Caveat("no_events", message + _ignored(fleet))
+    return Caveat("no_events", message + _ignored(roster))
 
 
-def no_such_pods(fleet: Fleet, pool: Pool, model: str | None, names: Sequence[str]) -> Caveat:
+def no_such_pods(roster: Roster, pool: Pool, model: str | None, names: Sequence[str]) -> Caveat:
     message = f"no single pod that serves {model!r} goes by {listed(names)}; there are {listed(pool.by_pod)}"
-    return Caveat("unknown_pod", message + _ignored(fleet))
+    return Caveat("unknown_pod", message + _ignored(roster))
 
 
 def no_such_adapter(adapter: str, model: str) -> Caveat:
     return Caveat("unknown_adapter", f"no pod has announced a block of the adapter {adapter!r} for {model!r}")
 
 
-def streams_refused(fleet: Fleet) -> Caveat:
-    return Caveat("approximate", f"pods past the limit of {fleet.settings.max_streams} streams are left out")
+def streams_refused(roster: Roster) -> Caveat:
+    return Caveat("approximate", f"pods past the limit of {roster.settings.max_streams} streams are left out")
 
 
-def _ignored(fleet: Fleet) -> str:
-    count = fleet.stray[Reason.TOPIC]
+def _ignored(roster: Roster) -> str:
+    count = roster.stray[Reason.TOPIC]
     return f". Messages ignored because their topic is not kv@POD@MODEL: {count}" if count else ""

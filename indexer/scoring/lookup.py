@@ -1,45 +1,84 @@
 """Finding which stretches of a prompt each holder has."""
 
-from typing import TypeAlias
+from collections.abc import Generator
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
 
-from indexer.buffers import Tokens
+from indexer.buffers import Keys, Tokens
 from indexer.keys import Mark, media_mark, root_key, step_keys
 from indexer.layout import KeyStyle
 from indexer.pool import Cohort
 from indexer.scoring.types import Query
-from indexer.store import MemoryStore
 
 Spans: TypeAlias = list[int]
 """Token positions in pairs: [0, 32, 64, 80] holds tokens 0-31 and 64-79."""
+
+Runs: TypeAlias = list[tuple[int, int]]
+"""(number of keys, holders) for each stretch of keys with the same holders."""
 
 FIRST_WINDOW_STEPS = 128
 WINDOW_GROWTH = 8
 
 
+class Windows(NamedTuple):
+    """How much of a prompt to ask for at a time, of a store for which each question is a round trip."""
+
+    first_blocks: int
+    most_steps: int
+
+
 def find_spans(
-    store: MemoryStore, cohort: Cohort, model: str, query: Query, tokens: Tokens, wanted: int
-) -> dict[int, Spans]:
-    """The spans of each holder in `wanted` that has any, by slot.
+    cohorts: list[Cohort], model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
+) -> Generator[list[Keys], list[Runs], dict[int, Spans]]:
+    """The spans of each holder in `wanted` that has any, by slot. Yields keys, and is sent their runs.
 
     The prompt is hashed and looked up in growing windows, until no hit can go further. So a miss is cheap.
     """
+    spans: dict[int, Spans] = {}
+    searches = [_search(cohort, model, query, tokens, wanted, windows, spans) for cohort in cohorts]
+    if len(searches) == 1:
+        yield from searches[0]
+        return spans
+    asking = {search: keys for search in searches if (keys := next(search, None))}
+    while asking:
+        answers = iter((yield [keys for several in asking.values() for keys in several]))
+        asked, asking = asking, {}
+        for search, several in asked.items():
+            with suppress(StopIteration):
+                asking[search] = search.send([next(answers) for _ in several])
+    return spans
+
+
+def _search(
+    cohort: Cohort,
+    model: str,
+    query: Query,
+    tokens: Tokens,
+    wanted: int,
+    windows: Windows | None,
+    spans: dict[int, Spans],
+) -> Generator[list[Keys], list[Runs], None]:
     style = cohort.style
     scheme = style.scheme
     marks = _marks(query, style) if query.media and style.shows_media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
     end = (len(tokens) - scheme.lookahead) // scheme.step * scheme.step
-    spans: dict[int, Spans] = {}
     open_holders = dict.fromkeys(cohort.holders_by_size, 0)
-    start, window = 0, -(-FIRST_WINDOW_STEPS * scheme.step // cohort.common_size) * cohort.common_size
+    start, window, widest = 0, FIRST_WINDOW_STEPS * scheme.step, end
+    if windows:
+        window = windows.first_blocks * max(cohort.holders_by_size, default=1)
+        widest = windows.most_steps * scheme.step
     while start < end:
-        stop = min(start + window, end)
+        window = min(window, widest)
+        stop = min(start + window + -window % cohort.common_size, end)
         keys = step_keys(tokens, start, stop, seed, scheme, marks)
+        strides = [size // scheme.step for size in open_holders]
+        answers = yield [keys if stride == 1 else keys[stride - 1 :: stride] for stride in strides]
         may_go_on = cohort.unbounded & wanted
-        for size, holders in cohort.holders_by_size.items():
-            stride = size // scheme.step
+        for (size, holders), runs in zip(cohort.holders_by_size.items(), answers, strict=True):
             position, before = start, open_holders[size]
             holders &= wanted
-            for count, now in store.runs(keys if stride == 1 else keys[stride - 1 :: stride]):
+            for count, now in runs:
                 now &= holders
                 _add_edges(spans, before ^ now, position)
                 position, before = position + count * size, now
@@ -50,7 +89,6 @@ def find_spans(
             break
     for size, holders in open_holders.items():
         _add_edges(spans, holders, start - start % size)
-    return spans
 
 
 def _add_edges(spans: dict[int, Spans], holders: int, position: int) -> None:

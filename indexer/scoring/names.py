@@ -4,10 +4,9 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from indexer.errors import QueryError
-from indexer.fleet import Fleet
-from indexer.pool import Pool, host_of
+from indexer.pool import Member, Pool, host_of
+from indexer.roster import Roster
 from indexer.scoring.types import Target
-from indexer.stream import Stream
 
 _MOST_LISTED = 8
 
@@ -18,30 +17,32 @@ def listed(names: Collection[str]) -> str:
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
 
-def find_target(fleet: Fleet, name: str | None, lora: str | None, configured: Collection[str] = ()) -> Target:
+def find_target(
+    roster: Roster, name: str | None, lora: str | None, configured: Collection[str] = ()
+) -> Target:
     """`name` is a served name, an alias or an adapter. `configured` stands in while no stream is known."""
-    settings = fleet.settings
+    settings = roster.settings
     lora = lora or None
     if not name:
-        if lora and (base := _base_of(fleet, lora)):
+        if lora and (base := _base_of(roster, lora)):
             return Target(base, base, lora)
-        if len(fleet.by_model) > 1:
-            raise QueryError(f"model: required, since the fleet serves {listed(fleet.by_model)}")
-        models = fleet.by_model or configured
+        if len(roster.by_model) > 1:
+            raise QueryError(f"model: required, since the fleet serves {listed(roster.by_model)}")
+        models = roster.by_model or configured
         only = next(iter(models)) if len(models) == 1 else None
         return Target(only, only, lora)
     model = settings.canonical(name)
-    if model not in fleet.by_model and (base := _base_of(fleet, model)):
+    if model not in roster.by_model and (base := _base_of(roster, model)):
         if lora not in (None, model):
             raise QueryError(f"lora: {lora!r} contradicts model, which names the adapter {model!r}")
         return Target(name, base, model)
     return Target(name, model, lora)
 
 
-def _base_of(fleet: Fleet, adapter: str) -> str | None:
-    if adapter in fleet.settings.adapters:
-        return fleet.settings.canonical(fleet.settings.adapters[adapter])
-    pools = fleet.by_model.items()
+def _base_of(roster: Roster, adapter: str) -> str | None:
+    if adapter in roster.settings.adapters:
+        return roster.settings.canonical(roster.settings.adapters[adapter])
+    pools = roster.by_model.items()
     bases = [model for model, pool in pools if any(adapter in stream.adapters for stream in pool.streams)]
     if len(bases) > 1:
         raise QueryError(
@@ -51,12 +52,12 @@ def _base_of(fleet: Fleet, adapter: str) -> str | None:
     return bases[0] if bases else None
 
 
-def find_candidates(pool: Pool, names: Sequence[str]) -> tuple[list[tuple[str, Stream]], list[str]]:
+def find_candidates(pool: Pool, names: Sequence[str]) -> tuple[list[tuple[str, Member]], list[str]]:
     """Each stream that a name means, with that name, and then the names that mean none.
 
     A name matches a pod that differs only in having a port, or in having none, if only one pod fits.
     """
-    found: list[tuple[str, Stream]] = []
+    found: list[tuple[str, Member]] = []
     unknown: list[str] = []
     names_on_host: Counter[str | None] | None = None
     for name in dict.fromkeys(names):

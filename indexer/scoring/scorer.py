@@ -1,20 +1,20 @@
 """Ranking the pods for one request."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 
-from indexer.buffers import Tokens
+from indexer.buffers import Keys
 from indexer.errors import QueryError
 from indexer.events.types import Reason
 from indexer.fleet import Fleet
-from indexer.pool import Pool
+from indexer.pool import Member, Pool
+from indexer.roster import Roster
 from indexer.scoring import caveats
 from indexer.scoring.hit_rule import find_hit
-from indexer.scoring.lookup import Spans, find_spans
+from indexer.scoring.lookup import Runs, Spans, Windows, find_spans
 from indexer.scoring.names import find_candidates
 from indexer.scoring.types import MediaItem, PodScore, Query, Ranking
-from indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT
-from indexer.stream import Stream
+from indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
 _EVERY_HOLDER = -1
 
@@ -25,62 +25,61 @@ class _TierWeights(dict[str, float]):
 
 
 class Scorer:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        given = {tier.lower(): weight for tier, weight in fleet.settings.tier_weights.items()}
+    """Changes nothing."""
+
+    def __init__(self, settings: IndexSettings) -> None:
+        given = {tier.lower(): weight for tier, weight in settings.tier_weights.items()}
         self._weights = _TierWeights(DEFAULT_TIER_WEIGHTS | given)
 
-    def rank(self, query: Query) -> Ranking:
-        """Changes nothing."""
-        fleet, target, tokens = self._fleet, query.target, query.tokens
+    def rank(self, fleet: Fleet, query: Query) -> Ranking:
+        """From the fleet's own store."""
+        steps, runs = self.steps(fleet, query), fleet.store.runs
+        try:
+            asked = next(steps)
+            while True:
+                asked = steps.send([runs(keys) for keys in asked])
+        except StopIteration as end:
+            ranking: Ranking = end.value
+            return ranking
+
+    def steps(
+        self, roster: Roster, query: Query, windows: Windows | None = None
+    ) -> Generator[list[Keys], list[Runs], Ranking]:
+        """From any store: this yields keys, and must be sent their runs."""
+        target, tokens = query.target, query.tokens
         ranking = Ranking(target.name, None if tokens is None else len(tokens), [], [])
         if query.media and tokens is not None:
             _check_media(query.media, len(tokens))
-        pool = fleet.by_model.get(target.model or "")
+        pool = roster.by_model.get(target.model or "")
         if target.model is None or pool is None or tokens is None:
-            ranking.warnings.append(caveats.no_such_model(fleet, target.name))
-            unknown: Sequence[str] = list(dict.fromkeys(query.pods or ()))
+            ranking.warnings.append(caveats.no_such_model(roster, target.name))
+            if not roster.has_writer:
+                ranking.warnings.append(caveats.NO_WRITER)
+            unknown = list(dict.fromkeys(query.pods or ()))
         else:
-            unknown = self._score_pool(pool, target.model, query, tokens, ranking)
+            candidates, unknown, wanted = _choose(pool, query.pods)
+            spans: dict[int, Spans] = {}
+            if query.bypasses_cache:
+                ranking.warnings.append(caveats.CACHE_BYPASSED)
+            else:
+                spans = yield from find_spans(pool.cohorts, target.model, query, tokens, wanted, windows)
+            self._add_rows(candidates, spans, query, len(tokens), ranking)
+            if unknown:
+                ranking.warnings.append(caveats.no_such_pods(roster, pool, target.model, unknown))
+            adapter = target.adapter
+            if adapter and not spans and not any(adapter in stream.adapters for stream in pool.streams):
+                ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
         ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
         ranking.pods.sort(key=lambda row: (-row.score, row.pod, row.dp_rank))
         if query.limit is not None:
             del ranking.pods[query.limit :]
-        if Reason.LIMIT in fleet.stray:
-            ranking.warnings.append(caveats.streams_refused(fleet))
+        if Reason.LIMIT in roster.stray:
+            ranking.warnings.append(caveats.streams_refused(roster))
         return ranking
-
-    def _score_pool(
-        self, pool: Pool, model: str, query: Query, tokens: Tokens, ranking: Ranking
-    ) -> list[str]:
-        """Add the known pods' rows and warnings to `ranking`. Returns the candidates that are not known."""
-        unknown: list[str] = []
-        if query.pods is None:
-            candidates, wanted = [(stream.pod, stream) for stream in pool.streams], _EVERY_HOLDER
-        else:
-            candidates, unknown = find_candidates(pool, query.pods)
-            wanted = 0
-            for _, stream in candidates:
-                wanted |= stream.ledger.layout.slots if stream.ledger.layout else 0
-
-        spans: dict[int, Spans] = {}
-        if query.bypasses_cache:
-            ranking.warnings.append(caveats.CACHE_BYPASSED)
-        else:
-            for cohort in pool.cohorts:
-                spans |= find_spans(self._fleet.store, cohort, model, query, tokens, wanted)
-        self._add_rows(candidates, spans, query, len(tokens), ranking)
-
-        if unknown:
-            ranking.warnings.append(caveats.no_such_pods(self._fleet, pool, model, unknown))
-        adapter = query.target.adapter
-        if adapter and not spans and not any(adapter in stream.adapters for stream in pool.streams):
-            ranking.warnings.append(caveats.no_such_adapter(adapter, model))
-        return unknown
 
     def _add_rows(
         self,
-        candidates: list[tuple[str, Stream]],
+        candidates: list[tuple[str, Member]],
         spans: dict[int, Spans],
         query: Query,
         num_tokens: int,
@@ -91,7 +90,7 @@ class Scorer:
         pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
         pods_by_drift: defaultdict[str, set[str]] = defaultdict(set)
         for name, stream in candidates:
-            layout, doubts = stream.ledger.layout, stream.doubts
+            layout, doubts = stream.layout, stream.doubts
             cached, score = 0, 0.0
             tiers: dict[str, int] = {}
             if layout and not is_plain:
@@ -112,8 +111,18 @@ class Scorer:
                         name, stream.rank, score, cached, tiers, stream.state, not (doubts or stream.drift)
                     )
                 )
-        ranking.warnings += caveats.about_pods("approximate", pods_by_doubt)
-        ranking.warnings += caveats.about_pods("tokenizer_drift", pods_by_drift)
+        ranking.warnings += caveats.about_doubts(pods_by_doubt, pods_by_drift)
+
+
+def _choose(pool: Pool, names: Sequence[str] | None) -> tuple[list[tuple[str, Member]], list[str], int]:
+    """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
+    if names is None:
+        return [(stream.pod, stream) for stream in pool.streams], [], _EVERY_HOLDER
+    candidates, unknown = find_candidates(pool, names)
+    wanted = 0
+    for _, stream in candidates:
+        wanted |= stream.layout.slots if stream.layout else 0
+    return candidates, unknown, wanted
 
 
 def _check_media(media: Sequence[MediaItem], num_tokens: int) -> None:

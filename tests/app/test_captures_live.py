@@ -2,15 +2,17 @@
 
 import base64
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
+from harness.redis_servers import Cluster, Server
 from harness.service import RunningService, RunningSidecar
 from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
 
 
-def play(service, lines):
-    """Yields each query line once the service has applied all the messages before it."""
+def play(service, lines, scorer=None):
+    """Yields each query line once scores can see all the messages before it."""
     socket, unapplied = service.publisher("").socket, {}
     for line in lines:
         if line["type"] == "message":
@@ -21,23 +23,40 @@ def play(service, lines):
         elif line["type"] == "query":
             while unapplied:
                 pod, seq = unapplied.popitem()
-                service.wait_for_pod(pod, last_seq=seq)
+                (scorer or service).wait_for_pod(pod, last_seq=seq)
             yield line
+
+
+def assert_exact_by_token_ids(name, start_service, scorer=None):
+    meta, *lines = lines_of(name)
+    flags = [
+        f"--model-setting={meta['model']}:{key}={value}" for key, value in meta.get("settings", {}).items()
+    ]
+    with start_service(*flags) as service:
+        for line in play(service, lines, scorer):
+            body = line["request"] | {"prompt": None, "messages": None, "token_ids": line["token_ids"]}
+            (row,) = (scorer or service).score(**body, pods=[line["pod"]])["pods"]
+            assert row["cached_tokens"] == line["cached_tokens"]
+            assert row["exact"] or row["state"] == "unknown"
 
 
 @pytest.mark.parametrize("core", ["compiled", "python"])
 @pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
 def test_a_capture_is_exact_by_token_ids(name, core):
-    meta, *lines = lines_of(name)
-    flags = [
-        f"--model-setting={meta['model']}:{key}={value}" for key, value in meta.get("settings", {}).items()
-    ]
-    with RunningService(*flags, core=core) as service:
-        for line in play(service, lines):
-            body = line["request"] | {"prompt": None, "messages": None, "token_ids": line["token_ids"]}
-            (row,) = service.score(**body, pods=[line["pod"]])["pods"]
-            assert row["cached_tokens"] == line["cached_tokens"]
-            assert row["exact"] or row["state"] == "unknown"
+    assert_exact_by_token_ids(name, partial(RunningService, core=core))
+
+
+@pytest.fixture(scope="module", params=["valkey", "redis", "cluster"])
+def store_url(request):
+    with Cluster() if request.param == "cluster" else Server(name=f"{request.param}-server") as store:
+        yield store.url
+
+
+@pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
+def test_a_capture_is_exact_when_one_process_writes_and_another_scores(name, store_url):
+    store = f"--store={store_url}", f"--store-prefix={name}"
+    with RunningService(*store, "--role=score") as scorer:
+        assert_exact_by_token_ids(name, partial(RunningService, *store, "--role=ingest"), scorer)
 
 
 @pytest.mark.parametrize(("core", "in_sidecar"), [("compiled", False), ("python", False), ("compiled", True)])

@@ -65,7 +65,7 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
         ({"file": "prot = 1"}, "unknown key 'prot'"),
         ({"file": "port = 70000"}, "port in"),
         ({"file": "version = 2"}, "version 2"),
-        ({"flags": "--store redis://:secret@h"}, "--store"),
+        ({"flags": "--port redis://:secret@h"}, "--port"),
         ({"flags": "--alias a"}, "NAME=VALUE"),
         ({"flags": "--alias a=b --alias b=c"}, "itself an alias"),
         ({"flags": "--lora a=b --lora a=c"}, "two values"),

@@ -52,6 +52,7 @@ def test_pods_have_the_contracts_shape(service):
         "orphans": 0,
         "rejected": 0,
         "restarts": 0,
+        "writer": None,
         "doubts": [],
     }
     assert service.pods() == [expected]

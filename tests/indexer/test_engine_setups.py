@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.local_fleet import LocalFleet
 from tests.wire import CLEARED, HASHES, PROMPT, as_array, as_sglang, blocks, removed, stored, tokenless
 
 FULL = {"group_idx": 0, "kv_cache_spec_kind": "full_attention"}
@@ -117,8 +116,8 @@ def test_groups_without_kinds_are_exact_only_when_there_is_one(fleet):
     assert not fleet.row().exact
 
 
-def test_eagle_drop_spares_engines_that_hash_the_lookahead(core):
-    fleet = LocalFleet({"eagle_drop": True})
+def test_eagle_drop_spares_engines_that_hash_the_lookahead(new_fleet):
+    fleet = new_fleet({"eagle_drop": True})
     fleet.send(stored(), pod="drops")
     fleet.send(stored(lookahead_token_ids=[[PROMPT[end]] for end in (4, 8, 12, 16)]), pod="looks")
     assert fleet.cached() == {"drops": 12, "looks": 16}

@@ -11,7 +11,7 @@ def test_array_and_map_events_score_alike_and_unknown_fields_are_ignored(fleet):
         fleet.send([*as_array(event), "added later", [2]], pod="array")
         fleet.send(as_array(event, 5 if "token_ids" in event else 1), pod="oldest")
     assert fleet.cached() == {"map": 12, "array": 12, "oldest": 12}
-    assert [status.rejected for status in fleet.fleet.statuses()] == [0, 0, 0]
+    assert [status.rejected for status in fleet.statuses()] == [0, 0, 0]
 
 
 def test_hashes_of_any_type_and_seed_link_and_remove(fleet):

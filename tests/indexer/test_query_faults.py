@@ -3,7 +3,6 @@
 import pytest
 
 from indexer.errors import QueryError
-from tests.local_fleet import LocalFleet
 from tests.wire import PROMPT, blocks, stored, tokenless
 
 
@@ -78,15 +77,15 @@ def test_rows_are_best_first_then_by_name_and_limited(fleet):
     assert list(fleet.cached(pods=["a", "c", "a", "z"])) == ["c", "a", "z"]
 
 
-def test_tier_weights_decide_the_order(core):
-    fleet = LocalFleet(tier_weights={"CPU": 0.25})
+def test_tier_weights_decide_the_order(new_fleet):
+    fleet = new_fleet(tier_weights={"CPU": 0.25})
     fleet.send(blocks(0, 2), pod="gpu")
     fleet.send(stored(medium="CPU"), pod="cpu")
     assert [(row.pod, row.score) for row in fleet.rank().pods] == [("gpu", 8 / 17), ("cpu", 4 / 17)]
 
 
-def test_aliases_apply_to_requests_and_topics(core):
-    fleet = LocalFleet(aliases={"short": "m"})
+def test_aliases_apply_to_requests_and_topics(new_fleet):
+    fleet = new_fleet(aliases={"short": "m"})
     fleet.send(stored(), pod="a", model="m")
     fleet.send(stored(), tokenless(11), pod="b", model="short")
     assert fleet.cached(model="short") == fleet.cached(model="m") == {"a": 16, "b": 16}

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from indexer.offline.engine import SimulatedEngine
+from indexer.redis_store import mirror, reader
 from indexer.scoring import lookup
 from tests.local_fleet import LocalFleet
 from tests.wire import CLEARED, as_array, as_sglang, removed, stored, tokenless
@@ -16,6 +17,7 @@ from tests.wire import CLEARED, as_array, as_sglang, removed, stored, tokenless
 def small_windows(monkeypatch):
     monkeypatch.setattr(lookup, "FIRST_WINDOW_STEPS", 2)
     monkeypatch.setattr(lookup, "WINDOW_GROWTH", 2)
+    monkeypatch.setattr(reader, "WINDOWS", lookup.Windows(first_blocks=2, most_steps=7))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -83,10 +85,10 @@ def test_the_hybrid_hit_is_the_longest_that_suits_every_group(fleet, seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_offloaded_chunks_extend_the_gpu_hit(core, seed):
+def test_offloaded_chunks_extend_the_gpu_hit(new_fleet, seed):
     rng, prompt = random.Random(seed), list(range(200))
     chunk = rng.choice([4, 8, 20])
-    fleet = LocalFleet({"offload_chunk_tokens": chunk})
+    fleet = new_fleet({"offload_chunk_tokens": chunk})
     chunks = {end for end in range(chunk, 201, chunk) if rng.random() < 0.9}
     fleet.send(*map(tokenless, chunks))
     kept = _announce(fleet, rng, prompt, 4, 0.9)
@@ -123,9 +125,11 @@ def _any_event(rng):
     return rng.choice([dict, as_array, as_sglang])(event)
 
 
-def _run_chaos(seed):
-    rng, fleet, seen = random.Random(seed), LocalFleet(), []
+def _run_chaos(seed, fleet, disturb=None):
+    rng, seen = random.Random(seed), []
     for step in range(400):
+        if disturb and step % 40 == 39:
+            disturb(fleet)
         pod = rng.choice("abc")
         payload = bytearray(
             msgspec.msgpack.encode([step, [_any_event(rng) for _ in range(rng.randrange(4))], 0])
@@ -137,9 +141,9 @@ def _run_chaos(seed):
         assert all(
             0 <= row.score <= 1 and sum(row.tiers.values()) == row.cached_tokens <= 9 for row in ranking.pods
         )
-        seen.append((ranking, fleet.fleet.statuses()))
+        seen.append((ranking, [msgspec.structs.replace(status, writer=None) for status in fleet.statuses()]))
     fleet.sweep()
-    held = sum(sum(status.blocks.values()) + status.orphans for status in fleet.fleet.statuses())
+    held = sum(sum(status.blocks.values()) + status.orphans for status in fleet.statuses())
     assert fleet.fleet.store.entries == held
     return seen
 
@@ -147,10 +151,36 @@ def _run_chaos(seed):
 @pytest.mark.parametrize("seed", range(15))
 def test_the_cores_agree_on_senseless_and_damaged_streams(use_core, seed):
     use_core("python")
-    expected = _run_chaos(seed)
+    expected = _run_chaos(seed, LocalFleet())
     use_core("compiled")
-    assert _run_chaos(seed) == expected
+    assert _run_chaos(seed, LocalFleet()) == expected
     assert Counter(bool(ranking.pods) for ranking, _ in expected)[True] > 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_stores_agree_on_senseless_and_damaged_streams(redis_fleet, seed):
+    assert _run_chaos(seed, redis_fleet()) == _run_chaos(seed, LocalFleet())
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_successor_goes_on_as_if_it_had_heard_everything(redis_fleet, seed, checkpoints, monkeypatch):
+    if checkpoints:
+        monkeypatch.setattr(mirror, "_SMALL_BYTES", 0)
+
+    def hand_over(fleet):
+        names = [(stream.pod, stream.rank) for stream in fleet.fleet.streams()]
+        fleet.hand_over()
+        fleet.until(lambda: all(fleet.fleet.find(*name) for name in names))
+        fleet.call(lambda: None)
+
+    def doubt_alike(fleet):
+        for stream in fleet.fleet.streams():
+            stream.doubt_until_next_message("no replica was listening for a time")
+
+    fleet = redis_fleet()
+    assert _run_chaos(seed, fleet, hand_over) == _run_chaos(seed, LocalFleet(), doubt_alike)
+    assert fleet.keeper.writer_figures.rewrites == 0
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -5,7 +5,6 @@ import pytest
 from indexer.events.cursor import RECENT
 from indexer.events.decode import MAX_EVENTS
 from indexer.ledger import waiting
-from tests.local_fleet import LocalFleet
 from tests.wire import CLEARED, PROMPT, blocks, removed, stored, tokenless
 
 
@@ -81,9 +80,9 @@ def test_an_unreadable_message_is_counted_against_the_rank_that_it_follows(fleet
 
 def test_a_disconnected_stream_gets_no_credit_but_loses_nothing(fleet):
     fleet.send(stored())
-    fleet.fleet.set_connected("a", 0, False)
+    fleet.call(fleet.fleet.set_connected, "a", 0, False)
     assert (fleet.row().cached_tokens, fleet.row().state) == (0, "down")
-    fleet.fleet.set_connected("a", 0, True)
+    fleet.call(fleet.fleet.set_connected, "a", 0, True)
     assert (fleet.row().cached_tokens, fleet.row().state) == (16, "live")
 
 
@@ -98,16 +97,16 @@ def test_a_reused_slot_inherits_nothing(fleet):
     assert (fleet.fleet.store.entries, fleet.fleet.store.distinct_keys) == (80, 1)
 
 
-def test_a_full_index_refuses_stores_and_says_so(core):
-    fleet = LocalFleet(max_blocks=6)
+def test_a_full_index_refuses_stores_and_says_so(new_fleet):
+    fleet = new_fleet(max_blocks=6)
     fleet.send(stored(), pod="a")
     fleet.send(blocks(0, 2), blocks(2, 4), pod="b")
     assert fleet.cached() == {"a": 16, "b": 8}
-    assert [(s.state, s.rejected) for s in fleet.fleet.statuses()] == [("live", 0), ("partial", 1)]
+    assert [(s.state, s.rejected) for s in fleet.statuses()] == [("live", 0), ("partial", 1)]
 
 
-def test_streams_past_the_limit_are_admitted_in_every_reply(core):
-    fleet = LocalFleet(max_streams=1)
+def test_streams_past_the_limit_are_admitted_in_every_reply(new_fleet):
+    fleet = new_fleet(max_streams=1)
     fleet.send(stored(), pod="a")
     fleet.send(stored(), pod="b")
     assert fleet.cached() == {"a": 16}
@@ -146,8 +145,8 @@ def test_many_clears_in_one_batch_use_no_more_slots(fleet):
     assert (fleet.cached(), fleet.fleet.store.new_slot()) == ({"a": 16}, 1)
 
 
-def test_a_full_index_has_room_again_right_after_a_clear(core):
-    fleet, many = LocalFleet(max_blocks=5000), list(range(20_001))
+def test_a_full_index_has_room_again_right_after_a_clear(new_fleet):
+    fleet, many = new_fleet(max_blocks=5000), list(range(20_001))
     fleet.send(stored(range(5000), many[:-1]))
     fleet.send(CLEARED, stored(range(5000), many[:-1]))
     assert (fleet.cached(many), fleet.status().state) == ({"a": 20_000}, "live")

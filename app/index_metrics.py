@@ -1,0 +1,85 @@
+"""The Prometheus metrics of the store and the streams, read at each scrape so that ingest pays nothing."""
+
+from collections.abc import Callable, Iterator
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+
+from indexer import core
+from indexer.errors import StoreError
+from indexer.events.types import Reason
+from indexer.keeper import Keeper
+from indexer.status import State, StreamReport
+
+_STREAM = ["pod", "dp_rank", "model"]
+_Figure = tuple[
+    type[CounterMetricFamily] | type[GaugeMetricFamily], str, str, Callable[[StreamReport], float]
+]
+_FIGURES: tuple[_Figure, ...] = (
+    (CounterMetricFamily, "stream_messages", "Batches applied", lambda report: report.messages),
+    (
+        CounterMetricFamily,
+        "stream_redeliveries",
+        "Batches that came again",
+        lambda report: report.redeliveries,
+    ),
+    (CounterMetricFamily, "stream_gaps", "Jumps in the sequence", lambda report: report.status.gaps),
+    (CounterMetricFamily, "stream_restarts", "Engine restarts", lambda report: report.status.restarts),
+    (GaugeMetricFamily, "stream_orphans", "Blocks with no known place", lambda report: report.status.orphans),
+    (
+        GaugeMetricFamily,
+        "tokenizer_drift",
+        "1 if the engine tokenizes differently",
+        lambda report: report.drifts,
+    ),
+)
+
+
+async def index_metrics(keeper: Keeper) -> list[Metric]:
+    try:
+        reports, is_up = await keeper.reports(), True
+    except StoreError:
+        reports, is_up = [stream.report() for stream in keeper.fleet.streams()], False
+    return [*_of_store(keeper, is_up), *_of_streams(reports)]
+
+
+def _of_store(keeper: Keeper, is_up: bool) -> Iterator[Metric]:
+    fleet = keeper.fleet
+    yield InfoMetricFamily("kvindex", "Which core runs", value={"core": core.NAME})
+    yield GaugeMetricFamily(
+        "kvindex_entries", "Index entries, as --max-blocks counts them", fleet.store.entries
+    )
+    yield GaugeMetricFamily("kvindex_store_up", "1 if the store can answer scores", is_up)
+    if figures := keeper.writer_figures:
+        yield GaugeMetricFamily(
+            "kvindex_store_lag_seconds", "Age of the oldest unwritten change", figures.lag_seconds
+        )
+        yield CounterMetricFamily(
+            "kvindex_store_rewrites", "Streams written again after a loss", figures.rewrites
+        )
+    stray = CounterMetricFamily("kvindex_stray_messages", "Skipped messages of no stream", labels=["reason"])
+    for reason in (Reason.TOPIC, Reason.FRAMES, Reason.LIMIT):
+        stray.add_metric([reason], fleet.stray[reason])
+    yield stray
+
+
+def _of_streams(reports: list[StreamReport]) -> Iterator[Metric]:
+    labelled = [([r.status.pod, str(r.status.dp_rank), r.status.model], r) for r in reports]
+    for kind, name, description, read in _FIGURES:
+        metric = kind(f"kvindex_{name}", description, labels=_STREAM)
+        for labels, report in labelled:
+            metric.add_metric(labels, read(report))
+        yield metric
+    state = GaugeMetricFamily("kvindex_stream_state", "1 for the current state", labels=[*_STREAM, "state"])
+    blocks = GaugeMetricFamily("kvindex_stream_blocks", "Blocks that can score", labels=[*_STREAM, "tier"])
+    rejected = CounterMetricFamily(
+        "kvindex_stream_rejected", "Skipped events and messages", labels=[*_STREAM, "reason"]
+    )
+    for labels, report in labelled:
+        for name in get_args(State):
+            state.add_metric([*labels, name], name == report.status.state)
+        for tier, count in report.status.blocks.items():
+            blocks.add_metric([*labels, tier], count)
+        for reason, count in report.rejected.items():
+            rejected.add_metric([*labels, reason], count)
+    yield from (state, blocks, rejected)

@@ -1,0 +1,58 @@
+"""Where a service's index is kept: what it can ask of either store, and the memory store's answers."""
+
+from typing import NamedTuple, Protocol
+
+from indexer.fleet import Fleet
+from indexer.roster import Roster
+from indexer.scoring.scorer import Scorer
+from indexer.scoring.types import Query, Ranking
+from indexer.status import StreamReport
+
+
+class WriterFigures(NamedTuple):
+    lag_seconds: float
+    """How long the oldest change has waited to be written."""
+    rewrites: int
+    """Streams that were written again, because the store had lost some of them."""
+
+
+class Keeper(Protocol):
+    """`rank`, `reports` and `check` raise StoreError while the store cannot answer."""
+
+    fleet: Fleet
+    """The streams that this process applies."""
+
+    @property
+    def roster(self) -> Roster:
+        """The streams that can be scored, as last seen."""
+
+    @property
+    def writer_figures(self) -> WriterFigures | None: ...
+    async def start(self) -> None: ...
+    async def rank(self, query: Query) -> Ranking: ...
+    async def reports(self) -> list[StreamReport]: ...
+    async def check(self) -> None: ...
+    async def close(self) -> None: ...
+
+
+class MemoryKeeper:
+    writer_figures = None
+
+    def __init__(self, fleet: Fleet) -> None:
+        self.fleet = self.roster = fleet
+        self._scorer = Scorer(fleet.settings)
+
+    async def start(self) -> None:
+        pass
+
+    async def rank(self, query: Query) -> Ranking:
+        return self._scorer.rank(self.fleet, query)
+
+    async def reports(self) -> list[StreamReport]:
+        return [stream.report() for stream in self.fleet.streams()]
+
+    async def check(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass

@@ -1,0 +1,200 @@
+"""One replica's part in one stream: stand by, claim it, write it, and stand down."""
+
+import asyncio
+import logging
+import time
+
+from indexer.errors import SavedStateError, StoreError
+from indexer.fleet import Message, StreamName
+from indexer.redis_store import takeover
+from indexer.redis_store.backlog import Backlog
+from indexer.redis_store.mirror import Mirror
+from indexer.redis_store.schema import Owner
+from indexer.redis_store.session import BehindError, Session, SupersededError
+from indexer.redis_store.standby import Standby, Verdict
+from indexer.redis_store.table import View, read_card
+from indexer.stream import Stream
+
+logger = logging.getLogger("kvindex")
+
+PAUSE_SECONDS = 0.002
+"""Between two flushes of a stream, so that a burst of messages is written as one."""
+
+_MESSAGES_A_TURN = 16
+
+
+class Duty:
+    """Until the store has said whose the stream is, its messages are both applied here and held."""
+
+    def __init__(self, session: Session, name: StreamName, backlog: Backlog) -> None:
+        self.mirror: Mirror | None = None
+        """There while this replica owns the stream and applies its messages."""
+        self.unwritten_since: float | None = None
+        self.is_settled = False
+        """Whether the store is known to have the stream, from this replica or another."""
+        self._session = session
+        self._name = name
+        self._backlog = backlog
+        self.holds_only = bool(session.view and name in session.view.progress)
+        self._changed = asyncio.Event()
+        self._must_check = False
+
+    def admits(self, message: Message) -> bool:
+        """Whether to apply the message here."""
+        if self.mirror is None:
+            self._backlog.add(message)
+        return not self.holds_only
+
+    def note_change(self, stream: Stream) -> None:
+        if self.holds_only and not self.unwritten_since:  # An unreadable message made it, and it is not ours.
+            self._session.fleet.forget(*self._name)
+            return
+        self._wake()
+        if self.mirror:
+            self.mirror.bound_journal(stream)
+
+    def check(self) -> None:
+        """The store may not be as we left it."""
+        self._must_check, self.is_settled = True, False
+        if self.mirror:
+            self._wake()
+
+    async def run(self) -> None:
+        """Ends when this replica has no more to do with the stream."""
+        was_owner = False
+        try:
+            while claim := await self._wait_for_claim(was_owner):
+                mirror = Mirror(self._session, self._name, claim[0])
+                try:
+                    if not await self._take_over(mirror, *claim[1:]):
+                        return
+                    await self._write(mirror)
+                except SupersededError:
+                    logger.info("pod %s rank %d is no longer written by this replica", *self._name)
+                finally:
+                    mirror.slots.release()
+                self._stand_down()
+                was_owner = True
+                await self._session.next_view()
+        finally:
+            self._backlog.clear()
+
+    def _wake(self) -> None:
+        self.unwritten_since = self.unwritten_since or time.monotonic()
+        self._changed.set()
+
+    def _stand_down(self) -> None:
+        self.mirror, self.unwritten_since, self.holds_only = None, None, True
+        self._session.fleet.forget(*self._name)
+
+    async def _wait_for_claim(self, was_owner: bool) -> tuple[Owner, View, bool] | None:
+        """The lease, the table as it was, and whether no message can have passed unheard."""
+        session = self._session
+        standby = Standby(session, self._name, self._backlog, was_owner)
+        while True:
+            view = session.view
+            verdict = standby.judge(view) if view else Verdict.WAIT
+            if verdict is Verdict.STAND_BY:
+                self._stand_down()
+                self.is_settled = True
+            elif verdict in (Verdict.LEAVE, Verdict.REMOVED):
+                self._stand_down()
+                if verdict is Verdict.REMOVED:
+                    session.on_removed(self._name)
+                return None
+            elif view and verdict is Verdict.CLAIM:
+                try:  # Only once: after an outage the verdict no longer holds.
+                    call = session.table.claim(self._name, view.owners.get(self._name), session.writer, 0)
+                    (found,) = await session.link.run([call])
+                    if found and (owner := Owner.decode(found)).writer == session.writer:
+                        return owner, view, standby.missed_nothing
+                except StoreError as error:
+                    session.note_fault(error)
+            await session.next_view()
+
+    async def _take_over(self, mirror: Mirror, view: View, missed_nothing: bool) -> bool:
+        """Returns False if nothing is known of the stream after all."""
+        session, fleet, name = self._session, self._session.fleet, self._name
+        self._must_check, self.unwritten_since = False, time.monotonic()
+        head, _ = await mirror.stored.take(mirror.owner.fence)
+        progress, stream = view.progress_of(name), fleet.find(*name)
+        mirror.needs_card = True
+        if progress:
+            mirror.card, mirror.progress = read_card(view.cards[name]), view.progress[name]
+        is_whole = (
+            stream
+            and stream.state == "live"
+            and (not progress or stream.cursor.timestamp >= progress.timestamp)
+        )
+        if head and not is_whole:
+            self._stand_down()
+            self.unwritten_since = time.monotonic()
+            try:
+                stream = await takeover.restore(fleet, mirror, head)
+                logger.info("%s is resumed from the store at message %d", stream, stream.last_seq)
+            except SavedStateError as error:
+                logger.error("the stored ledger of pod %s rank %d cannot be read: %s", *name, error)
+                stream = None
+        else:
+            mirror.are_slots_lost = progress is not None
+        if self.holds_only:
+            if progress and not stream:
+                stream = takeover.without_ledger(fleet, name, progress)
+            await self._catch_up(stream, missed_nothing)
+        self._backlog.clear()
+        self.mirror, self.holds_only = mirror, False
+        self._wake()
+        if fleet.find(*name) is None:
+            await session.remove(name)
+        return fleet.find(*name) is not None
+
+    async def _catch_up(self, stream: Stream | None, missed_nothing: bool) -> None:
+        session, backlog = self._session, self._backlog
+        if stream:
+            stream.connected = True
+            if not backlog.trim(stream.cursor.timestamp, stream.cursor.seq) and not missed_nothing:
+                stream.doubt_until_next_message("no replica was listening for a time")
+            session.fleet.adopt(stream)
+        while backlog.held:
+            for _ in range(min(_MESSAGES_A_TURN, len(backlog.held))):
+                if message := backlog.pop().read_again():
+                    session.apply(message)
+            await asyncio.sleep(0)
+
+    async def _write(self, mirror: Mirror) -> None:
+        while True:
+            await self._changed.wait()
+            try:
+                if self._must_check:
+                    await self._renew_claim(mirror)
+                self._changed.clear()
+                started = time.monotonic()
+                if (stream := self._session.fleet.find(*self._name)) is None:
+                    raise SupersededError
+                await mirror.flush(stream)
+            except BehindError:
+                self.check()
+            else:
+                self.is_settled = not self._must_check
+                self.unwritten_since = started if self._changed.is_set() else None
+            await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _renew_claim(self, mirror: Mirror) -> None:
+        """Claim the stream anew, unless a later writer has it. An earlier one means a table set back."""
+        session = self._session
+        expected: Owner | None = mirror.owner
+        while True:
+            self._must_check = False
+            (found,) = await session.run(
+                session.table.claim(self._name, expected, session.writer, mirror.owner.fence)
+            )
+            expected = Owner.decode(found) if found else None
+            if found is None:
+                await session.next_view()
+            elif expected and expected.fence > mirror.owner.fence:
+                break
+        if expected.writer != session.writer:
+            raise SupersededError
+        mirror.owner, mirror.needs_card = expected, True
+        _, is_as_left = await mirror.stored.take(expected.fence)
+        mirror.needs_checkpoint |= not is_as_left

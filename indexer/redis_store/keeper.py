@@ -1,0 +1,88 @@
+"""A replica on a shared store: a reader, and a writer unless it only scores."""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+from indexer.errors import StoreError, StoreRefusedError
+from indexer.fleet import Fleet, StreamName
+from indexer.keeper import WriterFigures
+from indexer.redis_store.address import parse_address
+from indexer.redis_store.link import Link
+from indexer.redis_store.reader import Reader
+from indexer.redis_store.removal import remove_stream
+from indexer.redis_store.schema import KeyNames
+from indexer.redis_store.writer import Writer
+from indexer.roster import Roster
+from indexer.scoring.types import Query, Ranking
+from indexer.status import StreamReport
+
+
+class RedisKeeper:
+    def __init__(
+        self, url: str, prefix: str, fleet: Fleet, lease_seconds: float | None, follows: Callable[[str], bool]
+    ) -> None:
+        """Without a lease it only reads. `follows` says whether this replica connects to an engine."""
+        address, names = parse_address(url), KeyNames(prefix)
+        self.fleet = fleet
+        # Scores have a link of their own, so that they never queue behind writes.
+        self._links = Link(address), Link(address)
+        self._reader = Reader(self._links[0], names, fleet.settings)
+        self._names = names
+        self._tasks: list[asyncio.Task[None]] = []
+        self.writer: Writer | None = None
+        if lease_seconds:
+            name = f"{socket.gethostname()}:{os.getpid()}"
+            self.writer = Writer(self._links[1], names, fleet, name, lease_seconds)
+            self.writer.session.follows = follows
+
+    @property
+    def roster(self) -> Roster:
+        return self._reader.listing
+
+    @property
+    def writer_figures(self) -> WriterFigures | None:
+        writer = self.writer
+        return WriterFigures(writer.lag_seconds, writer.session.rewrites) if writer else None
+
+    async def start(self) -> None:
+        """Raises StoreRefusedError. A store that is only away is waited for in the background."""
+        try:
+            await self._reader.check_formats()
+            if self.writer:
+                await self.writer.tick()
+            await self._reader.check()
+        except StoreRefusedError:
+            raise
+        except StoreError as error:
+            if self.writer and self.writer.session.view is None:
+                self.writer.session.note_fault(error)
+        self._tasks.append(asyncio.create_task(self._reader.watch()))
+        if self.writer:
+            self._tasks.append(asyncio.create_task(self.writer.run()))
+
+    async def rank(self, query: Query) -> Ranking:
+        return await self._reader.rank(query)
+
+    async def reports(self) -> list[StreamReport]:
+        return await self._reader.reports()
+
+    async def check(self) -> None:
+        await self._reader.check()
+        if self.writer and self.writer.session.fault:
+            raise StoreError(self.writer.session.fault)
+
+    async def remove(self, name: StreamName) -> None:
+        await remove_stream(self._links[1], self._names, name)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+        if self.writer:
+            await self.writer.close()
+        for link in self._links:
+            await link.close()

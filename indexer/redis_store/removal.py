@@ -1,0 +1,20 @@
+"""Removing a stream from the store, from any replica."""
+
+from indexer.fleet import StreamName
+from indexer.redis_store.calls import Script
+from indexer.redis_store.link import Link
+from indexer.redis_store.schema import KeyNames, Owner
+from indexer.redis_store.table import Table
+
+_LEDGER = Script("ledger")
+
+
+async def remove_stream(link: Link, names: KeyNames, name: StreamName) -> None:
+    """It stops scoring at once, and its writer stands down. Raises StoreError."""
+    table, owner = Table(link, names), None
+    while owner is None or owner.writer:
+        (found,) = await link.run([table.claim(name, owner, "", 0)])
+        if found is None:
+            return
+        owner = Owner.decode(found) if found else None
+    await link.run([_LEDGER(names.ledger(name), "erase", owner.fence)])

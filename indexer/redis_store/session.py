@@ -1,0 +1,111 @@
+"""What the parts of one writer share: its identity, its link, and what it last saw of the store."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable, Sequence
+
+from indexer.errors import StoreError
+from indexer.fleet import Fleet, StreamName
+from indexer.redis_store.calls import Call, Reply
+from indexer.redis_store.link import Link
+from indexer.redis_store.removal import remove_stream
+from indexer.redis_store.schema import KeyNames
+from indexer.redis_store.table import Table, View
+
+logger = logging.getLogger("kvindex")
+
+RETRY_SECONDS = 0.1
+
+
+class BehindError(Exception):
+    """The store does not hold what this writer last put there."""
+
+
+class SupersededError(Exception):
+    """The stream is now another writer's, or has been removed."""
+
+
+class Session:
+    def __init__(self, link: Link, names: KeyNames, fleet: Fleet, lease_seconds: float) -> None:
+        self.link = link
+        self.names = names
+        self.table = Table(link, names)
+        self.fleet = fleet
+        self.apply = fleet.intake
+        """Where a message goes once it is known to be this replica's to apply."""
+        self.lease_seconds = lease_seconds
+        self.writer = secrets.token_hex(8)
+        self.view: View | None = None
+        """None until the store has answered, and again while it does not."""
+        self.fault: str | None = None
+        self.stuck_calls = 0
+        self.rewrites = 0
+        self.marks: set[bytes] = set()
+        """Those of the slots that are in use here. Any other of this writer's may be swept."""
+        self.follows: Callable[[str], bool] = lambda endpoint: False
+        """Whether this replica connects to an engine's address."""
+        self.on_removed: Callable[[StreamName], None] = lambda name: None
+        # Waiting for a turn is what batches a stream's changes when there are many.
+        self.flush_turns = asyncio.Semaphore(16)
+        self.rewrite_turns = asyncio.Semaphore(2)
+        self.bulk_turns = asyncio.Semaphore(2)
+        self._troubled = -math.inf
+        self._viewed = asyncio.Event()
+
+    async def run(self, *calls: Call) -> list[Reply]:
+        """Tries until the store answers."""
+        is_stuck = False
+        try:
+            while True:
+                try:
+                    return await self.link.run(calls)
+                except StoreError as error:
+                    self.note_fault(error)
+                    self.stuck_calls += not is_stuck
+                    is_stuck = True
+                await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self.stuck_calls -= is_stuck
+
+    async def remove(self, name: StreamName) -> None:
+        """Tries until the store answers."""
+        while True:
+            try:
+                return await remove_stream(self.link, self.names, name)
+            except StoreError as error:
+                self.note_fault(error)
+            await asyncio.sleep(RETRY_SECONDS)
+
+    def note_fault(self, error: StoreError) -> None:
+        if self.fault is None:
+            logger.warning("events are kept until they can be written: %s", error)
+        self.fault, self.view = str(error), None
+        self.note_trouble()
+
+    def note_trouble(self) -> None:
+        self._troubled = time.monotonic()
+
+    @property
+    def is_calm(self) -> bool:
+        """After trouble with the store, a missing lease does not yet show that its writer is gone."""
+        return time.monotonic() - self._troubled > self.lease_seconds
+
+    def show(self, view: View) -> None:
+        if self.fault:
+            logger.info("the store takes writes again")
+        self.view, self.fault = view, None
+        viewed, self._viewed = self._viewed, asyncio.Event()
+        viewed.set()
+
+    async def next_view(self) -> None:
+        await self._viewed.wait()
+
+
+def checked(replies: Sequence[Reply]) -> Sequence[Reply]:
+    """A script answers nothing when what it found is not what the call expected."""
+    if None in replies:
+        raise BehindError
+    return replies

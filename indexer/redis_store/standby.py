@@ -1,0 +1,80 @@
+"""Deciding when to claim a stream that this replica does not own."""
+
+import time
+from enum import Enum, auto
+
+from indexer.fleet import StreamName
+from indexer.redis_store.backlog import Backlog
+from indexer.redis_store.schema import Lease, Progress
+from indexer.redis_store.session import Session
+from indexer.redis_store.table import View
+
+
+class Verdict(Enum):
+    CLAIM = auto()
+    WAIT = auto()
+    """It has no writer, but that one may be on its way back."""
+    STAND_BY = auto()
+    """It has a writer."""
+    LEAVE = auto()
+    """It has no writer, but nothing shows that this replica hears its engine."""
+    REMOVED = auto()
+
+
+class Standby:
+    """A wrong claim does no harm, since the fence shuts out the other writer. It only costs a handover."""
+
+    def __init__(self, session: Session, name: StreamName, backlog: Backlog, was_owner: bool) -> None:
+        self.missed_nothing = False
+        """Whether this replica was already listening when the last writer stopped."""
+        self._session = session
+        self._name = name
+        self._backlog = backlog
+        self._had_owner = was_owner
+        self._first_lease: Lease | None = None
+        self._cursor: tuple[float, int] | None = None
+        self._cursor_moved = time.monotonic()
+
+    def judge(self, view: View) -> Verdict:
+        session, owner = self._session, view.owners.get(self._name)
+        if owner and not owner.writer and self._had_owner:
+            return Verdict.REMOVED
+        self._had_owner |= bool(owner and owner.writer)
+        progress, lease = view.progress_of(self._name), view.lease_of(self._name)
+        is_in_step = bool(progress and self._trim(progress))
+        self.missed_nothing |= is_in_step
+        if owner and lease and owner.writer != session.writer:
+            self._first_lease = self._first_lease or lease
+            self.missed_nothing |= lease.until > self._first_lease.until + 500 * session.lease_seconds
+            if self._is_unheard(lease, progress) or (
+                is_in_step and self._evens_load(view, owner.writer, lease)
+            ):
+                return Verdict.CLAIM
+            return Verdict.STAND_BY
+        stream = session.fleet.find(*self._name)
+        if not session.is_calm and not (stream and stream.state == "live" and progress is None):
+            return Verdict.WAIT
+        is_followed = progress and progress.endpoint and session.follows(progress.endpoint)
+        return Verdict.CLAIM if stream or self._backlog.held or is_in_step or is_followed else Verdict.LEAVE
+
+    def _trim(self, progress: Progress) -> bool:
+        if (cursor := (progress.timestamp, progress.seq)) != self._cursor:
+            self._cursor, self._cursor_moved = cursor, time.monotonic()
+        return self._backlog.trim(*cursor)
+
+    def _is_unheard(self, lease: Lease, progress: Progress | None) -> bool:
+        """The engine reaches us and not its writer, as when it has connected to another replica."""
+        if not self._backlog.held or lease.is_busy or not self._session.is_calm:
+            return False
+        if progress and progress.report.status.state == "down":
+            return True
+        waited = time.monotonic() - max(self._cursor_moved, self._backlog.held[0].arrived)
+        return waited > self._session.lease_seconds
+
+    def _evens_load(self, view: View, writer: str, lease: Lease) -> bool:
+        loads, own = view.loads, self._session.writer
+        if loads[writer] - loads[own] < 2 or lease.is_busy or not self._session.is_calm:
+            return False
+        loads[writer] -= 1
+        loads[own] += 1
+        return True

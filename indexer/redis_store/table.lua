@@ -1,0 +1,73 @@
+-- The stream table. `version` gets a new random value whenever a score would read the table differently.
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local version = ARGV[2]
+
+local function digits(number)
+  return string.format('%.0f', number)
+end
+
+if verb == 'renew' then
+  local writer, lease, span, generation, settle = ARGV[3], cjson.decode(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
+  if not format then
+    redis.call('HSET', key, 'format', '1', 'generation', version, 'version', version, 'ready', '0', 'leases', '{}')
+  end
+  local current = redis.call('HGET', key, 'generation')
+  local leases = cjson.decode(redis.call('HGET', key, 'leases'))
+  local before = leases[writer]
+  if generation ~= '' and generation ~= current then
+    -- The table was lost. Other writers get a moment to notice, before scores trust the new one.
+    lease.is_refilling = true
+    redis.call('HSET', key, 'ready', digits(now + settle))
+  end
+  local has_changed = not before or span == 0 or before.is_refilling ~= lease.is_refilling
+    or (before.refused_streams == 0) ~= (lease.refused_streams == 0)
+  lease['until'] = now + span
+  leases[writer] = lease
+  for name, other in pairs(leases) do
+    if other['until'] <= now then
+      leases[name], has_changed = nil, true
+    end
+  end
+  redis.call('HSET', key, 'leases', next(leases) and cjson.encode(leases) or '{}')
+  if has_changed then
+    redis.call('HSET', key, 'version', version)
+  end
+  return redis.call('HMGET', key, 'generation', 'version')
+end
+
+if not format then
+  return false
+end
+local stream, expected = ARGV[3], ARGV[4]
+local owner = redis.call('HGET', key, 'o' .. stream) or ''
+
+if verb == 'publish' then
+  local progress, card = ARGV[5], ARGV[6]
+  if owner ~= expected then
+    return false
+  end
+  redis.call('HSET', key, 'p' .. stream, progress)
+  if card ~= '' then
+    redis.call('HSET', key, 'c' .. stream, card, 'version', version)
+  end
+  return 1
+end
+
+-- Gives the stream to a writer, or to nobody, unless its owner has changed. Returns the owner.
+if verb == 'claim' then
+  local writer, least_fence = ARGV[5], tonumber(ARGV[6])
+  if owner == expected then
+    -- The clock keeps fences rising even after the table has been lost.
+    owner = digits(math.max(now, least_fence)) .. ' ' .. writer
+    if writer == '' then
+      redis.call('HDEL', key, 'p' .. stream, 'c' .. stream)
+    end
+    redis.call('HSET', key, 'o' .. stream, owner, 'version', version)
+  end
+  return owner
+end
+
+if verb == 'erase' and owner == expected then
+  return redis.call('HDEL', key, 'o' .. stream, 'p' .. stream, 'c' .. stream)
+end

@@ -1,0 +1,152 @@
+"""Calls on the stream table, which lists the writers and, for each stream, its owner, card and progress."""
+
+import secrets
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import msgspec
+
+from indexer.errors import StoreError
+from indexer.fleet import StreamName
+from indexer.redis_store.calls import Call, Reply, Script, command, pack, pairs
+from indexer.redis_store.link import Link
+from indexer.redis_store.schema import (
+    FORMAT,
+    Card,
+    KeyNames,
+    Lease,
+    Owner,
+    Progress,
+    stream_id,
+    stream_name,
+    unknown_format,
+)
+
+SETTLE_MILLISECONDS = 1000
+"""How long after the table was lost every living writer has had to say so."""
+
+_T = TypeVar("_T")
+_SCRIPT = Script("table")
+_LEASES = msgspec.json.Decoder(dict[str, Lease])
+_CARD = msgspec.msgpack.Decoder(Card)
+_PROGRESS = msgspec.msgpack.Decoder(Progress)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """The small part of the table."""
+
+    generation: bytes | None = None
+    """Random, and new each time the table is made. None if there is no table."""
+    version: bytes | None = None
+    leases: dict[str, Lease] = field(default_factory=dict)
+    """Only those that have not run out."""
+    is_refilling: bool = False
+    now: int = 0
+
+
+@dataclass(frozen=True)
+class View:
+    """The whole table at one moment. Its records are decoded only when they are wanted."""
+
+    pulse: Pulse = field(default_factory=Pulse)
+    owners: dict[StreamName, Owner] = field(default_factory=dict)
+    cards: dict[StreamName, bytes] = field(default_factory=dict)
+    progress: dict[StreamName, bytes] = field(default_factory=dict)
+
+    def lease_of(self, name: StreamName) -> Lease | None:
+        owner = self.owners.get(name)
+        return self.pulse.leases.get(owner.writer) if owner else None
+
+    def progress_of(self, name: StreamName) -> Progress | None:
+        return _decode(_PROGRESS, self.progress[name]) if name in self.progress else None
+
+    @cached_property
+    def loads(self) -> Counter[str]:
+        """How many streams each writer owns."""
+        return Counter(owner.writer for owner in self.owners.values())
+
+
+def read_card(encoded: bytes) -> Card:
+    return _decode(_CARD, encoded)
+
+
+class Table:
+    def __init__(self, link: Link, names: KeyNames) -> None:
+        self._link = link
+        self._key = names.table
+        self._clock = Call(self._key, pack("TIME"))
+        self.read_version = command("HGET", self._key, "version")
+
+    async def pulse(self) -> Pulse:
+        fields = b"format", b"generation", b"version", b"leases", b"ready"
+        values, size, clock = await self._link.run(
+            [command("HMGET", self._key, *fields), command("HLEN", self._key), self._clock]
+        )
+        if size and values[0] is None:  # Either it was made between the two calls, or it is not ours.
+            return (await self.view()).pulse
+        return self._pulse({f: v for f, v in zip(fields, values, strict=True) if v is not None}, clock)
+
+    async def view(self) -> View:
+        flat, clock = await self._link.run([command("HGETALL", self._key), self._clock])
+        fields = pairs(flat)
+        view = View(self._pulse(fields, clock))
+        try:
+            for name, value in fields.items():
+                if name[1:2].isdigit():
+                    if name.startswith(b"o"):
+                        view.owners[stream_name(name[1:])] = Owner.decode(value)
+                    else:
+                        (view.cards if name.startswith(b"c") else view.progress)[stream_name(name[1:])] = (
+                            value
+                        )
+        except ValueError as error:
+            raise _damaged(error) from None
+        return view
+
+    def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Call:
+        """Gives the table's generation and version. A lease of 0 seconds ends at once."""
+        encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
+        return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
+
+    def claim(self, name: StreamName, expected: Owner | None, writer: str, above: int) -> Call:
+        least = max(above, expected.fence if expected else 0) + 1
+        return self._call("claim", stream_id(name), expected.encode() if expected else "", writer, least)
+
+    def publish(self, name: StreamName, owner: Owner, progress: bytes, card: bytes) -> Call:
+        """An empty card leaves the stored one."""
+        return self._call("publish", stream_id(name), owner.encode(), progress, card)
+
+    def erase(self, name: StreamName, owner: Owner) -> Call:
+        return self._call("erase", stream_id(name), owner.encode())
+
+    def _call(self, verb: str, *arguments: bytes | str | int) -> Call:
+        return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)
+
+    def _pulse(self, fields: dict[bytes, bytes], clock: Reply) -> Pulse:
+        now = 1000 * int(clock[0]) + int(clock[1]) // 1000
+        if not fields:
+            return Pulse(now=now)
+        if (found := fields.get(b"format")) != FORMAT:
+            raise unknown_format(self._link.address, found.decode(errors="replace") if found else None)
+        try:
+            leases = {w: lease for w, lease in _LEASES.decode(fields[b"leases"]).items() if lease.until > now}
+            is_refilling = now < int(fields[b"ready"]) or any(lease.is_refilling for lease in leases.values())
+            return Pulse(fields[b"generation"], fields[b"version"], leases, is_refilling, now)
+        except (KeyError, ValueError) as error:
+            raise _damaged(error) from None
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[_T], encoded: bytes) -> _T:
+    try:
+        return decoder.decode(encoded)
+    except ValueError as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> StoreError:
+    return StoreError(
+        f"the store's stream table is damaged: {error!r:.200}. Delete it, and writers refill it"
+    )

@@ -1,0 +1,174 @@
+"""An ingest replica: it renews its lease, audits the store, and has a duty for each stream that it hears."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from indexer.errors import StoreError
+from indexer.events.types import Reason
+from indexer.fleet import Fleet, Message, StreamName
+from indexer.redis_store import sweeper
+from indexer.redis_store.audit import Tokens, audit
+from indexer.redis_store.backlog import Backlog, Budget
+from indexer.redis_store.duty import Duty
+from indexer.redis_store.link import Link
+from indexer.redis_store.schema import KeyNames, Lease
+from indexer.redis_store.session import Session
+from indexer.redis_store.table import View
+from indexer.stream import Stream
+
+logger = logging.getLogger("kvindex")
+
+TICK_SECONDS = 0.2
+AUDIT_SECONDS = 1.0
+TOMBSTONE_SECONDS = 60
+"""How long the table says that a stream was removed, so that every replica that hears it learns so."""
+
+_BUSY_SECONDS = 0.5
+_CLOSE_SECONDS = 2.0
+
+
+class Writer:
+    """Puts itself in front of the fleet's intake. Create, use and close it on the fleet's loop."""
+
+    def __init__(self, link: Link, names: KeyNames, fleet: Fleet, name: str, lease_seconds: float) -> None:
+        self.session = Session(link, names, fleet, lease_seconds)
+        self._name = name
+        self._duties: dict[StreamName, Duty] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._budget = Budget()
+        self._sweeping: asyncio.Task[None] | None = None
+        self._generation: bytes | None = None
+        self._is_refilling = False
+        self._renewed = self._audited = time.monotonic()
+        fleet.intake, fleet.on_change = self._admit, self._note_change
+
+    @property
+    def lag_seconds(self) -> float:
+        """How long the oldest change has waited to be written."""
+        now = time.monotonic()
+        return now - min((duty.unwritten_since or now for duty in self._duties.values()), default=now)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            with suppress(StoreError):
+                await self.tick()
+
+    async def tick(self) -> None:
+        """Renew the lease, and audit if it is time. Raises StoreError, after noting it."""
+        session = self.session
+        if session.stuck_calls:  # A lease says that events are being written, so it must run out.
+            return
+        try:
+            await session.link.check_master()
+            version = await self._renew(session.lease_seconds)
+            seen = session.view and session.view.pulse.version
+            if version != seen or time.monotonic() - self._audited > AUDIT_SECONDS:
+                self._audited = time.monotonic()
+                await self._act_on(*await audit(session, self._duties))
+        except StoreError as error:
+            session.note_fault(error)
+            raise
+
+    async def until_level(self) -> None:
+        """Wait until every message that was applied here is visible to scores."""
+        while any(duty.unwritten_since for duty in self._duties.values()):
+            await asyncio.sleep(0.001)
+
+    async def close(self) -> None:
+        """Write what is left and give up the lease, so that a standby need not wait for it to run out."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if self.session.fault else _CLOSE_SECONDS):
+                await self.until_level()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        with suppress(StoreError):
+            if self._generation and not self.session.fault:
+                await self._renew(0)
+
+    def _admit(self, message: Message) -> None:
+        duty = self._duty((message.origin.pod, message.batch.rank))
+        if duty is None:
+            self.session.fleet.refuse_stream(message.origin.pod)
+        elif duty.admits(message):
+            self.session.apply(message)
+
+    def _note_change(self, stream: Stream) -> None:
+        if duty := self._duty((stream.pod, stream.rank)):
+            duty.note_change(stream)
+        else:
+            self.session.fleet.forget(stream.pod, stream.rank)
+
+    def _duty(self, name: StreamName) -> Duty | None:
+        if name not in self._duties and len(self._duties) < self.session.fleet.settings.max_streams:
+            duty = self._duties[name] = Duty(self.session, name, Backlog(self._budget))
+            self._start(self._serve(name, duty))
+        return self._duties.get(name)
+
+    async def _serve(self, name: StreamName, duty: Duty) -> None:
+        try:
+            await duty.run()
+        except Exception:
+            # Giving up the lease would not do: it covers the other streams too.
+            logger.exception("pod %s rank %d could not be written, and is removed", *name)
+            self.session.fleet.forget(*name)
+            await self.session.remove(name)
+        finally:
+            del self._duties[name]
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _renew(self, seconds: float) -> bytes:
+        """Returns the table's version."""
+        session, duties, stray = self.session, self._duties.values(), self.session.fleet.stray
+        if time.monotonic() - self._renewed > session.lease_seconds:
+            session.note_trouble()
+        self._is_refilling = (self._is_refilling or not self._generation) and not all(
+            duty.is_settled or duty.holds_only for duty in duties
+        )
+        is_busy = self.lag_seconds > _BUSY_SECONDS
+        lease = Lease(self._name, stray[Reason.TOPIC], stray[Reason.LIMIT], is_busy, self._is_refilling)
+        call = session.table.renew(session.writer, lease, seconds, self._generation)
+        ((generation, version),) = await session.link.run([call])
+        self._renewed = time.monotonic()
+        if self._generation not in (None, generation):
+            logger.warning("the store has lost its stream table, and is being refilled")
+            self._is_refilling = True
+            session.note_trouble()
+            for duty in duties:
+                duty.check()
+        self._generation = generation
+        return bytes(version)
+
+    async def _act_on(self, view: View, tokens: Tokens) -> None:
+        session = self.session
+        session.show(view)
+        for name in view.progress.keys() - self._duties.keys():
+            if (
+                (progress := view.progress_of(name))
+                and progress.endpoint
+                and session.follows(progress.endpoint)
+            ):
+                self._duty(name)
+        may_sweep = session.is_calm and not view.pulse.is_refilling and self._sweeping not in self._tasks
+        if may_sweep and (garbage := sweeper.find_garbage(session, view, tokens)):
+            self._sweeping = self._start(self._sweep(garbage))
+        ended = view.pulse.now - 1000 * TOMBSTONE_SECONDS
+        old = [
+            (name, owner) for name, owner in view.owners.items() if not owner.writer and owner.fence < ended
+        ]
+        if old:
+            await session.link.run([session.table.erase(name, owner) for name, owner in old])
+
+    async def _sweep(self, garbage: sweeper.Garbage) -> None:
+        with suppress(StoreError):
+            await sweeper.sweep(self.session, garbage)

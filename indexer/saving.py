@@ -1,0 +1,119 @@
+"""Saving a stream as a head and records, and making it again from them. No I/O."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from indexer.buffers import Keys
+from indexer.errors import SavedStateError
+from indexer.fleet import Fleet
+from indexer.keys import MAX_STEP
+from indexer.ledger.ledger import MAX_HOLDERS
+from indexer.ledger.records import Adapters, Added, Place, Record, Seen, Waits, read_piece, write_pieces
+from indexer.ledger.shape import Shape
+from indexer.stream import History, Stream
+
+_MALFORMED = (msgspec.DecodeError, ValueError, LookupError, ArithmeticError, RecursionError)
+
+
+class Head(msgspec.Struct, array_like=True):
+    """The small part of a stream, which is saved whole each time. A field may only be added at the end."""
+
+    pod: str
+    rank: int
+    model: str
+    endpoint: str | None
+    seq: Annotated[int, msgspec.Meta(ge=-1)]
+    timestamp: float
+    history: History
+    shape: Shape
+    places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS)]
+
+
+class SavedStream(NamedTuple):
+    head: bytes
+    pieces: Iterator[bytes]
+    keys: dict[Place, Keys]
+
+
+def save_head(stream: Stream) -> bytes:
+    cursor, ledger = stream.cursor, stream.ledger
+    names = stream.pod, stream.rank, stream.model, stream.endpoint
+    places = list(ledger.holdings.holders)
+    return msgspec.msgpack.encode(
+        Head(*names, cursor.seq, cursor.timestamp, stream.history, ledger.shape, places)
+    )
+
+
+def save_stream(stream: Stream) -> SavedStream:
+    """The stream as it is now. It may go on changing while the pieces are read."""
+    checkpoint = stream.ledger.holdings.checkpoint()
+    own: list[Record] = [Seen(*stream.cursor.recent()), Adapters(list(stream.adapters))]
+    return SavedStream(save_head(stream), write_pieces(chain(own, checkpoint.records)), checkpoint.keys)
+
+
+def read_head(encoded: bytes) -> Head:
+    try:
+        return msgspec.msgpack.decode(encoded, type=Head)
+    except _MALFORMED as error:
+        raise SavedStateError(f"a stream's head is malformed: {error}") from None
+
+
+class Restoration:
+    """A stream being rebuilt, a piece at a time. No score sees it until the fleet adopts it.
+
+    Raises SavedStateError for anything malformed. Call `abandon` unless the fleet adopts the stream.
+    """
+
+    def __init__(self, fleet: Fleet, head: Head) -> None:
+        scheme = head.shape.scheme
+        if scheme and not (1 <= scheme.step <= MAX_STEP and 0 <= scheme.lookahead < 2**16):
+            raise SavedStateError("a stream's key scheme is malformed")
+        self.is_cut_short = False
+        """Whether blocks were left out, because the index is full."""
+        self._fleet = fleet
+        self._stream = stream = Stream(head.pod, head.rank, head.model, fleet.settings, fleet.store)
+        stream.endpoint, stream.history, stream.ledger.shape = head.endpoint, head.history, head.shape
+        stream.cursor.resume(head.seq, head.timestamp)
+        for place in head.places:
+            stream.ledger.holdings.open(place)
+
+    def apply(self, piece: bytes) -> None:
+        try:
+            for record in read_piece(piece):
+                self._restore(record)
+        except _MALFORMED as error:
+            raise SavedStateError(f"a record of {self._stream} is malformed: {error!r:.200}") from None
+
+    def finish(self) -> Stream:
+        try:
+            self._stream.ledger.update_layout()
+        except _MALFORMED as error:
+            raise SavedStateError(f"the layout of {self._stream} is malformed: {error!r:.200}") from None
+        return self._stream
+
+    def abandon(self) -> None:
+        self._stream.ledger.holdings.close()
+
+    def _restore(self, record: Record) -> None:
+        stream = self._stream
+        if isinstance(record, Seen):
+            stream.cursor.recall(record.numbers, record.digests)
+        elif isinstance(record, Adapters):
+            stream.adapters = dict.fromkeys(record.names)
+        elif isinstance(record, Added) and not self._fleet.store.has_room(len(record.hashes) // 8):
+            stream.reject(self._fleet.store.full())
+            self.is_cut_short = True
+        elif isinstance(record, Waits) and not _fits(record, stream.ledger.shape):
+            raise ValueError("a waiting store's tokens do not make its blocks")
+        else:
+            stream.ledger.holdings.restore(record)
+
+
+def _fits(store: Waits, shape: Shape) -> bool:
+    if shape.scheme is None or store.block_size % shape.scheme.step or len(store.hashes) % 8:
+        return False
+    num_tokens = len(store.hashes) // 8 * store.block_size + shape.scheme.lookahead
+    return len(store.tokens) == 4 * num_tokens

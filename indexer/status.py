@@ -1,0 +1,36 @@
+"""What operators are told of a stream."""
+
+from typing import Literal
+
+import msgspec
+
+State = Literal["live", "partial", "down"]
+
+
+class PodStatus(msgspec.Struct, frozen=True):
+    """One stream: a pod's data-parallel rank. Every message up to `last_seq` is visible to scores."""
+
+    pod: str
+    dp_rank: int
+    model: str
+    state: State
+    last_seq: int
+    block_size: int | None
+    blocks: dict[str, int]
+    gaps: int
+    orphans: int
+    rejected: int
+    restarts: int
+    doubts: tuple[str, ...]
+    writer: str | None = None
+    """The replica that writes the stream to a shared store."""
+
+
+class StreamReport(msgspec.Struct, frozen=True):
+    """A status, and what only the metrics show. A shared store holds it, so fields may only be added."""
+
+    status: PodStatus
+    messages: int
+    redeliveries: int
+    rejected: dict[str, int]
+    drifts: bool
