@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 REFERENCE := .venv/reference/installed
 
-.PHONY: run test lint bench bench-index bench-tokenizers wheel clean
+.PHONY: run test lint bench bench-index bench-redis bench-tokenizers wheel clean
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -18,10 +18,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: bench-index bench-tokenizers
+bench: bench-index bench-redis bench-tokenizers
 
 bench-index: $(INSTALLED)
 	$(BIN)/python -m bench.index
+
+bench-redis: $(INSTALLED)
+	$(BIN)/python -m bench.redis_store
 
 bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers

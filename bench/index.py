@@ -13,7 +13,7 @@ from statistics import median
 import msgspec
 
 from bench import workloads
-from bench.meter import Meter
+from bench.meter import Meter, spread
 from bench.workloads import MODEL, Workload
 from harness.service import RunningService, wait_for
 
@@ -40,15 +40,12 @@ def measure(load: Workload, core: str) -> dict[str, float]:
     with RunningService(core=core) as service:
         meter = Meter(service.process.pid)
         socket = service.publisher("").socket
-        frames = [
-            [f"kv@{m.pod}@{MODEL}".encode(), m.seq.to_bytes(8, "big"), m.payload] for m in load.messages
-        ]
         service.score(token_ids=[1])
         service.pods()
 
         memory, cpu = meter.resident_bytes(), meter.cpu_seconds()
-        for message in frames:
-            socket.send_multipart(message)
+        for message in load.messages:
+            socket.send_multipart(message.frames)
         wait_for(
             lambda: {p["pod"]: p["last_seq"] for p in service.pods()} == load.last_seq, "ingest", 300, 0.25
         )
@@ -66,11 +63,6 @@ def measure(load: Workload, core: str) -> dict[str, float]:
             bodies = [msgspec.json.encode({"model": MODEL, "token_ids": prompt}) for prompt in prompts]
             figures[f"score {name}, µs"] = 1e6 * meter.seconds_per_request(f"{service.url}/v1/score", bodies)
     return figures
-
-
-def _spread(values: list[float]) -> str:
-    digits = 2 if median(values) < 10 else 0
-    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 def _gain(by_core: dict[str, list[float]]) -> float:
@@ -101,7 +93,7 @@ def main() -> int:
             for figure, value in measure(load, core).items():
                 figures[figure][core].append(value)
         for figure, by_core in figures.items():
-            cells = (name, figure, *(_spread(by_core[core]) for core in CORES), f"{_gain(by_core):.1f}")
+            cells = (name, figure, *(spread(by_core[core]) for core in CORES), f"{_gain(by_core):.1f}")
             print(f"| {' | '.join(cells)} |", flush=True)
     print()
     return 0 if floors_hold(results[MAIN]) else 1

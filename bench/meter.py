@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import median
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -13,6 +14,12 @@ import psutil
 
 _LEAST_CPU_SECONDS = 1.0
 """The system counts CPU time in hundredths of a second."""
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, with the least and the most."""
+    digits = 2 if median(values) < 10 else 0
+    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
 class Connection:

@@ -21,6 +21,10 @@ class Message(NamedTuple):
     seq: int
     payload: bytes
 
+    @property
+    def frames(self) -> list[bytes]:
+        return [f"kv@{self.pod}@{MODEL}".encode(), self.seq.to_bytes(8, "big"), self.payload]
+
 
 class Probe(NamedTuple):
     """Prompts of one kind, and the `cached_tokens` by pod that each must get."""

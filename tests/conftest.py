@@ -19,6 +19,8 @@ from tests.recorded import SMOL
 from tests.redis_fleet import RedisFleet
 from tokenization.hub import find_folder
 
+pytest.register_assert_rewrite("tests.traffic")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

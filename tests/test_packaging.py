@@ -1,6 +1,7 @@
-"""The wheel, as a user would get it."""
+"""The wheel, built from the files that the Dockerfile copies."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,13 @@ from tests.recorded import ROOT
 
 def install(folder, **environment):
     source, target = folder / "source", folder / "target"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.so", "*.egg-info", "tests")
-    )
+    source.mkdir()
+    for line in re.findall(r"^COPY (\w.*) \S+$", (ROOT / "Dockerfile").read_text(), re.MULTILINE):
+        for name in line.split():
+            if (ROOT / name).is_dir():
+                shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("*.so"))
+            else:
+                shutil.copy(ROOT / name, source)
     subprocess.run(
         [sys.executable, "-m", "build", source], env=os.environ | environment, check=True, capture_output=True
     )
@@ -41,6 +46,7 @@ def run_from_another_project(folder, target, *arguments):
 def test_the_wheel_runs_the_demo_beside_another_projects_modules(tmp_path, environment, core):
     target = install(tmp_path, **environment)
     assert f"({core} core)" in run_from_another_project(tmp_path, target, "--version")
+    assert len(list(target.rglob("*.lua"))) == len(list((ROOT / "indexer").rglob("*.lua")))
     assert "60 of 60 predictions" in run_from_another_project(
         tmp_path, target, "demo", "--port", "0", "--seconds", "0"
     )

@@ -5,6 +5,7 @@ import asyncio
 import json
 import os
 import shlex
+import signal
 import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
@@ -21,6 +22,8 @@ from app.demo.vocabulary import write_tokenizer
 from app.server import run_server
 from app.settings import Settings
 from indexer import core
+from indexer.errors import KvindexError, SettingError
+from indexer.ingest.sources import parse_connect
 
 _PODS = ("pod-a", "pod-b", "pod-c", "pod-d")
 _WARM_UP_REQUESTS = 60
@@ -33,16 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--seconds", type=float, metavar="S", help="stop after this long (default: at Ctrl-C)"
     )
+    parser.add_argument(
+        "--url", help="start no service, but drive the one there; it needs a tokenizer for demo"
+    )
+    parser.add_argument(
+        "--events", metavar="ENDPOINT", help="with --url: where that service listens for engines"
+    )
 
 
 def run(flags: argparse.Namespace) -> int:
+    if bool(flags.url) != bool(flags.events):
+        raise SettingError("--url and --events go together")
     given = gather_settings(flags, os.environ)
     with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
-        write_tokenizer(Path(folder))
-        pods = [SimulatedPod(name) for name in _PODS]
+        pods = [SimulatedPod(name, flags.events and parse_connect(flags.events).endpoint) for name in _PODS]
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
+        if flags.url:
+            _drive_another(pods, flags.seconds, flags.url.rstrip("/"))
+            return 0
+        folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
+        write_tokenizer(Path(folder))
         settings = Settings(
             host=given.host,
             port=given.port,
@@ -50,29 +64,50 @@ def run(flags: argparse.Namespace) -> int:
             tokenizer=(f"{MODEL}={folder}",),
             log_level="warning",
         )
-        run_server(settings, partial(_drive, pods, flags.seconds))
+        run_server(settings, partial(_drive_own, pods, flags.seconds))
     return 0
 
 
-async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
-    for pod in pods:
-        await asyncio.to_thread(pod.publisher.wait_for_subscriber)
+def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_drive(pods, seconds, url))
+    except httpx.HTTPStatusError as error:
+        raise KvindexError(
+            f"{url} answered {error.response.status_code}: {error.response.text:.300}"
+        ) from None
+    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+        raise KvindexError(
+            f"cannot drive the service at {url}: {str(error) or 'it applies no events'}"
+        ) from None
+
+
+async def _drive_own(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with its API described at {url}/docs")
-    print(f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops it all.", flush=True)
-    # The client fails only if the service is stopping.
-    with suppress(httpx.TransportError):
-        async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=60) as client:
-            traffic = Traffic(client, pods)
-            for _ in range(_WARM_UP_REQUESTS):
-                await traffic.serve_one()
-            _report(traffic, url)
-            started = reported = time.monotonic()
-            while seconds is None or time.monotonic() - started < seconds:
-                await asyncio.sleep(_PAUSE_SECONDS)
-                await traffic.serve_one()
-                if time.monotonic() - reported > _REPORT_SECONDS:
-                    reported = time.monotonic()
-                    _report(traffic, url)
+    with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
+        await _drive(pods, seconds, url)
+
+
+async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
+    async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=90) as client:
+        (await client.get("/readyz")).raise_for_status()
+        for pod in pods:
+            await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
+        print(
+            f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops them.", flush=True
+        )
+        traffic = Traffic(client, pods)
+        for _ in range(_WARM_UP_REQUESTS):
+            await traffic.serve_one()
+        _report(traffic, url)
+        started = reported = time.monotonic()
+        while seconds is None or time.monotonic() - started < seconds:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await traffic.serve_one()
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                reported = time.monotonic()
+                _report(traffic, url)
 
 
 def _report(traffic: Traffic, url: str) -> None:

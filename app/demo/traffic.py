@@ -19,10 +19,10 @@ _LOAD_PENALTY = 0.2
 
 
 class SimulatedPod:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, connect: str | None = None) -> None:
         self.name = name
         self.engine = SimulatedEngine(_BLOCKS_PER_POD, seed=name.encode())
-        self.publisher = Publisher(f"kv@{name}@{MODEL}")
+        self.publisher = Publisher(f"kv@{name}@{MODEL}", connect=connect)
 
 
 @dataclass
@@ -77,7 +77,7 @@ class Traffic:
     async def _wait_until_applied(self, pod: str, seq: int) -> None:
         async with asyncio.timeout(30):
             while True:
-                statuses = (await self._client.get("/v1/pods")).json()["pods"]
-                if any(status["pod"] == pod and status["last_seq"] >= seq for status in statuses):
+                statuses = (await self._client.get("/v1/pods")).raise_for_status().json()["pods"]
+                if any(status["pod"] == pod and status["last_seq"] == seq for status in statuses):
                     return
                 await asyncio.sleep(0.002)

@@ -66,7 +66,7 @@ class Shape(msgspec.Struct, array_like=True):
             self._chunk_sizes[place] = gcd(self._chunk_sizes.get(place, 0), chunk_size)
         elif form.has_tokens:
             group = self._groups.setdefault(form.group, _GroupShape(block_size=form.block_size))
-            group.kind, group.window = form.kind or group.kind, form.window or group.window
+            group.kind, group.window = group.kind or form.kind, group.window or form.window
             group.has_tails |= form.block_size != group.block_size
             group.block_size = max(group.block_size, form.block_size)
 

@@ -84,7 +84,8 @@ def _is_behind(tokens: Tokens, state: SlotState, writes: list[int]) -> bool:
 def _is_table_behind(view: View, each: _Expectation) -> bool:
     """A record that was sent during the audit may or may not be in the view, so it is not judged."""
     mirror, name = each.mirror, each.name
-    if each.fence == mirror.owner.fence and view.owners.get(name) != mirror.owner:
+    owner = view.owners.get(name)
+    if owner is None or owner.writer != mirror.owner.writer or owner.fence < each.fence:
         return True
     return any(
         sent is not None and sent is current and stored.get(name) != sent

@@ -61,9 +61,9 @@ class Duty:
 
     async def run(self) -> None:
         """Ends when this replica has no more to do with the stream."""
-        was_owner = False
+        last_fence = 0
         try:
-            while claim := await self._wait_for_claim(was_owner):
+            while claim := await self._wait_for_claim(last_fence):
                 mirror = Mirror(self._session, self._name, claim[0])
                 try:
                     if not await self._take_over(mirror, *claim[1:]):
@@ -74,7 +74,7 @@ class Duty:
                 finally:
                     mirror.slots.release()
                 self._stand_down()
-                was_owner = True
+                last_fence = mirror.owner.fence
                 await self._session.next_view()
         finally:
             self._backlog.clear()
@@ -87,10 +87,10 @@ class Duty:
         self.mirror, self.unwritten_since, self.holds_only = None, None, True
         self._session.fleet.forget(*self._name)
 
-    async def _wait_for_claim(self, was_owner: bool) -> tuple[Owner, View, bool] | None:
+    async def _wait_for_claim(self, last_fence: int) -> tuple[Owner, View, bool] | None:
         """The lease, the table as it was, and whether no message can have passed unheard."""
         session = self._session
-        standby = Standby(session, self._name, self._backlog, was_owner)
+        standby = Standby(session, self._name, self._backlog, last_fence)
         while True:
             view = session.view
             verdict = standby.judge(view) if view else Verdict.WAIT
@@ -164,11 +164,11 @@ class Duty:
     async def _write(self, mirror: Mirror) -> None:
         while True:
             await self._changed.wait()
+            self._changed.clear()
+            started = time.monotonic()
             try:
                 if self._must_check:
                     await self._renew_claim(mirror)
-                self._changed.clear()
-                started = time.monotonic()
                 if (stream := self._session.fleet.find(*self._name)) is None:
                     raise SupersededError
                 await mirror.flush(stream)

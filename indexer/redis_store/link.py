@@ -1,7 +1,6 @@
 """Sending calls to a standalone server, a Sentinel's master or a Cluster, with one round trip a node."""
 
 import asyncio
-import ssl
 import time
 from collections.abc import Sequence
 
@@ -157,7 +156,7 @@ class Link:
             return unknown_format(self.address, text.split()[1] if text.startswith("FORMAT") else None)
         if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in text:
             return StoreRefusedError(f"{store} refused a command: {text}")
-        if isinstance(error.__context__, ssl.SSLCertVerificationError):
+        if "certificate verify failed" in text:
             return StoreRefusedError(f"{store} has a certificate that is not trusted: {text}")
         if isinstance(error, exceptions.InvalidResponse) or any(cause in text for cause in _MISCONFIGURED):
             return StoreRefusedError(f"{store} does not fit the --store URL: {text}")

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from indexer.fleet import StreamName
 from indexer.redis_store.backlog import Backlog
-from indexer.redis_store.schema import Lease, Progress
+from indexer.redis_store.schema import Lease, Owner, Progress
 from indexer.redis_store.session import Session
 from indexer.redis_store.table import View
 
@@ -24,13 +24,15 @@ class Verdict(Enum):
 class Standby:
     """A wrong claim does no harm, since the fence shuts out the other writer. It only costs a handover."""
 
-    def __init__(self, session: Session, name: StreamName, backlog: Backlog, was_owner: bool) -> None:
+    def __init__(self, session: Session, name: StreamName, backlog: Backlog, last_fence: int) -> None:
+        """`last_fence` is the one with which this replica last owned the stream, or 0."""
         self.missed_nothing = False
         """Whether this replica was already listening when the last writer stopped."""
         self._session = session
         self._name = name
         self._backlog = backlog
-        self._had_owner = was_owner
+        self._had_owner = bool(last_fence)
+        self._fence = last_fence and last_fence + 1
         self._first_lease: Lease | None = None
         self._cursor: tuple[float, int] | None = None
         self._cursor_moved = time.monotonic()
@@ -41,6 +43,7 @@ class Standby:
             return Verdict.REMOVED
         self._had_owner |= bool(owner and owner.writer)
         progress, lease = view.progress_of(self._name), view.lease_of(self._name)
+        self._note_setback(owner, progress)
         is_in_step = bool(progress and self._trim(progress))
         self.missed_nothing |= is_in_step
         if owner and lease and owner.writer != session.writer:
@@ -56,6 +59,14 @@ class Standby:
             return Verdict.WAIT
         is_followed = progress and progress.endpoint and session.follows(progress.endpoint)
         return Verdict.CLAIM if stream or self._backlog.held or is_in_step or is_followed else Verdict.LEAVE
+
+    def _note_setback(self, owner: Owner | None, progress: Progress | None) -> None:
+        """After a failover the table may be behind the true owner, and behind what this replica still holds."""
+        fence = owner.fence if owner else 0
+        if fence < self._fence or (self._cursor and (not progress or progress.timestamp < self._cursor[0])):
+            self._session.note_trouble()
+            self._cursor = None
+        self._fence = fence
 
     def _trim(self, progress: Progress) -> bool:
         if (cursor := (progress.timestamp, progress.seq)) != self._cursor:

@@ -168,7 +168,7 @@ def test_changes_that_pile_up_are_dropped_for_one_rewrite(redis_fleet, monkeypat
 def test_a_prompt_of_1024_blocks_is_one_round_trip_whatever_the_block_sizes(redis_fleet, monkeypatch):
     fleet, prompt, trips = redis_fleet(), list(range(16 * 1024)), []
     fleet.send(stored(range(1024), prompt, size=16))
-    fleet.send(stored(range(1024), prompt[:6144], size=6), pod="b")
+    fleet.send(stored(range(256), prompt[:6144], size=24), pod="b")
     query = Query(fleet._target("m", None), array("I", prompt))
     exchange = nodes.Connections.exchange
 
