@@ -6,7 +6,7 @@ COPY kvindex kvindex
 COPY app app
 COPY indexer indexer
 COPY tokenization tokenization
-RUN python -m venv /opt/kvindex && /opt/kvindex/bin/pip install --no-cache-dir '.[tiktoken]'
+RUN python -m venv /opt/kvindex && /opt/kvindex/bin/pip install --no-cache-dir '.[otel,tiktoken]'
 
 FROM python:3.13-slim
 COPY --from=build /opt/kvindex /opt/kvindex

@@ -56,6 +56,4 @@ with ExitStack() as exits:
     for number, url in enumerate(scorers, 1):
         reply = http.post(f"{url}/v1/score", json={"token_ids": PROMPT}).raise_for_status().json()
         for row in reply["pods"]:
-            print(
-                f"scorer {number}: {row['pod']} holds {row['cached_tokens']} of {reply['prompt_tokens']} tokens"
-            )
+            print(f"scorer {number}: {row['pod']} holds {row['cached_tokens']} of {len(PROMPT)} tokens")

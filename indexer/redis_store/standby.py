@@ -61,7 +61,7 @@ class Standby:
         return Verdict.CLAIM if stream or self._backlog.held or is_in_step or is_followed else Verdict.LEAVE
 
     def _note_setback(self, owner: Owner | None, progress: Progress | None) -> None:
-        """After a failover the table may be behind the true owner, and behind what this replica still holds."""
+        """After a failover the table may be behind the true owner, and behind what this replica holds."""
         fence = owner.fence if owner else 0
         if fence < self._fence or (self._cursor and (not progress or progress.timestamp < self._cursor[0])):
             self._session.note_trouble()
