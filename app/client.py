@@ -1,6 +1,9 @@
 """Asking a running service, and printing what it says."""
 
+import re
+import ssl
 from collections.abc import Mapping
+from typing import Any
 
 import httpx
 import msgspec
@@ -13,12 +16,19 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT = httpx.Timeout(90, connect=5)
 
 
-def post(url: str, route: str, body: Mapping[str, object]) -> bytes:
+def client_options(api_key: str | None) -> dict[str, Any]:
+    """For an httpx client. Proxy variables are for the internet, and would send prompts there."""
+    if api_key and not re.fullmatch("[!-~]+", api_key):
+        raise KvindexError("an API key holds only printable ASCII characters, and no spaces")
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    return {"headers": headers, "trust_env": False, "verify": ssl.create_default_context()}
+
+
+def post(url: str, route: str, body: Mapping[str, object], api_key: str | None) -> bytes:
     """The reply's body. Raises KvindexError with the service's own message if it refuses."""
     url = url if "://" in url else f"http://{url}"
     try:
-        # Proxy variables are for the internet, and would send prompts there.
-        response = httpx.post(url.rstrip("/") + route, json=body, timeout=_TIMEOUT, trust_env=False)
+        response = httpx.post(url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **client_options(api_key))
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise KvindexError(f"cannot ask {url}: {error}") from None
     if response.is_success:

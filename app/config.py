@@ -15,7 +15,7 @@ from indexer.errors import SettingError
 
 CONFIG_VERSION = 1
 
-_SECRETS = ("store",)
+_SECRETS = ("store", "api_key")
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 

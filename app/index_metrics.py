@@ -5,6 +5,7 @@ from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
+from app.service import Service
 from indexer import core
 from indexer.errors import StoreError
 from indexer.events.types import Reason
@@ -25,6 +26,20 @@ _FIGURES: tuple[_Figure, ...] = (
     ),
     (CounterMetricFamily, "stream_gaps", "Jumps in the sequence", lambda report: report.status.gaps),
     (CounterMetricFamily, "stream_restarts", "Engine restarts", lambda report: report.status.restarts),
+    (CounterMetricFamily, "stream_replays", "Catch-ups by replay", lambda report: report.replays),
+    (CounterMetricFamily, "stream_replayed", "Batches that a replay brought", lambda report: report.replayed),
+    (
+        CounterMetricFamily,
+        "stream_failed_replays",
+        "Replays with no answer",
+        lambda report: report.failed_replays,
+    ),
+    (
+        GaugeMetricFamily,
+        "stream_lag_seconds",
+        "Age of the last batch when read",
+        lambda report: report.lag_seconds,
+    ),
     (GaugeMetricFamily, "stream_orphans", "Blocks with no known place", lambda report: report.status.orphans),
     (
         GaugeMetricFamily,
@@ -35,12 +50,25 @@ _FIGURES: tuple[_Figure, ...] = (
 )
 
 
-async def index_metrics(keeper: Keeper) -> list[Metric]:
+async def index_metrics(service: Service) -> list[Metric]:
+    keeper = service.keeper
     try:
         reports, is_up = await keeper.reports(), True
     except StoreError:
         reports, is_up = [stream.report() for stream in keeper.fleet.streams()], False
-    return [*_of_store(keeper, is_up), *_of_streams(reports)]
+    return [*_of_store(keeper, is_up), *_of_sources(service), *_of_streams(reports)]
+
+
+def _of_sources(service: Service) -> Iterator[Metric]:
+    if service.settings.snapshot:
+        snapshots = service.snapshots
+        yield CounterMetricFamily("kvindex_snapshot_failures", "Saves that failed", snapshots.failures)
+        yield GaugeMetricFamily(
+            "kvindex_snapshot_saved_seconds", "Unix time of the last save", snapshots.last_saved or 0
+        )
+    if watch := service.discovery:
+        yield GaugeMetricFamily("kvindex_discovery_up", "1 while Kubernetes is watched", watch.fault is None)
+        yield GaugeMetricFamily("kvindex_discovery_pods", "Pods that the selector matches", watch.num_pods)
 
 
 def _of_store(keeper: Keeper, is_up: bool) -> Iterator[Metric]:
@@ -49,6 +77,7 @@ def _of_store(keeper: Keeper, is_up: bool) -> Iterator[Metric]:
     yield GaugeMetricFamily(
         "kvindex_entries", "Index entries, as --max-blocks counts them", fleet.store.entries
     )
+    yield GaugeMetricFamily("kvindex_max_entries", "The value of --max-blocks", fleet.store.max_entries)
     yield GaugeMetricFamily("kvindex_store_up", "1 if the store can answer scores", is_up)
     if figures := keeper.writer_figures:
         yield GaugeMetricFamily(
@@ -75,11 +104,16 @@ def _of_streams(reports: list[StreamReport]) -> Iterator[Metric]:
     rejected = CounterMetricFamily(
         "kvindex_stream_rejected", "Skipped events and messages", labels=[*_STREAM, "reason"]
     )
+    dropped = CounterMetricFamily(
+        "kvindex_stream_dropped", "Items pushed out of a full queue", labels=[*_STREAM, "queue"]
+    )
     for labels, report in labelled:
+        dropped.add_metric([*labels, "held"], report.dropped_while_held)
+        dropped.add_metric([*labels, "orphans"], report.dropped_while_waiting)
         for name in get_args(State):
             state.add_metric([*labels, name], name == report.status.state)
         for tier, count in report.status.blocks.items():
             blocks.add_metric([*labels, tier], count)
         for reason, count in report.rejected.items():
             rejected.add_metric([*labels, reason], count)
-    yield from (state, blocks, rejected)
+    yield from (state, blocks, rejected, dropped)

@@ -1,9 +1,13 @@
 """The Prometheus metrics of requests."""
 
+import time
+
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
+from app.stages import Stages
 from indexer.scoring.types import Ranking
 
+_STAGES = "parse", "tokenize", "lookup", "reply"
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
 
 
@@ -23,12 +27,25 @@ class Metrics:
         self._cached_tokens = Counter(
             "kvindex_cached_tokens", "Of those, cached on the best pod", registry=registry
         )
+        self._stage_seconds = Histogram(
+            "kvindex_stage_seconds",
+            "Time in each stage of a score",
+            ["stage"],
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self._stage_timers = {name: self._stage_seconds.labels(name) for name in _STAGES}
+        self.unauthorized = Counter("kvindex_unauthorized", "Requests without the key", registry=registry)
         self._timers: dict[tuple[str, int], Histogram] = {}
 
-    def count_request(self, route: str, status: int, seconds: float) -> None:
+    def count_request(self, route: str, status: int, stages: Stages) -> None:
         if (route, status) not in self._timers:
             self._timers[route, status] = self._seconds.labels(route, status)
-        self._timers[route, status].observe(seconds)
+        self._timers[route, status].observe(time.perf_counter() - stages.started)
+        started = stages.started
+        for name, ended in stages.ends if status == 200 and "tokenize" not in route else ():
+            self._stage_timers[name].observe(ended - started)
+            started = ended
 
     def count_ranking(self, ranking: Ranking) -> None:
         self._prompt_tokens.inc(ranking.prompt_tokens or 0)

@@ -1,14 +1,15 @@
 """Setting up the process for a long-running command."""
 
-import logging
 import resource
 import sys
 from contextlib import suppress
 
+from app.logs import set_up_logging
+from app.settings import Settings
 
-def prepare_process(log_level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("kvindex").setLevel(log_level.upper())
+
+def prepare_process(settings: Settings) -> None:
+    set_up_logging(settings.log_level, settings.log_format)
     # The event loop waits this long for the GIL, at each step, while a thread renders a long chat.
     sys.setswitchinterval(0.0005)
     # Each engine takes a few descriptors, and the usual soft limit is 1,024.

@@ -6,13 +6,15 @@ import logging
 import os
 import signal
 import socket
+import ssl
 from collections.abc import Callable, Coroutine
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
 import uvicorn
 import uvloop
 
+from app.access import Access
 from app.http.asgi import Application
 from app.process import prepare_process
 from app.service import Service
@@ -31,7 +33,7 @@ Companion = Callable[[str], Coroutine[Any, Any, None]]
 
 def run_server(settings: Settings, companion: Companion | None = None) -> None:
     """`companion` is given the service's URL and runs beside it. When it ends, so does the service."""
-    prepare_process(settings.log_level)
+    prepare_process(settings)
     # Once it has shut down, uvicorn raises the signal again. A requested stop is no failure.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with _listen(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
@@ -39,10 +41,19 @@ def run_server(settings: Settings, companion: Companion | None = None) -> None:
 
 
 async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
-    async with aclosing(Service(settings)) as service:
+    host = listener.getsockname()[0]
+    access = Access(settings.api_key, host)
+    async with aclosing(Service(settings)) as service, AsyncExitStack() as exits:
+        _check_certificate(settings)
         await service.start()
+        if settings.grpc_port is not None:
+            from app.grpc_api import GrpcApi
+
+            _listen(host, settings.grpc_port).close()  # gRPC would report a taken port in many lines.
+            grpc_api = await exits.enter_async_context(aclosing(GrpcApi(service, access)))
+            logger.info("gRPC is on port %d", await grpc_api.start(host, settings.grpc_port))
         config = uvicorn.Config(
-            Application(service),
+            Application(service, access),
             interface="asgi3",
             http="httptools",
             ws="none",
@@ -51,11 +62,13 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             access_log=False,
             proxy_headers=False,
             server_header=False,
+            ssl_certfile=settings.tls_cert,
+            ssl_keyfile=settings.tls_key,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         server = uvicorn.Server(config)
-        url = _url(listener)
+        url = _url(listener, "https" if settings.tls_cert else "http")
         gc.freeze()  # Full collections would otherwise walk every imported module, and stall a score.
         logger.info("serving on %s with the %s core", url, core.NAME)
         beside = asyncio.create_task(companion(url) if companion else asyncio.Event().wait())
@@ -78,6 +91,14 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SettingError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
-def _url(listener: socket.socket) -> str:
+def _check_certificate(settings: Settings) -> None:
+    try:
+        if settings.tls_cert:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, "")
+    except OSError as error:
+        raise SettingError(f"--tls-cert and --tls-key cannot be used: {error.strerror or error}") from None
+
+
+def _url(listener: socket.socket, scheme: str) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -2,14 +2,20 @@
 
 import asyncio
 import logging
-from contextlib import AsyncExitStack
+import time
+from collections.abc import Coroutine, Iterable
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 from app.drift import DriftWatch
+from app.engines import Engines
 from app.metrics import Metrics
 from app.settings import MEMORY, Settings
-from indexer.errors import SettingError
+from app.snapshots import Snapshots
+from app.stages import Stages
+from indexer.errors import NotReadyError, SettingError
 from indexer.fleet import Fleet
-from indexer.ingest.sources import Connect
+from indexer.ingest.sources import Bind
 from indexer.ingest.subscriber import Subscriber
 from indexer.keeper import Keeper, MemoryKeeper
 from indexer.scoring.names import find_target
@@ -17,41 +23,94 @@ from indexer.scoring.types import Target
 from tokenization.errors import NoTokenizerError
 from tokenization.router import Tokenizers
 
+if TYPE_CHECKING:
+    from app.discovery.watch import PodWatch
+    from app.tracing import Tracing
+
 logger = logging.getLogger("kvindex")
+
+MAX_CATCH_UP_SECONDS = 60
+"""After this, a stream that is still being replayed no longer keeps the whole replica from being ready."""
 
 
 class Service:
-    """Create, start, use and close it on one event loop."""
+    """Create, start, use and close it on one event loop. Parts that are not asked for are not imported."""
 
     def __init__(self, settings: Settings) -> None:
+        settings.check()
         self.settings = settings
         self.text = settings.for_tokenizers()
         self.fleet = Fleet(settings.for_index())
         """The streams that this process applies. On a shared store, scores do not come from it."""
-        self._sources = [] if settings.role == "score" else settings.sources()
-        self.keeper = _keeper(
-            settings, self.fleet, {s.endpoint for s in self._sources if isinstance(s, Connect)}
-        )
         self.metrics = Metrics()
+        self.discovery: PodWatch | None = None
+        self._sources = settings.sources()
+        # In this order, so that the keeper sees a message first. It may leave it to another replica.
+        self._subscriber = Subscriber(self.fleet, settings.for_ingest())
+        self.keeper = self._make_keeper()
+        self.engines = Engines(self._subscriber, self.keeper)
+        self.snapshots = Snapshots(self.fleet, self.engines, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.drift = DriftWatch(self.fleet, self.tokenizers, set(self.text.named_models))
+        self._tracing: Tracing | None = None
+        self._started = 0.0
+        self._has_caught_up = False
         self._exits = AsyncExitStack()
+        self._exits.push_async_callback(self.tokenizers.close)
+        self._exits.push_async_callback(self.keeper.close)
+        self._exits.callback(self._subscriber.close)
 
     async def start(self) -> None:
-        """Raises KvindexError if a socket cannot be opened, or the store refuses us."""
-        exits, settings = self._exits, self.settings
-        exits.push_async_callback(self.tokenizers.close)
-        exits.push_async_callback(self.keeper.close)
+        """Raises KvindexError if a socket, the store, the snapshot or Kubernetes cannot be used."""
+        settings, subscriber = self.settings, self._subscriber
+        self._start_tracing()
+        self.discovery = self._make_discovery()
+        # Events queue from here on, so that none falls between a snapshot and the subscription.
+        bound = [subscriber.listen(source) for source in self._sources if isinstance(source, Bind)]
+        for source in self._sources:
+            if not isinstance(source, Bind):
+                self.engines.follow(source)
         await self.keeper.start()
-        subscriber = Subscriber(self.fleet, self._sources, settings.max_frame_bytes)
-        exits.callback(subscriber.close)
-        exits.callback(asyncio.create_task(self.drift.run()).cancel)
-        for endpoint in subscriber.bound:
+        await self.snapshots.load_file()
+        for url in settings.snapshot_peer:
+            if await self.snapshots.load_peer(url, settings.api_key):
+                break
+        if settings.snapshot:
+            self._exits.push_async_callback(self.snapshots.save)
+            self._exits.callback(subscriber.close)
+            self._run_beside(self.snapshots.save_every(settings.snapshot_seconds))
+        subscriber.start()
+        self._started = time.monotonic()
+        self._run_beside(self.drift.run())
+        if self.discovery:
+            self._run_beside(self.discovery.run())
+        for endpoint in bound:
             logger.info("engines can publish to %s", endpoint)
-        if settings.role == "score" and (settings.zmq_bind or settings.connect):
-            logger.warning("with --role score, no events are read: --zmq-bind and --connect are ignored")
-        if any(isinstance(source, Connect) and source.replay for source in self._sources):
-            logger.warning("replay sockets are not read: a pod whose messages are lost stays partial")
+        if settings.role == "score" and (settings.zmq_bind or settings.connect or settings.k8s_selector):
+            logger.warning("with --role score, no events are read: the flags that name engines are ignored")
+
+    async def check_ready(self) -> None:
+        """Raises StoreError or NotReadyError. Only the first catch-up counts; replies show later ones."""
+        await self.keeper.check()
+        if self._has_caught_up:
+            return
+        if self.discovery and not self.discovery.is_synced:
+            raise NotReadyError(
+                f"Kubernetes has not listed the pods yet: {self.discovery.fault or 'it is being asked'}"
+            )
+        if (
+            not self._subscriber.follower.is_caught_up
+            and time.monotonic() - self._started < MAX_CATCH_UP_SECONDS
+        ):
+            raise NotReadyError("engines' missed messages are being replayed")
+        self._has_caught_up = True
+
+    def note_request(
+        self, route: str, status: int, headers: Iterable[tuple[bytes, bytes]], stages: Stages
+    ) -> None:
+        self.metrics.count_request(route, status, stages)
+        if self._tracing:
+            self._tracing.record(route, status, headers, stages)
 
     def vetted(self, target: Target) -> str:
         """The model to tokenize for. A name from a request alone must not make us read a path or download."""
@@ -76,13 +135,48 @@ class Service:
     async def aclose(self) -> None:
         await self._exits.aclose()
 
+    def _run_beside(self, work: Coroutine[Any, Any, None]) -> None:
+        async def stop() -> None:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
 
-def _keeper(settings: Settings, fleet: Fleet, endpoints: set[str]) -> Keeper:
-    if settings.store == MEMORY:
-        if settings.role != "all":
-            raise SettingError(f"--role {settings.role} needs a shared --store, such as redis://HOST:6379")
-        return MemoryKeeper(fleet)
-    from indexer.redis_store.keeper import RedisKeeper  # The client takes a tenth of a second to import.
+        task = asyncio.create_task(work)
+        self._exits.push_async_callback(stop)
 
-    lease_seconds = None if settings.role == "score" else settings.lease_seconds
-    return RedisKeeper(settings.store, settings.store_prefix, fleet, lease_seconds, endpoints.__contains__)
+    def _make_keeper(self) -> Keeper:
+        settings = self.settings
+        if settings.store == MEMORY:
+            return MemoryKeeper(self.fleet)
+        from indexer.redis_store.keeper import RedisKeeper
+
+        lease_seconds = None if settings.role == "score" else settings.lease_seconds
+        return RedisKeeper(
+            settings.store, settings.store_prefix, self.fleet, lease_seconds, self._subscriber.follows
+        )
+
+    def _make_discovery(self) -> "PodWatch | None":
+        given = self.settings
+        if not given.k8s_selector or given.role == "score":
+            return None
+        from app.discovery.watch import DiscoverySettings, PodWatch
+
+        discovery = DiscoverySettings(
+            selector=given.k8s_selector,
+            namespace=given.k8s_namespace,
+            http_port=given.k8s_http_port,
+            events_port=given.k8s_events_port,
+            replay_port=given.replay_port,
+            ranks=given.k8s_ranks,
+            model=given.k8s_model,
+        )
+        return PodWatch(discovery, self.engines)
+
+    def _start_tracing(self) -> None:
+        if self.settings.otel_endpoint:
+            try:
+                from app.tracing import Tracing
+            except ImportError:
+                raise SettingError("--otel-endpoint needs the extra otel: pip install '.[otel]'") from None
+            self._tracing = Tracing(self.settings.otel_endpoint)
+            self._exits.callback(self._tracing.close)

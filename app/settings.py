@@ -10,8 +10,10 @@ import msgspec
 from msgspec import Meta
 
 from indexer.errors import SettingError
+from indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
+from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
+from indexer.ingest.presence import DEFAULT_FORGET_SECONDS
 from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
-from indexer.ingest.subscriber import DEFAULT_MAX_FRAME_BYTES
 from indexer.settings import (
     DEFAULT_LEASE_SECONDS,
     DEFAULT_MAX_BLOCKS,
@@ -35,6 +37,9 @@ DEFAULT_BIND = "tcp://127.0.0.1:5557"
 
 _S = TypeVar("_S", ModelSettings, TextSettings)
 _Several = tuple[str, ...]
+_Port = Annotated[int, Meta(ge=1, le=65_535)]
+_Text = Annotated[str, Meta(min_length=1)]
+_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 
 
@@ -45,11 +50,40 @@ def _about(metavar: str, description: str) -> Meta:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1), _about("HOST", "address of the HTTP listener")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65_535), _about("PORT", "its port; 0 picks a free one")] = 8080
+    grpc_port: Annotated[
+        Annotated[int, Meta(ge=0, le=65_535)] | None, _about("PORT", "llm-d's gRPC service")
+    ] = None
+    api_key: Annotated[
+        Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None,
+        _about("KEY", "the bearer token that callers must send"),
+    ] = None
+    tls_cert: Annotated[_Text | None, _about("FILE", "serve HTTP and gRPC over TLS, with this chain")] = None
+    tls_key: Annotated[_Text | None, _about("FILE", "its private key")] = None
     zmq_bind: Annotated[
         _Several,
         _about("ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"),
     ] = ()
-    connect: Annotated[_Several, _about("ENDPOINT[,pod=NAME][,model=NAME]", "we connect to an engine")] = ()
+    connect: Annotated[
+        _Several, _about("ENDPOINT[,replay=ENDPOINT][,pod=NAME][,model=NAME]", "we connect to an engine")
+    ] = ()
+    replay_port: Annotated[
+        _Port | None,
+        _about("PORT", "the replay socket's port on engines that connect to us or are discovered"),
+    ] = None
+    forget_seconds: Annotated[_Seconds, _about("S", "how long a pod may be away before it is dropped")] = (
+        DEFAULT_FORGET_SECONDS
+    )
+    k8s_selector: Annotated[_Text | None, _about("LABELS", "find engines by watching these pods")] = None
+    k8s_namespace: Annotated[_Text | None, _about("NS", "where; otherwise our own namespace")] = None
+    k8s_http_port: Annotated[_Port, _about("PORT", "such a pod's HTTP port, if nothing else tells")] = 8000
+    k8s_events_port: Annotated[_Port, _about("PORT", "its event port")] = 5557
+    k8s_ranks: Annotated[int, Meta(ge=1, le=1024), _about("N", "its data-parallel ranks")] = 1
+    k8s_model: Annotated[_Text | None, _about("MODEL", "its model")] = None
+    snapshot: Annotated[_Text | None, _about("FILE", "keep the memory index across restarts")] = None
+    snapshot_seconds: Annotated[_Seconds, _about("S", "the time between two saves")] = 60.0
+    snapshot_peer: Annotated[
+        _Several, _about("URL", "start from the first of these replicas that answers")
+    ] = ()
     store: Annotated[str, _about("URL", "memory, or the URL of a Redis or Valkey")] = MEMORY
     store_prefix: Annotated[str, _about("PREFIX", "the start of this index's keys there")] = DEFAULT_PREFIX
     role: Annotated[
@@ -78,6 +112,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_streams: Annotated[_Positive, _about("N", "most pods, counting each rank")] = DEFAULT_MAX_STREAMS
     max_body_bytes: Annotated[_Positive, _about("N", "largest request body")] = 64 * 2**20
     max_frame_bytes: Annotated[_Positive, _about("N", "largest event batch")] = DEFAULT_MAX_FRAME_BYTES
+    max_held_bytes: Annotated[_Positive, _about("N", "most live events held during replays")] = (
+        DEFAULT_MAX_HELD_BYTES
+    )
     max_prompt_tokens: Annotated[_Positive, _about("N", "longest prompt")] = 4 * 2**20
     max_nesting: Annotated[int, Meta(ge=2, le=500), _about("N", "deepest JSON in a request")] = 200
     max_tokenizers: Annotated[_Positive, _about("N", "most tokenizers kept loaded")] = DEFAULT_MAX_LOADED
@@ -87,9 +124,38 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], _about("LEVEL", "debug, info, warning or error")
     ] = "info"
+    log_format: Annotated[Literal["text", "json"], _about("FORMAT", "text or json")] = "text"
+    otel_endpoint: Annotated[_Text | None, _about("URL", "send spans to this OTLP/HTTP collector")] = None
+
+    def check(self) -> None:
+        """Raises SettingError for settings that do not go together."""
+        if self.store == MEMORY and self.role != "all":
+            raise SettingError(f"--role {self.role} needs a shared --store, such as redis://HOST:6379")
+        if self.store != MEMORY and (self.snapshot or self.snapshot_peer):
+            raise SettingError(
+                "snapshots are for the memory store; a shared store outlives the service by itself"
+            )
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise SettingError("--tls-cert and --tls-key go together")
+        if self.k8s_namespace and not self.k8s_selector:
+            raise SettingError("--k8s-namespace needs --k8s-selector")
+        for url in self.snapshot_peer:
+            _check_url("--snapshot-peer", url)
+        if self.otel_endpoint:
+            _check_url("--otel-endpoint", self.otel_endpoint)
+
+    def for_ingest(self) -> IngestSettings:
+        return IngestSettings(
+            max_frame_bytes=self.max_frame_bytes,
+            max_held_bytes=self.max_held_bytes,
+            forget_seconds=self.forget_seconds,
+            replay_port=self.replay_port,
+        )
 
     def sources(self) -> list[Bind | Connect]:
-        binds = self.zmq_bind or (() if self.connect else (DEFAULT_BIND,))
+        if self.role == "score":
+            return []
+        binds = self.zmq_bind or (() if self.connect or self.k8s_selector else (DEFAULT_BIND,))
         connects = dict.fromkeys(map(parse_connect, self.connect))
         return [*(bind for text in binds for bind in parse_bind(text)), *connects]
 
@@ -145,13 +211,17 @@ def _with_template_text(settings: TextSettings) -> TextSettings:
         raise SettingError(f"--model-setting chat_template: {error}") from None
 
 
-def _check_engine(model: str, url: str, settings: TextSettings) -> None:
+def _check_url(name: str, url: str) -> None:
     try:
         address = httpx.URL(url)
     except httpx.InvalidURL:
         address = httpx.URL()
     if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
-        raise SettingError(f"--tokenizer-url for {model!r} is not of the form http://HOST:PORT")
+        raise SettingError(f"{name} is not of the form http://HOST:PORT")
+
+
+def _check_engine(model: str, url: str, settings: TextSettings) -> None:
+    _check_url(f"--tokenizer-url for {model!r}", url)
     if (settings.add_bos_token, settings.add_eos_token, settings.chat_template) != (None, None, None):
         raise SettingError(
             f"with --tokenizer-url, the engine decides BOS, EOS and the template for {model!r}"

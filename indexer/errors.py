@@ -27,3 +27,7 @@ class StoreError(KvindexError):
 
 class StoreRefusedError(StoreError):
     """A shared store that will not answer until someone changes a setting: a password, say."""
+
+
+class NotReadyError(KvindexError):
+    """An index that has not yet caught up with its engines."""

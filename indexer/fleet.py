@@ -6,15 +6,18 @@ from typing import TypeAlias
 
 import msgspec
 
+from indexer.events.cursor import Arrival
 from indexer.events.decode import Batch, decode_batch
 from indexer.events.topics import Origin
 from indexer.events.types import Reason, Rejection
+from indexer.healing import Healer
+from indexer.layout import Layout
 from indexer.pool import Pool
 from indexer.roster import Roster
 from indexer.settings import IndexSettings
 from indexer.status import PodStatus
 from indexer.store import MemoryStore
-from indexer.stream import Stream
+from indexer.stream import Contact, Stream
 
 logger = logging.getLogger("kvindex")
 
@@ -43,39 +46,53 @@ class Fleet(Roster):
         self.intake: Callable[[Message], None] = self.apply
         """Where `receive` sends a message. What holds messages back puts itself in front of this."""
         self.on_change: Callable[[Stream], None] | None = None
+        self.on_stream: Callable[[Stream], None] = lambda stream: None
+        """Told of each stream that is made or adopted."""
+        self.on_remove: Callable[[StreamName], None] = lambda name: None
+        self.is_ours: Callable[[StreamName], bool] = lambda name: True
+        """False for a stream that another replica writes."""
+        self._healers: dict[str, Healer] = {}
         self._by_pod: dict[str, dict[int, Stream]] = {}
         self._num_streams = 0
 
-    def receive(self, origin: Origin | None, seq: int, payload: bytes) -> None:
-        """Apply one message. Whatever is wrong with it is counted, never raised."""
+    def receive(self, origin: Origin | None, seq: int, payload: bytes) -> Message | None:
+        """Take in one message, and return it if it is readable. A fault is counted, never raised."""
         if origin is None:
             self._count_stray(_BAD_TOPIC)
-            return
+            return None
         batch = decode_batch(payload)
         if isinstance(batch, Rejection):
             self.reject(origin, batch, seq)
-        else:
-            self.intake(Message(origin, seq, batch, payload))
+            return None
+        message = Message(origin, seq, batch, payload)
+        self.intake(message)
+        return message
 
     def apply(self, message: Message) -> None:
-        origin = message.origin
-        model = self.settings.canonical(origin.model)
-        stream = self._stream(origin.pod, message.batch.rank, model)
+        origin, rank = message.origin, message.batch.rank
+        stream = self.find(origin.pod, rank) or self.open_stream(origin, rank)
         if stream is None:
             return
-        stream.endpoint = origin.endpoint
-        listed_as, old_layout = stream.model if stream.history.messages else None, stream.ledger.layout
+        stream.endpoint, stream.peer = origin.endpoint, origin.peer
+        listed_as, old_layout = _listed_as(stream), stream.ledger.layout
         try:
-            stream.receive(model, message.seq, message.batch, message.payload)
+            model = self.settings.canonical(origin.model)
+            events = stream.receive(model, message.seq, message.batch, message.payload)
         finally:
-            # A stream joins its model's pool only with a readable batch, so that junk cannot invent a model.
-            if stream.history.messages and stream.model != listed_as:
-                self._unlist(stream, listed_as)
-                self._list(stream)
-            elif stream.ledger.layout is not old_layout:
-                self.by_model[stream.model].changed()
-            self.changed(stream)
+            self._relist(stream, listed_as, old_layout)
+        for healed in self._healers[stream.model].after(stream, events) if events else ():
+            self._relist(healed, healed.model, None)
         self.store.sweep()
+
+    def arrival(self, stream: Stream, message: Message) -> Arrival:
+        """Changes nothing."""
+        model = self.settings.canonical(message.origin.model)
+        return stream.arrival(model, message.seq, message.batch.timestamp, message.payload)
+
+    def restart(self, stream: Stream, model: str) -> None:
+        listed_as, old_layout = _listed_as(stream), stream.ledger.layout
+        stream.restart(self.settings.canonical(model))
+        self._relist(stream, listed_as, old_layout)
 
     def reject(self, origin: Origin | None, rejection: Rejection, seq: int | None = None) -> None:
         """Count a message that could not be read. Its rank is inside it, so its number must tell."""
@@ -84,20 +101,18 @@ class Fleet(Roster):
             return
         ranks = list(self._by_pod.get(origin.pod, {}).values())
         expecting = [stream for stream in ranks if stream.last_seq + 1 == seq]
-        model = self.settings.canonical(origin.model)
         if len(expecting) > 1:
             expecting[0].count(rejection)
             for suspect in expecting:
                 suspect.doubt_until_next_message("one of the pod's ranks sent an unreadable message")
                 self.changed(suspect)
-        elif stream := (expecting or ranks)[0] if ranks else self._stream(origin.pod, 0, model):
+        elif stream := (expecting or ranks)[0] if ranks else self.open_stream(origin, 0):
             stream.reject(rejection, seq)
             self.changed(stream)
 
-    def set_connected(self, pod: str, rank: int, connected: bool) -> None:
-        """A stream that is not connected keeps its blocks, but gets no credit for them."""
-        if stream := self.find(pod, rank):
-            stream.connected = connected
+    def set_contact(self, pod: str, rank: int, contact: Contact) -> None:
+        if (stream := self.find(pod, rank)) and stream.contact != contact:
+            stream.set_contact(contact)
             self.changed(stream)
 
     def refuse_stream(self, pod: str) -> None:
@@ -117,6 +132,15 @@ class Fleet(Roster):
         self._num_streams += 1
         if stream.history.messages:
             self._list(stream)
+            if stream.has_lost:
+                self._healers[stream.model].seek(stream, list(stream.ledger.holdings.waiting.by_parent))
+        self.on_stream(stream)
+
+    def remove(self, pod: str, rank: int) -> None:
+        """Forget a stream, and have it removed from a shared store too."""
+        if self.find(pod, rank):
+            self.forget(pod, rank)
+            self.on_remove((pod, rank))
 
     def forget(self, pod: str, rank: int) -> None:
         """Drop a stream, if it is known. Its blocks stop scoring at once."""
@@ -124,7 +148,7 @@ class Fleet(Roster):
             if not self._by_pod[pod]:
                 del self._by_pod[pod]
             self._num_streams -= 1
-            self._unlist(stream, stream.model if stream.history.messages else None)
+            self._unlist(stream, _listed_as(stream))
             stream.ledger.holdings.close()
 
     def find(self, pod: str, rank: int) -> Stream | None:
@@ -137,32 +161,52 @@ class Fleet(Roster):
     def streams(self) -> list[Stream]:
         return [ranks[rank] for _, ranks in sorted(self._by_pod.items()) for rank in sorted(ranks)]
 
+    def streams_at(self, endpoint: str) -> list[Stream]:
+        return [s for ranks in self._by_pod.values() for s in ranks.values() if s.endpoint == endpoint]
+
     def statuses(self) -> list[PodStatus]:
         return [stream.status() for stream in self.streams()]
 
-    def _stream(self, pod: str, rank: int, model: str) -> Stream | None:
-        ranks = self._by_pod.get(pod)
-        if ranks and rank in ranks:
-            return ranks[rank]
+    def open_stream(self, origin: Origin, rank: int) -> Stream | None:
+        """Make a stream that is not there yet. None if it is past the limit, or not this replica's."""
         if self._num_streams >= self.settings.max_streams:
-            self.refuse_stream(pod)
+            self.refuse_stream(origin.pod)
             return None
-        stream = Stream(pod, rank, model, self.settings, self.store)
-        logger.info("following %s, which serves %s", stream, model)
-        self._by_pod.setdefault(pod, {})[rank] = stream
+        if not self.is_ours((origin.pod, rank)):
+            return None
+        stream = Stream(origin.pod, rank, self.settings.canonical(origin.model), self.settings, self.store)
+        stream.endpoint, stream.peer = origin.endpoint, origin.peer
+        logger.info("following %s, which serves %s", stream, stream.model)
+        self._by_pod.setdefault(origin.pod, {})[rank] = stream
         self._num_streams += 1
+        self.on_stream(stream)
         return stream
+
+    def _relist(self, stream: Stream, listed_as: str | None, old_layout: Layout | None) -> None:
+        if _listed_as(stream) != listed_as:
+            self._unlist(stream, listed_as)
+            self._list(stream)
+        elif listed_as and stream.ledger.layout is not old_layout:
+            self.by_model[listed_as].changed()
+        self.changed(stream)
 
     def _list(self, stream: Stream) -> None:
         self.by_model.setdefault(stream.model, Pool()).add(stream)
+        self._healers.setdefault(stream.model, Healer()).streams[stream] = None
 
     def _unlist(self, stream: Stream, model: str | None) -> None:
         if model is not None:
             self.by_model[model].remove(stream)
+            self._healers[model].leave(stream)
             if not self.by_model[model].streams:
-                del self.by_model[model]
+                del self.by_model[model], self._healers[model]
 
     def _count_stray(self, rejection: Rejection) -> None:
         if not self.stray[rejection.reason]:
             logger.warning("skipped %s. More of this kind are only counted", rejection.detail)
         self.stray[rejection.reason] += 1
+
+
+def _listed_as(stream: Stream) -> str | None:
+    """A stream joins its model's pool only with a readable batch, so that junk cannot invent a model."""
+    return stream.model if stream.history.messages else None

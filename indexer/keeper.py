@@ -1,5 +1,6 @@
 """Where a service's index is kept: what it can ask of either store, and the memory store's answers."""
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from indexer.fleet import Fleet
@@ -17,10 +18,12 @@ class WriterFigures(NamedTuple):
 
 
 class Keeper(Protocol):
-    """`rank`, `reports` and `check` raise StoreError while the store cannot answer."""
+    """`rank`, `reports`, `check` and `remove` raise StoreError while the store cannot answer."""
 
     fleet: Fleet
     """The streams that this process applies."""
+    on_removed: Callable[[str | None], None]
+    """Told the endpoint of a stream that another replica has removed."""
 
     @property
     def roster(self) -> Roster:
@@ -32,6 +35,9 @@ class Keeper(Protocol):
     async def rank(self, query: Query) -> Ranking: ...
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
+    async def remove(self, pod: str, everywhere: bool) -> bool:
+        """Drop all its ranks; unless `everywhere`, not other replicas'. Returns whether it had any."""
+
     async def close(self) -> None: ...
 
 
@@ -40,6 +46,7 @@ class MemoryKeeper:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = self.roster = fleet
+        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
         self._scorer = Scorer(fleet.settings)
 
     async def start(self) -> None:
@@ -53,6 +60,12 @@ class MemoryKeeper:
 
     async def check(self) -> None:
         pass
+
+    async def remove(self, pod: str, everywhere: bool) -> bool:
+        ranks = self.fleet.ranks_of(pod)
+        for rank in ranks:
+            self.fleet.forget(pod, rank)
+        return bool(ranks)
 
     async def close(self) -> None:
         pass

@@ -55,14 +55,18 @@ class Layout:
     """Some adapter's blocks came with no adapter name."""
     doubts: tuple[str, ...]
     """Why events cannot settle any request on this stream."""
+    implied: int | None = None
+    """The slot of blocks that stand for the whole prefix that they end."""
 
     @cached_property
     def slots(self) -> int:
-        """The holder set of all the groups and offloads."""
-        return sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)
+        """The set of all the stream's holders."""
+        slots = sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)
+        return slots if self.implied is None else slots | 1 << self.implied
 
     def with_slots(self, slots: Mapping[int, int]) -> "Layout":
         """The same layout in a store that numbers its holders otherwise."""
         groups = tuple(group._replace(slot=slots[group.slot]) for group in self.groups)
         offloads = tuple(offload._replace(slot=slots[offload.slot]) for offload in self.offloads)
-        return replace(self, groups=groups, offloads=offloads)
+        implied = None if self.implied is None else slots[self.implied]
+        return replace(self, groups=groups, offloads=offloads, implied=implied)

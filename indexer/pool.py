@@ -39,12 +39,15 @@ class Cohort:
     unbroken: int = 0
     """Holders of full attention. A hit cannot pass a block that none of a stream's has."""
     unbounded: int = 0
-    """Holders of streams with no such group, whose hit may lie anywhere in the prompt."""
+    """Holders of streams with no such group, and implied ones, whose hit may lie anywhere in the prompt."""
 
     def add(self, layout: Layout) -> None:
         full = {group.number for group in layout.groups if group.lookback is None}
         holders = [(group.number, group.slot, group.block_size) for group in layout.groups]
         holders += [(offload.number, offload.slot, offload.chunk_size) for offload in layout.offloads]
+        if layout.implied is not None:
+            holders.append((-1, layout.implied, layout.alignment))
+            self.unbounded |= 1 << layout.implied
         for number, slot, size in holders:
             self.holders_by_size[size] = self.holders_by_size.get(size, 0) | 1 << slot
             self.common_size = lcm(self.common_size, size)

@@ -29,7 +29,8 @@ class Head(msgspec.Struct, array_like=True):
     timestamp: float
     history: History
     shape: Shape
-    places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS)]
+    places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS + 1)]
+    peer: str | None = None
 
 
 class SavedStream(NamedTuple):
@@ -43,7 +44,7 @@ def save_head(stream: Stream) -> bytes:
     names = stream.pod, stream.rank, stream.model, stream.endpoint
     places = list(ledger.holdings.holders)
     return msgspec.msgpack.encode(
-        Head(*names, cursor.seq, cursor.timestamp, stream.history, ledger.shape, places)
+        Head(*names, cursor.seq, cursor.timestamp, stream.history, ledger.shape, places, stream.peer)
     )
 
 
@@ -76,6 +77,7 @@ class Restoration:
         self._fleet = fleet
         self._stream = stream = Stream(head.pod, head.rank, head.model, fleet.settings, fleet.store)
         stream.endpoint, stream.history, stream.ledger.shape = head.endpoint, head.history, head.shape
+        stream.peer = head.peer
         stream.cursor.resume(head.seq, head.timestamp)
         for place in head.places:
             stream.ledger.holdings.open(place)
@@ -90,6 +92,7 @@ class Restoration:
     def finish(self) -> Stream:
         try:
             self._stream.ledger.update_layout()
+            self._stream.ledger.holdings.waiting.dropped = 0  # The history has counted them.
         except _MALFORMED as error:
             raise SavedStateError(f"the layout of {self._stream} is malformed: {error!r:.200}") from None
         return self._stream

@@ -6,6 +6,9 @@ import msgspec
 
 State = Literal["live", "partial", "down"]
 
+DOWN = "the engine is down, so its blocks get no credit"
+UNWRITTEN = "no ingest replica is writing the pod's events to the store"
+
 
 class PodStatus(msgspec.Struct, frozen=True):
     """One stream: a pod's data-parallel rank. Every message up to `last_seq` is visible to scores."""
@@ -34,3 +37,9 @@ class StreamReport(msgspec.Struct, frozen=True):
     redeliveries: int
     rejected: dict[str, int]
     drifts: bool
+    replays: int = 0
+    replayed: int = 0
+    failed_replays: int = 0
+    dropped_while_held: int = 0
+    dropped_while_waiting: int = 0
+    lag_seconds: float = 0.0

@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from typing import Literal
 
 import msgspec
 
@@ -12,7 +13,7 @@ from indexer.events.types import Cleared, Event, Reason, Rejection, Stored
 from indexer.layout import Layout
 from indexer.ledger.ledger import Ledger
 from indexer.settings import IndexSettings
-from indexer.status import PodStatus, State, StreamReport
+from indexer.status import DOWN, PodStatus, State, StreamReport
 from indexer.store import MemoryStore
 
 logger = logging.getLogger("kvindex")
@@ -23,6 +24,9 @@ SAMPLE_TOKENS = 128
 
 # The others cannot hide a block: stray frames have no number, and an unknown type is no store or removal.
 _LOSES_HISTORY = (Reason.PAYLOAD, Reason.EVENT, Reason.LIMIT, Reason.FRAME_SIZE)
+
+Contact = Literal["heard", "lost", "down"]
+"""A lost connection leaves a stream its credit for a moment, in case it is soon back."""
 
 
 class History(msgspec.Struct, array_like=True):
@@ -39,6 +43,11 @@ class History(msgspec.Struct, array_like=True):
     cleared_since_loss: bool = False
     suspicion: str | None = None
     """Why messages may have been missed since the last one. The next one's number will tell."""
+    replays: int = 0
+    replayed: int = 0
+    failed_replays: int = 0
+    dropped_while_held: int = 0
+    dropped_while_waiting: int = 0
 
 
 class Stream:
@@ -47,7 +56,8 @@ class Stream:
         self.rank = rank
         self.model = model
         self.endpoint: str | None = None
-        """The engine's address, if it is we who connect."""
+        self.peer: str | None = None
+        """These two as in its last message's origin."""
         self.cursor = Cursor()
         self.history = History()
         self.ledger = Ledger(model, settings.of_model(model), store)
@@ -57,7 +67,11 @@ class Stream:
         """Recent pieces of prompts as the engine tokenized them, and whether each starts its prompt."""
         self.drift: str | None = None
         """How those differ from our tokenizer's, if whoever checks them has found that they do."""
+        self.contact: Contact = "heard"
         self.connected = True
+        self.is_catching_up = False
+        self.lag_seconds = 0.0
+        """From the engine's timestamp to our reading of its last live message."""
         self._settings = settings
         self._store = store
         self._doubts: tuple[str, ...] | None = None
@@ -71,11 +85,19 @@ class Stream:
         return max(self.cursor.seq, self.history.unreadable_seq)
 
     @property
+    def has_lost(self) -> bool:
+        """A clear makes up for a loss, unless some tier outlasts it."""
+        history = self.history
+        return history.lost is not None and (not history.cleared_since_loss or self.ledger.outlasts_clear)
+
+    @property
     def _missing(self) -> str | None:
-        """Why history is missing, if it is. A clear makes up for a loss, unless some tier outlasts it."""
-        if self.history.lost and (not self.history.cleared_since_loss or self.ledger.outlasts_clear):
+        """Why history is missing, or may be."""
+        if self.has_lost:
             return self.history.lost
-        return self.history.suspicion
+        if self.contact == "lost":
+            return "the connection to the engine is lost"
+        return "a replay is under way" if self.is_catching_up else self.history.suspicion
 
     @property
     def state(self) -> State:
@@ -87,7 +109,9 @@ class Stream:
         if self._doubts is None:
             ledger = self.ledger
             doubts = list(ledger.layout.doubts) if ledger.layout else []
-            if self._missing:
+            if not self.connected:
+                doubts.append(DOWN)
+            elif self._missing:
                 doubts.append(f"history is missing, because {self._missing}")
             if ledger.orphans:
                 doubts.append("some blocks have no known place in a prompt")
@@ -96,27 +120,46 @@ class Stream:
             self._doubts = tuple(doubts)
         return self._doubts
 
-    def receive(self, model: str, seq: int, batch: Batch, payload: bytes) -> None:
-        arrival = self.cursor.classify(seq, batch.timestamp, payload)
+    def arrival(self, model: str, seq: int, timestamp: float, payload: bytes) -> Arrival:
+        """Changes nothing."""
+        arrival = self.cursor.classify(seq, timestamp, payload)
+        if arrival is Arrival.REDELIVERY or arrival is Arrival.RESTART:
+            return arrival
+        if model != self.model:
+            return Arrival.RESTART
+        return Arrival.NEXT if seq == self.history.unreadable_seq + 1 else arrival
+
+    def receive(self, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
+        """Returns the events that it applied."""
+        history, arrival = self.history, self.arrival(model, seq, batch.timestamp, payload)
         if arrival is Arrival.REDELIVERY:
-            self.history.redeliveries += 1
-            return
-        if arrival is Arrival.RESTART or model != self.model:
-            self._restart(model)
-            arrival = self.cursor.classify(seq, batch.timestamp, payload)
-        if arrival is not Arrival.NEXT and seq != self.history.unreadable_seq + 1:
+            history.redeliveries += 1
+            return []
+        if arrival is Arrival.RESTART:
+            self.restart(model)
+            arrival = self.arrival(model, seq, batch.timestamp, payload)
+        if arrival is not Arrival.NEXT:
             self._skip_to(seq, arrival)
         self.cursor.advance(seq, batch.timestamp, payload)
-        self.history.messages += 1
-        self.connected = True
-        self.history.suspicion = None
-        self._doubts = None
+        history.messages += 1
+        history.suspicion = self._doubts = None
 
         events, rejections = decode_events(batch)
-        rejections += self.ledger.apply(events)
+        rejections += self.ledger.apply(events, self.has_lost)
         self._note(events)
+        if (waiting := self.ledger.holdings.waiting).dropped:
+            history.dropped_while_waiting += waiting.dropped
+            waiting.dropped = 0
+            if not self.has_lost:
+                self.lose("a limit was reached")
         for rejection in rejections:
             self.reject(rejection)
+        return events
+
+    def borrow(self, parent: int, key: int) -> bool:
+        """Learn a parent's key from another stream, if this one may have missed it. Returns if it did."""
+        self._doubts = None
+        return self.has_lost and self.ledger.borrow(parent, key)
 
     def reject(self, rejection: Rejection, seq: int | None = None) -> None:
         """Something was skipped. `seq` is its number, if it was a whole message."""
@@ -138,6 +181,17 @@ class Stream:
         """A message may have been missed. Our next one will show a gap if it was."""
         self.history.suspicion, self._doubts = cause, None
 
+    def vouch(self) -> None:
+        """The engine has confirmed that no message was missed."""
+        self.history.suspicion = self._doubts = None
+
+    def set_catching_up(self, is_catching_up: bool) -> None:
+        self.is_catching_up, self._doubts = is_catching_up, None
+
+    def set_contact(self, contact: Contact) -> None:
+        """A stream that is down keeps its blocks, but gets no credit for them."""
+        self.contact, self.connected, self._doubts = contact, contact != "down", None
+
     def status(self) -> PodStatus:
         return PodStatus(
             pod=self.pod,
@@ -157,13 +211,27 @@ class Stream:
     def report(self) -> StreamReport:
         history = self.history
         return StreamReport(
-            self.status(), history.messages, history.redeliveries, dict(history.rejected), bool(self.drift)
+            self.status(),
+            history.messages,
+            history.redeliveries,
+            dict(history.rejected),
+            bool(self.drift),
+            history.replays,
+            history.replayed,
+            history.failed_replays,
+            history.dropped_while_held,
+            history.dropped_while_waiting,
+            self.lag_seconds,
         )
+
+    @property
+    def log_fields(self) -> dict[str, str | int]:
+        return {"pod": self.pod, "dp_rank": self.rank, "model": self.model}
 
     def __str__(self) -> str:
         return f"pod {self.pod} rank {self.rank}"
 
-    def _restart(self, model: str) -> None:
+    def restart(self, model: str) -> None:
         logger.info("%s has restarted; its blocks are dropped", self)
         self.history.restarts += 1
         self.ledger.holdings.close()
@@ -173,12 +241,12 @@ class Stream:
             self.adapters.clear()
         self.cursor = Cursor()
         self.history.unreadable_seq = -1
-        self.history.lost = self.drift = None
+        self.history.lost = self.drift = self._doubts = None
         self.samples.clear()
 
     def _skip_to(self, seq: int, arrival: Arrival) -> None:
         """Keep what is known. An engine never announces a resident block again, so purging would be worse."""
-        if not self._missing:
+        if not self.has_lost:
             logger.warning("%s is partial: messages %d to %d never came", self, self.last_seq + 1, seq - 1)
         if arrival is Arrival.GAP:
             self.history.gaps += 1

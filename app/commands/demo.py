@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 import httpx
 
-from app.client import print_ranking
+from app.client import client_options, print_ranking
 from app.config import add_setting_flags, gather_settings
 from app.demo.chats import SYSTEM_PROMPTS
 from app.demo.traffic import MODEL, SimulatedPod, Traffic
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> int:
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
         if flags.url:
-            _drive_another(pods, flags.seconds, flags.url.rstrip("/"))
+            _drive_another(pods, flags.seconds, flags.url.rstrip("/"), given.api_key)
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))
@@ -68,11 +68,11 @@ def run(flags: argparse.Namespace) -> int:
     return 0
 
 
-def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
+def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str, api_key: str | None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            asyncio.run(_drive(pods, seconds, url))
+            asyncio.run(_drive(pods, seconds, url, api_key))
     except httpx.HTTPStatusError as error:
         raise KvindexError(
             f"{url} answered {error.response.status_code}: {error.response.text:.300}"
@@ -86,11 +86,11 @@ def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str) ->
 async def _drive_own(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with its API described at {url}/docs")
     with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
-        await _drive(pods, seconds, url)
+        await _drive(pods, seconds, url, None)
 
 
-async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
-    async with httpx.AsyncClient(base_url=url, trust_env=False, timeout=90) as client:
+async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str, api_key: str | None) -> None:
+    async with httpx.AsyncClient(base_url=url, timeout=90, **client_options(api_key)) as client:
         (await client.get("/readyz")).raise_for_status()
         for pod in pods:
             await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)

@@ -31,14 +31,14 @@ _SETTINGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--socket", metavar="PATH", required=True, help="the Unix socket to listen on")
-    add_setting_flags(parser, only=(*_SETTINGS, "log_level"))
+    add_setting_flags(parser, only=(*_SETTINGS, "log_level", "log_format"))
 
 
 def run(flags: argparse.Namespace) -> int:
     settings = gather_settings(flags, os.environ)
     for_tokenizers = settings.for_tokenizers()
     _check_socket(Path(flags.socket).absolute())
-    prepare_process(settings.log_level)
+    prepare_process(settings)
     uvloop.run(_serve(for_tokenizers, flags.socket))
     return 0
 

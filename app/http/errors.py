@@ -5,7 +5,8 @@ import traceback
 
 import msgspec
 
-from indexer.errors import QueryError, StoreError
+from app.access import UnauthorizedError
+from indexer.errors import NotReadyError, QueryError, StoreError
 from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
 
 logger = logging.getLogger("kvindex")
@@ -28,14 +29,21 @@ class WrongRoleError(Exception):
     """A request for a replica of another role."""
 
 
-_KINDS: dict[type[Exception], tuple[int, str]] = {
+class NotFoundError(Exception):
+    """A request for something that is not there."""
+
+
+KINDS: dict[type[Exception], tuple[int, str]] = {
     QueryError: (400, "bad_request"),
     InvalidTextError: (400, "bad_request"),
+    UnauthorizedError: (401, "unauthorized"),
+    NotFoundError: (404, "not_found"),
     NoTokenizerError: (404, "no_tokenizer"),
     WrongRoleError: (404, "wrong_role"),
     TooLargeError: (413, "too_large"),
     BusyError: (429, "queue_full"),
     UnavailableError: (503, "tokenizer_unavailable"),
+    NotReadyError: (503, "not_ready"),
     StoreError: (503, "store_unavailable"),
 }
 
@@ -45,7 +53,7 @@ def error_body(code: str, message: str) -> bytes:
 
 
 def reply_for(error: Exception) -> tuple[int, bytes]:
-    for kind, (status, code) in _KINDS.items():
+    for kind, (status, code) in KINDS.items():
         if isinstance(error, kind):
             return status, error_body(code, str(error))
     # Without the error's own text, which might quote the prompt.

@@ -7,6 +7,7 @@ import msgspec
 from app.http.body import ScoreBody, parse_body, too_many_tokens
 from app.http.errors import WrongRoleError
 from app.service import Service
+from app.stages import Stages
 from indexer.buffers import Tokens
 from indexer.errors import QueryError
 from indexer.scoring.types import Caveat, MediaItem, Query, Ranking, Target, bypasses_cache
@@ -42,11 +43,14 @@ class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def score(self, body: bytes, may_retry: bool = True) -> bytes:
+    async def score(self, body: bytes, stages: Stages) -> bytes:
+        return _ENCODER.encode(await self.rank(body, stages))
+
+    async def rank(self, body: bytes, stages: Stages, may_retry: bool = True) -> Ranking:
         service = self._service
         if service.settings.role == "ingest":
             raise WrongRoleError("this replica has --role ingest; ask one with --role score")
-        fields, tokens, target = await self._read(body)
+        fields, tokens, target = await self._read(body, stages)
         roster = service.keeper.roster
         query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
         query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
@@ -58,31 +62,35 @@ class Handlers:
                 raise
             if target.model in service.text.named_models:
                 load_failure.append(Caveat("no_tokenizer", str(error)))
+        if tokens is None:
+            stages.end("tokenize")
         ranking = await service.keeper.rank(query)
+        stages.end("lookup")
         # A shared store may have listed new models or adapters since the request's names were resolved.
         if (
             may_retry
             and service.keeper.roster is not roster
             and (query.tokens is None or service.target(fields.model, fields.lora) != target)
         ):
-            return await self.score(body, may_retry=False)
+            return await self.rank(body, stages, may_retry=False)
         ranking.warnings += load_failure
         service.metrics.count_ranking(ranking)
         if fields.return_token_ids:
             ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
             ranking = ScoreReply(ranking.model, ranking.prompt_tokens, ranking.pods, ranking.warnings, ids)
-        return _ENCODER.encode(ranking)
+        return ranking
 
-    async def tokenize(self, body: bytes) -> bytes:
-        fields, tokens, target = await self._read(body)
+    async def tokenize(self, body: bytes, stages: Stages) -> bytes:
+        fields, tokens, target = await self._read(body, stages)
         query = Query(target, tokens, media=fields.mm_items or ())
         tokens = await self._settle_tokens(query, fields, body)
+        stages.end("tokenize")
         if query.doubt:
             raise QueryError(query.doubt)
         return _ENCODER.encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(query.media)))
 
-    async def detokenize(self, body: bytes) -> bytes:
-        _, tokens, target = await self._read(body)
+    async def detokenize(self, body: bytes, stages: Stages) -> bytes:
+        _, tokens, target = await self._read(body, stages)
         if tokens is None:
             raise QueryError("token_ids: required")
         service = self._service
@@ -90,12 +98,13 @@ class Handlers:
             DetokenizeReply(await service.tokenizers.decode(service.vetted(target), tokens))
         )
 
-    async def _read(self, body: bytes) -> tuple[ScoreBody, "Tokens | None", Target]:
+    async def _read(self, body: bytes, stages: Stages) -> tuple[ScoreBody, "Tokens | None", Target]:
         service = self._service
         if len(body) < _LONG_BODY_BYTES:
             parsed = parse_body(body, service.settings)
         else:
             parsed = await asyncio.to_thread(parse_body, body, service.settings)
+        stages.end("parse")
         fields = parsed.fields
         return fields, parsed.tokens, service.target(fields.model, fields.lora)
 

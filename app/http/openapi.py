@@ -8,6 +8,7 @@ from fastapi import FastAPI
 from app.http.body import ScoreBody
 from app.http.errors import ErrorReply
 from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
+from app.http.state_routes import EngineBody
 from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
@@ -15,6 +16,7 @@ from tokenization.request import TextRequest
 _TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
 _ERRORS = {
     "400": "A field is wrong",
+    "401": "The API key is missing or wrong",
     "404": "No tokenizer for a model that needs one",
     "413": "Past a limit",
     "429": "Too many requests wait to be tokenized",
@@ -36,6 +38,7 @@ def describe_api(api: FastAPI) -> None:
         PodsReply,
         ModelInfo,
         ErrorReply,
+        EngineBody,
     )
     _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     # Raw fields are read elsewhere: ids by the core, and text by the tokenizer.
@@ -56,6 +59,11 @@ def describe_api(api: FastAPI) -> None:
     description["components"] = {"schemas": schemas}
     description["paths"]["/v1/pods"]["get"]["responses"]["200"]["content"] = _content("PodsReply")
     description["paths"]["/v1/models/{model}"]["get"]["responses"] = _responses("ModelInfo")
+    description["paths"]["/v1/pods"]["post"]["requestBody"] = {
+        "required": True,
+        "content": _content("EngineBody"),
+    }
+    del description["paths"]["/v1/pods/{pod}"]["delete"]["responses"]["422"]
     description["paths"] = {
         "/v1/score": _post("Rank pods by how much of the prompt they hold", "ScoreReply"),
         "/v1/tokenize": _post("The token ids that a score would use", "TokenizeReply"),

@@ -12,12 +12,12 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 
-from app.http.errors import error_body, reply_for
+from app.access import Access
+from app.http.errors import KINDS, error_body, reply_for
 from app.http.openapi import PodsReply, describe_api
+from app.http.state_routes import add_state_routes
 from app.index_metrics import index_metrics
 from app.service import Service
-from indexer.errors import KvindexError
-from tokenization.errors import TokenizationError
 
 
 class _Collected(Collector):
@@ -34,7 +34,7 @@ def _json(body: bytes, status: int = 200) -> Response:
     return Response(body, status, media_type="application/json")
 
 
-def build_routes(service: Service) -> FastAPI:
+def build_routes(service: Service, access: Access) -> FastAPI:
     api = FastAPIOffline(title="kvindex", version=version("kvindex"), redoc_url=None)
 
     @api.get("/v1/pods", summary="Every stream's state and blocks")
@@ -52,14 +52,14 @@ def build_routes(service: Service) -> FastAPI:
     async def healthz() -> dict[str, str]:
         return {"status": "ok"}
 
-    @api.get("/readyz", summary="The event sockets are open, and the store can answer")
+    @api.get("/readyz", summary="The store can answer, and the first catch-up is over")
     async def readyz() -> dict[str, str]:
-        await service.keeper.check()  # The listener takes no request before the service has started.
+        await service.check_ready()
         return {"status": "ready"}
 
     @api.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def metrics() -> Response:
-        collected = _Collected([*service.metrics.registry.collect(), *await index_metrics(service.keeper)])
+        collected = _Collected([*service.metrics.registry.collect(), *await index_metrics(service)])
         text = await asyncio.to_thread(generate_latest, collected)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -70,13 +70,13 @@ def build_routes(service: Service) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
-    # Starlette raises an error again after the catch-all, so the expected kinds are named too.
-    @api.exception_handler(KvindexError)
-    @api.exception_handler(TokenizationError)
-    @api.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
         status, body = reply_for(error)
         return _json(body, status)
 
+    # Starlette raises an error again after the catch-all, so the expected kinds are named too.
+    for kind in (*KINDS, Exception):
+        api.add_exception_handler(kind, failed)
+    add_state_routes(api, service, access)
     describe_api(api)
     return api

@@ -13,6 +13,9 @@ cdef class CopyTable:
     def __len__(self):
         return self.table.size
 
+    def __contains__(self, uint64_t engine_hash):
+        return find(&self.table, engine_hash) != NULL
+
     def get(self, uint64_t engine_hash):
         cdef Cell* cell = find(&self.table, engine_hash)
         return cell.key if cell else 0

@@ -111,6 +111,9 @@ class CopyTable:
     def __len__(self) -> int:
         return len(self._keys)
 
+    def __contains__(self, engine_hash: int) -> bool:
+        return engine_hash in self._keys
+
     def get(self, engine_hash: int) -> int:
         """The block's key, or 0."""
         return self._keys.get(engine_hash, 0)

@@ -10,6 +10,8 @@ class Origin(NamedTuple):
     model: str
     endpoint: str | None = None
     """The engine's address, if it is we who connect."""
+    peer: str | None = None
+    """The engine's host, if it connects to us."""
 
 
 def is_name(text: str) -> bool:
@@ -20,8 +22,8 @@ def is_name(text: str) -> bool:
 def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> Origin | None:
     """Read `kv@POD@MODEL`. `pod` and `model` override it. None if either name is then missing.
 
-    >>> read_topic("kv@10.0.0.1:8000@org/model@v2")
-    Origin(pod='10.0.0.1:8000', model='org/model@v2', endpoint=None)
+    >>> read_topic("kv@10.0.0.1:8000@org/model@v2")[:2]
+    ('10.0.0.1:8000', 'org/model@v2')
     """
     named = topic.split("@", 2)
     if len(named) == 3 and named[0] == "kv":

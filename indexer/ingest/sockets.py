@@ -1,41 +1,64 @@
-"""Opening SUB sockets, and keeping outgoing ones connected."""
+"""Opening ZMQ sockets, and watching their connections."""
 
 import asyncio
 import errno
 import os
+import secrets
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeAlias
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from indexer.errors import SettingError
 
-# libzmq answers a frame past its own limit by hanging up, unseen. So its limit lies well above ours,
-# and the frames between are read and counted.
-_HARD_LIMIT_MARGIN = 256 * 2**20
-_REDIAL_SECONDS = 1.0
+Socket: TypeAlias = zmq.Socket[bytes]
+Context: TypeAlias = zmq.Context[Socket]
+
+HEARTBEAT_SECONDS = 1
+HEARTBEAT_TIMEOUT_SECONDS = 4
+
+_LEAST_MARGIN_BYTES = 8 * 2**20
 
 
-def open_subscription(
-    context: zmq.Context[zmq.Socket[bytes]], endpoint: str, *, bind: bool, max_frame_bytes: int
-) -> zmq.Socket[bytes]:
-    """Raises SettingError with the cause, such as a taken port."""
+def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int) -> Socket:
+    """Not yet bound or connected. Raises zmq.ZMQError."""
+    opened = context.socket(kind)
+    opened.linger = 0
+    # libzmq answers a frame past its own limit by hanging up, before it buffers any. That loses the
+    # messages behind it too, so frames a little past our limit are read, and counted.
+    opened.maxmsgsize = max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
+    opened.ipv6 = "[" in endpoint
+    opened.reconnect_ivl_max = 500
+    opened.connect_timeout = opened.handshake_ivl = 1000 * HEARTBEAT_TIMEOUT_SECONDS
+    if kind == zmq.SUB:
+        opened.heartbeat_ivl = 1000 * HEARTBEAT_SECONDS
+        opened.heartbeat_timeout = 1000 * HEARTBEAT_TIMEOUT_SECONDS
+        opened.subscribe(b"")
+    return opened
+
+
+def bind(subscription: Socket, endpoint: str) -> None:
+    """Raises zmq.ZMQError or SettingError."""
+    if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
+        raise SettingError(f"cannot open {endpoint} for events: {cause}")
+    subscription.bind(endpoint)
+
+
+def peer_host(descriptor: int) -> str:
+    """The host at the other end of a connection. Empty for a Unix socket, or one that has since closed."""
     try:
-        subscription = context.socket(zmq.SUB)
-        subscription.linger = 0
-        subscription.maxmsgsize = max_frame_bytes + _HARD_LIMIT_MARGIN
-        subscription.ipv6 = "[" in endpoint
-        subscription.subscribe(b"")
-        if bind:
-            if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
-                raise SettingError(f"cannot open {endpoint} for events: {cause}")
-            subscription.bind(endpoint)
-    except zmq.ZMQError as error:
-        raise SettingError(f"cannot open {endpoint} for events: {zmq.strerror(error.errno or 0)}") from None
-    return subscription
+        connection = socket.socket(fileno=descriptor)
+        try:
+            address = connection.getpeername()
+        finally:
+            connection.detach()
+    except OSError:
+        return ""
+    return address[0].removeprefix("::ffff:") if isinstance(address, tuple) else ""
 
 
 def why_not_replaceable(path: Path) -> str | None:
@@ -49,46 +72,26 @@ def why_not_replaceable(path: Path) -> str | None:
         return "Address already in use" if probe.connect_ex(str(path)) in (0, errno.EAGAIN) else None
 
 
-class Dialer:
-    """libzmq dials again after a lost connection, but not after one that it dropped for bad framing."""
+class Monitor:
+    """Calls `on_event` with each of a socket's connection events, and its descriptor."""
 
-    def __init__(self, subscription: zmq.Socket[bytes], endpoint: str, wake: Callable[[], None]) -> None:
-        """`wake` must read the socket, since any call on it may use up its descriptor's signal."""
-        self._wake = wake
-        self._subscription = subscription
-        self._endpoint = endpoint
+    def __init__(self, watched: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
+        self._watched = watched
+        self._on_event = on_event
         self._loop = asyncio.get_running_loop()
-        self._redial: asyncio.TimerHandle | None = None
-        try:
-            self._monitor = subscription.get_monitor_socket(
-                zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
-            )
-            subscription.connect(endpoint)
-        except zmq.ZMQError as error:
-            raise SettingError(f"cannot connect to {endpoint}: {zmq.strerror(error.errno or 0)}") from None
-        self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
-        self._read_monitor()
+        # pyzmq's default address is the descriptor's, which a socket that is still closing may have had.
+        self._socket = watched.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
+        self._loop.add_reader(self._socket.fileno(), self.read)
+        self._first_read = self._loop.call_soon(self.read)
 
-    def close(self) -> None:
-        self._cancel_redial()
-        self._loop.remove_reader(self._monitor.fileno())
-        self._subscription.disable_monitor()
-        self._monitor.close(linger=0)
-
-    def _read_monitor(self) -> None:
+    def read(self) -> None:
         with suppress(zmq.Again):
             while True:
-                event = recv_monitor_message(self._monitor, zmq.NOBLOCK)["event"]
-                self._cancel_redial()
-                if event == zmq.EVENT_DISCONNECTED:
-                    self._redial = self._loop.call_later(_REDIAL_SECONDS, self._dial_again)
+                event = recv_monitor_message(self._socket, zmq.NOBLOCK)
+                self._on_event(event["event"], int(event["value"]))
 
-    def _cancel_redial(self) -> None:
-        if self._redial:
-            self._redial.cancel()
-
-    def _dial_again(self) -> None:
-        with suppress(zmq.ZMQError):
-            self._subscription.disconnect(self._endpoint)
-        self._subscription.connect(self._endpoint)
-        self._wake()
+    def close(self) -> None:
+        self._first_read.cancel()
+        self._loop.remove_reader(self._socket.fileno())
+        self._watched.disable_monitor()
+        self._socket.close(linger=0)

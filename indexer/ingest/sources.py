@@ -45,12 +45,19 @@ def parse_bind(text: str) -> list[Bind]:
 
 def parse_connect(text: str) -> Connect:
     endpoint, options = _split(text, ("replay", "pod", "model"))
-    if "replay" in options:
-        _check_endpoint(options["replay"])
-    address = _TCP.fullmatch(endpoint)
-    if address and (address["host"] == "*" or address["port"] in ("*", "0")):
-        raise SettingError(f"{endpoint!r}: give the engine's own host and port, not a wildcard")
-    return Connect(endpoint, **options)
+    return checked(Connect(endpoint, **options))
+
+
+def checked(source: Connect) -> Connect:
+    """Raises SettingError unless its endpoints can be dialled, and its names used."""
+    for endpoint in (source.endpoint, *([] if source.replay is None else [source.replay])):
+        _check_endpoint(endpoint)
+        address = _TCP.fullmatch(endpoint)
+        if address and (address["host"] == "*" or address["port"] in ("*", "0")):
+            raise SettingError(f"{endpoint!r}: give the engine's own host and port, not a wildcard")
+    if not all(name is None or is_name(name) for name in (source.pod, source.model)):
+        raise SettingError(f"pod and model need 1 to {MAX_NAME_LENGTH} printable characters")
+    return source
 
 
 def _split(text: str, allowed: tuple[str, ...]) -> tuple[str, dict[str, str]]:
@@ -73,4 +80,4 @@ def _check_endpoint(endpoint: str) -> None:
     address = _TCP.fullmatch(endpoint)
     is_tcp = address and (address["port"] == "*" or int(address["port"]) < 2**16)
     if not is_name(endpoint) or not (is_tcp or re.fullmatch("ipc://.+", endpoint)):
-        raise SettingError(f"{endpoint!r} is not an endpoint of the form tcp://HOST:PORT or ipc://PATH")
+        raise SettingError(f"{endpoint!r:.600} is not an endpoint of the form tcp://HOST:PORT or ipc://PATH")

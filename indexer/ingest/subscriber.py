@@ -1,143 +1,125 @@
-"""Feeding a fleet from ZMQ sockets, on the event loop, in slices short enough not to delay a score."""
+"""Feeding a fleet from engines' ZMQ sockets, which may be added and dropped while it runs."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import zmq
 
+from indexer.errors import SettingError
 from indexer.events.topics import Origin, read_topic
-from indexer.events.types import Reason, Rejection
 from indexer.fleet import Fleet
-from indexer.ingest.sockets import Dialer, open_subscription
+from indexer.ingest.delivery import Delivery
+from indexer.ingest.follower import Follower, IngestSettings, Key
+from indexer.ingest.inboxes import BoundInbox, DialledInbox, origin_at
+from indexer.ingest.pump import Pump
+from indexer.ingest.replay_socket import ReplaySocket
 from indexer.ingest.sources import Bind, Connect
 
 logger = logging.getLogger("kvindex")
 
-DEFAULT_MAX_FRAME_BYTES = 64 * 2**20
-UNNAMED_MODEL = "default"
-SLICE_SECONDS = 0.001
-
-_MAX_TOPIC_BYTES = 8192
-_MAX_REMEMBERED_TOPICS = 16_384
-_BAD_FRAMES = Rejection(Reason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
-
-
-@dataclass(eq=False)
-class _Inbox:
-    socket: zmq.Socket[bytes]
-    source: Bind | Connect
-    origins: dict[bytes, Origin | None]
-
-    def origin(self, topic: bytes) -> Origin | None:
-        topic = topic[:_MAX_TOPIC_BYTES]
-        if topic not in self.origins:
-            if len(self.origins) >= _MAX_REMEMBERED_TOPICS:
-                self.origins.clear()
-            self.origins[topic] = self._read(topic.decode(errors="replace"))
-        return self.origins[topic]
-
-    def _read(self, topic: str) -> Origin | None:
-        source = self.source
-        if isinstance(source, Bind):
-            return read_topic(topic)
-        unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
-        return (read_topic(topic, source.pod, source.model) or unnamed)._replace(endpoint=source.endpoint)
+TICK_SECONDS = 0.2
 
 
 class Subscriber:
-    """Create and close it on the loop that owns the fleet."""
+    """Create, use and close it on the loop that owns the fleet. Messages queue until it is started."""
 
-    def __init__(
-        self, fleet: Fleet, sources: Sequence[Bind | Connect], max_frame_bytes: int = DEFAULT_MAX_FRAME_BYTES
-    ) -> None:
-        self.bound: list[str] = []
-        """The endpoints at which engines can connect, with any wildcard port resolved."""
+    def __init__(self, fleet: Fleet, settings: IngestSettings) -> None:
+        self.follower = Follower(fleet, settings, time.monotonic, self._open_channel)
         self._fleet = fleet
-        self._max_frame_bytes = max_frame_bytes
-        self._loop = asyncio.get_running_loop()
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._inboxes: list[_Inbox] = []
-        self._dialers: list[Dialer] = []
-        self._ready: dict[_Inbox, None] = {}
-        self._next_slice: asyncio.Handle | None = None
+        self._pump = Pump(fleet.store, settings.max_frame_bytes)
+        self._delivery = Delivery(fleet, self.follower, settings.max_frame_bytes)
+        self._bound: list[BoundInbox] = []
+        self._dialled: dict[str, DialledInbox] = {}
+        self._ticking: asyncio.Task[None] | None = None
+
+    def listen(self, source: Bind) -> str:
+        """Returns the endpoint, with any wildcard port resolved. Raises SettingError."""
         try:
-            for source in sources:
-                self._open(source)
-        except BaseException:
-            self.close()
-            raise
+            self._bound.append(BoundInbox(self._pump, self._delivery, self.follower, source.endpoint))
+        except zmq.ZMQError as error:
+            raise SettingError(f"cannot open {source.endpoint} for events: {_cause(error)}") from None
+        return self._bound[-1].endpoint
+
+    def follow(self, source: Connect) -> None:
+        """In place of any other source at its endpoint. Raises SettingError."""
+        if (old := self._dialled.get(source.endpoint)) and old.source == source:
+            return
+        if not old and len(self._dialled) >= self._fleet.settings.max_streams:
+            self._fleet.refuse_stream(source.pod or source.endpoint)
+            raise SettingError(
+                f"{len(self._dialled)} engines are followed, which is the limit (--max-streams)"
+            )
+        if old and (old.source.pod, old.source.model) == (source.pod, source.model):
+            old.source = source  # Only its replay socket is new, so no message need be missed.
+            self.follower.follow(source, is_connected=old.is_connected)
+            return
+        self.unfollow(source.endpoint)
+        try:
+            self._dialled[source.endpoint] = DialledInbox(self._pump, self._delivery, self.follower, source)
+        except zmq.ZMQError as error:
+            raise SettingError(f"cannot connect to {source.endpoint}: {_cause(error)}") from None
+        self.follower.follow(source, is_connected=False)
+
+    def unfollow(self, endpoint: str) -> None:
+        if inbox := self._dialled.pop(endpoint, None):
+            self.follower.drop(endpoint)
+            inbox.close()
+
+    def follows(self, endpoint: str) -> bool:
+        return endpoint in self._dialled
+
+    def endpoints_of(self, pod: str) -> set[str]:
+        """Those that we dial for a pod, whether or not they have spoken."""
+        named = {
+            endpoint for endpoint, inbox in self._dialled.items() if origin_at(inbox.source, b"").pod == pod
+        }
+        streams = [self._fleet.find(pod, rank) for rank in self._fleet.ranks_of(pod)]
+        return named | {s.endpoint for s in streams if s and s.endpoint and s.endpoint in self._dialled}
+
+    def start(self) -> None:
+        self._pump.start()
+        self._ticking = asyncio.create_task(self._tick())
 
     def close(self) -> None:
-        if self._next_slice:
-            self._next_slice.cancel()
-        for dialer in self._dialers:
-            dialer.close()
-        for inbox in self._inboxes:
-            self._loop.remove_reader(inbox.socket.fileno())
-        self._context.destroy(linger=0)
+        """The streams are left as they stand, so that they can be saved."""
+        if self._ticking:
+            self._ticking.cancel()
+        for inbox in (*self._bound, *self._dialled.values()):
+            inbox.stop()
+        self._bound, self._dialled = [], {}
+        self._pump.close()
 
-    def _open(self, source: Bind | Connect) -> None:
-        bind = isinstance(source, Bind)
-        socket = open_subscription(
-            self._context, source.endpoint, bind=bind, max_frame_bytes=self._max_frame_bytes
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                self.follower.tick()
+            except Exception:  # One stream must not end the watch on all.
+                logger.exception("the streams' connections could not be checked")
+            self._pump.wake()
+
+    def _open_channel(self, key: Key, endpoint: str) -> ReplaySocket:
+        recoveries = self.follower.recoveries
+        return ReplaySocket(
+            self._pump, endpoint, partial(self._replayed, key), lambda: recoveries[key].ended()
         )
-        inbox = _Inbox(socket, source, {})
-        wake = partial(self._wake, inbox)
-        self._inboxes.append(inbox)
-        self._loop.add_reader(socket.fileno(), wake)
-        if bind:
-            self.bound.append(socket.getsockopt_string(zmq.LAST_ENDPOINT))
-        else:
-            self._dialers.append(Dialer(socket, source.endpoint, wake))
-        wake()
 
-    def _wake(self, inbox: _Inbox) -> None:
-        """A socket's descriptor signals only once, so it stays in `_ready` until it is read empty."""
-        self._ready[inbox] = None
-        if self._next_slice is None:
-            self._next_slice = self._loop.call_soon(self._run_slice)
+    def _replayed(self, key: Key, topic: bytes | None, seq: int, payload: bytes) -> None:
+        recovery = self.follower.recoveries[key]
+        stream = self._fleet.find(*recovery.name) if recovery.name else None
+        origin = stream and Origin(stream.pod, stream.model, stream.endpoint, stream.peer)
+        if isinstance(key, str):
+            source = self._dialled[key].source
+            if topic is not None or origin is None:
+                origin = origin_at(source, topic or b"")
+        elif origin and topic is not None:
+            named = read_topic(topic.decode(errors="replace"))
+            origin = named and named._replace(peer=origin.peer)
+        if origin:
+            self._delivery.replayed(recovery, origin, seq, payload)
 
-    def _run_slice(self) -> None:
-        """Take one message from each ready socket in turn, so that a busy one cannot starve the rest."""
-        self._next_slice = None
-        store, ready = self._fleet.store, self._ready
-        deadline = time.monotonic() + SLICE_SECONDS
-        while ready or store.needs_sweep:
-            if time.monotonic() > deadline:
-                self._next_slice = self._loop.call_soon(self._run_slice)
-                return
-            if not ready:
-                store.sweep()
-                continue
-            inbox = next(iter(ready))
-            del ready[inbox]
-            try:
-                frames = inbox.socket.recv_multipart(zmq.NOBLOCK)
-            except zmq.Again:
-                continue
-            ready[inbox] = None
-            self._deliver(inbox.origin(frames[0]), frames)
 
-    def _deliver(self, origin: Origin | None, frames: list[bytes]) -> None:
-        if len(frames) != 3 or len(frames[1]) != 8:
-            self._fleet.reject(origin, _BAD_FRAMES)
-            return
-        seq, payload = int.from_bytes(frames[1], "big"), frames[2]
-        if origin and len(payload) > self._max_frame_bytes:
-            detail = (
-                f"a frame of {len(payload)} bytes; the limit is {self._max_frame_bytes} (--max-frame-bytes)"
-            )
-            self._fleet.reject(origin, Rejection(Reason.FRAME_SIZE, detail), seq)
-        else:
-            try:
-                self._fleet.receive(origin, seq, payload)
-            except Exception as error:  # One message must not end ingest for every pod.
-                logger.exception("pod %s: message %d could not be applied", origin and origin.pod, seq)
-                self._fleet.reject(
-                    origin, Rejection(Reason.EVENT, f"the rest of a batch, after {type(error)}")
-                )
+def _cause(error: zmq.ZMQError) -> str:
+    return zmq.strerror(error.errno or 0)

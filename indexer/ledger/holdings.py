@@ -11,7 +11,7 @@ from indexer.events.types import GPU
 from indexer.ledger import records
 from indexer.ledger.departed import DepartedBlocks
 from indexer.ledger.journal import Journal
-from indexer.ledger.records import Change, Place, Waits, in_slices, unpack_hashes, unpack_keys
+from indexer.ledger.records import IMPLIED, Change, Place, Waits, in_slices, unpack_hashes, unpack_keys
 from indexer.ledger.waiting import WaitingStores, size_of
 from indexer.store import MemoryStore
 
@@ -42,7 +42,7 @@ class Holdings:
     def open(self, place: Place) -> Holder:
         if place not in self.holders:
             self.holders[place] = Holder(place, self._store.new_slot(), core.CopyTable())
-            if place[0] != GPU and self._departed is None:
+            if place[0] != GPU and place != IMPLIED and self._departed is None:
                 self._departed = DepartedBlocks()
         return self.holders[place]
 
@@ -89,6 +89,10 @@ class Holdings:
         if self.journal and parents:
             self.journal.note(records.Released(list(parents)), 8 * len(parents))
         return self.waiting.take_children(list(parents))
+
+    def holds(self, engine_hash: int) -> bool:
+        """With a key or without."""
+        return any(engine_hash in holder.blocks for holder in self.holders.values())
 
     def known_key(self, engine_hash: int) -> int:
         for table in self._tables():

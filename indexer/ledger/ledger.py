@@ -1,5 +1,6 @@
 """Applying one stream's events: count the copies of each engine hash, and tell the store its key."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from math import gcd
@@ -10,13 +11,14 @@ from indexer.keys import MAX_STEP, Scheme, root_key
 from indexer.layout import Layout
 from indexer.ledger.holdings import Holder, Holdings
 from indexer.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
-from indexer.ledger.records import Waits, unpack_hashes
+from indexer.ledger.records import IMPLIED, Waits, unpack_hashes
 from indexer.ledger.shape import SGLANG_HOST, Shape, tier_of
 from indexer.settings import ModelSettings
 from indexer.store import MemoryStore
 
 MAX_HOLDERS = 256
 _MAX_FORMS = 1024
+_CLEARED_MEDIA = GPU, SGLANG_HOST, IMPLIED[0]
 
 
 class Ledger:
@@ -38,9 +40,11 @@ class Ledger:
         self._placed: list[tuple[Stored, int]] = []
         self._unplaced: list[Stored] = []
         self._layout_is_stale = False
+        self._is_partial = False
 
-    def apply(self, events: Sequence[Event]) -> list[Rejection]:
+    def apply(self, events: Sequence[Event], is_partial: bool) -> list[Rejection]:
         """Apply one batch. Returns a rejection for each store that a limit kept out."""
+        self._is_partial = is_partial
         if self.shape.scheme is None:
             self._choose_scheme(events)
         try:
@@ -49,6 +53,25 @@ class Ledger:
             self._placed.clear()
             if self._layout_is_stale:
                 self.update_layout()
+
+    def borrow(self, parent: int, key: int) -> bool:
+        """Learn a missing parent's key from elsewhere. Returns whether any store still waited for it.
+
+        An engine stores a block only after a hit or a prefill of all before it, and evicts a prompt from its
+        end. So while a child is held, the whole prefix up to the parent is too, although we never saw it.
+        """
+        holdings = self.holdings
+        children = holdings.waiting.by_parent.get(parent, ())
+        if not children or not self._store.has_room(1):
+            return False
+        hashes, keys = EngineHashes(array("Q", [parent])), array("Q", [key])
+        on_gpu = [holder.blocks for (medium, _), holder in self._holders.items() if medium == GPU]
+        firsts = [first for child in children for first in unpack_hashes(child.hashes[:8])]
+        if any(first in blocks for first in firsts for blocks in on_gpu):
+            holdings.add(holdings.open(IMPLIED), hashes, keys)
+        self._name(hashes, keys)
+        self.update_layout()
+        return True
 
     def update_layout(self) -> None:
         self._layout_is_stale = False
@@ -67,13 +90,14 @@ class Ledger:
     @property
     def outlasts_clear(self) -> bool:
         """Whether some tier keeps its blocks when the engine clears its cache."""
-        return any(medium not in (GPU, SGLANG_HOST) for medium, _ in self._holders)
+        return any(medium not in _CLEARED_MEDIA for medium, _ in self._holders)
 
     def blocks_by_tier(self) -> dict[str, int]:
         """Blocks that can score. A block counts once for each attention group that holds it."""
         counts = Counter({"gpu": 0})
         for (medium, _), holder in self._holders.items():
-            counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
+            if holder.place != IMPLIED:
+                counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
         return dict(counts)
 
     def _apply(self, events: Sequence[Event]) -> list[Rejection]:
@@ -83,8 +107,7 @@ class Ledger:
                 if rejection := self._stored(event):
                     refused.append(rejection)
             elif isinstance(event, Removed):
-                if holder := self._holders.get((event.medium, event.group)):
-                    self.holdings.remove(holder, event.hashes)
+                self._removed(event)
             elif isinstance(event, Cleared):
                 self._cleared()
         if self._unplaced:
@@ -102,12 +125,17 @@ class Ledger:
         holder = self._holder_for(event)
         if holder is None:
             return Rejection(Reason.LIMIT, f"more than {MAX_HOLDERS} tiers and attention groups")
-        if self._is_report(event, holder):
-            return None
         if not self._store.has_room(len(event.hashes)):
             return self._store.full()
+        is_report = event.parent is None and event.form.medium == GPU and self._is_report(event, holder)
         keys = self._keys_for(event)
-        self.holdings.add(holder, event.hashes, keys)
+        if is_report:
+            self.holdings.name(holder, event.hashes, keys)
+            lacking = [i for i, engine_hash in enumerate(event.hashes) if engine_hash not in holder.blocks]
+            hashes = EngineHashes(array("Q", (event.hashes[i] for i in lacking)))
+            self.holdings.add(holder, hashes, array("Q", (keys[i] for i in lacking)))
+        else:
+            self.holdings.add(holder, event.hashes, keys)
         if self.holdings.waiting.by_parent or len(self._holders) > 1:
             self._name(event.hashes, keys)
         return None
@@ -131,13 +159,16 @@ class Ledger:
         return holder
 
     def _is_report(self, event: Stored, holder: Holder) -> bool:
-        """A full report announces a hit again. It is no new copy, and no removal will match it."""
-        return (
-            self._settings.full_reports
-            and event.parent is None
-            and event.form.medium == GPU
-            and not holder.blocks.fill(event.hashes, no_keys(len(event.hashes)))
-        )
+        """A full report announces a hit again. It is no new copy, and no removal will match it.
+
+        With history missing, a report is how we learn of blocks that we lack, or hold without a key.
+        """
+        reports = self._settings.full_reports
+        if not (reports or self._is_partial):
+            return False
+        if not holder.blocks.fill(event.hashes, no_keys(len(event.hashes))):
+            return reports
+        return self._is_partial and any(engine_hash in holder.blocks for engine_hash in event.hashes)
 
     def _keys_for(self, event: Stored) -> Keys:
         scheme = self.shape.scheme
@@ -190,10 +221,20 @@ class Ledger:
                 trails.fill_backwards(keys, event.form.block_size)
                 self._name(event.hashes, keys)
 
+    def _removed(self, event: Removed) -> None:
+        if holder := self._holders.get((event.medium, event.group)):
+            self.holdings.remove(holder, event.hashes)
+        if (
+            (implied := self._holders.get(IMPLIED))
+            and event.medium == GPU
+            and self.shape.is_full(event.group)
+        ):
+            self.holdings.remove(implied, event.hashes)
+
     def _cleared(self) -> None:
         """vLLM clears only its GPU pool. SGLang's host pool is part of the tree that it resets."""
         for (medium, _), holder in self._holders.items():
-            if medium in (GPU, SGLANG_HOST):
+            if medium in _CLEARED_MEDIA:
                 self.holdings.empty(holder)
         if not self.outlasts_clear:
             self.holdings.release(self.holdings.waiting.by_parent)

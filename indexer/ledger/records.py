@@ -22,6 +22,9 @@ _PIECE_BYTES = 32 * 1024
 Place: TypeAlias = tuple[str, int]
 """A medium and an attention group: one holder of a stream."""
 
+IMPLIED: Place = ("implied", 0)
+"""Blocks that we never saw announced, but that the engine has built on. Engines' own media are upper case."""
+
 
 class _Record(msgspec.Struct, array_like=True, gc=False):
     pass

@@ -8,7 +8,7 @@ import msgspec
 from indexer.events.types import GPU, Form
 from indexer.keys import Scheme
 from indexer.layout import Group, KeyStyle, Layout, Offload
-from indexer.ledger.records import Place
+from indexer.ledger.records import IMPLIED, Place
 from indexer.settings import ModelSettings
 
 SGLANG_HOST = "CPU_PINNED"
@@ -74,6 +74,10 @@ class Shape(msgspec.Struct, array_like=True):
     def block_size(self) -> int | None:
         return max((group.block_size for group in self._groups.values()), default=None)
 
+    def is_full(self, group: int) -> bool:
+        """Whether a hit needs all of the group's blocks."""
+        return group in self._groups and self._groups[group].lookback() is None
+
     def layout(self, slots: Mapping[Place, int], settings: ModelSettings) -> Layout | None:
         """`slots` has each (medium, group) that was learned. None until a store has shown the scheme."""
         if self.scheme is None:
@@ -104,6 +108,7 @@ class Shape(msgspec.Struct, array_like=True):
             drops_last_block=drops_last_block,
             numbers_adapters=self.numbers_adapters,
             doubts=tuple(self._doubts(groups, drops_last_block, settings)),
+            implied=slots.get(IMPLIED),
         )
 
     def _chunk(self, number: int, announced: int, step: int) -> int:

@@ -22,12 +22,15 @@ class WaitingStores:
     def __init__(self) -> None:
         self.by_parent: OrderedDict[int, list[Waits]] = OrderedDict()
         self.size = 0
+        self.dropped = 0
 
     def add(self, store: Waits) -> None:
         self.by_parent.setdefault(store.parent, []).append(store)
         self.size += size_of(store)
         while self.size > MAX_WAITING_BYTES:
-            self.size -= sum(map(size_of, self.by_parent.popitem(last=False)[1]))
+            _, oldest = self.by_parent.popitem(last=False)
+            self.size -= sum(map(size_of, oldest))
+            self.dropped += len(oldest)
 
     def parents_among(self, hashes: EngineHashes, keys: Keys) -> dict[int, int]:
         """The key of each of these blocks for which some store waits. Changes nothing."""

@@ -61,9 +61,12 @@ class Replay:
         for _, source, line, record in merged:
             if isinstance(record, Message):
                 origin = read_topic(record.topic, record.pod, record.model)
-                self.fleet.receive(origin, record.seq, record.payload)
+                if message := self.fleet.receive(origin, record.seq, record.payload):
+                    self.fleet.set_contact(message.origin.pod, message.batch.rank, "heard")
             elif isinstance(record, Connection):
-                self.fleet.set_connected(record.pod, record.dp_rank or 0, record.event == "up")
+                self.fleet.set_contact(
+                    record.pod, record.dp_rank or 0, "heard" if record.event == "up" else "down"
+                )
             elif isinstance(record, RecordedQuery):
                 yield self._compare(source, line, record)
 

@@ -2,15 +2,14 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from indexer.events.decode import Batch, decode_batch
 from indexer.events.topics import Origin
 from indexer.fleet import Message
+from indexer.ingest.held import Budget
 
-MAX_BACKLOG_BYTES = 256 * 2**20
 _MESSAGE_BYTES = 200
 
 
@@ -24,13 +23,6 @@ class Held(NamedTuple):
     def read_again(self) -> Message | None:
         batch = decode_batch(self.payload)
         return Message(self.origin, self.seq, batch, self.payload) if isinstance(batch, Batch) else None
-
-
-@dataclass
-class Budget:
-    """The bytes that all of a replica's backlogs may still take."""
-
-    left: int = MAX_BACKLOG_BYTES
 
 
 class Backlog:

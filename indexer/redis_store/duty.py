@@ -35,20 +35,25 @@ class Duty:
         self._session = session
         self._name = name
         self._backlog = backlog
-        self.holds_only = bool(session.view and name in session.view.progress)
+        progress = session.view.progress_of(name) if session.view else None
+        self.holds_only = progress is not None
+        self._endpoint = progress.endpoint if progress else None
         self._changed = asyncio.Event()
-        self._must_check = False
+        self._must_check = self._is_catching_up = False
+
+    @property
+    def may_apply(self) -> bool:
+        """Also true during a takeover, while live messages queue behind the backlog."""
+        return not self.holds_only or self._is_catching_up
 
     def admits(self, message: Message) -> bool:
         """Whether to apply the message here."""
+        self._endpoint = message.origin.endpoint
         if self.mirror is None:
             self._backlog.add(message)
         return not self.holds_only
 
     def note_change(self, stream: Stream) -> None:
-        if self.holds_only and not self.unwritten_since:  # An unreadable message made it, and it is not ours.
-            self._session.fleet.forget(*self._name)
-            return
         self._wake()
         if self.mirror:
             self.mirror.bound_journal(stream)
@@ -100,7 +105,7 @@ class Duty:
             elif verdict in (Verdict.LEAVE, Verdict.REMOVED):
                 self._stand_down()
                 if verdict is Verdict.REMOVED:
-                    session.on_removed(self._name)
+                    session.on_removed(self._endpoint)
                 return None
             elif view and verdict is Verdict.CLAIM:
                 try:  # Only once: after an outage the verdict no longer holds.
@@ -140,7 +145,9 @@ class Duty:
         if self.holds_only:
             if progress and not stream:
                 stream = takeover.without_ledger(fleet, name, progress)
+            self._is_catching_up = True
             await self._catch_up(stream, missed_nothing)
+            self._is_catching_up = False
         self._backlog.clear()
         self.mirror, self.holds_only = mirror, False
         self._wake()
@@ -151,7 +158,6 @@ class Duty:
     async def _catch_up(self, stream: Stream | None, missed_nothing: bool) -> None:
         session, backlog = self._session, self._backlog
         if stream:
-            stream.connected = True
             if not backlog.trim(stream.cursor.timestamp, stream.cursor.seq) and not missed_nothing:
                 stream.doubt_until_next_message("no replica was listening for a time")
             session.fleet.adopt(stream)

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from indexer.errors import StoreError, StoreRefusedError
-from indexer.fleet import Fleet, StreamName
+from indexer.fleet import Fleet
 from indexer.keeper import WriterFigures
 from indexer.redis_store.address import parse_address
 from indexer.redis_store.link import Link
 from indexer.redis_store.reader import Reader
 from indexer.redis_store.removal import remove_stream
 from indexer.redis_store.schema import KeyNames
+from indexer.redis_store.table import Table
 from indexer.redis_store.writer import Writer
 from indexer.roster import Roster
 from indexer.scoring.types import Query, Ranking
@@ -31,12 +32,14 @@ class RedisKeeper:
         self._links = Link(address), Link(address)
         self._reader = Reader(self._links[0], names, fleet.settings)
         self._names = names
+        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
         self._tasks: list[asyncio.Task[None]] = []
         self.writer: Writer | None = None
         if lease_seconds:
             name = f"{socket.gethostname()}:{os.getpid()}"
             self.writer = Writer(self._links[1], names, fleet, name, lease_seconds)
             self.writer.session.follows = follows
+            self.writer.session.on_removed = lambda endpoint: self.on_removed(endpoint)
 
     @property
     def roster(self) -> Roster:
@@ -74,8 +77,19 @@ class RedisKeeper:
         if self.writer and self.writer.session.fault:
             raise StoreError(self.writer.session.fault)
 
-    async def remove(self, name: StreamName) -> None:
-        await remove_stream(self._links[1], self._names, name)
+    async def remove(self, pod: str, everywhere: bool) -> bool:
+        link, writer = self._links[1], self.writer
+        view = await Table(link, self._names).view()
+        names = [name for name, owner in view.owners.items() if name[0] == pod and owner.writer]
+        if writer:
+            writer.drop(pod)
+        for name in names:
+            is_ours = writer and view.owners[name].writer == writer.session.writer
+            if everywhere or is_ours or not view.lease_of(name):
+                await remove_stream(link, self._names, name)
+        if writer:
+            writer.session.view = None  # A stream of that name must not be judged by the table as it was.
+        return bool(names)
 
     async def close(self) -> None:
         for task in self._tasks:

@@ -12,9 +12,8 @@ from indexer.pool import Pool
 from indexer.redis_store.schema import Card, Lease, Progress
 from indexer.redis_store.table import Pulse, View, read_card
 from indexer.roster import Roster
-from indexer.scoring.caveats import UNWRITTEN
 from indexer.settings import IndexSettings
-from indexer.status import State, StreamReport
+from indexer.status import UNWRITTEN, State, StreamReport
 
 _LOST_BLOCKS = "the store has lost the pod's blocks"
 _REFILLING = "the store has lost data, and is being refilled"

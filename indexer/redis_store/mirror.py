@@ -119,7 +119,9 @@ class Mirror:
         )
         cursor = stream.cursor
         progress = msgspec.msgpack.encode(
-            Progress(stream.report(), cursor.seq, cursor.timestamp, stream.endpoint)
+            Progress(
+                stream.report(), cursor.seq, cursor.timestamp, stream.endpoint, stream.contact == "heard"
+            )
         )
         slots = {place: holder.slot for place, holder in stream.ledger.holdings.holders.items()}
         return _Cut(new_places, changes, pieces, is_checkpoint, save_head(stream), slots, card, progress)

@@ -113,6 +113,8 @@ class Progress(msgspec.Struct, frozen=True):
     seq: int
     timestamp: float
     endpoint: str | None
+    is_heard: bool = True
+    """Whether the writer is connected to the engine."""
 
 
 class SlotState(msgspec.Struct, array_like=True):

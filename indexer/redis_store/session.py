@@ -47,7 +47,7 @@ class Session:
         """Those of the slots that are in use here. Any other of this writer's may be swept."""
         self.follows: Callable[[str], bool] = lambda endpoint: False
         """Whether this replica connects to an engine's address."""
-        self.on_removed: Callable[[StreamName], None] = lambda name: None
+        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
         # Waiting for a turn is what batches a stream's changes when there are many.
         self.flush_turns = asyncio.Semaphore(16)
         self.rewrite_turns = asyncio.Semaphore(2)

@@ -77,7 +77,7 @@ class Standby:
         """The engine reaches us and not its writer, as when it has connected to another replica."""
         if not self._backlog.held or lease.is_busy or not self._session.is_calm:
             return False
-        if progress and progress.report.status.state == "down":
+        if progress and not progress.is_heard and progress.endpoint is None:
             return True
         waited = time.monotonic() - max(self._cursor_moved, self._backlog.held[0].arrived)
         return waited > self._session.lease_seconds

@@ -10,9 +10,10 @@ from typing import Any
 from indexer.errors import StoreError
 from indexer.events.types import Reason
 from indexer.fleet import Fleet, Message, StreamName
+from indexer.ingest.held import Budget
 from indexer.redis_store import sweeper
 from indexer.redis_store.audit import Tokens, audit
-from indexer.redis_store.backlog import Backlog, Budget
+from indexer.redis_store.backlog import Backlog
 from indexer.redis_store.duty import Duty
 from indexer.redis_store.link import Link
 from indexer.redis_store.schema import KeyNames, Lease
@@ -22,6 +23,7 @@ from indexer.stream import Stream
 
 logger = logging.getLogger("kvindex")
 
+MAX_BACKLOG_BYTES = 256 * 2**20
 TICK_SECONDS = 0.2
 AUDIT_SECONDS = 1.0
 TOMBSTONE_SECONDS = 60
@@ -38,13 +40,15 @@ class Writer:
         self.session = Session(link, names, fleet, lease_seconds)
         self._name = name
         self._duties: dict[StreamName, Duty] = {}
+        self._serving: dict[StreamName, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._budget = Budget()
+        self._budget = Budget(MAX_BACKLOG_BYTES)
         self._sweeping: asyncio.Task[None] | None = None
         self._generation: bytes | None = None
         self._is_refilling = False
         self._renewed = self._audited = time.monotonic()
         fleet.intake, fleet.on_change = self._admit, self._note_change
+        fleet.is_ours, fleet.on_remove = self._is_ours, self._remove
 
     @property
     def lag_seconds(self) -> float:
@@ -98,6 +102,24 @@ class Writer:
         elif duty.admits(message):
             self.session.apply(message)
 
+    def drop(self, pod: str) -> None:
+        """Have no more to do with a pod. What the store holds of it stays."""
+        for name in [name for name in self._duties if name[0] == pod]:
+            self._drop(name)
+
+    def _drop(self, name: StreamName) -> None:
+        if self._duties.pop(name, None):
+            self._serving.pop(name).cancel()
+        self.session.fleet.forget(*name)
+
+    def _remove(self, name: StreamName) -> None:
+        self._drop(name)
+        self._start(self.session.remove(name))
+
+    def _is_ours(self, name: StreamName) -> bool:
+        duty = self._duty(name)
+        return duty is not None and duty.may_apply
+
     def _note_change(self, stream: Stream) -> None:
         if duty := self._duty((stream.pod, stream.rank)):
             duty.note_change(stream)
@@ -107,7 +129,7 @@ class Writer:
     def _duty(self, name: StreamName) -> Duty | None:
         if name not in self._duties and len(self._duties) < self.session.fleet.settings.max_streams:
             duty = self._duties[name] = Duty(self.session, name, Backlog(self._budget))
-            self._start(self._serve(name, duty))
+            self._serving[name] = self._start(self._serve(name, duty))
         return self._duties.get(name)
 
     async def _serve(self, name: StreamName, duty: Duty) -> None:
@@ -119,7 +141,8 @@ class Writer:
             self.session.fleet.forget(*name)
             await self.session.remove(name)
         finally:
-            del self._duties[name]
+            if self._duties.get(name) is duty:
+                del self._duties[name], self._serving[name]
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -8,12 +8,13 @@ from indexer.pool import Pool
 from indexer.roster import Roster
 from indexer.scoring.names import listed
 from indexer.scoring.types import Caveat, Query
+from indexer.status import DOWN, UNWRITTEN
 
 CACHE_BYPASSED = Caveat(
     "cache_bypassed",
     "the engine reads no cache for a request with prompt_logprobs, or with echo and logprobs",
 )
-UNWRITTEN = "no ingest replica is writing the pod's events to the store"
+_CODES = {DOWN: "pod_down", UNWRITTEN: "no_writer"}
 NO_WRITER = Caveat("no_writer", "no ingest replica is writing to the store")
 
 
@@ -36,7 +37,7 @@ def about_doubts(
     pods_by_doubt: Mapping[str, set[str]], pods_by_drift: Mapping[str, set[str]]
 ) -> list[Caveat]:
     doubts = [
-        Caveat("no_writer" if doubt == UNWRITTEN else "approximate", f"{doubt} ({listed(pods)})")
+        Caveat(_CODES.get(doubt, "approximate"), f"{doubt} ({listed(pods)})")
         for doubt, pods in sorted(pods_by_doubt.items())
     ]
     return doubts + [

@@ -1,7 +1,8 @@
 """The engines' own rule for how many of a prompt's tokens they reuse."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from itertools import chain
 from math import lcm
 from typing import NamedTuple
@@ -17,12 +18,16 @@ class Hit(NamedTuple):
 
 
 def find_hit(
-    layout: Layout, spans: Mapping[int, Spans], num_tokens: int, weights: Mapping[str, float]
+    layout: Layout, spans: MutableMapping[int, Spans], num_tokens: int, weights: Mapping[str, float]
 ) -> Hit:
     """Changes nothing. `weights` says which tier is best, for blocks that several hold."""
     limit = num_tokens - layout.uncacheable_tail
     limit = max(0, limit - limit % layout.alignment)
     groups = layout.groups
+    if layout.implied is not None and layout.implied in spans:
+        prefix = [0, spans[layout.implied][-1]]
+        whole = {g.slot: _union([prefix, spans.get(g.slot, [])]) for g in groups if g.lookback is None}
+        spans = ChainMap(whole, spans)
     if len(groups) == 1 and groups[0].lookback is None and not layout.drops_last_block:
         held = spans.get(groups[0].slot)
         on_gpu = min(held[1], limit) if held and not held[0] else 0

@@ -68,7 +68,7 @@ def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, monkeypatch):
     monkeypatch.setattr(writer, "TOMBSTONE_SECONDS", 0.5)
     fleet = redis_fleet()
     fleet.send(stored(), tokenless(11))
-    fleet.run(fleet.scorer.remove(("a", 0)))
+    fleet.run(fleet.scorer.remove("a", everywhere=True))
     assert (fleet.cached(), fleet.statuses()) == ({}, [])
     names = KeyNames(fleet.prefix)
     fleet.until(lambda: not count_tokens(valkey, fleet) and b"o0@a" not in valkey.client.hkeys(names.table))
@@ -294,7 +294,7 @@ def test_the_documented_acl_is_enough_over_tls_and_a_unix_socket(redis_fleet, ce
         ):
             fleet = redis_fleet(url=url, prefix="kvindex")
             fleet.send(stored(), pod="b")
-            fleet.run(fleet.scorer.remove(("b", 0)))
+            fleet.run(fleet.scorer.remove("b", everywhere=True))
             fleet.send(stored())
             assert fleet.cached() == {"a": 16}
             fleet.close()

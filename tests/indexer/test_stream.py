@@ -80,9 +80,9 @@ def test_an_unreadable_message_is_counted_against_the_rank_that_it_follows(fleet
 
 def test_a_disconnected_stream_gets_no_credit_but_loses_nothing(fleet):
     fleet.send(stored())
-    fleet.call(fleet.fleet.set_connected, "a", 0, False)
+    fleet.call(fleet.fleet.set_contact, "a", 0, "down")
     assert (fleet.row().cached_tokens, fleet.row().state) == (0, "down")
-    fleet.call(fleet.fleet.set_connected, "a", 0, True)
+    fleet.call(fleet.fleet.set_contact, "a", 0, "heard")
     assert (fleet.row().cached_tokens, fleet.row().state) == (16, "live")
 
 

@@ -1,0 +1,50 @@
+"""Adding and removing engines while the service runs: by hand, or as Kubernetes lists them."""
+
+from indexer.ingest.sources import Connect, checked
+from indexer.ingest.subscriber import Subscriber
+from indexer.keeper import Keeper
+
+
+class Engines:
+    def __init__(self, subscriber: Subscriber, keeper: Keeper) -> None:
+        self._subscriber = subscriber
+        self._keeper = keeper
+        self._by_hand: dict[str, Connect] = {}
+        subscriber.follower.presence.on_gone = keeper.on_removed = self._note_gone
+
+    @property
+    def added_by_hand(self) -> list[Connect]:
+        return list(self._by_hand.values())
+
+    def follow(self, source: Connect) -> None:
+        """Raises SettingError."""
+        self._subscriber.follow(checked(source))
+
+    def add_by_hand(self, source: Connect, *, unless_followed: bool = False) -> None:
+        """Unlike a flag's, such an engine is dialled no more once it is forgotten."""
+        is_configured = self._subscriber.follows(source.endpoint) and source.endpoint not in self._by_hand
+        if not (is_configured and unless_followed):
+            self.follow(source)
+        if not is_configured:
+            self._by_hand[source.endpoint] = source
+
+    def set_ready(self, pod: str, is_ready: bool) -> None:
+        self._subscriber.follower.presence.set_ready(pod, is_ready)
+
+    async def forget(self, pod: str, *, everywhere: bool = False) -> bool:
+        """Returns whether the pod was known. Raises StoreError while a shared store is away."""
+        endpoints = self._subscriber.endpoints_of(pod)
+        for endpoint in endpoints:
+            self._unfollow(endpoint)
+        had_streams = await self._keeper.remove(pod, everywhere)
+        self.set_ready(pod, True)
+        return had_streams or bool(endpoints)
+
+    def _note_gone(self, endpoint: str | None) -> None:
+        """Its stream has been dropped: after its time, or on another replica."""
+        if endpoint and endpoint in self._by_hand:
+            self._unfollow(endpoint)
+
+    def _unfollow(self, endpoint: str) -> None:
+        self._by_hand.pop(endpoint, None)
+        self._subscriber.unfollow(endpoint)

@@ -1,0 +1,68 @@
+"""The routes that change or export state: following and forgetting engines, and the snapshot."""
+
+import msgspec
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+
+from app.access import Access
+from app.http.errors import NotFoundError, TooLargeError, WrongRoleError
+from app.service import Service
+from app.settings import MEMORY
+from indexer.errors import QueryError, SettingError
+from indexer.ingest.sources import Connect
+
+MAX_BODY_BYTES = 65_536
+
+
+class EngineBody(msgspec.Struct):
+    """As `--connect` gives it."""
+
+    endpoint: str
+    replay: str | None = None
+    pod: str | None = None
+    model: str | None = None
+
+
+def add_state_routes(api: FastAPI, service: Service, access: Access) -> None:
+    async def check_privilege(request: Request) -> None:
+        access.check_privilege(request.headers.get("origin"))
+
+    privileged = [Depends(check_privilege)]
+
+    @api.post("/v1/pods", summary="Follow an engine", dependencies=privileged)
+    async def follow(request: Request) -> Response:
+        if service.settings.role == "score":
+            raise WrongRoleError("this replica has --role score; tell those with --role ingest")
+        try:
+            engine = msgspec.json.decode(await _read_body(request), type=EngineBody)
+            service.engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
+        except (ValueError, RecursionError, SettingError) as error:
+            raise QueryError(f"body: {error}") from None
+        return Response(msgspec.json.encode(engine), media_type="application/json")
+
+    @api.delete("/v1/pods/{pod:path}", summary="Forget a pod, with all its ranks", dependencies=privileged)
+    async def forget(pod: str) -> dict[str, str]:
+        if not await service.engines.forget(pod, everywhere=True):
+            raise NotFoundError(f"no pod is named {pod!r:.600}")
+        return {"pod": pod}
+
+    @api.get(
+        "/v1/snapshot",
+        summary="The memory index, for a new replica",
+        dependencies=privileged,
+        response_class=Response,
+    )
+    async def snapshot() -> Response:
+        if service.settings.store != MEMORY:
+            raise NotFoundError("a shared store needs no snapshot: a new replica finds the index there")
+        await service.check_ready()
+        return StreamingResponse(service.snapshots.chunks(), media_type="application/octet-stream")
+
+
+async def _read_body(request: Request) -> bytes:
+    body = b""
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise TooLargeError(f"body: more than {MAX_BODY_BYTES} bytes")
+    return body.removeprefix(b"\xef\xbb\xbf")

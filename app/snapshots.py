@@ -1,0 +1,144 @@
+"""Warm starts: loading a snapshot from a file or a peer, and saving one without holding up scores."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import httpx
+
+from app.client import client_options
+from app.engines import Engines
+from indexer.errors import SavedStateError, SettingError
+from indexer.fleet import Fleet
+from indexer.snapshot import SnapshotReader, write_snapshot
+
+logger = logging.getLogger("kvindex")
+
+_T = TypeVar("_T")
+_CHUNK_BYTES = 256 * 1024
+_PEER_TIMEOUT = httpx.Timeout(10, connect=2)
+
+
+class Snapshots:
+    def __init__(self, fleet: Fleet, engines: Engines, path: str | None) -> None:
+        self.last_saved: float | None = None
+        """Unix time."""
+        self.failures = 0
+        self._fleet = fleet
+        self._engines = engines
+        self._path = Path(os.path.realpath(os.path.expanduser(path))) if path else None  # noqa: PTH111
+        self._thread = ThreadPoolExecutor(
+            1
+        )  # So that a save which was cancelled ends before the next begins.
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        for chunk in write_snapshot(self._fleet, self._engines.added_by_hand):
+            yield chunk
+            await asyncio.sleep(0)
+
+    async def load_file(self) -> None:
+        """Raises KvindexError if the file cannot be used, or could not be replaced. It is left as it is."""
+        if (path := self._path) is None:
+            return
+        try:
+            _open_draft(path).close()
+            _draft_of(path).unlink()
+            if path.exists():
+                if not path.is_file():
+                    raise SavedStateError("it is not a file")
+                await self._load(str(path), _chunks_of(path))
+        except OSError as error:
+            raise SettingError(f"cannot use the snapshot {path}: {error.strerror or error}") from None
+        except SavedStateError as error:
+            raise SettingError(
+                f"cannot load the snapshot {path}: {error}. Move it away to start empty"
+            ) from None
+
+    async def load_peer(self, url: str, api_key: str | None) -> bool:
+        """A peer that fails costs only the warm start, so this logs the cause and returns False."""
+        shown = str(httpx.URL(url).copy_with(userinfo=b""))
+        try:
+            async with (
+                httpx.AsyncClient(timeout=_PEER_TIMEOUT, **client_options(api_key)) as client,
+                client.stream("GET", f"{url.rstrip('/')}/v1/snapshot") as response,
+            ):
+                if not response.is_success:
+                    raise SavedStateError(f"it answered {response.status_code}")
+                await self._load(shown, response.aiter_raw())
+        except (httpx.HTTPError, SavedStateError) as error:
+            logger.warning("cannot start from the peer %s: %s", shown, str(error) or type(error).__name__)
+            return False
+        return True
+
+    async def save_every(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            await self.save()
+
+    async def save(self) -> None:
+        """The file is replaced whole or not at all."""
+        if (path := self._path) is None:
+            return
+        try:
+            draft = await self._off_loop(_open_draft, path)
+            try:
+                async for chunk in self.chunks():
+                    await self._off_loop(draft.write, chunk)
+                await self._off_loop(_replace, draft, path)
+            finally:
+                await self._off_loop(_discard, draft, path)
+        except OSError as error:
+            self.failures += 1
+            logger.error("cannot save the snapshot %s: %s", path, error.strerror or error)
+        else:
+            self.last_saved = time.time()
+
+    async def _load(self, origin: str, chunks: AsyncIterator[bytes]) -> None:
+        with closing(SnapshotReader(self._fleet)) as reader:
+            async for chunk in chunks:
+                reader.feed(chunk)
+            streams, sources = reader.finish()
+        for source in sources:
+            try:
+                self._engines.add_by_hand(source, unless_followed=True)
+            except SettingError as error:
+                logger.warning("an engine that the snapshot names is not followed: %s", error)
+        logger.info("loaded %d streams from %s", len(streams), origin)
+
+    async def _off_loop(self, function: Callable[..., _T], *arguments: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+
+async def _chunks_of(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+            await asyncio.sleep(0)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.draft")
+
+
+def _open_draft(path: Path) -> BinaryIO:
+    """Only its owner may read it, since stores that wait for a parent hold token ids."""
+    _draft_of(path).unlink(missing_ok=True)
+    return os.fdopen(os.open(_draft_of(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def _replace(draft: BinaryIO, path: Path) -> None:
+    draft.flush()
+    os.fsync(draft.fileno())
+    _draft_of(path).replace(path)
+
+
+def _discard(draft: BinaryIO, path: Path) -> None:
+    with suppress(OSError):
+        draft.close()
+    _draft_of(path).unlink(missing_ok=True)

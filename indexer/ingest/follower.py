@@ -1,0 +1,150 @@
+"""Following engines over time: each stream's presence, and its recovery if it has a replay socket. No I/O."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from indexer.events.topics import Origin
+from indexer.fleet import Fleet, Message, StreamName
+from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES, Budget
+from indexer.ingest.presence import DEFAULT_FORGET_SECONDS, Line, Presence
+from indexer.ingest.recovery import Channel, Recovery
+from indexer.ingest.sources import Connect
+from indexer.stream import Stream
+
+DEFAULT_MAX_FRAME_BYTES = 64 * 2**20
+FIRST_CONTACT_SECONDS = 3.0
+"""How long readiness waits for an engine that has not connected."""
+
+Key: TypeAlias = str | StreamName
+"""What a recovery is for: an endpoint that we dial, or a stream whose engine connects to us."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestSettings:
+    max_frame_bytes: int = DEFAULT_MAX_FRAME_BYTES
+    max_held_bytes: int = DEFAULT_MAX_HELD_BYTES
+    forget_seconds: float = DEFAULT_FORGET_SECONDS
+    replay_port: int | None = None
+    """Where the engines that connect to us have their replay socket, for rank 0."""
+
+
+class Follower:
+    """Puts itself in front of the fleet's intake. `open_channel` is given a key and a replay endpoint."""
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        settings: IngestSettings,
+        clock: Callable[[], float],
+        open_channel: Callable[[Key, str], Channel],
+    ) -> None:
+        self.presence = presence = Presence(fleet, clock, settings.forget_seconds)
+        self.recoveries: dict[Key, Recovery] = {}
+        self._fleet = fleet
+        self._settings = settings
+        self._clock = clock
+        self._open_channel = open_channel
+        self._budget = Budget(settings.max_held_bytes)
+        self._peers: dict[StreamName, str] = {}
+        self._last_added = clock()
+        fleet.intake, fleet.on_stream = self._take, self._meet
+        presence.on_lost, presence.on_regained = self._interrupt, self._verify
+
+    @property
+    def is_caught_up(self) -> bool:
+        is_early = self._clock() - self._last_added < FIRST_CONTACT_SECONDS
+        return not any(r.is_catching_up or (is_early and not r.has_asked) for r in self.recoveries.values())
+
+    def follow(self, source: Connect, is_connected: bool) -> None:
+        self.drop(source.endpoint)
+        if source.replay:
+            recovery = self._add(source.endpoint, source.replay)
+            for stream in self._fleet.streams_at(source.endpoint):
+                recovery.name = stream.pod, stream.rank
+                recovery.interrupt()
+            if is_connected:
+                recovery.verify()
+
+    def drop(self, key: Key) -> None:
+        if recovery := self.recoveries.pop(key, None):
+            recovery.close()
+        if not isinstance(key, str):
+            self._peers.pop(key, None)
+
+    def opened(self, line: Line) -> None:
+        self.presence.opened(line)
+        if (
+            line.is_dialled
+            and (recovery := self.recoveries.get(line.address))
+            and not recovery.is_catching_up
+        ):
+            recovery.verify()
+
+    def closed(self, line: Line) -> None:
+        if line.is_dialled and (recovery := self.recoveries.get(line.address)):
+            recovery.interrupt()
+        self.presence.closed(line)
+
+    def receive(self, line: Line, origin: Origin | None, seq: int, payload: bytes) -> Message | None:
+        if message := self._fleet.receive(origin, seq, payload):
+            self.presence.heard((message.origin.pod, message.batch.rank), line)
+        return message
+
+    def tick(self) -> None:
+        self.presence.tick()
+        for name in [name for name in self._peers if not self._fleet.find(*name)]:
+            self.drop(name)
+        for recovery in list(self.recoveries.values()):
+            recovery.tick()
+
+    def _take(self, message: Message) -> None:
+        origin = message.origin
+        if recovery := self._recovery(origin.pod, message.batch.rank, origin.endpoint, origin.peer):
+            recovery.live(message)
+        else:
+            self._fleet.apply(message)
+
+    def _recovery(self, pod: str, rank: int, endpoint: str | None, peer: str | None) -> Recovery | None:
+        if endpoint:
+            return self.recoveries.get(endpoint)
+        port, name = self._settings.replay_port, (pod, rank)
+        if not port or not peer or port + rank >= 2**16:
+            return None
+        if self._peers.get(name) != peer:
+            has_moved = name in self._peers
+            self.drop(name)
+            self._peers[name] = peer
+            recovery = self._add(name, f"tcp://{f'[{peer}]' if ':' in peer else peer}:{port + rank}")
+            recovery.name = name
+            if has_moved:
+                recovery.interrupt()
+        return self.recoveries[name]
+
+    def _add(self, key: Key, endpoint: str) -> Recovery:
+        self._last_added = self._clock()
+        self.recoveries[key] = Recovery(
+            self._fleet, self._open_channel(key, endpoint), self._clock, self._budget
+        )
+        return self.recoveries[key]
+
+    def _of(self, stream: Stream) -> Recovery | None:
+        return self._recovery(stream.pod, stream.rank, stream.endpoint, stream.peer)
+
+    def _meet(self, stream: Stream) -> None:
+        recovery = self._of(stream) if stream.history.messages else None
+        if recovery:
+            recovery.close()
+            recovery.name = stream.pod, stream.rank
+            recovery.interrupt()
+        self.presence.meet(stream)
+        if recovery and stream.contact == "heard" and not recovery.is_catching_up:
+            recovery.verify()
+
+    def _interrupt(self, stream: Stream) -> None:
+        if recovery := self._of(stream):
+            recovery.interrupt()
+
+    def _verify(self, stream: Stream) -> None:
+        if recovery := self._of(stream):
+            recovery.verify()

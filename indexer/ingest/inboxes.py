@@ -1,0 +1,171 @@
+"""The SUB sockets: one at which engines connect, and one for each engine that we dial."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+import zmq
+
+from indexer.errors import SettingError
+from indexer.events.topics import Origin, read_topic
+from indexer.ingest.delivery import Delivery
+from indexer.ingest.follower import Follower
+from indexer.ingest.presence import Line
+from indexer.ingest.pump import Pump
+from indexer.ingest.sockets import Monitor, Socket, bind, peer_host
+from indexer.ingest.sources import Connect
+
+UNNAMED_MODEL = "default"
+
+_MAX_TOPIC_BYTES = 8192
+_MAX_REMEMBERED_TOPICS = 16_384
+_REDIAL_SECONDS = 1.0
+_LEFTOVER_SECONDS = 5.0
+
+
+def origin_at(source: Connect, topic: bytes) -> Origin:
+    """Any topic will do for an engine that we dial."""
+    unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
+    named = read_topic(topic[:_MAX_TOPIC_BYTES].decode(errors="replace"), source.pod, source.model)
+    return (named or unnamed)._replace(endpoint=source.endpoint)
+
+
+class _Inbox:
+    def __init__(self, pump: Pump, delivery: Delivery, follower: Follower, endpoint: str) -> None:
+        self._pump, self._delivery, self._follower = pump, delivery, follower
+        self._socket: Socket = pump.open(zmq.SUB, endpoint, self.read_one)
+        self._monitor: Monitor | None = None
+
+    def read_one(self) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        if self._monitor:
+            self._monitor.close()
+        self._pump.discard(self._socket)
+
+
+class DialledInbox(_Inbox):
+    def __init__(self, pump: Pump, delivery: Delivery, follower: Follower, source: Connect) -> None:
+        """Raises zmq.ZMQError."""
+        super().__init__(pump, delivery, follower, source.endpoint)
+        self.source = source
+        self._line = Line(source.endpoint, is_dialled=True)
+        self._origins: dict[bytes, Origin] = {}
+        self._redial: asyncio.TimerHandle | None = None
+        try:
+            events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+            self._monitor = Monitor(self._socket, events, self._on_event)
+            self._socket.connect(source.endpoint)
+        except zmq.ZMQError:
+            self.stop()
+            raise
+
+    def read_one(self) -> None:
+        frames = self._socket.recv_multipart(zmq.NOBLOCK)
+        if not self._line.is_open and self._monitor:
+            self._monitor.read()
+        if (origin := self._origins.get(topic := frames[0][:_MAX_TOPIC_BYTES])) is None:
+            if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
+                self._origins.clear()
+            origin = self._origins[topic] = origin_at(self.source, topic)
+        self._delivery.live(self._line, origin, frames)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._line.is_open
+
+    def stop(self) -> None:
+        self._cancel_redial()
+        super().stop()
+
+    def close(self) -> None:
+        self.stop()
+        if self._line.is_open:
+            self._follower.closed(self._line)
+
+    def _on_event(self, event: int, descriptor: int) -> None:
+        self._cancel_redial()
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self._line = Line(self.source.endpoint, is_dialled=True)
+            self._follower.opened(self._line)
+        elif event == zmq.EVENT_DISCONNECTED:
+            if self._line.is_open:
+                self._follower.closed(self._line)
+            # libzmq dials again after a lost connection, but not after one that it dropped for bad framing.
+            self._redial = asyncio.get_running_loop().call_later(_REDIAL_SECONDS, self._dial_again)
+
+    def _cancel_redial(self) -> None:
+        if self._redial:
+            self._redial.cancel()
+
+    def _dial_again(self) -> None:
+        with suppress(zmq.ZMQError):
+            self._socket.disconnect(self.source.endpoint)
+        self._socket.connect(self.source.endpoint)
+        self._pump.wake(self._socket)
+
+
+class _Connection:
+    def __init__(self, line: Line) -> None:
+        self.line = line
+        self.origins: dict[bytes, Origin | None] = {}
+        self.closed = 0.0
+
+
+class BoundInbox(_Inbox):
+    """A message's descriptor ties it to its connection."""
+
+    def __init__(self, pump: Pump, delivery: Delivery, follower: Follower, endpoint: str) -> None:
+        """Raises zmq.ZMQError or SettingError."""
+        super().__init__(pump, delivery, follower, endpoint)
+        self._open: dict[int, _Connection] = {}
+        self._closed: dict[int, _Connection] = {}
+        """Those that may have messages queued, although a new connection may have their descriptor."""
+        try:
+            self._monitor = Monitor(self._socket, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED, self._on_event)
+            bind(self._socket, endpoint)
+        except (zmq.ZMQError, SettingError):
+            self.stop()
+            raise
+        self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        """With any wildcard port resolved."""
+
+    def read_one(self) -> None:
+        try:
+            first = self._socket.recv(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            self._closed.clear()
+            raise
+        frames = [first.bytes[:_MAX_TOPIC_BYTES], *(self._socket.recv_multipart() if first.more else ())]
+        descriptor: int = first.get(zmq.SRCFD)
+        connection = self._open.get(descriptor)
+        if self._closed or connection is None or frames[0] not in connection.origins:
+            connection = self._connection_for(descriptor, frames[0])
+        self._delivery.live(connection.line, connection.origins[frames[0]], frames)
+
+    def _connection_for(self, descriptor: int, topic: bytes) -> _Connection:
+        if self._monitor:
+            self._monitor.read()
+        connection, old = self._open.get(descriptor), self._closed.get(descriptor)
+        if old and time.monotonic() - old.closed > _LEFTOVER_SECONDS:
+            del self._closed[descriptor]
+        elif old and topic in old.origins:
+            return old
+        connection = connection or old or _Connection(Line("", is_dialled=False))
+        if topic not in connection.origins:
+            if len(connection.origins) >= _MAX_REMEMBERED_TOPICS:
+                connection.origins.clear()
+            origin = read_topic(topic.decode(errors="replace"))
+            connection.origins[topic] = origin and origin._replace(peer=connection.line.address)
+        return connection
+
+    def _on_event(self, event: int, descriptor: int) -> None:
+        if connection := self._open.pop(descriptor, None):
+            connection.closed = time.monotonic()
+            self._closed[descriptor] = connection
+            self._follower.closed(connection.line)
+            self._pump.wake(self._socket)
+        if event == zmq.EVENT_ACCEPTED:
+            self._open[descriptor] = _Connection(Line(peer_host(descriptor), is_dialled=False))
+            self._follower.opened(self._open[descriptor].line)

@@ -1,0 +1,153 @@
+"""Whether each stream's engine is there, judged by its connection and never by its silence. No I/O."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from indexer.fleet import Fleet, StreamName
+from indexer.stream import Contact, Stream
+
+logger = logging.getLogger("kvindex")
+
+GRACE_SECONDS = 3.0
+"""How long a stream keeps its credit after its connection is lost."""
+RESTORED_GRACE_SECONDS = 10.0
+DEFAULT_FORGET_SECONDS = 600.0
+
+
+@dataclass(eq=False)
+class Line:
+    """One connection. Its address is the endpoint that we dialled, or the host that connected to us."""
+
+    address: str
+    is_dialled: bool
+    opened: float = 0.0
+    is_open: bool = False
+    streams: set[StreamName] = field(default_factory=set)
+
+
+class Presence:
+    """A connection names its stream only with its first message. Until then, an engine at the same address
+    is presumed to be the one that was lost there.
+    """
+
+    def __init__(self, fleet: Fleet, clock: Callable[[], float], forget_seconds: float) -> None:
+        self.on_lost: Callable[[Stream], None] = lambda stream: None
+        self.on_regained: Callable[[Stream], None] = lambda stream: None
+        self.on_gone: Callable[[str | None], None] = lambda endpoint: None
+        self._fleet = fleet
+        self._clock = clock
+        self._forget_seconds = forget_seconds
+        self._line_of: dict[StreamName, Line] = {}
+        self._adrift: dict[StreamName, float] = {}
+        """Streams with no line of their own, and since when."""
+        self._lost: set[StreamName] = set()
+        """Of those, the ones for which no line is presumed either."""
+        self._silent: dict[str, set[Line]] = {}
+        self._unready: set[str] = set()
+
+    def opened(self, line: Line) -> None:
+        line.opened, line.is_open = self._clock(), True
+        self._silent.setdefault(line.address, set()).add(line)
+        self._judge_at(line.address)
+
+    def closed(self, line: Line) -> None:
+        line.is_open = False
+        self._end_silence(line)
+        for name in line.streams:
+            del self._line_of[name]
+            self._adrift[name] = self._clock()
+            self._lose(name)
+        line.streams.clear()
+        self._judge_at(line.address)
+
+    def heard(self, name: StreamName, line: Line) -> None:
+        """Call after the fleet has received a message."""
+        if (last := self._line_of.get(name)) is line:
+            return
+        if not line.is_open:  # It was still queued when its connection ended.
+            if last is None:
+                self._lose(name)
+            return
+        if last:
+            last.streams.remove(name)
+        elif len(self._line_of) >= self._fleet.settings.max_streams and not self._fleet.find(*name):
+            return
+        self._line_of[name] = line
+        line.streams.add(name)
+        self._end_silence(line)
+        self._adrift.pop(name, None)
+        self._judge(name)
+
+    def meet(self, stream: Stream) -> None:
+        """A stream has been made or restored."""
+        name = stream.pod, stream.rank
+        if name not in self._line_of:
+            self._adrift[name] = self._clock()
+            if stream.history.messages:
+                self._adrift[name] += RESTORED_GRACE_SECONDS - GRACE_SECONDS
+                self._lost.add(name)
+        if stream.history.messages or stream.pod in self._unready:
+            self._judge(name)
+
+    def set_ready(self, pod: str, is_ready: bool) -> None:
+        (self._unready.discard if is_ready else self._unready.add)(pod)
+        for rank in self._fleet.ranks_of(pod):
+            self._judge((pod, rank))
+
+    def tick(self) -> None:
+        for name in list(self._adrift):
+            self._judge(name)
+
+    def _end_silence(self, line: Line) -> None:
+        if silent := self._silent.get(line.address):
+            silent.discard(line)
+            if not silent:
+                del self._silent[line.address]
+
+    def _judge_at(self, address: str) -> None:
+        for name in list(self._adrift):
+            if (stream := self._fleet.find(*name)) and address == (stream.endpoint or stream.peer):
+                self._judge(name)
+
+    def _lose(self, name: StreamName) -> None:
+        self._lost.add(name)
+        if stream := self._fleet.find(*name):
+            stream.doubt_until_next_message("the connection to the engine was lost for a time")
+            self._fleet.changed(stream)
+            self.on_lost(stream)
+
+    def _judge(self, name: StreamName) -> None:
+        stream = self._fleet.find(*name)
+        if stream is None:
+            self._adrift.pop(name, None)
+            self._lost.discard(name)
+            return
+        contact = self._contact(name, stream)
+        if contact is None:
+            logger.warning("%s is forgotten, after %g s without a connection", stream, self._forget_seconds)
+            self._fleet.remove(*name)
+            self.on_gone(stream.endpoint)
+            return
+        if contact == "heard" and name in self._lost:
+            self._lost.remove(name)
+            self.on_regained(stream)
+        elif contact != "heard" and name not in self._lost:
+            self._lose(name)
+        contact = "down" if stream.pod in self._unready else contact
+        if (contact == "down") != (stream.contact == "down"):
+            logger.warning("%s is %s", stream, "down" if contact == "down" else "up again")
+        self._fleet.set_contact(*name, contact)
+
+    def _contact(self, name: StreamName, stream: Stream) -> Contact | None:
+        """None if it is gone for good."""
+        if (since := self._adrift.get(name)) is None:
+            return "heard"
+        now, lines = self._clock(), self._silent.get(stream.endpoint or stream.peer or "", ())
+        # Several engines may share a host, so only one that connects again at once is presumed the same.
+        if any(line.is_dialled or line.opened <= since + GRACE_SECONDS for line in lines):
+            self._adrift[name] = now
+            return "heard"
+        if now - since > self._forget_seconds:
+            return None
+        return "down" if now - since > GRACE_SECONDS else "lost"
