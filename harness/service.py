@@ -115,6 +115,11 @@ class RunningService(Child):
             lambda: next((row for row in self.pods() if wanted <= row.items()), None), str(wanted)
         )
 
+    def metric(self, name: str) -> float:
+        """The sum over all its labels."""
+        lines = self.http.get("/metrics").raise_for_status().text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
+
     def score(self, **body: object) -> dict[str, Any]:
         reply: dict[str, Any] = self.http.post("/v1/score", json=body).raise_for_status().json()
         return reply

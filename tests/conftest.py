@@ -109,3 +109,10 @@ def certificate(tmp_path_factory):
         [program("openssl"), *request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
     )
     return cert, key
+
+
+@pytest.fixture
+def own():
+    """Enters a context for the rest of the test."""
+    with ExitStack() as exits:
+        yield exits.enter_context

@@ -74,11 +74,7 @@ class Follower:
 
     def opened(self, line: Line) -> None:
         self.presence.opened(line)
-        if (
-            line.is_dialled
-            and (recovery := self.recoveries.get(line.address))
-            and not recovery.is_catching_up
-        ):
+        if line.is_dialled and (recovery := self.recoveries.get(line.address)):
             recovery.verify()
 
     def closed(self, line: Line) -> None:
@@ -119,6 +115,7 @@ class Follower:
             recovery.name = name
             if has_moved:
                 recovery.interrupt()
+                recovery.verify()
         return self.recoveries[name]
 
     def _add(self, key: Key, endpoint: str) -> Recovery:
@@ -138,7 +135,7 @@ class Follower:
             recovery.name = stream.pod, stream.rank
             recovery.interrupt()
         self.presence.meet(stream)
-        if recovery and stream.contact == "heard" and not recovery.is_catching_up:
+        if recovery and self.presence.hears(stream):
             recovery.verify()
 
     def _interrupt(self, stream: Stream) -> None:

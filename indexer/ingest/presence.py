@@ -14,6 +14,8 @@ GRACE_SECONDS = 3.0
 RESTORED_GRACE_SECONDS = 10.0
 DEFAULT_FORGET_SECONDS = 600.0
 
+_INTERRUPTED = "the connection to the engine was lost for a time"
+
 
 @dataclass(eq=False)
 class Line:
@@ -90,6 +92,9 @@ class Presence:
         if stream.history.messages or stream.pod in self._unready:
             self._judge(name)
 
+    def hears(self, stream: Stream) -> bool:
+        return (stream.pod, stream.rank) not in self._lost
+
     def set_ready(self, pod: str, is_ready: bool) -> None:
         (self._unready.discard if is_ready else self._unready.add)(pod)
         for rank in self._fleet.ranks_of(pod):
@@ -113,7 +118,7 @@ class Presence:
     def _lose(self, name: StreamName) -> None:
         self._lost.add(name)
         if stream := self._fleet.find(*name):
-            stream.doubt_until_next_message("the connection to the engine was lost for a time")
+            stream.doubt_until_next_message(_INTERRUPTED)
             self._fleet.changed(stream)
             self.on_lost(stream)
 
@@ -131,6 +136,8 @@ class Presence:
             return
         if contact == "heard" and name in self._lost:
             self._lost.remove(name)
+            if name in self._adrift:
+                stream.doubt_until_next_message(_INTERRUPTED)
             self.on_regained(stream)
         elif contact != "heard" and name not in self._lost:
             self._lose(name)

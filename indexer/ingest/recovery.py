@@ -52,6 +52,7 @@ class Recovery:
         self._clock = clock
         self._held = HeldMessages(budget)
         self._request: _Request | None = None
+        self._is_connected = True
         self._was_away = False
         """The engine may have restarted unseen, so even the next number proves nothing."""
         self._must_ask = False
@@ -65,6 +66,8 @@ class Recovery:
         stream = self._stream_for(message)
         if stream is None:
             return
+        if not self._is_connected:
+            self._was_away = self._must_ask = True
         if not (self._held or self._must_ask) and self._is_next(stream, message):
             if self._request:
                 self._finish(stream)
@@ -129,15 +132,17 @@ class Recovery:
 
     def interrupt(self) -> None:
         """The connection is lost, or the stream was restored."""
-        self._was_away = self._must_ask = True
-        self._next_poll = math.inf
+        self._is_connected = False
 
     def verify(self) -> None:
         """The engine is connected, for the first time or again."""
-        if self._was_away or not self.has_asked:
-            self._show_catching_up(self._stream, True)
-            self._has_spoken = True
-            self._ask(self._stream)
+        if not self._is_connected:
+            self._is_connected = self._was_away = self._must_ask = True
+        elif self.has_asked:
+            return
+        self._show_catching_up(self._stream, True)
+        self._has_spoken = True
+        self._ask(self._stream)
 
     def tick(self) -> None:
         now, request = self._clock(), self._request
@@ -148,8 +153,8 @@ class Recovery:
             self._has_spoken, self._next_poll = False, now + QUIET_SECONDS
         elif now >= self._next_poll:
             self._next_poll = math.inf
-            if (stream := self._stream) is None or stream.contact == "heard":
-                self._ask(stream)
+            if self._is_connected:
+                self._ask(self._stream)
 
     def close(self) -> None:
         self._held.clear()

@@ -25,6 +25,11 @@ class SimulatedEngine:
         """Each idle block and the hash it still holds, next to be reused first."""
         self._copies: dict[int, list[int]] = {}
 
+    @property
+    def num_hashes(self) -> int:
+        """How many different blocks are cached."""
+        return len(self._copies)
+
     def cached_tokens(self, prompt: Sequence[int]) -> int:
         """What a request would reuse now. Changes nothing."""
         hashes = self._hashes(prompt[:-1])

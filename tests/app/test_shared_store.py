@@ -3,7 +3,7 @@
 import signal
 import time
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 
 import msgspec
@@ -16,12 +16,6 @@ from tests.traffic import Traffic
 from tests.wire import PROMPT, blocks, removed, stored
 
 NAMES = KeyNames("kvindex")
-
-
-@pytest.fixture
-def own():
-    with ExitStack() as exits:
-        yield exits.enter_context
 
 
 @pytest.fixture
@@ -49,11 +43,6 @@ def streams_by_writer(scorer):
 
 def status_of(service, path="/readyz"):
     return service.http.get(path).status_code
-
-
-def metric(service, name):
-    lines = service.http.get("/metrics").text.splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name} ", f"{name}{{")))
 
 
 def start_two_writers(store, replica, traffic):
@@ -106,7 +95,7 @@ def test_with_no_writer_scores_say_so_and_a_new_one_resumes(own, replica, traffi
     wait_for(lambda: streams_by_writer(scorer) == {successor.process.pid: 3}, "the takeover of idle streams")
     traffic.serve(100)
     traffic.assert_matched_by(scorer)
-    assert metric(successor, "kvindex_store_rewrites_total") == 0
+    assert successor.metric("kvindex_store_rewrites_total") == 0
 
 
 def test_the_replica_that_an_engine_moves_to_takes_its_lease(own, replica):
@@ -139,12 +128,12 @@ def test_a_server_that_restarts_empty_is_refilled_and_never_answered_from(own, r
         store.kill()
         assert ask().json()["error"]["code"] == "store_unavailable"
         assert (status_of(scorer), status_of(first), status_of(scorer, "/healthz")) == (503, 503, 200)
-        assert metric(first, "kvindex_store_up") == 0
+        assert first.metric("kvindex_store_up") == 0
         time.sleep(1.5)
         store.start()
         wait_for(lambda: ask().status_code == 200, "the refill")
     traffic.assert_matched_by(scorer)
-    assert (status_of(scorer), status_of(first), metric(scorer, "kvindex_store_up")) == (200, 200, 1)
+    assert (status_of(scorer), status_of(first), scorer.metric("kvindex_store_up")) == (200, 200, 1)
 
 
 def _payload(events):
@@ -173,7 +162,7 @@ def test_a_server_that_comes_back_with_old_data_is_brought_level(own, replica, t
     store.kill()
     store.start()
     traffic.assert_matched_by(service)
-    assert metric(service, "kvindex_store_rewrites_total") == 3
+    assert service.metric("kvindex_store_rewrites_total") == 3
 
 
 @pytest.mark.parametrize("how", ["killed", "asked"])
