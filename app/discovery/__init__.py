@@ -1,0 +1,1 @@
+"""Finding engines by watching Kubernetes pods."""

@@ -1,0 +1,150 @@
+"""Keeping the index in step with whichever pod holds one address."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Protocol
+
+from app.discovery.inquiry import Report, inquire
+from app.discovery.plan import make_plan, needs_report
+from app.discovery.pods import EnginePod
+from app.discovery.settings import DiscoverySettings
+from indexer.errors import SettingError, StoreError
+from indexer.ingest.sources import Connect
+
+logger = logging.getLogger("kvindex")
+
+FIRST_PAUSE_SECONDS = 0.25
+MAX_PAUSE_SECONDS = 2.0
+MAX_READY_PAUSE_SECONDS = 30.0
+"""A pod that is ready and still does not answer is not about to."""
+
+
+class Engines(Protocol):
+    def follow(self, source: Connect) -> None:
+        """Follow one rank. Other values for the same endpoint replace its own, and keep its blocks."""
+
+    def set_ready(self, pod: str, is_ready: bool) -> None:
+        """A pod that is not ready keeps its blocks, but is `down` and scores 0."""
+
+    async def forget(self, pod: str) -> bool:
+        """Stop following all its ranks and drop its blocks. Raises StoreError while the store is away."""
+
+
+class Follower:
+    """One task for each name, so that a pod is always forgotten before its successor is followed."""
+
+    def __init__(self, name: str, settings: DiscoverySettings, engines: Engines) -> None:
+        self._name = name
+        self._settings = settings
+        self._engines = engines
+        self._pod: EnginePod | None = None
+        self._changed = asyncio.Event()
+        self._report = Report()
+        self._must_ask = True
+        self._must_forget = False
+        self._followed: dict[str, Connect] = {}
+        self._complaints: set[str] = set()
+        self.has_tried = asyncio.Event()
+
+    def want(self, pod: EnginePod | None) -> None:
+        """Readiness takes effect at once. `run` does the rest."""
+        old, self._pod = self._pod, pod
+        if pod == old:
+            return
+        if old and (not pod or pod.uid != old.uid):
+            self._must_forget, self._report = True, Report()
+            self._complaints.clear()
+        # An engine that has restarted may have other ports.
+        self._must_ask |= bool(pod and (not old or _life(pod) != _life(old)))
+        self._changed.set()
+        self._tell_readiness()
+
+    async def run(self) -> None:
+        """Ends when no pod holds the address, and the last one is forgotten."""
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            self._changed.clear()
+            is_settled = await self._try_step()
+            self.has_tried.set()
+            if not self._pod and not self._must_forget:
+                return
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None if is_settled else pause):
+                    await self._changed.wait()
+            is_serving = self._pod and self._pod.is_ready and not self._must_forget
+            longest = MAX_READY_PAUSE_SECONDS if is_serving else MAX_PAUSE_SECONDS
+            pause = FIRST_PAUSE_SECONDS if self._changed.is_set() else min(2 * pause, longest)
+
+    async def _try_step(self) -> bool:
+        try:
+            return await self._step()
+        except StoreError as error:
+            self._complain(f"cannot forget it yet: {error}")
+        except Exception as error:
+            self._complain(f"cannot follow it: {error!r}", error)
+        return False
+
+    async def _step(self) -> bool:
+        """False if something is left to try again."""
+        if self._must_forget:
+            await self._forget()
+        if self._pod and self._must_ask and needs_report(self._pod):
+            await self._ask(self._pod)
+        if not self._pod or self._must_forget:
+            return not self._must_forget
+        plan = make_plan(self._pod, self._report, self._settings)
+        for complaint in plan.complaints:
+            self._complain(complaint)
+        if self._followed.keys() - {source.endpoint for source in plan.sources}:
+            # A single rank cannot be dropped.
+            self._must_forget = True
+            self._changed.set()
+            self._tell_readiness()
+            return False
+        is_followed = [self._follow(source) for source in plan.sources]
+        self._tell_readiness()
+        return all(is_followed) and not (self._must_ask and needs_report(self._pod))
+
+    async def _forget(self) -> None:
+        await self._engines.forget(self._name)
+        self._must_forget = False
+        self._followed.clear()
+        logger.info("forgot the pod at %s", self._name)
+
+    async def _ask(self, pod: EnginePod) -> None:
+        report, why_not = await inquire(pod, self._report)
+        if self._pod and self._pod.uid == pod.uid:
+            self._report = report
+            self._must_ask = bool(why_not) or _life(self._pod) != _life(pod)
+            if why_not and pod.is_ready:
+                self._complain(f"{why_not}, so annotations and flags decide for now")
+
+    def _follow(self, source: Connect) -> bool:
+        if self._followed.get(source.endpoint) != source:
+            try:
+                self._engines.follow(source)
+            except SettingError as error:
+                self._complain(f"cannot follow {source.endpoint}: {error}")
+                return False
+            self._followed[source.endpoint] = source
+            logger.info(
+                "%s: following %s (replay: %s; model: %s)",
+                *(self._subject(), source.endpoint, source.replay or "none", source.model or "the topic's"),
+            )
+        return True
+
+    def _tell_readiness(self) -> None:
+        self._engines.set_ready(self._name, bool(self._pod and self._pod.is_ready and not self._must_forget))
+
+    def _complain(self, complaint: str, cause: Exception | None = None) -> None:
+        if complaint not in self._complaints:
+            self._complaints.add(complaint)
+            logger.warning("%s: %s", self._subject(), complaint, exc_info=cause)
+
+    def _subject(self) -> str:
+        return f"pod {self._pod.title} at {self._name}" if self._pod else f"the pod at {self._name}"
+
+
+def _life(pod: EnginePod) -> tuple[str, int, bool]:
+    return pod.uid, pod.num_restarts, pod.is_ready
