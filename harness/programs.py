@@ -12,6 +12,8 @@ _PACKAGES = {
     "redis-server": ("redis-server", "redis-server"),
     "openssl": ("openssl", "openssl"),
     "docker-compose": ("docker-compose", None),
+    "etcd": ("etcd", "etcd-server"),
+    "kube-apiserver": ("kubernetes-server", None),
 }
 """Program → its package in conda-forge, and in Debian."""
 
