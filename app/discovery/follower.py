@@ -121,12 +121,13 @@ class Follower:
                 self._complain(f"{why_not}, so annotations and flags decide for now")
 
     def _follow(self, source: Connect) -> bool:
+        try:
+            # Also if nothing differs, since someone may have removed the pod by hand.
+            self._engines.follow(source)
+        except SettingError as error:
+            self._complain(f"cannot follow {source.endpoint}: {error}")
+            return False
         if self._followed.get(source.endpoint) != source:
-            try:
-                self._engines.follow(source)
-            except SettingError as error:
-                self._complain(f"cannot follow {source.endpoint}: {error}")
-                return False
             self._followed[source.endpoint] = source
             logger.info(
                 "%s: following %s (replay: %s; model: %s)",

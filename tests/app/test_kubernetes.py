@@ -43,8 +43,9 @@ class RecordedEngines:
         self.refusals = {}
 
     def follow(self, source):
-        self._call("follow", source.pod)
-        self.sources = self.sources | {source.endpoint: source}
+        if self.sources.get(source.endpoint) != source:
+            self._call("follow", source.pod)
+            self.sources = self.sources | {source.endpoint: source}
 
     def set_ready(self, pod, is_ready):
         self.ready[pod] = is_ready
