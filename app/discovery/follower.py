@@ -18,6 +18,8 @@ FIRST_PAUSE_SECONDS = 0.25
 MAX_PAUSE_SECONDS = 2.0
 MAX_READY_PAUSE_SECONDS = 30.0
 """A pod that is ready and still does not answer is not about to."""
+SPACING_SECONDS = 0.005
+"""Between the starts of any two inquiries. A whole fleet's at once would stall scores, and time out."""
 
 
 class Engines(Protocol):
@@ -34,10 +36,11 @@ class Engines(Protocol):
 class Follower:
     """One task for each name, so that a pod is always forgotten before its successor is followed."""
 
-    def __init__(self, name: str, settings: DiscoverySettings, engines: Engines) -> None:
+    def __init__(self, name: str, settings: DiscoverySettings, engines: Engines, turns: asyncio.Lock) -> None:
         self._name = name
         self._settings = settings
         self._engines = engines
+        self._turns = turns
         self._pod: EnginePod | None = None
         self._changed = asyncio.Event()
         self._report = Report()
@@ -113,6 +116,8 @@ class Follower:
         logger.info("forgot the pod at %s", self._name)
 
     async def _ask(self, pod: EnginePod) -> None:
+        async with self._turns:
+            await asyncio.sleep(SPACING_SECONDS)
         report, why_not = await inquire(pod, self._report)
         if self._pod and self._pod.uid == pod.uid:
             self._report = report

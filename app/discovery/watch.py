@@ -36,6 +36,7 @@ class PodWatch:
         self._addresses = Addresses()
         self._followers: dict[str, Follower] = {}
         self._tasks = asyncio.TaskGroup()
+        self._turns = asyncio.Lock()
         self._pause = FIRST_PAUSE_SECONDS
 
     @property
@@ -97,7 +98,7 @@ class PodWatch:
     def _update(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._followers:
-                self._followers[name] = Follower(name, self._settings, self._engines)
+                self._followers[name] = Follower(name, self._settings, self._engines, self._turns)
                 self._tasks.create_task(self._follow(name))
             self._followers[name].want(self._addresses.holder(name))
 
