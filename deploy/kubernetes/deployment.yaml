@@ -30,6 +30,7 @@ spec:
           args:
             - tokenizer-server
             - --socket=/run/kvindex/tokenizer.sock
+            - --log-format=json
           env:
             - name: HF_TOKEN
               valueFrom:
