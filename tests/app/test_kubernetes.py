@@ -1,26 +1,32 @@
 """Pod discovery and the manifests, against a real API server. Pods have loopback addresses."""
 
+import argparse
 import asyncio
 import json
 import socket
 import threading
 import time
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import uvloop
 import yaml
+import zmq
 
+from app.commands import serve, tokenizer_server
+from app.config import gather_settings
 from app.discovery import cluster, inquiry
 from app.discovery import watch as watch_module
 from app.discovery.watch import DiscoverySettings, PodWatch
 from harness.kubernetes import SELECTOR, ApiServer, Namespace
 from harness.redis_servers import free_port
-from harness.service import wait_for
+from harness.service import Child, RunningService, wait_for
 from indexer.errors import SettingError, StoreError
 from indexer.ingest.sources import Connect
+from indexer.offline.publisher import Publisher
 from tests.recorded import ROOT
+from tests.wire import PROMPT, blocks
 
 A, B, C = "127.0.0.2", "127.0.0.3", "127.0.0.4"
 MANIFESTS = {
@@ -205,6 +211,15 @@ class Scene(Namespace):
         watch = self.start(**settings)
         until(lambda: watch.is_synced)
         return watch
+
+    def publisher(self, host, port="*", rank=0):
+        """With vLLM's default topic, which names nothing."""
+        self._monkeypatch.setitem(zmq.Context.instance().sockopts, zmq.IPV6, host.startswith("["))
+        return self.exits.enter_context(closing(Publisher("", bind=f"tcp://{host}:{port}", rank=rank)))
+
+    def serve(self, *flags):
+        ports = f"--k8s-http-port={self.http_port}", f"--k8s-events-port={free_port()}"
+        return self.exits.enter_context(RunningService(f"--k8s-selector={SELECTOR}", *ports, *flags))
 
     def pod(self, ip):
         return f"{ip}:{self.http_port}"
@@ -597,3 +612,109 @@ def test_a_line_break_that_json_leaves_unescaped_does_not_hide_a_pod(scene):
     scene.add_pod("a", A, annotations={"note": "one\x85two"})
     until(lambda: scene.engines.pods() == {scene.pod(A)} and watch.fault is None)
     assert scene.engines.verbs(scene.pod(A)) == ["follow"]
+
+
+def test_the_containers_arguments_parse_and_fit_the_other_manifests():
+    def parse(container, command, name):
+        parser = argparse.ArgumentParser(allow_abbrev=False)
+        command.add_arguments(parser)
+        assert container["args"][0] == name
+        return parser.parse_args(container["args"][1:])
+
+    def volume_of(container, path):
+        return next(each["name"] for each in container["volumeMounts"] if path.startswith(each["mountPath"]))
+
+    (sidecar,), (main,) = POD["spec"]["initContainers"], POD["spec"]["containers"]
+    variables = {variable["name"]: "a-long-enough-secret" for variable in main["env"]}
+    settings = gather_settings(parse(main, serve, "serve"), variables)
+    assert settings.api_key == "a-long-enough-secret"
+    assert POD["spec"]["enableServiceLinks"] is False
+    path = parse(sidecar, tokenizer_server, "tokenizer-server").socket
+    assert (path, volume_of(sidecar, path)) == (settings.tokenizer_socket, volume_of(main, path))
+    assert volume_of(main, settings.snapshot) == "snapshot"
+    assert volume_of(main, str(cluster.SERVICE_ACCOUNT)) == "account"
+
+    service = MANIFESTS["Service", "kvindex"]["spec"]
+    assert service["selector"] == POD["metadata"]["labels"]
+    assert main["ports"] == [{"name": service["ports"][0]["targetPort"], "containerPort": settings.port}]
+    assert settings.snapshot_peer == (f"http://kvindex:{service['ports'][0]['port']}",)
+
+    policy = MANIFESTS["NetworkPolicy", "kvindex-engines"]["spec"]
+    assert [settings.k8s_selector] == list(map("=".join, policy["podSelector"]["matchLabels"].items()))
+    private, public = policy["ingress"]
+    assert private["from"] == [{"podSelector": {"matchLabels": POD["metadata"]["labels"]}}]
+    (ports,) = private["ports"]
+    assert ports["port"] <= settings.k8s_events_port < settings.replay_port <= ports["endPort"]
+    assert public == {"ports": [{"port": settings.k8s_http_port}]}
+
+
+def cached_tokens(service, pod):
+    rows = service.score(model="m", token_ids=PROMPT, pods=[pod])["pods"]
+    return {row["dp_rank"]: row["cached_tokens"] for row in rows}
+
+
+@pytest.mark.parametrize("host", [A, "[::1]"])
+def test_the_service_scores_a_pod_from_its_start_to_its_successor(scene, host):
+    ip, pod = host.strip("[]"), scene.pod(host)
+    ranks = [scene.publisher(host, rank=rank) for rank in range(2)]
+    scene.engine(ip, {rank.rank: publisher(rank.endpoint) for rank in ranks}, models("m"))
+    service = scene.serve()
+    until(lambda: service.http.get("/readyz").is_success)
+    scene.add_pod("old", ip, is_ready=False)
+    for rank in ranks:
+        rank.wait_for_subscriber(10)
+        rank.publish([blocks(0, 2 + rank.rank)])
+        service.wait_for_pod(pod, dp_rank=rank.rank, model="m", last_seq=0, state="down")
+    assert cached_tokens(service, pod) == {0: 0, 1: 0}
+    scene.set_status("old", is_ready=True)
+    until(lambda: cached_tokens(service, pod) == {0: 8, 1: 12})
+    assert [row["state"] for row in service.pods()] == ["live", "live"]
+    assert "kvindex_discovery_pods 1.0" in service.http.get("/metrics").text
+
+    scene.add_pod("new", ip)
+    ranks[0].wait_for_subscriber(10)
+    assert not any(cached_tokens(service, pod).values())
+    scene.delete_pod("old")
+    ranks[0].next_seq = 0
+    ranks[0].publish([blocks(0, 1)])
+    until(lambda: cached_tokens(service, pod)[0] == 4)
+    scene.delete_pod("new")
+    until(lambda: not service.pods())
+
+
+def test_blocks_outlast_a_new_rank_and_a_late_answer_about_the_model(scene):
+    pod, first = scene.pod(A), scene.publisher(A)
+    engine = scene.engine(A, {0: publisher(first.endpoint)}, 503)
+    service = scene.serve("--k8s-model=m")
+    scene.add_pod("a", A)
+    first.wait_for_subscriber(10)
+    first.publish([blocks(0, 2)])
+    until(lambda: cached_tokens(service, pod) == {0: 8})
+    second = scene.publisher(A, rank=1)
+    engine.replies = {
+        "/kv_event_sources": {0: publisher(first.endpoint), 1: publisher(second.endpoint)},
+        "/v1/models": models("m"),
+    }
+    second.wait_for_subscriber(10)
+    second.publish([blocks(0, 1)])
+    first.publish([blocks(2, 3)])
+    until(lambda: cached_tokens(service, pod) == {0: 12, 1: 4})
+
+
+def test_the_service_is_not_ready_until_the_api_answers(scene):
+    relay = scene.relay()
+    relay.cut()
+    service = scene.serve()
+    until(lambda: "cannot watch pods" in service.http.get("/readyz").text)
+    assert [service.http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
+    assert "kvindex_discovery_up 0.0" in service.http.get("/metrics").text
+    relay.is_open = True
+    until(lambda: service.http.get("/readyz").is_success)
+
+
+def test_the_service_exits_in_one_line_without_a_cluster(tmp_path):
+    environment = {"KUBECONFIG": str(tmp_path / "absent"), "KUBERNETES_SERVICE_HOST": ""}
+    with Child("serve", "--port=0", f"--k8s-selector={SELECTOR}", environment=environment) as child:
+        assert child.process.wait(60) == 2
+        (line,) = child.log.splitlines()
+    assert "needs a service account or a kubeconfig" in line
