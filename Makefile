@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 REFERENCE := .venv/reference/installed
 
-.PHONY: run test lint bench bench-index bench-redis bench-tokenizers wheel clean
+.PHONY: run test lint bench bench-index bench-redis bench-tokenizers chaos soak wheel clean
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -28,6 +28,13 @@ bench-redis: $(INSTALLED)
 
 bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.simulation 10000
+
+soak: $(INSTALLED)
+	$(BIN)/python -m bench.scale
+	$(BIN)/python -m bench.soak
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m build

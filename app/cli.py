@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -23,6 +24,8 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r"(?<=://)\S*@", "***@", message)  # argparse quotes what it does not understand.
+        message = re.sub(r"(password=|--api.?key[= ])\S+", r"\1***", message)
         raise KvindexError(f"{message} (see {self.prog} --help)")
 
 

@@ -47,7 +47,7 @@ def measure(load: Workload, core: str) -> dict[str, float]:
         for message in load.messages:
             socket.send_multipart(message.frames)
         wait_for(
-            lambda: {p["pod"]: p["last_seq"] for p in service.pods()} == load.last_seq, "ingest", 300, 0.25
+            lambda: {p["pod"]: p["last_seq"] for p in service.pods()} == load.last_seq, "ingest", 600, 0.25
         )
         figures = {INGEST: 1e6 * (meter.cpu_seconds() - cpu) / load.blocks}
         if load.entries >= workloads.ENTRIES:

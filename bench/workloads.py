@@ -78,7 +78,9 @@ def _pods(count: int) -> list[str]:
     return [f"10.0.{i // 250}.{i % 250 + 1}:8000" for i in range(count)]
 
 
-def shared_prompts(block_size: int, system_prompts: int, long_prompt: bool) -> Workload:
+def shared_prompts(
+    block_size: int, system_prompts: int, long_prompt: bool, entries: int = ENTRIES
+) -> Workload:
     """8 pods hold the same 8k-token system prompts. Conversations, each on two pods, make up the rest."""
     load, pods = Workload(block_size), _pods(8)
 
@@ -95,7 +97,7 @@ def shared_prompts(block_size: int, system_prompts: int, long_prompt: bool) -> W
         for pod in pods:
             load.store(pod, prompt)
         load.probes["128k"] = everywhere([prompt])
-    while load.entries < ENTRIES:
+    while load.entries < entries:
         parents, tokens = load.rng.choice(ends), load.tokens(PREFILL_TOKENS)
         for pod in load.rng.sample(pods, 2):
             load.store(pod, tokens, parents[pod])

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 
 import httpx
 
+from app.client import client_options
 from indexer.offline.publisher import Publisher
 
 _T = TypeVar("_T")
@@ -93,8 +94,9 @@ class RunningService(Child):
             environment={"KVINDEX_CORE": core, **(environment or {})},
         )
         self.url = self.wait_for_line(rf"serving on (\S+) with the {core} core")[1]
-        self.endpoint = self.wait_for_line(r"engines can publish to (\S+)")[1] if listens else ""
-        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=120)
+        self.endpoint = self.wait_for_line(r"engines can publish to ([^\s\"]+)")[1] if listens else ""
+        key = next((flag.partition("=")[2] for flag in flags if flag.startswith("--api-key=")), None)
+        self.http = httpx.Client(base_url=self.url, timeout=120, **client_options(key))
         self._publishers: list[Publisher] = []
 
     def publisher(self, topic: str, rank: int = 0) -> Publisher:

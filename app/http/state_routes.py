@@ -36,7 +36,7 @@ def add_state_routes(api: FastAPI, service: Service, access: Access) -> None:
         try:
             engine = msgspec.json.decode(await _read_body(request), type=EngineBody)
             service.engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
-        except (ValueError, RecursionError, SettingError) as error:
+        except (msgspec.DecodeError, ValueError, RecursionError, SettingError) as error:
             raise QueryError(f"body: {error}") from None
         return Response(msgspec.json.encode(engine), media_type="application/json")
 

@@ -71,6 +71,10 @@ class DialledInbox(_Inbox):
             origin = self._origins[topic] = origin_at(self.source, topic)
         self._delivery.live(self._line, origin, frames)
 
+    def rename(self, source: Connect) -> None:
+        self.source = source
+        self._origins.clear()
+
     @property
     def is_connected(self) -> bool:
         return self._line.is_open

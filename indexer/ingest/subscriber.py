@@ -51,11 +51,13 @@ class Subscriber:
             raise SettingError(
                 f"{len(self._dialled)} engines are followed, which is the limit (--max-streams)"
             )
-        if old and (old.source.pod, old.source.model) == (source.pod, source.model):
-            old.source = source  # Only its replay socket is new, so no message need be missed.
+        if old:  # The connection stays, so that no message is missed.
+            for stream in self._fleet.streams_at(source.endpoint) if source.pod != old.source.pod else ():
+                if stream.pod != source.pod:
+                    self._fleet.remove(stream.pod, stream.rank)
+            old.rename(source)
             self.follower.follow(source, is_connected=old.is_connected)
             return
-        self.unfollow(source.endpoint)
         try:
             self._dialled[source.endpoint] = DialledInbox(self._pump, self._delivery, self.follower, source)
         except zmq.ZMQError as error:

@@ -32,6 +32,7 @@ class Backlog:
         self.held: deque[Held] = deque()
         self._budget = budget
         self._passed: tuple[float, int] | None = None
+        """The last message that was trimmed."""
 
     def add(self, message: Message) -> None:
         self.held.append(
@@ -57,6 +58,10 @@ class Backlog:
             for _ in range(count):
                 self._passed = self.pop()[:2]
         return self.held[0].seq == seq + 1 if self.held else self._passed == cursor
+
+    def has_trimmed_past(self, timestamp: float, seq: int) -> bool:
+        """True if the store has been set back since."""
+        return self._passed is not None and self._passed > (timestamp, seq)
 
     def clear(self) -> None:
         while self.held:

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 
+import msgspec
+
 from indexer.errors import SavedStateError, StoreError
 from indexer.fleet import Message, StreamName
 from indexer.redis_store import takeover
 from indexer.redis_store.backlog import Backlog
-from indexer.redis_store.mirror import Mirror
+from indexer.redis_store.mirror import Mirror, marked_stale
 from indexer.redis_store.schema import Owner
 from indexer.redis_store.session import BehindError, Session, SupersededError
 from indexer.redis_store.standby import Standby, Verdict
@@ -38,6 +40,7 @@ class Duty:
         progress = session.view.progress_of(name) if session.view else None
         self.holds_only = progress is not None
         self._endpoint = progress.endpoint if progress else None
+        self._generation: bytes | None = None
         self._changed = asyncio.Event()
         self._must_check = self._is_catching_up = False
 
@@ -109,8 +112,13 @@ class Duty:
                 return None
             elif view and verdict is Verdict.CLAIM:
                 try:  # Only once: after an outage the verdict no longer holds.
-                    call = session.table.claim(self._name, view.owners.get(self._name), session.writer, 0)
-                    (found,) = await session.link.run([call])
+                    # Without a writer the card was in doubt. It must stay so until the stream is restored.
+                    card = None if view.lease_of(self._name) else view.cards.get(self._name)
+                    stale = msgspec.msgpack.encode(marked_stale(read_card(card))) if card else b""
+                    last = view.owners.get(self._name)
+                    (found,) = await session.try_once(
+                        session.table.claim(self._name, last, session.writer, 0, stale)
+                    )
                     if found and (owner := Owner.decode(found)).writer == session.writer:
                         return owner, view, standby.missed_nothing
                 except StoreError as error:
@@ -123,7 +131,7 @@ class Duty:
         self._must_check, self.unwritten_since = False, time.monotonic()
         head, _ = await mirror.stored.take(mirror.owner.fence)
         progress, stream = view.progress_of(name), fleet.find(*name)
-        mirror.needs_card = True
+        mirror.needs_card, self._generation = True, view.pulse.generation
         if progress:
             mirror.card, mirror.progress = read_card(view.cards[name]), view.progress[name]
         is_whole = (
@@ -158,7 +166,8 @@ class Duty:
     async def _catch_up(self, stream: Stream | None, missed_nothing: bool) -> None:
         session, backlog = self._session, self._backlog
         if stream:
-            if not backlog.trim(stream.cursor.timestamp, stream.cursor.seq) and not missed_nothing:
+            cursor = stream.cursor.timestamp, stream.cursor.seq
+            if not backlog.trim(*cursor) and (backlog.has_trimmed_past(*cursor) or not missed_nothing):
                 stream.doubt_until_next_message("no replica was listening for a time")
             session.fleet.adopt(stream)
         while backlog.held:
@@ -197,10 +206,22 @@ class Duty:
             expected = Owner.decode(found) if found else None
             if found is None:
                 await session.next_view()
-            elif expected and expected.fence > mirror.owner.fence:
+            elif expected and expected.writer == session.writer and expected.fence > mirror.owner.fence:
                 break
-        if expected.writer != session.writer:
-            raise SupersededError
+            elif expected and expected.fence > mirror.owner.fence and not await self._knows_better(expected):
+                raise SupersededError
+        self._generation = session.view.pulse.generation if session.view else self._generation
         mirror.owner, mirror.needs_card = expected, True
         _, is_as_left = await mirror.stored.take(expected.fence)
         mirror.needs_checkpoint |= not is_as_left
+
+    async def _knows_better(self, successor: Owner) -> bool:
+        """Whether the store was emptied while we were away, so that ours is the only whole ledger."""
+        await self._session.next_view()
+        view, stream = self._session.view, self._session.fleet.find(*self._name)
+        if not (view and stream and successor.writer) or stream.has_lost:
+            return False
+        progress = view.progress_of(self._name)
+        return view.pulse.generation != self._generation and not (
+            progress and progress.report.status.state == "live"
+        )

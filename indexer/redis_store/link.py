@@ -20,6 +20,7 @@ _SENTINEL_SECONDS = 0.5
 _MAX_REDIRECTS = 8
 _ASKING = pack("ASKING")
 _FAILURES = (exceptions.RedisError, OSError)
+_WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
 _REFUSED_LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
 _MISCONFIGURED = ("DB index is out of range", "SELECT is not allowed", "without any password configured")
 
@@ -46,11 +47,11 @@ class Link:
             async with asyncio.timeout(TIMEOUT_SECONDS), self._room:
                 try:
                     return await self._run(calls)
-                except exceptions.ConnectionError:
-                    await self._start_over()  # The server may have closed an idle connection.
+                except (exceptions.ConnectionError, exceptions.ClusterDownError):
+                    await self._start_over()  # The server may have closed an idle connection, or left.
                     return await self._run(calls)
         except _FAILURES as error:
-            if not isinstance(error, exceptions.ResponseError) or isinstance(error, exceptions.ReadOnlyError):
+            if not isinstance(error, exceptions.ResponseError) or isinstance(error, _WRONG_NODE):
                 await self._start_over()
             raise self._translate(error) from None
 

@@ -16,6 +16,8 @@ from indexer.settings import IndexSettings
 from indexer.status import UNWRITTEN, State, StreamReport
 
 _LOST_BLOCKS = "the store has lost the pod's blocks"
+_LAGGING = "the pod's events reach the store seconds late"
+_REMEMBERED_MILLISECONDS = 600_000
 _REFILLING = "the store has lost data, and is being refilled"
 _EMPTIED = "the store has lost data, and no ingest replica is there to refill it"
 
@@ -24,6 +26,7 @@ _EMPTIED = "the store has lost data, and no ingest replica is there to refill it
 class _Listed:
     pod: str
     rank: int
+    model: str | None
     connected: bool
     drift: str | None
     layout: Layout | None
@@ -46,7 +49,7 @@ class Listing(Roster):
         self.has_blocks = False
         self.fault = _REFILLING if pulse.is_refilling else None
         """Why no score may be answered, if none may."""
-        if last and pulse.generation is None and (last.by_model or last.fault):
+        if last and pulse.generation is None and (last._streams or last.fault):
             self.fault = _EMPTIED
         self._streams: dict[StreamName, _Listed] = {}
         known = last._cards if last else {}
@@ -55,6 +58,10 @@ class Listing(Roster):
         }
         for name, raw in view.cards.items():
             self._add(name, self._cards[raw], view.lease_of(name))
+        self._vanished: dict[StreamName, tuple[Card, int]] = {}
+        """Streams that were lost with a table and have not come back, and until when to warn of them."""
+        if last:
+            self._add_vanished(view, last)
         for lease in pulse.leases.values():
             self.stray.update({Reason.TOPIC: lease.bad_topics, Reason.LIMIT: lease.refused_streams})
         self.stray = +self.stray
@@ -74,8 +81,21 @@ class Listing(Roster):
         )
         return msgspec.structs.replace(report, status=status)
 
+    def _add_vanished(self, view: View, last: "Listing") -> None:
+        now, vanished = view.pulse.now, dict(last._vanished)
+        if view.pulse.generation != last.pulse.generation:
+            for name, stream in last._streams.items():
+                card = Card(stream.model, "partial", (_LOST_BLOCKS,), None, (), None, (), None)
+                vanished.setdefault(name, (card, now + _REMEMBERED_MILLISECONDS))
+        for name, (card, until) in vanished.items():
+            if until > now and name not in view.owners:
+                self._vanished[name] = card, until
+                self._add(name, card, None)
+
     def _add(self, name: StreamName, card: Card, lease: Lease | None) -> None:
         doubts = card.doubts if lease else (*card.doubts, UNWRITTEN)
+        if lease and lease.is_lagging:
+            doubts += (_LAGGING,)
         self.has_blocks |= card.shards is not None
         layout = card.layout
         if card.shards not in (None, self.digest):
@@ -84,7 +104,9 @@ class Listing(Roster):
                 self.fault = _REFILLING if lease else _EMPTIED
         state = "partial" if card.state == "live" and doubts != card.doubts else card.state
         writer = lease.name if lease else None
-        stream = _Listed(*name, state != "down", card.drift, layout, state, doubts, card.adapters, writer)
+        stream = _Listed(
+            *name, card.model, state != "down", card.drift, layout, state, doubts, card.adapters, writer
+        )
         self._streams[name] = stream
         if card.model is not None:
             self.by_model.setdefault(card.model, Pool()).add(stream)

@@ -22,6 +22,11 @@ _JOURNAL_BYTES = 4 * 2**20
 _STALE = "the store is being brought level with the pod's events"
 
 
+def marked_stale(card: Card) -> Card:
+    state = "partial" if card.state == "live" else card.state
+    return msgspec.structs.replace(card, state=state, doubts=tuple(dict.fromkeys((*card.doubts, _STALE))))
+
+
 class _Cut(NamedTuple):
     """All that one flush writes, taken at one moment."""
 
@@ -77,9 +82,7 @@ class Mirror:
                     await self._write(self._cut_changes(stream))
                     return
         if self.are_slots_lost and self.card:
-            state = "partial" if self.card.state == "live" else self.card.state
-            doubts = tuple(dict.fromkeys((*self.card.doubts, _STALE)))
-            await self._publish(msgspec.structs.replace(self.card, state=state, doubts=doubts), self.progress)
+            await self._publish(marked_stale(self.card), self.progress)
         async with (
             session.rewrite_turns if stream.ledger.holdings.saved_size > _SMALL_BYTES else nullcontext()
         ):

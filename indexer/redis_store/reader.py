@@ -41,6 +41,8 @@ class Reader:
         self._loads = 0
 
     async def rank(self, query: Query) -> Ranking:
+        if self.listing.fault:
+            await self.check()
         try:
             return await self._rank(query, may_reload=True)
         except _OutdatedError:
@@ -60,7 +62,7 @@ class Reader:
     async def check(self) -> None:
         """Bring the listing up to date, leases included. Raises StoreError unless scores can be answered."""
         pulse, (digest, _, _) = await self._table.pulse(), await self._look_up([])
-        if not self.listing.agrees_with(pulse, digest):
+        if not self.listing.agrees_with(pulse, digest) and not (pulse.is_refilling and self.listing.fault):
             await self._load()
         self.listing.check()
 
@@ -84,6 +86,8 @@ class Reader:
                 if str(error) != fault:
                     logger.warning("scores are refused: %s", error)
                 fault = str(error)
+            except Exception:
+                logger.exception("the store could not be checked")
             else:
                 if fault:
                     logger.info("scores are answered again")
@@ -106,7 +110,7 @@ class Reader:
 
     async def _ask(self, asked: Sequence[Keys], listing: Listing, may_reload: bool) -> list[Runs]:
         digest, version, answers = await self._look_up(asked)
-        if may_reload and (version != listing.pulse.version or digest != listing.digest or listing.fault):
+        if may_reload and (version != listing.pulse.version or digest != listing.digest):
             raise _OutdatedError
         listing.check()
         if digest != listing.digest and listing.has_blocks:

@@ -87,6 +87,8 @@ class Lease(msgspec.Struct, frozen=True):
     """Some changes have waited to be written."""
     is_refilling: bool = False
     """The table was lost, and not all of this writer's streams are back in it."""
+    is_lagging: bool = False
+    """They have waited so long that replies must say so."""
     until: int = 0
     """Milliseconds, by the clock of the table's server."""
 

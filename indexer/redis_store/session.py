@@ -45,6 +45,10 @@ class Session:
         self.rewrites = 0
         self.marks: set[bytes] = set()
         """Those of the slots that are in use here. Any other of this writer's may be swept."""
+        self.next_slot = 0
+        """No slot below this is known to be free."""
+        self.takeovers_left = 0
+        """How many more streams may be taken from living writers, until the next view."""
         self.follows: Callable[[str], bool] = lambda endpoint: False
         """Whether this replica connects to an engine's address."""
         self.on_removed: Callable[[str | None], None] = lambda endpoint: None
@@ -52,8 +56,14 @@ class Session:
         self.flush_turns = asyncio.Semaphore(16)
         self.rewrite_turns = asyncio.Semaphore(2)
         self.bulk_turns = asyncio.Semaphore(2)
+        self._call_turns = asyncio.Semaphore(16)
         self._troubled = -math.inf
         self._viewed = asyncio.Event()
+
+    async def try_once(self, *calls: Call) -> list[Reply]:
+        """Raises StoreError. Waiting for a turn here does not count against the link's timeout."""
+        async with self._call_turns:
+            return await self.link.run(calls)
 
     async def run(self, *calls: Call) -> list[Reply]:
         """Tries until the store answers."""
@@ -61,7 +71,7 @@ class Session:
         try:
             while True:
                 try:
-                    return await self.link.run(calls)
+                    return await self.try_once(*calls)
                 except StoreError as error:
                     self.note_fault(error)
                     self.stuck_calls += not is_stuck
@@ -96,7 +106,7 @@ class Session:
     def show(self, view: View) -> None:
         if self.fault:
             logger.info("the store takes writes again")
-        self.view, self.fault = view, None
+        self.view, self.fault, self.takeovers_left = view, None, 16
         viewed, self._viewed = self._viewed, asyncio.Event()
         viewed.set()
 

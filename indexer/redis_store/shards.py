@@ -19,7 +19,8 @@ SLICE_KEYS = 2048
 """The most keys in one write to all the shards, which then holds the server for about 3 ms."""
 AUDIT_SLOTS = 512
 MAX_SLOTS = 2**20
-MARK_BYTES = 12
+WRITER_BYTES = 8
+MARK_BYTES = WRITER_BYTES + 4
 """A token starts with a mark: the writer's id, and a random part that is new for each use of a slot."""
 
 _SCRIPT = Script("shard")
@@ -32,10 +33,6 @@ def new_mark(writer: str) -> bytes:
 
 def token(mark: bytes, writes: int) -> bytes:
     return mark + writes.to_bytes(8, "little")
-
-
-def writer_of(found: bytes) -> str:
-    return found[: MARK_BYTES - 4].hex()
 
 
 def writes_in(found: bytes) -> int:

@@ -24,11 +24,11 @@ class Slots:
 
     async def open(self, place: Place) -> None:
         """Give the holder a new, empty slot. The first shard allots it, and all the others must agree."""
-        session, names, number = self._session, self._session.names.shards, 0
+        session, names = self._session, self._session.names.shards
         while True:
             mark = self._new_mark()
             token = shards.token(mark, 0)
-            number = await self._allot(number, token)
+            number = await self._allot(token)
             identities = await session.run(*(shards.swap_token(name, number, b"", token) for name in names))
             if None not in identities:
                 break
@@ -83,12 +83,14 @@ class Slots:
         self._session.marks.add(mark)
         return mark
 
-    async def _allot(self, number: int, token: bytes) -> int:
-        session, is_found = self._session, False
+    async def _allot(self, token: bytes) -> int:
+        session, is_found, number = self._session, False, 0
         while not is_found:
-            if number >= shards.MAX_SLOTS - 512:
+            if session.next_slot >= shards.MAX_SLOTS - 512:
                 session.note_fault(StoreError("the store's slots are all in use, or wait to be swept"))
                 await session.next_view()
-                number = 0
-            ((is_found, number),) = await session.run(shards.allot(session.names.shards[0], number, token))
+            ((is_found, number),) = await session.run(
+                shards.allot(session.names.shards[0], session.next_slot, token)
+            )
+            session.next_slot = number + is_found
         return number

@@ -22,7 +22,7 @@ class Verdict(Enum):
 
 
 class Standby:
-    """A wrong claim does no harm, since the fence shuts out the other writer. It only costs a handover."""
+    """The fence makes any claim safe. But one made while the store is behind the owner costs a gap."""
 
     def __init__(self, session: Session, name: StreamName, backlog: Backlog, last_fence: int) -> None:
         """`last_fence` is the one with which this replica last owned the stream, or 0."""
@@ -86,6 +86,9 @@ class Standby:
         loads, own = view.loads, self._session.writer
         if loads[writer] - loads[own] < 2 or lease.is_busy or not self._session.is_calm:
             return False
+        if not self._session.takeovers_left:
+            return False
+        self._session.takeovers_left -= 1
         loads[writer] -= 1
         loads[own] += 1
         return True

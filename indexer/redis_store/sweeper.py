@@ -22,16 +22,20 @@ Garbage = dict[int, dict[int, bytes]]
 def find_garbage(session: Session, view: View, tokens: Tokens) -> Garbage:
     """The slots that no card lists, and that are ours and unused, or a dead writer's."""
     garbage: Garbage = defaultdict(dict)
-    listed = {slot for encoded in view.cards.values() for slot in read_card(encoded).slots}
-    for slot in set(range(len(tokens[0]))) - listed:
-        for shard, of_shard in enumerate(tokens):
-            if (found := of_shard[slot]) and len(garbage[shard]) < _MOST_SLOTS:
-                writer = shards.writer_of(found)
-                if found[: shards.MARK_BYTES] not in session.marks and (
-                    writer == session.writer or writer not in view.pulse.leases
-                ):
+    others = {bytes.fromhex(writer) for writer in view.pulse.leases if writer != session.writer}
+    listed: set[int] | None = None
+    for shard, of_shard in enumerate(tokens):
+        for slot, found in enumerate(of_shard):
+            if (
+                found
+                and found[: shards.MARK_BYTES] not in session.marks
+                and found[: shards.WRITER_BYTES] not in others
+            ):
+                if listed is None:
+                    listed = {slot for encoded in view.cards.values() for slot in read_card(encoded).slots}
+                if slot not in listed and len(garbage[shard]) < _MOST_SLOTS:
                     garbage[shard][slot] = found
-    return {shard: slots for shard, slots in garbage.items() if slots}
+    return dict(garbage)
 
 
 async def sweep(session: Session, garbage: Garbage) -> None:

@@ -21,7 +21,7 @@ if verb == 'renew' then
     redis.call('HSET', key, 'ready', digits(now + settle))
   end
   local has_changed = not before or span == 0 or before.is_refilling ~= lease.is_refilling
-    or (before.refused_streams == 0) ~= (lease.refused_streams == 0)
+    or before.is_lagging ~= lease.is_lagging or (before.refused_streams == 0) ~= (lease.refused_streams == 0)
   lease['until'] = now + span
   leases[writer] = lease
   for name, other in pairs(leases) do
@@ -62,6 +62,8 @@ if verb == 'claim' then
     owner = digits(math.max(now, least_fence)) .. ' ' .. writer
     if writer == '' then
       redis.call('HDEL', key, 'p' .. stream, 'c' .. stream)
+    elseif ARGV[7] ~= '' then
+      redis.call('HSET', key, 'c' .. stream, ARGV[7])
     end
     redis.call('HSET', key, 'o' .. stream, owner, 'version', version)
   end

@@ -111,9 +111,13 @@ class Table:
         encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
-    def claim(self, name: StreamName, expected: Owner | None, writer: str, above: int) -> Call:
+    def claim(
+        self, name: StreamName, expected: Owner | None, writer: str, above: int, card: bytes = b""
+    ) -> Call:
         least = max(above, expected.fence if expected else 0) + 1
-        return self._call("claim", stream_id(name), expected.encode() if expected else "", writer, least)
+        return self._call(
+            "claim", stream_id(name), expected.encode() if expected else "", writer, least, card
+        )
 
     def publish(self, name: StreamName, owner: Owner, progress: bytes, card: bytes) -> Call:
         """An empty card leaves the stored one."""
@@ -135,14 +139,14 @@ class Table:
             leases = {w: lease for w, lease in _LEASES.decode(fields[b"leases"]).items() if lease.until > now}
             is_refilling = now < int(fields[b"ready"]) or any(lease.is_refilling for lease in leases.values())
             return Pulse(fields[b"generation"], fields[b"version"], leases, is_refilling, now)
-        except (KeyError, ValueError) as error:
+        except (KeyError, ValueError, msgspec.DecodeError) as error:
             raise _damaged(error) from None
 
 
 def _decode(decoder: msgspec.msgpack.Decoder[_T], encoded: bytes) -> _T:
     try:
         return decoder.decode(encoded)
-    except ValueError as error:
+    except (ValueError, msgspec.DecodeError) as error:
         raise _damaged(error) from None
 
 

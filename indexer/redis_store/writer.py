@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -30,6 +30,8 @@ TOMBSTONE_SECONDS = 60
 """How long the table says that a stream was removed, so that every replica that hears it learns so."""
 
 _BUSY_SECONDS = 0.5
+_LAGGING_SECONDS = 2.0
+_NOBODY = "nobody"
 _CLOSE_SECONDS = 2.0
 
 
@@ -45,7 +47,9 @@ class Writer:
         self._budget = Budget(MAX_BACKLOG_BYTES)
         self._sweeping: asyncio.Task[None] | None = None
         self._generation: bytes | None = None
-        self._is_refilling = False
+        self._version: bytes | None = None
+        self._is_refilling = self._is_lagging = False
+        self._rested = 0.0
         self._renewed = self._audited = time.monotonic()
         fleet.intake, fleet.on_change = self._admit, self._note_change
         fleet.is_ours, fleet.on_remove = self._is_ours, self._remove
@@ -57,26 +61,13 @@ class Writer:
         return now - min((duty.unwritten_since or now for duty in self._duties.values()), default=now)
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            with suppress(StoreError):
-                await self.tick()
+        # Apart, so that a long audit does not cost the lease.
+        await asyncio.gather(self._keep_doing(self._keep_lease), self._keep_doing(self._survey))
 
     async def tick(self) -> None:
-        """Renew the lease, and audit if it is time. Raises StoreError, after noting it."""
-        session = self.session
-        if session.stuck_calls:  # A lease says that events are being written, so it must run out.
-            return
-        try:
-            await session.link.check_master()
-            version = await self._renew(session.lease_seconds)
-            seen = session.view and session.view.pulse.version
-            if version != seen or time.monotonic() - self._audited > AUDIT_SECONDS:
-                self._audited = time.monotonic()
-                await self._act_on(*await audit(session, self._duties))
-        except StoreError as error:
-            session.note_fault(error)
-            raise
+        """Renew the lease, and audit if it is time. Raises StoreError."""
+        await self._keep_lease()
+        await self._survey()
 
     async def until_level(self) -> None:
         """Wait until every message that was applied here is visible to scores."""
@@ -94,6 +85,36 @@ class Writer:
         with suppress(StoreError):
             if self._generation and not self.session.fault:
                 await self._renew(0)
+
+    async def _keep_doing(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            await asyncio.sleep(
+                TICK_SECONDS / 10 if self._is_lagging and not self.session.fault else TICK_SECONDS
+            )
+            try:
+                await step()
+            except StoreError as error:
+                self.session.note_fault(error)
+            except Exception as error:
+                if not self.session.fault:
+                    logger.exception("the store could not be checked")
+                self.session.note_fault(StoreError(f"the store could not be checked: {type(error).__name__}"))
+
+    async def _keep_lease(self) -> None:
+        await self.session.link.check_master()
+        if not self.session.stuck_calls:  # A lease says that events are being written, so it must run out.
+            self._version = await self._renew(self.session.lease_seconds)
+
+    async def _survey(self) -> None:
+        session, started = self.session, time.monotonic()
+        is_news = session.view is None or session.view.pulse.version != self._version
+        is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
+        if is_due and not session.stuck_calls and self._generation:
+            view, tokens = await audit(session, self._duties)
+            if view.pulse.generation == self._generation:  # Otherwise the next renewal must see it first.
+                await self._act_on(view, tokens)
+            self._audited = time.monotonic()
+            self._rested = self._audited + min(self._audited - started, AUDIT_SECONDS)
 
     def _admit(self, message: Message) -> None:
         duty = self._duty((message.origin.pod, message.batch.rank))
@@ -158,8 +179,10 @@ class Writer:
         self._is_refilling = (self._is_refilling or not self._generation) and not all(
             duty.is_settled or duty.holds_only for duty in duties
         )
-        is_busy = self.lag_seconds > _BUSY_SECONDS
-        lease = Lease(self._name, stray[Reason.TOPIC], stray[Reason.LIMIT], is_busy, self._is_refilling)
+        lag = self.lag_seconds
+        self._is_lagging = lag > _LAGGING_SECONDS
+        strays = stray[Reason.TOPIC], stray[Reason.LIMIT]
+        lease = Lease(self._name, *strays, lag > _BUSY_SECONDS, self._is_refilling, self._is_lagging)
         call = session.table.renew(session.writer, lease, seconds, self._generation)
         ((generation, version),) = await session.link.run([call])
         self._renewed = time.monotonic()
@@ -167,6 +190,7 @@ class Writer:
             logger.warning("the store has lost its stream table, and is being refilled")
             self._is_refilling = True
             session.note_trouble()
+            session.next_slot = 0
             for duty in duties:
                 duty.check()
         self._generation = generation
@@ -175,6 +199,7 @@ class Writer:
     async def _act_on(self, view: View, tokens: Tokens) -> None:
         session = self.session
         session.show(view)
+        session.next_slot = [*tokens[0], None].index(None)
         for name in view.progress.keys() - self._duties.keys():
             if (
                 (progress := view.progress_of(name))
@@ -186,11 +211,14 @@ class Writer:
         if may_sweep and (garbage := sweeper.find_garbage(session, view, tokens)):
             self._sweeping = self._start(self._sweep(garbage))
         ended = view.pulse.now - 1000 * TOMBSTONE_SECONDS
-        old = [
-            (name, owner) for name, owner in view.owners.items() if not owner.writer and owner.fence < ended
-        ]
-        if old:
-            await session.link.run([session.table.erase(name, owner) for name, owner in old])
+        calls = []
+        for name, owner in view.owners.items():
+            if not owner.writer and owner.fence < ended:
+                calls.append(session.table.erase(name, owner))
+            elif owner.writer == session.writer and name not in self._duties:  # The table was set back.
+                calls.append(session.table.claim(name, owner, _NOBODY, 0))
+        if calls:
+            await session.link.run(calls)
 
     async def _sweep(self, garbage: sweeper.Garbage) -> None:
         with suppress(StoreError):

@@ -90,5 +90,5 @@ def test_a_bad_setting_names_itself(gather, source, cause):
 
 
 def test_every_setting_is_documented():
-    page = (ROOT / "docs" / "configuration.md").read_text()
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "operations.md"))
     assert [name for name in Settings.__struct_fields__ if f"--{name.replace('_', '-')}" not in page] == []

@@ -1,5 +1,6 @@
 """What only a shared store has: cleaning, repair, round trips, formats, logins and URLs."""
 
+import asyncio
 import re
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +9,16 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from harness.redis_servers import Server, free_port
-from harness.service import Child
+from harness.redis_servers import Cluster, Server, free_port
 from indexer.errors import SettingError, StoreError
 from indexer.redis_store import mirror, nodes, writer
 from indexer.redis_store.address import parse_address
 from indexer.redis_store.schema import KeyNames
-from indexer.scoring.types import Query
+from indexer.scoring.types import Query, Target
 from tests.recorded import ROOT
+from tests.refusal import refusal
 from tests.saved_streams import assert_goes_on
-from tests.wire import CLEARED, HASHES, blocks, removed, stored, tokenless
+from tests.wire import CLEARED, HASHES, PROMPT, blocks, removed, stored, tokenless
 
 FORMAT_1 = ROOT / "tests" / "formats" / "redis-1.msgpack"
 LONG = list(range(4 * 6000 + 1))
@@ -181,6 +182,79 @@ def test_a_prompt_of_1024_blocks_is_one_round_trip_whatever_the_block_sizes(redi
     assert len(trips) == 1
 
 
+def test_an_owner_that_was_away_while_the_store_was_emptied_keeps_its_whole_ledger(redis_fleet, valkey):
+    owner = redis_fleet(lease_seconds=1)
+    owner.send(stored())
+    valkey.client.delete(*keys_of(valkey, owner))
+    newcomer = redis_fleet(prefix=owner.prefix)
+    newcomer.send(seq=1)
+    assert newcomer.status().state == "partial"
+    owner.send(removed(14))
+    while owner.run(_answer(owner)) != [(12, "live")]:
+        pass
+
+
+async def _answer(fleet):
+    with suppress(StoreError):
+        ranking = await fleet.scorer.rank(Query(Target("m", "m", None), array("I", PROMPT)))
+        return [(row.cached_tokens, row.state) for row in ranking.pods]
+
+
+def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_fleet, valkey):
+    owner = redis_fleet(lease_seconds=1)
+    standby = redis_fleet(prefix=owner.prefix, lease_seconds=1)
+    owner.send(stored())
+    earlier = {key: valkey.client.dump(key) for key in keys_of(valkey, owner)}
+    owner.send(CLEARED)
+    standby.run(standby.keeper.writer.tick())
+    standby.send(stored())
+    standby.send(CLEARED)
+    standby.run(asyncio.sleep(0.1))
+    for key, data in earlier.items():
+        valkey.client.restore(key, 0, data, replace=True)
+    standby.until(lambda: standby.fleet.find("a", 0))
+    standby.call(lambda: None)
+    assert (standby.row().state, standby.row().exact) == ("partial", False)
+
+
+def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_restored_it(redis_fleet):
+    fleet = redis_fleet()
+    fleet.send(stored(range(100_000), [7] * 100_000, size=1), stored([-1], PROMPT[:1], size=1))
+    fleet.hand_over()
+    while not fleet.fleet.find("a", 0):
+        assert fleet.run(_answer(fleet)) == [(1, "partial")]
+
+
+def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(redis_fleet, valkey):
+    away = redis_fleet()
+    fleet = redis_fleet(prefix=away.prefix)
+    away.send(stored(), pod="away")
+    fleet.send(stored())
+    assert fleet.cached() == {"a": 16, "away": 16}
+    valkey.client.delete(*keys_of(valkey, fleet))
+    while not fleet.run(_answer(fleet)):
+        pass
+    assert (fleet.cached(), "(away)" in fleet.warnings()["no_writer"]) == ({"a": 16}, True)
+
+
+def test_a_node_that_has_left_the_cluster_is_passed_over(redis_fleet):
+    with Cluster(2) as cluster, Server("cluster-enabled yes", f"cluster-port {free_port()}") as gone:
+        fleet = redis_fleet(url=f"{gone.url},127.0.0.1:{cluster.nodes[0].port}")
+        fleet.send(stored())
+        assert fleet.cached() == {"a": 16}
+        fleet.close()
+
+
+def test_a_writer_outlives_a_field_that_it_cannot_read(redis_fleet, valkey):
+    fleet = redis_fleet()
+    fleet.send(stored())
+    valkey.client.hset(KeyNames(fleet.prefix).shards[3], "slots", "x")
+    fleet.until(lambda: fleet.keeper.writer.session.fault)
+    valkey.client.delete(*keys_of(valkey, fleet))
+    while fleet.run(_answer(fleet)) != [(16, "live")]:
+        pass
+
+
 def test_prefixes_keep_indexes_apart(redis_fleet):
     one, other = redis_fleet(), redis_fleet()
     one.send(stored())
@@ -232,14 +306,6 @@ def test_data_of_an_unknown_format_is_refused_untouched(write, named):
         assert dump(server) == before
 
 
-def refusal(*flags):
-    with Child("serve", "--port=0", "--zmq-bind=tcp://127.0.0.1:*", *flags) as child:
-        assert child.process.wait(30) == 2
-        (line,) = child.log.splitlines()
-    assert "hunter2" not in line
-    return line
-
-
 def test_a_wrong_login_or_url_is_one_line_without_the_password():
     with Server(
         "user default off", "user app on >right ~kvindex:* +@all", "user few on >hunter2 +ping"
@@ -253,6 +319,7 @@ def test_a_wrong_login_or_url_is_one_line_without_the_password():
         assert "is no Sentinel" in refusal(
             f"--store=redis+sentinel://{at}/kv?sentinel_username=few&sentinel_password=hunter2"
         )
+    assert "unrecognized" in refusal("--stor=redis://:hunter2@h?password=hunter2", "--apikey", "hunter2")
     assert "needs a shared --store" in refusal("--role=score")
 
 
