@@ -32,24 +32,23 @@ def growth_holds() -> bool:
         small, large = ([each[i][figure] for each in rounds] for i in (0, 1))
         ratio = median(large) / median(small)
         holds &= ratio <= MOST_GROWTH
-        print(
-            f"| {figure} | {spread(small)} | {spread(large)} | {ratio:.2f}{' MISSED' * (ratio > MOST_GROWTH)} |"
-        )
+        verdict = f"{ratio:.2f}{' MISSED' * (ratio > MOST_GROWTH)}"
+        print(f"| {figure} | {spread(small)} | {spread(large)} | {verdict} |")
     return holds
 
 
 def slowest_score_ms(service: RunningService, body: bytes, chore: Callable[[], object]) -> float:
+    """During the chore and the two seconds after it, which cover its sweep in the process."""
     with ThreadPoolExecutor(1) as beside, Connection(f"{service.url}/v1/score") as connection:
         times = [connection.time_request(body)]
-        doing = beside.submit(chore)
-        while not doing.done():
+        doing, resting = beside.submit(chore), beside.submit(time.sleep, 2)
+        while not resting.done():
             times.append(connection.time_request(body))
         doing.result()
     return 1000 * max(times[1:])
 
 
 def delays(load: Workload, body: bytes, flags: list[str]) -> dict[str, float]:
-    """Each chore is given two seconds, which covers its sweep in the process."""
     with RunningService(*flags) as service:
         engine = service.publisher(f"kv@large@{MODEL}")
 
@@ -78,7 +77,7 @@ def delays(load: Workload, body: bytes, flags: list[str]) -> dict[str, float]:
             if service.metric("kvindex_entries") < ENTRIES:
                 fill()
             time.sleep(1)
-            figures[name] = slowest_score_ms(service, body, lambda chore=chore: (chore(), time.sleep(2)))  # type: ignore[misc]
+            figures[name] = slowest_score_ms(service, body, chore)
         if service.metric("kvindex_entries") >= ENTRIES:
             sys.exit("the pod's entries were not reclaimed")
     return figures

@@ -74,7 +74,6 @@ def main() -> int:
         ExitStack() as exits,
     ):
         meter, pods, sizes = Meter(service.process.pid), deque(Pod(service) for _ in range(PODS)), []
-        exits.callback(lambda: [pod.engine.close() for pod in pods])
         started, sent = time.monotonic(), 0
         for turn in count(1):
             while (now := time.monotonic() - started) < turn * REPLACE_SECONDS:
@@ -94,14 +93,13 @@ def main() -> int:
             if now >= seconds:
                 break
         for pod in pods:
+            exits.callback(pod.engine.close)
             pod.serve()
         for pod in pods:
             pod.check(service)
     ratio = max(sizes) / min(sizes)
     print(f"{sent:,} messages in {now:.0f} s, {turn} pods replaced, {entries:,.0f} entries at the end")
-    print(
-        f"resident MiB after the warm-up: {sizes[0]:.1f} first, {sizes[-1]:.1f} last, {min(sizes):.1f} to {max(sizes):.1f}"
-    )
+    print(f"resident MiB after the warm-up: {sizes[0]:.1f} first, {sizes[-1]:.1f} last")
     print(
         f"most / least: {ratio:.3f}, against {MOST_SPREAD}: {'holds' if ratio <= MOST_SPREAD else 'MISSED'}"
     )
