@@ -1,14 +1,19 @@
 """The service's settings. Each field is a flag, a `KVINDEX_*` variable and a key in the config file."""
 
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Annotated, Literal, TypeVar
 
-import httpx
 import msgspec
 from msgspec import Meta
 
+from app.setting_values import (
+    check_engine,
+    check_url,
+    read_model_setting,
+    read_pairs,
+    read_weights,
+    with_template_text,
+)
 from indexer.errors import SettingError
 from indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
 from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
@@ -22,8 +27,6 @@ from indexer.settings import (
     IndexSettings,
     ModelSettings,
 )
-from tokenization.errors import TokenizationError
-from tokenization.files import read_text
 from tokenization.settings import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_MAX_LOADED,
@@ -140,9 +143,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.k8s_namespace and not self.k8s_selector:
             raise SettingError("--k8s-namespace needs --k8s-selector")
         for url in self.snapshot_peer:
-            _check_url("--snapshot-peer", url)
+            check_url("--snapshot-peer", url)
         if self.otel_endpoint:
-            _check_url("--otel-endpoint", self.otel_endpoint)
+            check_url("--otel-endpoint", self.otel_endpoint)
 
     def for_ingest(self) -> IngestSettings:
         return IngestSettings(
@@ -161,19 +164,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_index(self) -> IndexSettings:
         return IndexSettings(
-            aliases=_pairs("alias", self.alias),
-            adapters=_pairs("lora", self.lora),
+            aliases=read_pairs("alias", self.alias),
+            adapters=read_pairs("lora", self.lora),
             models=self._of_models(ModelSettings),
-            tier_weights=_weights(self.tier_weight),
+            tier_weights=read_weights(self.tier_weight),
             max_blocks=self.max_blocks,
             max_streams=self.max_streams,
         )
 
     def for_tokenizers(self) -> TokenizerSettings:
         urls = self._by_model("tokenizer-url", self.tokenizer_url)
-        models = {model: _with_template_text(own) for model, own in self._of_models(TextSettings).items()}
+        models = {model: with_template_text(own) for model, own in self._of_models(TextSettings).items()}
         for model, url in urls.items():
-            _check_engine(model, url, models.get(model, TextSettings()))
+            check_engine(model, url, models.get(model, TextSettings()))
         return TokenizerSettings(
             sources=self._by_model("tokenizer", self.tokenizer),
             urls=urls,
@@ -185,77 +188,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def _by_model(self, flag: str, texts: Sequence[str]) -> dict[str, str]:
-        aliases = _pairs("alias", self.alias)
-        return {aliases.get(model, model): value for model, value in _pairs(flag, texts).items()}
+        aliases = read_pairs("alias", self.alias)
+        return {aliases.get(model, model): value for model, value in read_pairs(flag, texts).items()}
 
     def _of_models(self, kind: type[_S]) -> dict[str, _S]:
-        aliases = _pairs("alias", self.alias)
+        aliases = read_pairs("alias", self.alias)
         given: dict[str, dict[str, str]] = {}
-        for model, key, value in map(_model_setting, self.model_setting):
+        for model, key, value in map(read_model_setting, self.model_setting):
             given.setdefault(aliases.get(model, model), {})[key] = value
         try:
             return {model: msgspec.convert(values, kind, strict=False) for model, values in given.items()}
         except msgspec.ValidationError as error:
             raise SettingError(f"--model-setting: {error}") from None
-
-
-def _with_template_text(settings: TextSettings) -> TextSettings:
-    """The flag names a file. Its text is what travels, since a sidecar may not see our disk."""
-    if settings.chat_template is None:
-        return settings
-    try:
-        return msgspec.structs.replace(
-            settings, chat_template=read_text(Path(settings.chat_template).expanduser())
-        )
-    except TokenizationError as error:
-        raise SettingError(f"--model-setting chat_template: {error}") from None
-
-
-def _check_url(name: str, url: str) -> None:
-    try:
-        address = httpx.URL(url)
-    except httpx.InvalidURL:
-        address = httpx.URL()
-    if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
-        raise SettingError(f"{name} is not of the form http://HOST:PORT")
-
-
-def _check_engine(model: str, url: str, settings: TextSettings) -> None:
-    _check_url(f"--tokenizer-url for {model!r}", url)
-    if (settings.add_bos_token, settings.add_eos_token, settings.chat_template) != (None, None, None):
-        raise SettingError(
-            f"with --tokenizer-url, the engine decides BOS, EOS and the template for {model!r}"
-        )
-
-
-def _model_setting(text: str) -> tuple[str, str, str]:
-    """A model's name may hold colons, and a value anything.
-
-    >>> _model_setting("llama3:8b:chat_template=/a:b=c.jinja")
-    ('llama3:8b', 'chat_template', '/a:b=c.jinja')
-    """
-    match = re.fullmatch(r"([^=]+):(\w+)=(.+)", text)
-    if not match:
-        raise SettingError(f"--model-setting {text!r} is not of the form MODEL:KEY=VALUE")
-    known = (*ModelSettings.__struct_fields__, *TextSettings.__struct_fields__)
-    if match[2] not in known:
-        raise SettingError(f"--model-setting {text!r} has an unknown key; there are {', '.join(known)}")
-    return match[1], match[2], match[3]
-
-
-def _pairs(flag: str, texts: Sequence[str]) -> Mapping[str, str]:
-    pairs: dict[str, str] = {}
-    for text in texts:
-        name, _, value = (part.strip() for part in text.partition("="))
-        if not name or not value:
-            raise SettingError(f"--{flag} {text!r} is not of the form NAME=VALUE")
-        if pairs.setdefault(name, value) != value:
-            raise SettingError(f"--{flag} gives {name!r} two values")
-    return pairs
-
-
-def _weights(texts: Sequence[str]) -> dict[str, float]:
-    try:
-        return {tier: float(weight) for tier, weight in _pairs("tier-weight", texts).items()}
-    except ValueError as error:
-        raise SettingError(f"--tier-weight: {error}") from None

@@ -81,6 +81,12 @@ def test_its_client_can_use_our_sidecar(call, socket_path, tmp_path):
         assert not call("InitializeTokenizer", model_name=str(bytes_with_bos(tmp_path / "other"))).success
 
 
+def test_a_model_named_by_its_source_keeps_its_settings(call, socket_path, tmp_path):
+    source = str(bytes_with_bos(tmp_path))
+    with RunningSidecar(socket_path, f"--tokenizer=m={source}", "--model-setting=m:add_bos_token=false"):
+        assert call("RenderCompletion", model_name=source, prompt="hi").token_ids == list(b"hi")
+
+
 def test_an_unconfigured_sidecar_serves_only_what_the_client_initializes(call, socket_path, tmp_path):
     model = str(bytes_with_bos(tmp_path))
     with RunningSidecar(socket_path):

@@ -22,6 +22,9 @@ class LlmdService:
         self._settings = settings
         self._pool = pool
         self._served = {*settings.sources, *settings.sources.values()}  # Its client may send either.
+        self._names = {
+            source: model for model, source in settings.sources.items() if source not in settings.sources
+        }
 
     async def initialize(self, request: Any) -> Any:
         model = request.model_name
@@ -71,7 +74,7 @@ class LlmdService:
             raise NoTokenizerError(
                 "no tokenizer: the sidecar has no --tokenizer for it, and has not initialized it"
             )
-        return self._settings.spec(model)
+        return self._settings.spec(self._names.get(model, model))
 
 
 def _chat_request(request: Any) -> TextRequest:
