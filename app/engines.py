@@ -40,9 +40,9 @@ class Engines:
         self.set_ready(pod, True)
         return had_streams or bool(endpoints)
 
-    def _note_gone(self, endpoint: str | None) -> None:
+    def _note_gone(self, pod: str, endpoint: str | None) -> None:
         """Its stream has been dropped: after its time, or on another replica."""
-        if endpoint and endpoint in self._by_hand:
+        if endpoint and endpoint in self._by_hand and self._subscriber.may_speak_for(endpoint, pod):
             self._unfollow(endpoint)
 
     def _unfollow(self, endpoint: str) -> None:

@@ -34,13 +34,17 @@ Companion = Callable[[str], Coroutine[Any, Any, None]]
 def run_server(settings: Settings, companion: Companion | None = None) -> None:
     """`companion` is given the service's URL and runs beside it. When it ends, so does the service."""
     prepare_process(settings)
-    # Once it has shut down, uvicorn raises the signal again. A requested stop is no failure.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with _listen(settings.host, settings.port) as listener, suppress(KeyboardInterrupt):
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A requested stop is no failure.
+    with (
+        _listen(settings.host, settings.port) as listener,
+        suppress(KeyboardInterrupt, asyncio.CancelledError),
+    ):
         uvloop.run(_serve(settings, listener, companion))
 
 
 async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
+    # A signal ends the start between two steps, never within one. Later it must not cut short the last save.
+    _on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
     host = listener.getsockname()[0]
     access = Access(settings.api_key, host)
     async with aclosing(Service(settings)) as service, AsyncExitStack() as exits:
@@ -68,6 +72,7 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         server = uvicorn.Server(config)
+        _on_stop_signals(lambda: setattr(server, "should_exit", True))
         url = _url(listener, "https" if settings.tls_cert else "http")
         gc.freeze()  # Full collections would otherwise walk every imported module, and stall a score.
         logger.info("serving on %s with the %s core", url, core.NAME)
@@ -79,6 +84,11 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             beside.cancel()
             with suppress(asyncio.CancelledError):
                 await beside
+
+
+def _on_stop_signals(action: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, action)
 
 
 def _listen(host: str, port: int) -> socket.socket:

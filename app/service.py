@@ -98,11 +98,8 @@ class Service:
             raise NotReadyError(
                 f"Kubernetes has not listed the pods yet: {self.discovery.fault or 'it is being asked'}"
             )
-        if (
-            not self._subscriber.follower.is_caught_up
-            and time.monotonic() - self._started < MAX_CATCH_UP_SECONDS
-        ):
-            raise NotReadyError("engines' missed messages are being replayed")
+        if not self._subscriber.is_caught_up and time.monotonic() - self._started < MAX_CATCH_UP_SECONDS:
+            raise NotReadyError("the engines' earlier messages are still being applied")
         self._has_caught_up = True
 
     def note_request(
@@ -149,11 +146,10 @@ class Service:
         if settings.store == MEMORY:
             return MemoryKeeper(self.fleet)
         from indexer.redis_store.keeper import RedisKeeper
+        from indexer.redis_store.writer import Times
 
-        lease_seconds = None if settings.role == "score" else settings.lease_seconds
-        return RedisKeeper(
-            settings.store, settings.store_prefix, self.fleet, lease_seconds, self._subscriber.follows
-        )
+        times = None if settings.role == "score" else Times(settings.lease_seconds, settings.forget_seconds)
+        return RedisKeeper(settings.store, settings.store_prefix, self.fleet, times, self._subscriber.follows)
 
     def _make_discovery(self) -> "PodWatch | None":
         given = self.settings

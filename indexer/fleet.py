@@ -51,6 +51,8 @@ class Fleet(Roster):
         self.on_remove: Callable[[StreamName], None] = lambda name: None
         self.is_ours: Callable[[StreamName], bool] = lambda name: True
         """False for a stream that another replica writes."""
+        self.is_listed: Callable[[str], bool] = lambda endpoint: False
+        """Whether a shared store has a stream from that endpoint."""
         self._healers: dict[str, Healer] = {}
         self._by_pod: dict[str, dict[int, Stream]] = {}
         self._num_streams = 0
@@ -113,6 +115,13 @@ class Fleet(Roster):
     def set_contact(self, pod: str, rank: int, contact: Contact) -> None:
         if (stream := self.find(pod, rank)) and stream.contact != contact:
             stream.set_contact(contact)
+            self.changed(stream)
+
+    def note_dropped(self, pod: str) -> None:
+        """A message was pushed out of a full queue, unread. The next of its stream will show a gap."""
+        for stream in self._by_pod.get(pod, {}).values():
+            stream.history.dropped_while_held += 1
+            stream.doubt_until_next_message("kvindex fell too far behind")
             self.changed(stream)
 
     def refuse_stream(self, pod: str) -> None:

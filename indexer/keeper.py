@@ -22,8 +22,8 @@ class Keeper(Protocol):
 
     fleet: Fleet
     """The streams that this process applies."""
-    on_removed: Callable[[str | None], None]
-    """Told the endpoint of a stream that another replica has removed."""
+    on_removed: Callable[[str, str | None], None]
+    """Told the pod and the endpoint of a stream that another replica has removed."""
 
     @property
     def roster(self) -> Roster:
@@ -46,7 +46,7 @@ class MemoryKeeper:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = self.roster = fleet
-        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
+        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._scorer = Scorer(fleet.settings)
 
     async def start(self) -> None:

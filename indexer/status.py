@@ -6,6 +6,7 @@ import msgspec
 
 State = Literal["live", "partial", "down"]
 
+BEHIND = "kvindex is seconds behind the pod's events"
 DOWN = "the engine is down, so its blocks get no credit"
 UNWRITTEN = "no ingest replica is writing the pod's events to the store"
 

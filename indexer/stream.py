@@ -1,6 +1,7 @@
 """One publisher's numbered messages, and how far we can trust what we made of them."""
 
 import logging
+import math
 from collections import deque
 from typing import Literal
 
@@ -13,7 +14,7 @@ from indexer.events.types import Cleared, Event, Reason, Rejection, Stored
 from indexer.layout import Layout
 from indexer.ledger.ledger import Ledger
 from indexer.settings import IndexSettings
-from indexer.status import DOWN, PodStatus, State, StreamReport
+from indexer.status import BEHIND, DOWN, PodStatus, State, StreamReport
 from indexer.store import MemoryStore
 
 logger = logging.getLogger("kvindex")
@@ -48,6 +49,7 @@ class History(msgspec.Struct, array_like=True):
     failed_replays: int = 0
     dropped_while_held: int = 0
     dropped_while_waiting: int = 0
+    was_down: bool = False
 
 
 class Stream:
@@ -69,7 +71,8 @@ class Stream:
         """How those differ from our tokenizer's, if whoever checks them has found that they do."""
         self.contact: Contact = "heard"
         self.connected = True
-        self.is_catching_up = False
+        self.is_catching_up = self.is_behind = False
+        self.least_lag_seconds = math.inf
         self.lag_seconds = 0.0
         """From the engine's timestamp to our reading of its last live message."""
         self._settings = settings
@@ -97,6 +100,8 @@ class Stream:
             return self.history.lost
         if self.contact == "lost":
             return "the connection to the engine is lost"
+        if self.is_behind:
+            return BEHIND
         return "a replay is under way" if self.is_catching_up else self.history.suspicion
 
     @property
@@ -188,9 +193,13 @@ class Stream:
     def set_catching_up(self, is_catching_up: bool) -> None:
         self.is_catching_up, self._doubts = is_catching_up, None
 
+    def set_behind(self, is_behind: bool) -> None:
+        self.is_behind, self._doubts = is_behind, None
+
     def set_contact(self, contact: Contact) -> None:
         """A stream that is down keeps its blocks, but gets no credit for them."""
         self.contact, self.connected, self._doubts = contact, contact != "down", None
+        self.history.was_down = not self.connected
 
     def status(self) -> PodStatus:
         return PodStatus(

@@ -7,6 +7,7 @@ import uvloop
 
 from indexer.fleet import Fleet
 from indexer.redis_store.keeper import RedisKeeper
+from indexer.redis_store.writer import Times
 from indexer.scoring.names import find_target
 from tests.local_fleet import LocalFleet
 
@@ -61,7 +62,9 @@ class RedisFleet(LocalFleet):
             self._runner = None
 
     def _start_writer(self):
-        self.keeper = RedisKeeper(self.url, self.prefix, self.fleet, self._lease_seconds, lambda _: True)
+        self.keeper = RedisKeeper(
+            self.url, self.prefix, self.fleet, Times(self._lease_seconds, 600), lambda _: True
+        )
         self.run(self.keeper.start())
 
     def _target(self, model, lora):

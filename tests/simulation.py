@@ -84,7 +84,9 @@ class Channel:
             if reply is None:
                 recovery.ended()
             else:
-                recovery.replayed(Message(self.engine.origin, reply[0], decode_batch(reply[1]), reply[1]))
+                self.world.follower.replayed(
+                    self.key, Message(self.engine.origin, reply[0], decode_batch(reply[1]), reply[1])
+                )
 
 
 class World:
@@ -119,7 +121,7 @@ class World:
         self.follower = follower = Follower(self.fleet, settings, lambda: self.now, self._open_channel)
         for engine in self.engines.values():
             if engine.is_dialled:
-                follower.follow(Connect(engine.pod, engine.replay), is_connected=False)
+                follower.follow(Connect(engine.pod, engine.replay))
         self.applied, self.blind = {}, set()
         if self.snapshot and self.rng.random() < 0.8:
             data, self.applied, self.blind = self.snapshot[0], dict(self.snapshot[1]), set(self.snapshot[2])

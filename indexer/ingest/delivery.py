@@ -1,16 +1,16 @@
 """From a message's frames to the follower, live or replayed."""
 
 import logging
-import time
+from collections.abc import Callable
 from functools import partial
 
 from indexer.events.decode import Batch, decode_batch
 from indexer.events.topics import Origin
 from indexer.events.types import Reason, Rejection
 from indexer.fleet import Fleet, Message
-from indexer.ingest.follower import Follower
-from indexer.ingest.presence import Line
-from indexer.ingest.recovery import Recovery
+from indexer.ingest.follower import Follower, Key
+from indexer.ingest.lateness import Lateness
+from indexer.ingest.pump import Received, Tap
 
 logger = logging.getLogger("kvindex")
 
@@ -23,8 +23,14 @@ class Delivery:
         self._follower = follower
         self._max_frame_bytes = max_frame_bytes
 
-    def live(self, line: Line, origin: Origin | None, frames: list[bytes]) -> None:
-        if len(frames) != 3 or len(frames[1]) != 8:
+    def tap(self, receive: Callable[[], Received], num_connections: Callable[[], int]) -> Tap:
+        """For a socket of live messages."""
+        lateness = Lateness(self._fleet)
+        return Tap(receive, partial(self._live, lateness), num_connections, lateness.drained)
+
+    def _live(self, lateness: Lateness, received: Received) -> None:
+        frames, origin, line = received
+        if line is None or len(frames) != 3 or len(frames[1]) != 8:
             self._fleet.reject(origin, _BAD_FRAMES)
             return
         seq, payload = int.from_bytes(frames[1], "big"), frames[2]
@@ -37,16 +43,17 @@ class Delivery:
             self._failed(origin, seq, error)
             return
         if message and (stream := self._fleet.find(message.origin.pod, message.batch.rank)):
-            stream.lag_seconds = time.time() - message.batch.timestamp
+            lateness.note(stream, message.batch.timestamp)
 
-    def replayed(self, recovery: Recovery, origin: Origin, seq: int, payload: bytes) -> None:
+    def replayed(self, key: Key, origin: Origin, seq: int, payload: bytes) -> None:
         batch = self._too_large(payload) if len(payload) > self._max_frame_bytes else decode_batch(payload)
         try:
             if not isinstance(batch, Batch):
-                recovery.replayed_unreadable(seq, partial(self._fleet.reject, origin, batch, seq))
-            # The socket that we guessed for an engine that connects to us may be another rank's.
-            elif origin.endpoint or recovery.name == (origin.pod, batch.rank):
-                recovery.replayed(Message(origin, seq, batch, payload))
+                self._follower.recoveries[key].replayed_unreadable(
+                    seq, partial(self._fleet.reject, origin, batch, seq)
+                )
+            else:
+                self._follower.replayed(key, Message(origin, seq, batch, payload))
         except Exception as error:
             self._failed(origin, seq, error)
 

@@ -46,6 +46,7 @@ class Follower:
         self._clock = clock
         self._open_channel = open_channel
         self._budget = Budget(settings.max_held_bytes)
+        self._dialled: dict[str, Line] = {}
         self._peers: dict[StreamName, str] = {}
         self._last_added = clock()
         fleet.intake, fleet.on_stream = self._take, self._meet
@@ -56,14 +57,15 @@ class Follower:
         is_early = self._clock() - self._last_added < FIRST_CONTACT_SECONDS
         return not any(r.is_catching_up or (is_early and not r.has_asked) for r in self.recoveries.values())
 
-    def follow(self, source: Connect, is_connected: bool) -> None:
+    def follow(self, source: Connect) -> None:
         self.drop(source.endpoint)
         if source.replay:
             recovery = self._add(source.endpoint, source.replay)
+            recovery.is_listed = lambda: self._fleet.is_listed(source.endpoint)
             for stream in self._fleet.streams_at(source.endpoint):
                 recovery.name = stream.pod, stream.rank
                 recovery.interrupt()
-            if is_connected:
+            if source.endpoint in self._dialled:
                 recovery.verify()
 
     def drop(self, key: Key) -> None:
@@ -73,19 +75,34 @@ class Follower:
             self._peers.pop(key, None)
 
     def opened(self, line: Line) -> None:
+        if line.is_dialled:
+            self._dialled[line.address] = line
         self.presence.opened(line)
         if line.is_dialled and (recovery := self.recoveries.get(line.address)):
             recovery.verify()
 
     def closed(self, line: Line) -> None:
-        if line.is_dialled and (recovery := self.recoveries.get(line.address)):
-            recovery.interrupt()
+        if line.is_dialled:
+            self._dialled.pop(line.address, None)
+            if recovery := self.recoveries.get(line.address):
+                recovery.interrupt()
         self.presence.closed(line)
 
     def receive(self, line: Line, origin: Origin | None, seq: int, payload: bytes) -> Message | None:
         if message := self._fleet.receive(origin, seq, payload):
             self.presence.heard((message.origin.pod, message.batch.rank), line)
         return message
+
+    def replayed(self, key: Key, message: Message) -> None:
+        recovery, name = self.recoveries[key], (message.origin.pod, message.batch.rank)
+        if not isinstance(key, str):
+            if name == key:  # The socket that we guessed may be another engine's.
+                recovery.replayed(message)
+            return
+        recovery.replayed(message)
+        if (stream := self._fleet.find(*name)) and recovery.name == name and (line := self._dialled.get(key)):
+            stream.endpoint, stream.peer = key, None
+            self.presence.heard(name, line)
 
     def tick(self) -> None:
         self.presence.tick()
@@ -132,6 +149,8 @@ class Follower:
         recovery = self._of(stream) if stream.history.messages else None
         if recovery:
             recovery.close()
+            if recovery.name and recovery.name != (stream.pod, stream.rank):
+                self._fleet.remove(*recovery.name)
             recovery.name = stream.pod, stream.rank
             recovery.interrupt()
         self.presence.meet(stream)

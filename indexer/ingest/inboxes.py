@@ -11,7 +11,7 @@ from indexer.events.topics import Origin, read_topic
 from indexer.ingest.delivery import Delivery
 from indexer.ingest.follower import Follower
 from indexer.ingest.presence import Line
-from indexer.ingest.pump import Pump
+from indexer.ingest.pump import Pump, Received
 from indexer.ingest.sockets import Monitor, Socket, bind, peer_host
 from indexer.ingest.sources import Connect
 
@@ -32,12 +32,17 @@ def origin_at(source: Connect, topic: bytes) -> Origin:
 
 class _Inbox:
     def __init__(self, pump: Pump, delivery: Delivery, follower: Follower, endpoint: str) -> None:
-        self._pump, self._delivery, self._follower = pump, delivery, follower
-        self._socket: Socket = pump.open(zmq.SUB, endpoint, self.read_one)
+        self._pump, self._follower = pump, follower
+        self._socket: Socket = pump.open(
+            zmq.SUB, endpoint, delivery.tap(self._receive, self._num_connections)
+        )
         self._monitor: Monitor | None = None
 
-    def read_one(self) -> None:
+    def _receive(self) -> Received:
         raise NotImplementedError
+
+    def _num_connections(self) -> int:
+        return 1
 
     def stop(self) -> None:
         if self._monitor:
@@ -50,6 +55,8 @@ class DialledInbox(_Inbox):
         """Raises zmq.ZMQError."""
         super().__init__(pump, delivery, follower, source.endpoint)
         self.source = source
+        self.topic: bytes | None = None
+        """That of the last message since it connected."""
         self._line = Line(source.endpoint, is_dialled=True)
         self._origins: dict[bytes, Origin] = {}
         self._redial: asyncio.TimerHandle | None = None
@@ -61,7 +68,7 @@ class DialledInbox(_Inbox):
             self.stop()
             raise
 
-    def read_one(self) -> None:
+    def _receive(self) -> Received:
         frames = self._socket.recv_multipart(zmq.NOBLOCK)
         if not self._line.is_open and self._monitor:
             self._monitor.read()
@@ -69,15 +76,12 @@ class DialledInbox(_Inbox):
             if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
                 self._origins.clear()
             origin = self._origins[topic] = origin_at(self.source, topic)
-        self._delivery.live(self._line, origin, frames)
+        self.topic = topic
+        return Received(frames, origin, self._line)
 
     def rename(self, source: Connect) -> None:
         self.source = source
         self._origins.clear()
-
-    @property
-    def is_connected(self) -> bool:
-        return self._line.is_open
 
     def stop(self) -> None:
         self._cancel_redial()
@@ -91,7 +95,7 @@ class DialledInbox(_Inbox):
     def _on_event(self, event: int, descriptor: int) -> None:
         self._cancel_redial()
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._line = Line(self.source.endpoint, is_dialled=True)
+            self._line, self.topic = Line(self.source.endpoint, is_dialled=True), None
             self._follower.opened(self._line)
         elif event == zmq.EVENT_DISCONNECTED:
             if self._line.is_open:
@@ -135,7 +139,7 @@ class BoundInbox(_Inbox):
         self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         """With any wildcard port resolved."""
 
-    def read_one(self) -> None:
+    def _receive(self) -> Received:
         try:
             first = self._socket.recv(zmq.NOBLOCK, copy=False)
         except zmq.Again:
@@ -146,7 +150,10 @@ class BoundInbox(_Inbox):
         connection = self._open.get(descriptor)
         if self._closed or connection is None or frames[0] not in connection.origins:
             connection = self._connection_for(descriptor, frames[0])
-        self._delivery.live(connection.line, connection.origins[frames[0]], frames)
+        return Received(frames, connection.origins[frames[0]], connection.line)
+
+    def _num_connections(self) -> int:
+        return len(self._open)
 
     def _connection_for(self, descriptor: int, topic: bytes) -> _Connection:
         if self._monitor:

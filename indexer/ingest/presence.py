@@ -1,6 +1,7 @@
 """Whether each stream's engine is there, judged by its connection and never by its silence. No I/O."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,6 +15,7 @@ GRACE_SECONDS = 3.0
 RESTORED_GRACE_SECONDS = 10.0
 DEFAULT_FORGET_SECONDS = 600.0
 
+_EVENT_ORDER_SECONDS = 0.05
 _INTERRUPTED = "the connection to the engine was lost for a time"
 
 
@@ -26,6 +28,21 @@ class Line:
     opened: float = 0.0
     is_open: bool = False
     streams: set[StreamName] = field(default_factory=set)
+    presumed: StreamName | None = None
+
+
+@dataclass
+class _Adrift:
+    """A stream with no line of its own."""
+
+    since: float
+    earliest: float
+    latest: float
+    """Several engines may share a host. So only one that connects between these times is presumed its."""
+
+    @classmethod
+    def at(cls, now: float) -> "_Adrift":
+        return cls(now, now - _EVENT_ORDER_SECONDS, now + GRACE_SECONDS)
 
 
 class Presence:
@@ -36,13 +53,12 @@ class Presence:
     def __init__(self, fleet: Fleet, clock: Callable[[], float], forget_seconds: float) -> None:
         self.on_lost: Callable[[Stream], None] = lambda stream: None
         self.on_regained: Callable[[Stream], None] = lambda stream: None
-        self.on_gone: Callable[[str | None], None] = lambda endpoint: None
+        self.on_gone: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._fleet = fleet
         self._clock = clock
         self._forget_seconds = forget_seconds
         self._line_of: dict[StreamName, Line] = {}
-        self._adrift: dict[StreamName, float] = {}
-        """Streams with no line of their own, and since when."""
+        self._adrift: dict[StreamName, _Adrift] = {}
         self._lost: set[StreamName] = set()
         """Of those, the ones for which no line is presumed either."""
         self._silent: dict[str, set[Line]] = {}
@@ -58,9 +74,11 @@ class Presence:
         self._end_silence(line)
         for name in line.streams:
             del self._line_of[name]
-            self._adrift[name] = self._clock()
+            self._adrift[name] = _Adrift.at(self._clock())
             self._lose(name)
         line.streams.clear()
+        if line.presumed in self._adrift and line.presumed:
+            self._adrift[line.presumed] = _Adrift.at(self._clock())
         self._judge_at(line.address)
 
     def heard(self, name: StreamName, line: Line) -> None:
@@ -85,9 +103,13 @@ class Presence:
         """A stream has been made or restored."""
         name = stream.pod, stream.rank
         if name not in self._line_of:
-            self._adrift[name] = self._clock()
+            now = self._clock()
+            self._adrift[name] = _Adrift.at(now)
             if stream.history.messages:
-                self._adrift[name] += RESTORED_GRACE_SECONDS - GRACE_SECONDS
+                grace = -GRACE_SECONDS if stream.history.was_down else RESTORED_GRACE_SECONDS
+                self._adrift[name] = _Adrift(
+                    now + grace - GRACE_SECONDS, -math.inf, now + RESTORED_GRACE_SECONDS
+                )
                 self._lost.add(name)
         if stream.history.messages or stream.pod in self._unready:
             self._judge(name)
@@ -132,7 +154,7 @@ class Presence:
         if contact is None:
             logger.warning("%s is forgotten, after %g s without a connection", stream, self._forget_seconds)
             self._fleet.remove(*name)
-            self.on_gone(stream.endpoint)
+            self.on_gone(stream.pod, stream.endpoint)
             return
         if contact == "heard" and name in self._lost:
             self._lost.remove(name)
@@ -148,13 +170,16 @@ class Presence:
 
     def _contact(self, name: StreamName, stream: Stream) -> Contact | None:
         """None if it is gone for good."""
-        if (since := self._adrift.get(name)) is None:
+        if (adrift := self._adrift.get(name)) is None:
             return "heard"
         now, lines = self._clock(), self._silent.get(stream.endpoint or stream.peer or "", ())
-        # Several engines may share a host, so only one that connects again at once is presumed the same.
-        if any(line.is_dialled or line.opened <= since + GRACE_SECONDS for line in lines):
-            self._adrift[name] = now
+        line = next((line for line in lines if line.is_dialled or line.presumed == name), None) or next(
+            (line for line in lines if not line.presumed and adrift.earliest <= line.opened <= adrift.latest),
+            None,
+        )
+        if line:
+            line.presumed, adrift.since = name, now
             return "heard"
-        if now - since > self._forget_seconds:
+        if now - adrift.since > self._forget_seconds:
             return None
-        return "down" if now - since > GRACE_SECONDS else "lost"
+        return "down" if now - adrift.since > GRACE_SECONDS else "lost"

@@ -3,42 +3,84 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import zmq
 
-from indexer.ingest.sockets import Context, Socket, open_socket
-from indexer.store import MemoryStore
+from indexer.events.topics import Origin
+from indexer.fleet import Fleet
+from indexer.ingest.presence import Line
+from indexer.ingest.sockets import QUEUED_MESSAGES, Context, Socket, open_socket
 
 logger = logging.getLogger("kvindex")
 
 SLICE_SECONDS = 0.001
+RELIEF_SECONDS = 1.0
+
+_MESSAGE_BYTES = 300
+
+
+class Received(NamedTuple):
+    frames: list[bytes]
+    origin: Origin | None = None
+    line: Line | None = None
+
+
+@dataclass(eq=False)
+class Tap:
+    """A socket, and what to do with its messages."""
+
+    receive: Callable[[], Received]
+    """Takes one without waiting, or raises zmq.Again."""
+    handle: Callable[[Received], None]
+    num_connections: Callable[[], int] = lambda: 0
+    """Those that have heartbeats."""
+    on_drained: Callable[[], None] = lambda: None
+    set_aside: deque[Received] = field(default_factory=deque)
+    reads: int = 0
+
+
+def _size(message: Received) -> int:
+    return _MESSAGE_BYTES + sum(map(len, message.frames))
 
 
 class Pump:
-    """It reads nothing until it is started, and sweeps the store when it has nothing to read."""
+    """It applies nothing until it is started, and sweeps the store when it has nothing to apply.
 
-    def __init__(self, store: MemoryStore, max_frame_bytes: int) -> None:
-        self._store = store
+    A connection whose queue stays full hears no heartbeats either, and libzmq takes it for dead. So each is
+    read enough to refill, every second, even if what is read must be set aside.
+    """
+
+    def __init__(self, fleet: Fleet, max_frame_bytes: int, max_aside_bytes: int) -> None:
+        self._fleet = fleet
         self._max_frame_bytes = max_frame_bytes
+        self._room = max_aside_bytes
         self._loop = asyncio.get_running_loop()
         self._context: Context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
-        self._readers: dict[Socket, Callable[[], None]] = {}
+        self._taps: dict[Socket, Tap] = {}
         self._ready: dict[Socket, None] = {}
         self._next_slice: asyncio.Handle | None = None
         self._is_started = False
+        self._relieving = asyncio.create_task(self._keep_relieving())
 
-    def open(self, kind: int, endpoint: str, read_one: Callable[[], None]) -> Socket:
-        """`read_one` must take one message without waiting, or raise zmq.Again."""
+    @property
+    def has_set_aside(self) -> bool:
+        return any(tap.set_aside for tap in self._taps.values())
+
+    def open(self, kind: int, endpoint: str, tap: Tap) -> Socket:
         socket = open_socket(self._context, kind, endpoint, self._max_frame_bytes)
-        self._readers[socket] = read_one
+        self._taps[socket] = tap
         self._loop.add_reader(socket.fileno(), self.wake, socket)
         self.wake(socket)
         return socket
 
     def discard(self, socket: Socket) -> None:
-        del self._readers[socket]
+        self._room += sum(map(_size, self._taps.pop(socket).set_aside))
         self._ready.pop(socket, None)
         self._loop.remove_reader(socket.fileno())
         socket.close()
@@ -58,31 +100,62 @@ class Pump:
 
     def close(self) -> None:
         self._is_started = False
+        self._relieving.cancel()
         if self._next_slice:
             self._next_slice.cancel()
-        for socket in list(self._readers):
+        for socket in list(self._taps):
             self.discard(socket)
         self._context.destroy(linger=0)
 
     def _run_slice(self) -> None:
         """Take one message from each ready socket in turn, so that a busy one cannot starve the rest."""
-        store, ready = self._store, self._ready
+        fleet, ready = self._fleet, self._ready
         deadline = time.monotonic() + SLICE_SECONDS
-        while ready or store.needs_sweep:
-            if time.monotonic() > deadline:
-                self._next_slice = self._loop.call_soon(self._run_slice)
-                return
-            if not ready:
-                store.sweep()
-                continue
+        while ready and time.monotonic() < deadline:
             socket = next(iter(ready))
             del ready[socket]
-            try:
-                self._readers[socket]()
-            except zmq.Again:
-                continue
-            except Exception:  # One message must not end ingest for every pod.
-                logger.exception("a message could not be read")
-            if socket in self._readers:
+            if self._take_one(self._taps[socket]) and socket in self._taps:
                 ready[socket] = None
-        self._next_slice = None
+        while fleet.store.needs_sweep and time.monotonic() < deadline:
+            fleet.store.sweep()
+        self._next_slice = self._loop.call_soon(self._run_slice) if ready or fleet.store.needs_sweep else None
+
+    def _take_one(self, tap: Tap) -> bool:
+        try:
+            if tap.set_aside:
+                message = tap.set_aside.popleft()
+                self._room += _size(message)
+            else:
+                message = tap.receive()
+                tap.reads += 1
+            tap.handle(message)
+        except zmq.Again:
+            tap.on_drained()
+            return False
+        except Exception:  # One message must not end ingest for every pod.
+            logger.exception("a message could not be read")
+        return True
+
+    async def _keep_relieving(self) -> None:
+        while True:
+            await asyncio.sleep(RELIEF_SECONDS)
+            for socket, tap in list(self._taps.items()):
+                # libzmq reads from a connection again each time half of its queue has been taken.
+                wanted, tap.reads = tap.num_connections() * (QUEUED_MESSAGES // 2 + 1) - tap.reads, 0
+                while wanted > 0 and socket in self._ready and self._set_aside(tap, QUEUED_MESSAGES // 2 + 1):
+                    wanted -= QUEUED_MESSAGES // 2 + 1
+                    await asyncio.sleep(0)
+
+    def _set_aside(self, tap: Tap, count: int) -> bool:
+        """Returns whether there were that many."""
+        with suppress(zmq.Again):
+            for _ in range(count):
+                tap.set_aside.append(tap.receive())
+                self._room -= _size(tap.set_aside[-1])
+                while self._room < 0 and len(tap.set_aside) > 1:
+                    oldest = tap.set_aside.popleft()
+                    self._room += _size(oldest)
+                    if oldest.origin:
+                        self._fleet.note_dropped(oldest.origin.pod)
+            return True
+        return False

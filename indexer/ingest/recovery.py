@@ -20,6 +20,8 @@ IDLE_SECONDS = 30.0
 """No later message shows that the last one was lost. So a quiet engine is asked, and then every so often."""
 
 _ATTEMPTS = 3
+_BREAK_SECONDS = 0.5
+"""A pause this long within a reply means that the rest was dropped."""
 
 
 class Channel(Protocol):
@@ -47,6 +49,8 @@ class Recovery:
         """None until a message has named the stream."""
         self.is_catching_up = False
         self.has_asked = False
+        self.is_listed: Callable[[], bool] = lambda: False
+        """Whether a shared store has a stream of this engine, which is then not ours to start."""
         self._fleet = fleet
         self._channel = channel
         self._clock = clock
@@ -84,6 +88,9 @@ class Recovery:
         request = self._go_on(message.seq)
         stream = self._stream_for(message) if request else None
         if request is None or stream is None:
+            return
+        if self._request is not request:
+            self._ask(stream)
             return
         arrival = self._fleet.arrival(stream, message)
         self._was_away = self._must_ask = False
@@ -171,8 +178,7 @@ class Recovery:
                 self._held.clear()
                 self._fleet.remove(*self.name)
                 self._floor, self._was_away, self._must_ask = -math.inf, False, False
-                if self._request and self._request.start:
-                    self._finish(None)
+                self._finish(None)
             self.name = name
         stream = self._fleet.find(*name) or self._fleet.open_stream(message.origin, message.batch.rank)
         if stream is None:
@@ -193,7 +199,7 @@ class Recovery:
         return request
 
     def _note_news(self, request: _Request) -> None:
-        request.has_news, request.deadline = True, self._clock() + TIMEOUT_SECONDS
+        request.has_news, request.deadline = True, self._clock() + _BREAK_SECONDS
 
     def _drain(self, stream: Stream | None, has_news: bool) -> None:
         """Apply what is held, up to a hole that the replay socket may yet fill."""
@@ -201,6 +207,10 @@ class Recovery:
         while held and stream:
             message = held.first
             if message.batch.timestamp < self._floor:
+                if message.seq > stream.last_seq and held.is_first_unasked:  # Or the clock was set back.
+                    self._show_catching_up(stream, True)
+                    self._ask(stream)
+                    return
                 stream.history.redeliveries += 1
                 held.pop()
                 continue
@@ -219,9 +229,12 @@ class Recovery:
         held.clear()
 
     def _ask(self, stream: Stream | None, attempts: int = 1) -> None:
+        self.has_asked = True
+        if stream is None and self.is_listed():
+            self._finish(None)
+            return
         start = max(0, stream.cursor.seq) if stream else 0
         self._request = _Request(start, self._clock() + TIMEOUT_SECONDS, attempts)
-        self.has_asked = True
         self._held.note_asked()
         self._channel.ask(start)
 
@@ -240,7 +253,7 @@ class Recovery:
             stream.history.failed_replays += 1
             if self.is_catching_up:
                 stream.doubt_until_next_message(f"the engine's replay socket {cause}")
-        self._must_ask = False
+        self._must_ask, self._floor = False, -math.inf
         self._held.note_asked()
         self._finish(stream, is_failure=True)
         self._drain(stream, has_news=False)

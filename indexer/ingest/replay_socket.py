@@ -5,14 +5,12 @@ from collections.abc import Callable
 
 import zmq
 
-from indexer.ingest.pump import Pump
+from indexer.ingest.pump import Pump, Received, Tap
 from indexer.ingest.sockets import Socket
 
 logger = logging.getLogger("kvindex")
 
 _END = b"\xff" * 8
-_QUEUED_BATCHES = 20_000
-"""Twice an engine's default buffer. Older engines drop what we are not ready to receive."""
 
 
 class ReplaySocket:
@@ -35,8 +33,9 @@ class ReplaySocket:
     def ask(self, start: int) -> None:
         self.hang_up()
         try:
-            self._socket = socket = self._pump.open(zmq.DEALER, self._endpoint, self._read_one)
-            socket.rcvhwm = _QUEUED_BATCHES
+            self._socket = socket = self._pump.open(
+                zmq.DEALER, self._endpoint, Tap(self._receive, self._handle)
+            )
             socket.connect(self._endpoint)
             socket.send_multipart([b"", start.to_bytes(8, "big")], zmq.NOBLOCK)
         except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
@@ -47,8 +46,11 @@ class ReplaySocket:
             self._pump.discard(self._socket)
             self._socket = None
 
-    def _read_one(self) -> None:
-        frames = self._socket.recv_multipart(zmq.NOBLOCK) if self._socket else []
+    def _receive(self) -> Received:
+        return Received(self._socket.recv_multipart(zmq.NOBLOCK) if self._socket else [])
+
+    def _handle(self, message: Received) -> None:
+        frames = message.frames
         if len(frames) in (3, 4) and len(frames[-2]) == 8:
             if frames[-2] == _END:
                 self._on_end()

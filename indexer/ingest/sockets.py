@@ -21,6 +21,9 @@ Context: TypeAlias = zmq.Context[Socket]
 HEARTBEAT_SECONDS = 1
 HEARTBEAT_TIMEOUT_SECONDS = 4
 
+QUEUED_MESSAGES = 200
+"""For each connection. Behind that, TCP makes the engine queue them."""
+
 _LEAST_MARGIN_BYTES = 8 * 2**20
 
 
@@ -32,11 +35,14 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     # messages behind it too, so frames a little past our limit are read, and counted.
     opened.maxmsgsize = max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
     opened.ipv6 = "[" in endpoint
+    opened.rcvhwm = QUEUED_MESSAGES
     opened.reconnect_ivl_max = 500
     opened.connect_timeout = opened.handshake_ivl = 1000 * HEARTBEAT_TIMEOUT_SECONDS
     if kind == zmq.SUB:
         opened.heartbeat_ivl = 1000 * HEARTBEAT_SECONDS
         opened.heartbeat_timeout = 1000 * HEARTBEAT_TIMEOUT_SECONDS
+        # A new queue for each connection: libzmq aborts if it reconnects to one that is full.
+        opened.immediate = True
         opened.subscribe(b"")
     return opened
 

@@ -28,11 +28,15 @@ class Subscriber:
     def __init__(self, fleet: Fleet, settings: IngestSettings) -> None:
         self.follower = Follower(fleet, settings, time.monotonic, self._open_channel)
         self._fleet = fleet
-        self._pump = Pump(fleet.store, settings.max_frame_bytes)
+        self._pump = Pump(fleet, settings.max_frame_bytes, settings.max_held_bytes)
         self._delivery = Delivery(fleet, self.follower, settings.max_frame_bytes)
         self._bound: list[BoundInbox] = []
         self._dialled: dict[str, DialledInbox] = {}
         self._ticking: asyncio.Task[None] | None = None
+
+    @property
+    def is_caught_up(self) -> bool:
+        return self.follower.is_caught_up and not self._pump.has_set_aside
 
     def listen(self, source: Bind) -> str:
         """Returns the endpoint, with any wildcard port resolved. Raises SettingError."""
@@ -56,13 +60,13 @@ class Subscriber:
                 if stream.pod != source.pod:
                     self._fleet.remove(stream.pod, stream.rank)
             old.rename(source)
-            self.follower.follow(source, is_connected=old.is_connected)
+            self.follower.follow(source)
             return
         try:
             self._dialled[source.endpoint] = DialledInbox(self._pump, self._delivery, self.follower, source)
         except zmq.ZMQError as error:
             raise SettingError(f"cannot connect to {source.endpoint}: {_cause(error)}") from None
-        self.follower.follow(source, is_connected=False)
+        self.follower.follow(source)
 
     def unfollow(self, endpoint: str) -> None:
         if inbox := self._dialled.pop(endpoint, None):
@@ -71,6 +75,13 @@ class Subscriber:
 
     def follows(self, endpoint: str) -> bool:
         return endpoint in self._dialled
+
+    def may_speak_for(self, endpoint: str, pod: str) -> bool:
+        """False if the engine there is known to go by another name."""
+        inbox = self._dialled[endpoint]
+        if inbox.topic is None:
+            return inbox.source.pod in (None, pod)
+        return origin_at(inbox.source, inbox.topic).pod == pod
 
     def endpoints_of(self, pod: str) -> set[str]:
         """Those that we dial for a pod, whether or not they have spoken."""
@@ -113,14 +124,15 @@ class Subscriber:
         stream = self._fleet.find(*recovery.name) if recovery.name else None
         origin = stream and Origin(stream.pod, stream.model, stream.endpoint, stream.peer)
         if isinstance(key, str):
-            source = self._dialled[key].source
-            if topic is not None or origin is None:
-                origin = origin_at(source, topic or b"")
+            inbox = self._dialled[key]
+            inbox.topic = inbox.topic if topic is None else topic
+            if inbox.topic is not None or origin is None:
+                origin = origin_at(inbox.source, inbox.topic or b"")
         elif origin and topic is not None:
             named = read_topic(topic.decode(errors="replace"))
             origin = named and named._replace(peer=origin.peer)
         if origin:
-            self._delivery.replayed(recovery, origin, seq, payload)
+            self._delivery.replayed(key, origin, seq, payload)
 
 
 def _cause(error: zmq.ZMQError) -> str:

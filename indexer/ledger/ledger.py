@@ -237,5 +237,6 @@ class Ledger:
             if medium in _CLEARED_MEDIA:
                 self.holdings.empty(holder)
         if not self.outlasts_clear:
+            self._is_partial = False
             self.holdings.release(self.holdings.waiting.by_parent)
         self._layout_is_stale = True

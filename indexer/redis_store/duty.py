@@ -108,7 +108,7 @@ class Duty:
             elif verdict in (Verdict.LEAVE, Verdict.REMOVED):
                 self._stand_down()
                 if verdict is Verdict.REMOVED:
-                    session.on_removed(self._endpoint)
+                    session.on_removed(self._name[0], self._endpoint)
                 return None
             elif view and verdict is Verdict.CLAIM:
                 try:  # Only once: after an outage the verdict no longer holds.

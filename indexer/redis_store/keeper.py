@@ -15,7 +15,7 @@ from indexer.redis_store.reader import Reader
 from indexer.redis_store.removal import remove_stream
 from indexer.redis_store.schema import KeyNames
 from indexer.redis_store.table import Table
-from indexer.redis_store.writer import Writer
+from indexer.redis_store.writer import Times, Writer
 from indexer.roster import Roster
 from indexer.scoring.types import Query, Ranking
 from indexer.status import StreamReport
@@ -23,23 +23,23 @@ from indexer.status import StreamReport
 
 class RedisKeeper:
     def __init__(
-        self, url: str, prefix: str, fleet: Fleet, lease_seconds: float | None, follows: Callable[[str], bool]
+        self, url: str, prefix: str, fleet: Fleet, times: Times | None, follows: Callable[[str], bool]
     ) -> None:
-        """Without a lease it only reads. `follows` says whether this replica connects to an engine."""
+        """Without times it only reads. `follows` says whether this replica connects to an engine."""
         address, names = parse_address(url), KeyNames(prefix)
         self.fleet = fleet
         # Scores have a link of their own, so that they never queue behind writes.
         self._links = Link(address), Link(address)
         self._reader = Reader(self._links[0], names, fleet.settings)
         self._names = names
-        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
+        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._tasks: list[asyncio.Task[None]] = []
         self.writer: Writer | None = None
-        if lease_seconds:
+        if times:
             name = f"{socket.gethostname()}:{os.getpid()}"
-            self.writer = Writer(self._links[1], names, fleet, name, lease_seconds)
+            self.writer = Writer(self._links[1], names, fleet, name, times)
             self.writer.session.follows = follows
-            self.writer.session.on_removed = lambda endpoint: self.on_removed(endpoint)
+            self.writer.session.on_removed = lambda pod, endpoint: self.on_removed(pod, endpoint)
 
     @property
     def roster(self) -> Roster:

@@ -13,10 +13,9 @@ from indexer.redis_store.schema import Card, Lease, Progress
 from indexer.redis_store.table import Pulse, View, read_card
 from indexer.roster import Roster
 from indexer.settings import IndexSettings
-from indexer.status import UNWRITTEN, State, StreamReport
+from indexer.status import BEHIND, UNWRITTEN, State, StreamReport
 
 _LOST_BLOCKS = "the store has lost the pod's blocks"
-_LAGGING = "the pod's events reach the store seconds late"
 _REMEMBERED_MILLISECONDS = 600_000
 _REFILLING = "the store has lost data, and is being refilled"
 _EMPTIED = "the store has lost data, and no ingest replica is there to refill it"
@@ -95,7 +94,7 @@ class Listing(Roster):
     def _add(self, name: StreamName, card: Card, lease: Lease | None) -> None:
         doubts = card.doubts if lease else (*card.doubts, UNWRITTEN)
         if lease and lease.is_lagging:
-            doubts += (_LAGGING,)
+            doubts += (BEHIND,)
         self.has_blocks |= card.shards is not None
         layout = card.layout
         if card.shards not in (None, self.digest):

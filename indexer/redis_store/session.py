@@ -51,7 +51,7 @@ class Session:
         """How many more streams may be taken from living writers, until the next view."""
         self.follows: Callable[[str], bool] = lambda endpoint: False
         """Whether this replica connects to an engine's address."""
-        self.on_removed: Callable[[str | None], None] = lambda endpoint: None
+        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         # Waiting for a turn is what batches a stream's changes when there are many.
         self.flush_turns = asyncio.Semaphore(16)
         self.rewrite_turns = asyncio.Semaphore(2)

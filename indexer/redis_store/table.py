@@ -55,13 +55,21 @@ class View:
     owners: dict[StreamName, Owner] = field(default_factory=dict)
     cards: dict[StreamName, bytes] = field(default_factory=dict)
     progress: dict[StreamName, bytes] = field(default_factory=dict)
+    _decoded: dict[StreamName, Progress] = field(default_factory=dict)
 
     def lease_of(self, name: StreamName) -> Lease | None:
         owner = self.owners.get(name)
         return self.pulse.leases.get(owner.writer) if owner else None
 
     def progress_of(self, name: StreamName) -> Progress | None:
-        return _decode(_PROGRESS, self.progress[name]) if name in self.progress else None
+        if name in self.progress and name not in self._decoded:
+            self._decoded[name] = _decode(_PROGRESS, self.progress[name])
+        return self._decoded.get(name)
+
+    @cached_property
+    def endpoints(self) -> dict[StreamName, str]:
+        """Of the streams whose writers connect to the engine."""
+        return {name: p.endpoint for name in self.progress if (p := self.progress_of(name)) and p.endpoint}
 
     @cached_property
     def loads(self) -> Counter[str]:

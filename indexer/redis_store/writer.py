@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from indexer.errors import StoreError
 from indexer.events.types import Reason
@@ -16,6 +16,7 @@ from indexer.redis_store.audit import Tokens, audit
 from indexer.redis_store.backlog import Backlog
 from indexer.redis_store.duty import Duty
 from indexer.redis_store.link import Link
+from indexer.redis_store.removal import remove_stream
 from indexer.redis_store.schema import KeyNames, Lease
 from indexer.redis_store.session import Session
 from indexer.redis_store.table import View
@@ -35,12 +36,20 @@ _NOBODY = "nobody"
 _CLOSE_SECONDS = 2.0
 
 
+class Times(NamedTuple):
+    lease_seconds: float
+    forget_seconds: float
+
+
 class Writer:
     """Puts itself in front of the fleet's intake. Create, use and close it on the fleet's loop."""
 
-    def __init__(self, link: Link, names: KeyNames, fleet: Fleet, name: str, lease_seconds: float) -> None:
-        self.session = Session(link, names, fleet, lease_seconds)
+    def __init__(self, link: Link, names: KeyNames, fleet: Fleet, name: str, times: Times) -> None:
+        self.session = Session(link, names, fleet, times.lease_seconds)
         self._name = name
+        self._forget_seconds = times.forget_seconds
+        self._unwritten: dict[StreamName, float] = {}
+        """Streams with no writer, and since when."""
         self._duties: dict[StreamName, Duty] = {}
         self._serving: dict[StreamName, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -53,6 +62,9 @@ class Writer:
         self._renewed = self._audited = time.monotonic()
         fleet.intake, fleet.on_change = self._admit, self._note_change
         fleet.is_ours, fleet.on_remove = self._is_ours, self._remove
+        fleet.is_listed = lambda endpoint: bool(
+            self.session.view and endpoint in self.session.view.endpoints.values()
+        )
 
     @property
     def lag_seconds(self) -> float:
@@ -200,16 +212,22 @@ class Writer:
         session = self.session
         session.show(view)
         session.next_slot = [*tokens[0], None].index(None)
-        for name in view.progress.keys() - self._duties.keys():
-            if (
-                (progress := view.progress_of(name))
-                and progress.endpoint
-                and session.follows(progress.endpoint)
-            ):
+        for name, endpoint in view.endpoints.items():
+            if session.follows(endpoint):
                 self._duty(name)
         may_sweep = session.is_calm and not view.pulse.is_refilling and self._sweeping not in self._tasks
         if may_sweep and (garbage := sweeper.find_garbage(session, view, tokens)):
             self._sweeping = self._start(self._sweep(garbage))
+        await self._tidy(view)
+
+    async def _tidy(self, view: View) -> None:
+        session, now = self.session, time.monotonic()
+        unwritten = [name for name in view.progress if not view.lease_of(name)] if session.is_calm else []
+        self._unwritten = {name: self._unwritten.get(name, now) for name in unwritten}
+        for name, since in self._unwritten.items():
+            if now - since > self._forget_seconds:
+                logger.warning("pod %s rank %d is forgotten, since no replica has taken it over", *name)
+                await remove_stream(session.link, session.names, name)
         ended = view.pulse.now - 1000 * TOMBSTONE_SECONDS
         calls = []
         for name, owner in view.owners.items():

@@ -2,11 +2,14 @@
 
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import msgspec
 import psutil
 import pytest
 import zmq
@@ -129,7 +132,7 @@ def test_a_silent_replay_socket_holds_up_no_other_stream_and_its_own_only_briefl
 
 def test_a_replay_that_is_cut_short_is_resumed_and_held_messages_are_bounded(serve, engine):
     a, prompt = engine(), list(range(4 * 60 + 1))
-    a.most_batches = 20
+    a.most_batches = 5
 
     def block(i):
         return [stored([i + 1], prompt[4 * i : 4 * i + 4], parent=i or None)]
@@ -138,12 +141,13 @@ def test_a_replay_that_is_cut_short_is_resumed_and_held_messages_are_bounded(ser
         a.lose(block(i))
     service = serve(a.flag, "--max-held-bytes=5000")
     a.wait_for_subscriber()
-    assert service.http.get("/readyz").json()["error"]["code"] == "not_ready"
     for i in range(30, 60):
         a.publish(block(i))
-    wait_for(lambda: service.http.get("/readyz").is_success, "readiness")
+    while not (reply := service.http.get("/readyz")).is_success:
+        assert reply.json()["error"]["code"] == "not_ready"
+    assert a.requests[-1] >= 28
     service.wait_for_pod("a", last_seq=59, state="live")
-    assert (row(service, tokens=prompt), a.requests[:2]) == ((240, "live", True), [0, 19])
+    assert (row(service, tokens=prompt), a.requests[:2]) == ((240, "live", True), [0, 4])
     assert service.metric("kvindex_stream_dropped_total") > 0
 
 
@@ -192,6 +196,85 @@ def test_orphans_under_a_resident_prompt_are_healed_by_a_peer_or_a_full_report(s
     service.wait_for_pod("alone", orphans=0)
     assert row(service, "late") == row(service, "alone") == (16, "partial", False)
     service.wait_for_pod("late", last_seq=late.publish([CLEARED]), state="live")
+
+
+def test_a_stream_renamed_in_the_midst_of_its_first_replay_starts_over(serve, engine):
+    a = engine(sends_topic=False)
+    a.most_batches = 5
+    for events in ([stored()], *[[]] * 30):
+        a.lose(events)
+    service = serve(a.flag)
+    wait_for(service.pods, "the first part")
+    a.wait_for_subscriber()
+    service.wait_for_pod("a", last_seq=a.publish([]), state="live")
+    assert row(service) == (16, "live", True)
+
+
+def test_an_engine_whose_clock_is_set_back_is_still_followed(serve, engine):
+    a = engine()
+    a.lose([stored()])
+    service = serve(a.flag)
+    a.wait_for_subscriber()
+    service.wait_for_pod("a", last_seq=0, state="live")
+    a.publish_payload(msgspec.msgpack.encode([time.time() - 30, [removed(14)], 0]))
+    while row(service) != (12, "live", True):
+        assert a.publish_payload(msgspec.msgpack.encode([time.time() - 30, [], 0])) < 200
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("direction", ["bind", "connect"])
+def test_a_backlog_during_a_slow_start_costs_no_message_and_no_connection(own, direction):
+    endpoint = f"tcp://127.0.0.1:{free_port()}"
+    a = own(closing(Publisher("kv@a@m", **{direction: endpoint})))
+    silent_peer = own(socket.create_server(("127.0.0.1", 0)))
+    flags = f"--snapshot-peer=http://127.0.0.1:{silent_peer.getsockname()[1]}", "--max-held-bytes=9000000"
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(
+            RunningService, f"--{'connect' if direction == 'bind' else 'zmq-bind'}={endpoint}", *flags
+        )
+        a.wait_for_subscriber()
+        for events in ([stored()], *[[]] * 4000):
+            seq = a.publish(events)
+        service = own(starting.result())
+    service.wait_for_pod("a", last_seq=seq, state="live", gaps=0)
+    assert row(service) == (16, "live", True)
+
+
+def test_a_silent_neighbour_does_not_keep_a_dead_engine_alive(serve):
+    service = serve()
+    service.publisher("kv@idle@m")
+    dying = service.publisher("kv@a@m")
+    service.wait_for_pod("a", last_seq=dying.publish([stored()]))
+    time.sleep(0.1)
+    dying.close()
+    assert service.wait_for_pod("a", state="down")["blocks"] == {"gpu": 4}
+
+
+def test_a_pod_that_takes_over_an_address_outlasts_the_one_that_had_it(serve, engine):
+    service, old = serve("--forget-seconds=0.5"), engine()
+    service.http.post("/v1/pods", json={"endpoint": old.endpoint}).raise_for_status()
+    old.wait_for_subscriber()
+    service.wait_for_pod("a", last_seq=old.publish([stored()]))
+    old.topic = "kv@b@m"
+    new = restart(engine, old)
+    new.wait_for_subscriber()
+    new.publish([stored()])
+    wait_for(
+        lambda: [pod["pod"] for pod in service.pods()] == ["b"], "the old pod to be forgotten", pause=0.05
+    )
+    assert service.wait_for_pod("b", last_seq=new.publish([]))["state"] == "live"
+
+
+def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine):
+    service, a = serve(), engine()
+    a.lose([stored()])
+    for pod in "ab":
+        service.http.post(
+            "/v1/pods", json={"endpoint": a.endpoint, "replay": a.replay, "pod": pod}
+        ).raise_for_status()
+        service.wait_for_pod(pod, last_seq=0, state="live")
+    time.sleep(1)
+    assert [(pod["pod"], pod["state"]) for pod in service.pods()] == [("b", "live")]
 
 
 ENGINE = """

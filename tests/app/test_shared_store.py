@@ -9,6 +9,7 @@ from functools import partial
 import msgspec
 import pytest
 
+from harness.engine import ReplayingPublisher
 from harness.redis_servers import Cluster, Sentinels, Server
 from harness.service import RunningService, wait_for
 from indexer.redis_store.schema import KeyNames
@@ -239,3 +240,23 @@ def test_a_scorer_knows_a_new_model_and_adapter_in_its_very_next_reply(own, repl
         )
         writer.wait_for_pod(f"pod-{i}")
         assert scorer.score(model=f"l{i}", token_ids=PROMPT)["pods"][0]["cached_tokens"] == 8
+
+
+def test_a_standby_asks_for_no_replay_and_invents_no_pod(own, replica):
+    store, engine = own(Server()), own(closing(ReplayingPublisher("kv@a@m", sends_topic=False)))
+    owner = replica(store, "all", engine.flag)
+    engine.wait_for_subscriber()
+    owner.wait_for_pod("a", last_seq=[engine.publish([stored()]) for _ in range(3)][-1], state="live")
+    engine.requests.clear()
+    standby = replica(store, "all", engine.flag)
+    engine.wait_for_subscriber()
+    time.sleep(1)
+    assert ([pod["pod"] for pod in standby.pods()], 0 in engine.requests) == (["a"], False)
+
+
+def test_a_pod_that_nobody_takes_over_is_forgotten(own, replica):
+    store = own(Server())
+    first, second = replica(store, "all"), replica(store, "all", "--forget-seconds=1")
+    second.wait_for_pod("a", last_seq=first.publisher("kv@a@m").publish([stored()]))
+    first.process.kill()
+    assert wait_for(lambda: not second.pods(), "the pod to be forgotten", pause=0.1)

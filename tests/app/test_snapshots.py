@@ -132,6 +132,16 @@ def test_without_a_replay_socket_a_restored_pod_is_partial_until_its_next_messag
         assert cached(service) == {"a": (12, True)}
 
 
+def test_a_pod_that_was_saved_as_down_gets_no_credit_on_loading(tmp_path):
+    with RunningService(f"--snapshot={tmp_path}/index") as service:
+        engine = service.publisher("kv@a@m")
+        service.wait_for_pod("a", last_seq=engine.publish([stored()]))
+        engine.close()
+        service.wait_for_pod("a", state="down")
+    with RunningService(f"--snapshot={tmp_path}/index") as service:
+        assert (cached(service), service.pods()[0]["blocks"]) == ({}, {"gpu": 4})
+
+
 def test_a_new_replica_starts_from_the_first_peer_that_answers(engine, own):
     key = "--api-key=sesame"
     peer = own(RunningService(key))

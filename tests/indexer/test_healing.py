@@ -61,6 +61,11 @@ def test_a_full_report_adds_only_the_blocks_that_a_partial_stream_lacks(new_flee
     assert fleet.cached() == {"a": 8}
 
 
+def test_after_a_clear_no_store_is_taken_for_a_report(fleet):
+    fleet.send(CLEARED, blocks(0, 2), stored(), removed(11, 12), seq=9)
+    assert (fleet.cached(), fleet.status().state) == ({"a": 16}, "live")
+
+
 def _answers_after_joining_late(has_peer):
     _, *lines = lines_of("dense")
     index, answers = Index(), []

@@ -1,9 +1,12 @@
 """Restarts, gaps and limits."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from indexer.events.cursor import RECENT
 from indexer.events.decode import MAX_EVENTS
+from indexer.ingest import lateness
 from indexer.ledger import waiting
 from tests.wire import CLEARED, PROMPT, blocks, removed, stored, tokenless
 
@@ -188,3 +191,16 @@ def test_a_tier_that_shows_only_after_a_clear_is_still_missing_its_history(fleet
     assert fleet.status().state == "live"
     fleet.send(tokenless(11))
     assert fleet.status().state == "partial"
+
+
+def test_only_a_stream_that_is_late_on_a_busy_socket_is_behind(fleet, monkeypatch):
+    for pod in ("flooding", "skewed"):
+        fleet.send(stored(), pod=pod)
+    watch, (flooding, skewed) = lateness.Lateness(fleet.fleet), fleet.fleet.streams()
+    for now in (100, 101, 102, 103):
+        monkeypatch.setattr(lateness, "time", SimpleNamespace(time=lambda now=now: now))
+        fleet.call(watch.note, flooding, 100)
+        fleet.call(watch.note, skewed, now - 60)
+        assert [status.state for status in fleet.statuses()] == ["partial" if now == 103 else "live", "live"]
+    fleet.call(watch.drained)
+    assert fleet.warnings() == {}
