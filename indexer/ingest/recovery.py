@@ -85,6 +85,8 @@ class Recovery:
             self._drain(stream, has_news=False)
 
     def replayed(self, message: Message) -> None:
+        if self._stream is None and self.is_listed():
+            self._finish(None)
         request = self._go_on(message.seq)
         stream = self._stream_for(message) if request else None
         if request is None or stream is None:

@@ -50,7 +50,7 @@ async def audit(session: Session, duties: dict[StreamName, Duty]) -> tuple[View,
 
 def _expectations(duties: dict[StreamName, Duty]) -> Iterator[_Expectation]:
     for name, duty in duties.items():
-        if mirror := duty.mirror:
+        if (mirror := duty.mirror) and not mirror.are_slots_lost:
             writes = [(state, list(state.writes)) for state in mirror.slots.by_place.values()]
             stored = mirror.stored
             yield _Expectation(name, duty, mirror, writes, stored.fence, stored.step, mirror.published)

@@ -1,7 +1,6 @@
 """Keeping the store level with one stream that this writer owns."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import msgspec
@@ -84,7 +83,7 @@ class Mirror:
         if self.are_slots_lost and self.card:
             await self._publish(marked_stale(self.card), self.progress)
         async with (
-            session.rewrite_turns if stream.ledger.holdings.saved_size > _SMALL_BYTES else nullcontext()
+            session.rewrite_turns if stream.ledger.holdings.saved_size > _SMALL_BYTES else session.flush_turns
         ):
             session.rewrites += self.are_slots_lost
             self.slots.release()

@@ -55,7 +55,13 @@ class Standby:
                 return Verdict.CLAIM
             return Verdict.STAND_BY
         stream = session.fleet.find(*self._name)
-        if not session.is_calm and not (stream and stream.state == "live" and progress is None):
+        # Another writer may not have got round to putting this stream back.
+        is_awaited = owner is None and any(
+            lease.is_refilling for writer, lease in view.pulse.leases.items() if writer != session.writer
+        )
+        if ((is_awaited and not stream) or not session.is_calm) and not (
+            stream and stream.state == "live" and progress is None
+        ):
             return Verdict.WAIT
         is_followed = progress and progress.endpoint and session.follows(progress.endpoint)
         return Verdict.CLAIM if stream or self._backlog.held or is_in_step or is_followed else Verdict.LEAVE

@@ -126,7 +126,7 @@ class Writer:
             if view.pulse.generation == self._generation:  # Otherwise the next renewal must see it first.
                 await self._act_on(view, tokens)
             self._audited = time.monotonic()
-            self._rested = self._audited + min(self._audited - started, AUDIT_SECONDS)
+            self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
 
     def _admit(self, message: Message) -> None:
         duty = self._duty((message.origin.pod, message.batch.rank))

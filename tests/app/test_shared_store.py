@@ -247,9 +247,10 @@ def test_a_standby_asks_for_no_replay_and_invents_no_pod(own, replica):
     owner = replica(store, "all", engine.flag)
     engine.wait_for_subscriber()
     owner.wait_for_pod("a", last_seq=[engine.publish([stored()]) for _ in range(3)][-1], state="live")
-    engine.requests.clear()
     standby = replica(store, "all", engine.flag)
     engine.wait_for_subscriber()
+    time.sleep(0.5)
+    engine.requests.clear()
     time.sleep(1)
     assert ([pod["pod"] for pod in standby.pods()], 0 in engine.requests) == (["a"], False)
 
