@@ -8,21 +8,27 @@ import msgspec
 
 from indexer.buffers import Keys
 from indexer.errors import SavedStateError
+from indexer.events.decode import MAX_GROUP, MAX_LABEL_LENGTH, MAX_RANK
+from indexer.events.topics import is_name
 from indexer.fleet import Fleet
-from indexer.keys import MAX_STEP
 from indexer.ledger.ledger import MAX_HOLDERS
 from indexer.ledger.records import Adapters, Added, Place, Record, Seen, Waits, read_piece, write_pieces
 from indexer.ledger.shape import Shape
-from indexer.stream import History, Stream
+from indexer.stream import MAX_ADAPTERS, History, Stream
 
 _MALFORMED = (msgspec.DecodeError, ValueError, LookupError, ArithmeticError, RecursionError)
+_MAX_COUNT = 2**53
+"""Leaves room to go on counting, and to add counts up, within the 64 bits in which they are saved."""
+_MAX_REASONS = 256
+_MAX_MEDIUM_LENGTH = 3 * MAX_LABEL_LENGTH
+"""In upper case, one letter can become three."""
 
 
 class Head(msgspec.Struct, array_like=True):
     """The small part of a stream, which is saved whole each time. A field may only be added at the end."""
 
     pod: str
-    rank: int
+    rank: Annotated[int, msgspec.Meta(ge=0, le=MAX_RANK)]
     model: str
     endpoint: str | None
     seq: Annotated[int, msgspec.Meta(ge=-1)]
@@ -57,9 +63,33 @@ def save_stream(stream: Stream) -> SavedStream:
 
 def read_head(encoded: bytes) -> Head:
     try:
-        return msgspec.msgpack.decode(encoded, type=Head)
+        head = msgspec.msgpack.decode(encoded, type=Head)
+        _check_names(head)
+        _check_history(head.history)
+        head.shape.check(head.places)
     except _MALFORMED as error:
         raise SavedStateError(f"a stream's head is malformed: {error}") from None
+    return head
+
+
+def _check_names(head: Head) -> None:
+    if not all(map(is_name, [head.pod, head.model, *filter(None, [head.endpoint, head.peer])])):
+        raise ValueError("a name is empty, too long or not printable")
+    if not all(
+        len(medium) <= _MAX_MEDIUM_LENGTH and 0 <= group <= MAX_GROUP for medium, group in head.places
+    ):
+        raise ValueError("no event could name one of its holders")
+
+
+def _check_history(history: History) -> None:
+    fields = msgspec.structs.asdict(history)
+    if fields.pop("unreadable_seq") < -1 or len(history.rejected) > _MAX_REASONS:
+        raise ValueError("no stream could have its history")
+    for value in chain(fields.values(), *history.rejected.items()):
+        if isinstance(value, int) and not 0 <= value <= _MAX_COUNT:
+            raise ValueError("a count is out of range")
+        if isinstance(value, str) and not is_name(value):
+            raise ValueError("a cause is empty, too long or not printable")
 
 
 class Restoration:
@@ -69,9 +99,6 @@ class Restoration:
     """
 
     def __init__(self, fleet: Fleet, head: Head) -> None:
-        scheme = head.shape.scheme
-        if scheme and not (1 <= scheme.step <= MAX_STEP and 0 <= scheme.lookahead < 2**16):
-            raise SavedStateError("a stream's key scheme is malformed")
         self.is_cut_short = False
         """Whether blocks were left out, because the index is full."""
         self._fleet = fleet
@@ -105,6 +132,8 @@ class Restoration:
         if isinstance(record, Seen):
             stream.cursor.recall(record.numbers, record.digests)
         elif isinstance(record, Adapters):
+            if len(record.names) > MAX_ADAPTERS:
+                raise ValueError(f"more than {MAX_ADAPTERS} adapters")
             stream.adapters = dict.fromkeys(record.names)
         elif isinstance(record, Added) and not self._fleet.store.has_room(len(record.hashes) // 8):
             stream.reject(self._fleet.store.full())

@@ -7,7 +7,7 @@ import msgspec
 from xxhash import xxh3_64
 
 from indexer.errors import SavedStateError, SettingError
-from indexer.fleet import Fleet
+from indexer.fleet import Fleet, StreamName
 from indexer.ingest.sources import Connect, checked
 from indexer.saving import Restoration, read_head, save_stream
 from indexer.stream import Stream
@@ -55,6 +55,7 @@ class SnapshotReader:
         self._digest: xxh3_64 | None = None
         self._sources: list[Connect] = []
         self._restorations: list[Restoration] = []
+        self._names: set[StreamName] = set()
         self._has_ended = False
 
     def feed(self, chunk: bytes) -> None:
@@ -114,12 +115,16 @@ class SnapshotReader:
                 self._sources = [
                     checked(source) for source in msgspec.msgpack.decode(body, type=list[Connect])
                 ]
-            except (ValueError, RecursionError, SettingError) as error:
+            except (msgspec.DecodeError, ValueError, RecursionError, SettingError) as error:
                 raise SavedStateError(f"its list of engines is malformed: {error}") from None
         elif kind == _STREAM:
             if len(self._restorations) >= (limit := self._fleet.settings.max_streams):
                 raise SavedStateError(f"it has more than {limit} streams (--max-streams)")
-            self._restorations.append(Restoration(self._fleet, read_head(body)))
+            head = read_head(body)
+            if (head.pod, head.rank) in self._names:
+                raise SavedStateError(f"it has pod {head.pod} rank {head.rank} twice")
+            self._names.add((head.pod, head.rank))
+            self._restorations.append(Restoration(self._fleet, head))
         elif kind == _PIECE and self._restorations:
             self._restorations[-1].apply(body)
         elif kind == _END:

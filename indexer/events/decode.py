@@ -18,14 +18,18 @@ MAX_PER_BLOCK_BYTES = 4 * 2**20
 """Of a store's `extra_keys` or `lookahead_token_ids`, each byte of which can become a Python object."""
 MAX_LOOKAHEAD = 64
 MAX_RANK = 65_535
+MAX_GROUP = 65_535
+MAX_BLOCK_SIZE = 2**20
+MAX_LABEL_LENGTH = 64
+MAX_ADAPTER_LENGTH = 1024
 
 _NIL, _ABSENT = Raw(b"\xc0"), Raw(b"")
 
 _T = TypeVar("_T")
-_Label = Annotated[str, Meta(max_length=64)]
-_Name = Annotated[str, Meta(max_length=1024)]
-_Group = Annotated[int, Meta(ge=0, le=65_535)]
-_BlockSize = Annotated[int, Meta(ge=0, le=2**20)]
+_Label = Annotated[str, Meta(max_length=MAX_LABEL_LENGTH)]
+_Name = Annotated[str, Meta(max_length=MAX_ADAPTER_LENGTH)]
+_Group = Annotated[int, Meta(ge=0, le=MAX_GROUP)]
+_BlockSize = Annotated[int, Meta(ge=0, le=MAX_BLOCK_SIZE)]
 _Lookahead = Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(max_length=MAX_LOOKAHEAD)]
 _Window = Annotated[int, Meta(ge=1)]
 
@@ -102,7 +106,8 @@ _EXTRA_KEYS = msgspec.msgpack.Decoder(list[BlockExtras])
 _LOOKAHEADS = msgspec.msgpack.Decoder(list[_Lookahead])
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
-_UNREADABLE = (msgspec.DecodeError, ValueError, RecursionError, MemoryError)
+_UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, MemoryError)
+"""Older msgspec raises TypeError for a map whose key is a map."""
 _NO_EXTRAS = Extras(None, [], False)
 
 

@@ -11,7 +11,7 @@ from indexer.events.types import GPU
 from indexer.ledger import records
 from indexer.ledger.departed import DepartedBlocks
 from indexer.ledger.journal import Journal
-from indexer.ledger.records import IMPLIED, Change, Place, Waits, in_slices, unpack_hashes, unpack_keys
+from indexer.ledger.records import IMPLIED, Change, Place, Waits, in_slices, unpack_columns, unpack_hashes
 from indexer.ledger.waiting import WaitingStores, size_of
 from indexer.store import MemoryStore
 
@@ -131,17 +131,17 @@ class Holdings:
         """Raises ValueError or KeyError if the record is malformed."""
         match record:
             case records.Added(place, hashes, keys):
-                self.add(self.holders[place], unpack_hashes(hashes), unpack_keys(keys))
+                self.add(self.holders[place], *unpack_columns(hashes, keys))
             case records.Copied(place, hashes, counts):
-                self.holders[place].blocks.add_copies(unpack_hashes(hashes), unpack_keys(counts))
+                self.holders[place].blocks.add_copies(*unpack_columns(hashes, counts))
             case records.Named(place, hashes, keys):
-                self.name(self.holders[place], unpack_hashes(hashes), unpack_keys(keys))
+                self.name(self.holders[place], *unpack_columns(hashes, keys))
             case records.Dropped(place, hashes):
                 self._drop(self.holders[place], unpack_hashes(hashes))
             case records.Emptied(place):
                 self.empty(self.holders[place])
             case records.Departed(hashes, keys) if self._departed:
-                self._departed.remember(unpack_hashes(hashes), unpack_keys(keys))
+                self._departed.remember(*unpack_columns(hashes, keys))
             case records.Waits():
                 self.wait(record)
             case records.Released(parents):

@@ -12,6 +12,7 @@ from typing import Annotated, TypeAlias
 import msgspec
 
 from indexer.buffers import EngineHashes, Keys
+from indexer.events.decode import MAX_ADAPTER_LENGTH, MAX_BLOCK_SIZE
 from indexer.keys import Mark
 
 RECORD_BLOCKS = 4000
@@ -75,8 +76,8 @@ class Departed(_Record, tag=6):
 class Waits(_Record, tag=7):
     """A store whose parent is not known. This is the only record that holds token ids."""
 
-    parent: int
-    block_size: Annotated[int, msgspec.Meta(ge=1, le=2**20)]
+    parent: Annotated[int, msgspec.Meta(ge=0)]
+    block_size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]
     hashes: bytes
     tokens: bytes
     marks: list[Mark]
@@ -98,7 +99,7 @@ class Seen(_Record, tag=9):
 class Adapters(_Record, tag=10):
     """All the adapter names that the stream has shown."""
 
-    names: list[str]
+    names: list[Annotated[str, msgspec.Meta(max_length=MAX_ADAPTER_LENGTH)]]
 
 
 Change: TypeAlias = Added | Copied | Named | Dropped | Emptied | Departed | Waits | Released
@@ -120,6 +121,13 @@ def unpack_keys(packed: bytes) -> Keys:
 
 def unpack_hashes(packed: bytes) -> EngineHashes:
     return EngineHashes(array("Q", packed))
+
+
+def unpack_columns(hashes: bytes, values: bytes) -> tuple[EngineHashes, Keys]:
+    """Raises ValueError unless each hash has a value. A table might notice only after it had changed."""
+    if len(hashes) != len(values):
+        raise ValueError("its columns differ in length")
+    return unpack_hashes(hashes), unpack_keys(values)
 
 
 def write_pieces(records: Iterable[Record]) -> Iterator[bytes]:

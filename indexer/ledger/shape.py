@@ -1,12 +1,14 @@
 """Learning a stream's layout from the forms of its stores."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from math import gcd, lcm
+from typing import Annotated
 
 import msgspec
 
+from indexer.events.decode import MAX_BLOCK_SIZE, MAX_LABEL_LENGTH, MAX_LOOKAHEAD
 from indexer.events.types import GPU, Form
-from indexer.keys import Scheme
+from indexer.keys import MAX_STEP, Scheme
 from indexer.layout import Group, KeyStyle, Layout, Offload
 from indexer.ledger.records import IMPLIED, Place
 from indexer.settings import ModelSettings
@@ -15,6 +17,8 @@ SGLANG_HOST = "CPU_PINNED"
 
 _FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
+_PAST_ANY_PROMPT = 2**40
+"""Stands for any greater number of tokens, which a shared store could not hold."""
 
 
 def tier_of(medium: str) -> str:
@@ -22,8 +26,8 @@ def tier_of(medium: str) -> str:
 
 
 class _GroupShape(msgspec.Struct, array_like=True):
-    kind: str | None = None
-    window: int | None = None
+    kind: Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)] | None = None
+    window: Annotated[int, msgspec.Meta(ge=1)] | None = None
     block_size: int = 0
     has_tails: bool = False
 
@@ -31,7 +35,7 @@ class _GroupShape(msgspec.Struct, array_like=True):
         if self.kind == "mamba":
             return self.block_size
         if self.kind in _WINDOW_KINDS and self.window:
-            return -(-(self.window - 1) // self.block_size) * self.block_size
+            return min(-(-(self.window - 1) // self.block_size) * self.block_size, _PAST_ANY_PROMPT)
         return None
 
 
@@ -70,6 +74,19 @@ class Shape(msgspec.Struct, array_like=True):
             group.has_tails |= form.block_size != group.block_size
             group.block_size = max(group.block_size, form.block_size)
 
+    def check(self, places: Collection[Place]) -> None:
+        """Raises ValueError unless stores to these places could have taught it this."""
+        if self.scheme:
+            step, lookahead = self.scheme
+            if step < 1 or MAX_STEP % step or not 0 <= lookahead <= MAX_LOOKAHEAD:
+                raise ValueError("no engine has such a key scheme")
+        for number, group in self._groups.items():
+            if (GPU, number) not in places or not 1 <= group.block_size <= MAX_BLOCK_SIZE:
+                raise ValueError("an attention group has no holder, or an impossible block size")
+        for place, size in self._chunk_sizes.items():
+            if place not in places or place[0] in (GPU, IMPLIED[0]) or not 0 <= size < 2**32:
+                raise ValueError("an offload tier has no holder, or an impossible chunk size")
+
     @property
     def block_size(self) -> int | None:
         return max((group.block_size for group in self._groups.values()), default=None)
@@ -97,7 +114,7 @@ class Shape(msgspec.Struct, array_like=True):
             )
             for (medium, number), size in self._chunk_sizes.items()
         )
-        alignment = lcm(step, *(group.block_size for group in groups))
+        alignment = min(lcm(step, *(group.block_size for group in groups)), _PAST_ANY_PROMPT)
         drops_last_block = settings.eagle_drop and not self.scheme.lookahead
         return Layout(
             style=KeyStyle(self.scheme, self._shows_salt, self._shows_media, alignment * self._bare_media),
