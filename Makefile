@@ -2,8 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 REFERENCE := .venv/reference/installed
+FUZZ := .venv/fuzz
+FUZZ_SITE := $(FUZZ)/lib/*/site-packages
+FUZZ_TARGETS ?= ids events snapshots
+FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint bench bench-index bench-redis bench-tokenizers wheel clean
+.PHONY: run test lint fuzz bench bench-index bench-redis bench-tokenizers wheel clean
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -17,6 +21,20 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs clang and its runtime (libclang-rt-dev). The sanitized core goes into a copy of the package.
+# A preloaded libFuzzer silently ignores our mutator, unless the hook for it is preloaded too.
+fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
+	rm -rf $(FUZZ)/indexer && cp -r indexer $(FUZZ) && rm -f $(FUZZ)/indexer/core/*.so
+	cp $(FUZZ)/compiled.so $(FUZZ)/indexer/core
+	for target in $(FUZZ_TARGETS); do \
+		mkdir -p $(FUZZ)/corpus/$$target && \
+		LD_PRELOAD="$$(echo $(FUZZ_SITE)/asan_with_fuzzer.so $(FUZZ_SITE)/atheris/custom_mutator.*.so)" \
+		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
+		PYTHONMALLOC=malloc PYTHONPATH=$(FUZZ):. KVINDEX_CORE=compiled \
+		$(FUZZ)/bin/python -P -m tests.fuzz $$target $(FUZZ_SECONDS) \
+			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
+	done
 
 bench: bench-index bench-redis bench-tokenizers
 
@@ -47,3 +65,15 @@ $(REFERENCE): Makefile | $(INSTALLED)
 	.venv/reference/bin/pip install --quiet transformers==5.27.1 jinja2
 	.venv/reference/bin/pip install --quiet --no-deps trl==1.20.0
 	touch $@
+
+$(FUZZ)/installed: pyproject.toml
+	$(PYTHON) -m venv $(FUZZ)
+	$(FUZZ)/bin/python -c 'import tomllib; \
+		print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > $(FUZZ)/needs.txt
+	$(FUZZ)/bin/pip install --quiet atheris Cython --requirement $(FUZZ)/needs.txt
+	touch $@
+
+$(FUZZ)/compiled.so: $(FUZZ)/installed $(wildcard indexer/core/*.pyx indexer/core/*.pxi)
+	$(FUZZ)/bin/cython indexer/core/compiled.pyx -o $(FUZZ)/compiled.c
+	clang -shared -fPIC -g -O1 -fno-strict-aliasing -fsanitize=address,fuzzer-no-link $(FUZZ)/compiled.c -o $@ \
+		-I$$($(FUZZ)/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
