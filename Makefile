@@ -7,7 +7,7 @@ FUZZ_SITE := $(FUZZ)/lib/*/site-packages
 FUZZ_TARGETS ?= ids events snapshots
 FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint fuzz bench bench-index bench-redis bench-tokenizers wheel clean
+.PHONY: run test lint fuzz bench bench-index bench-redis bench-tokenizers chaos soak wheel clean
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -46,6 +46,13 @@ bench-redis: $(INSTALLED)
 
 bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers
+
+chaos: $(INSTALLED)
+	$(BIN)/python -m tests.simulation 10000
+
+soak: $(INSTALLED)
+	$(BIN)/python -m bench.scale
+	$(BIN)/python -m bench.soak
 
 wheel: $(INSTALLED)
 	$(BIN)/python -m build
