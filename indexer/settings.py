@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from indexer.errors import SettingError
+from indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 DEFAULT_TIER_WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
 OTHER_TIER_WEIGHT = 0.5
@@ -56,6 +57,10 @@ class IndexSettings:
             if not 0 <= weight <= 1:
                 raise SettingError(f"the weight of tier {tier!r} must be between 0 and 1, not {weight}")
         for name, model in self.aliases.items():
+            if not is_name(model):
+                raise SettingError(
+                    f"alias {name!r} needs a model of 1 to {MAX_NAME_LENGTH} printable characters"
+                )
             if self.canonical(model) != model:
                 raise SettingError(f"alias {name!r} points to {model!r}, which is itself an alias")
 

@@ -121,6 +121,7 @@ def test_a_bad_engine_is_refused_with_its_cause(service, body, status, named):
     ("flags", "named"),
     [
         ([f"--api-key={SECRET} x"], "--api-key"),
+        (["--alias=a=\x1b"], "printable"),
         (["--api-key="], "--api-key"),
         (["--tls-cert=pyproject.toml"], "go together"),
         (["--tls-cert=pyproject.toml", "--tls-key=pyproject.toml"], "cannot be used"),
