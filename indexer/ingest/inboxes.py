@@ -12,7 +12,7 @@ from indexer.ingest.delivery import Delivery
 from indexer.ingest.follower import Follower
 from indexer.ingest.presence import Line
 from indexer.ingest.pump import Pump, Received
-from indexer.ingest.sockets import Monitor, Socket, bind, peer_host
+from indexer.ingest.sockets import Monitor, Socket, bind, peer_host, read_frames
 from indexer.ingest.sources import Connect
 
 UNNAMED_MODEL = "default"
@@ -69,7 +69,7 @@ class DialledInbox(_Inbox):
             raise
 
     def _receive(self) -> Received:
-        frames = self._socket.recv_multipart(zmq.NOBLOCK)
+        frames, _ = read_frames(self._socket)
         if not self._line.is_open and self._monitor:
             self._monitor.read()
         if (origin := self._origins.get(topic := frames[0][:_MAX_TOPIC_BYTES])) is None:
@@ -141,11 +141,11 @@ class BoundInbox(_Inbox):
 
     def _receive(self) -> Received:
         try:
-            first = self._socket.recv(zmq.NOBLOCK, copy=False)
+            frames, first = read_frames(self._socket)
         except zmq.Again:
             self._closed.clear()
             raise
-        frames = [first.bytes[:_MAX_TOPIC_BYTES], *(self._socket.recv_multipart() if first.more else ())]
+        frames[0] = frames[0][:_MAX_TOPIC_BYTES]
         descriptor: int = first.get(zmq.SRCFD)
         connection = self._open.get(descriptor)
         if self._closed or connection is None or frames[0] not in connection.origins:
