@@ -22,6 +22,8 @@ SLICE_SECONDS = 0.001
 RELIEF_SECONDS = 1.0
 
 _MESSAGE_BYTES = 300
+_SWEEP_REST_SECONDS = 0.004
+"""A score takes several turns of the loop, and should not wait for a slice at each."""
 
 
 class Received(NamedTuple):
@@ -118,7 +120,11 @@ class Pump:
                 ready[socket] = None
         while fleet.store.needs_sweep and time.monotonic() < deadline:
             fleet.store.sweep()
-        self._next_slice = self._loop.call_soon(self._run_slice) if ready or fleet.store.needs_sweep else None
+        self._next_slice = None
+        if ready:
+            self._next_slice = self._loop.call_soon(self._run_slice)
+        elif fleet.store.needs_sweep:
+            self._next_slice = self._loop.call_later(_SWEEP_REST_SECONDS, self._run_slice)
 
     def _take_one(self, tap: Tap) -> bool:
         try:

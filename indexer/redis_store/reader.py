@@ -128,8 +128,10 @@ class Reader:
         started = self._loads
         async with self._loading:
             if self._loads - started < 2:
-                await self.check_formats()
-                _, self.listing = await self._read_all()
+                _, listing = await self._read_all()
+                if listing.digest != self.listing.digest:
+                    await self.check_formats()
+                self.listing = listing
                 self._loads += 1
 
     async def _read_all(self) -> tuple[View, Listing]:
