@@ -37,6 +37,17 @@ def test_a_vouched_prefix_ends_with_a_clear(fleet):
     assert (fleet.cached(), fleet.status().state) == ({"peer": 16}, "live")
 
 
+def test_a_vouched_prefix_outlasts_its_writer_and_the_peer(redis_fleet):
+    fleet = redis_fleet()
+    fleet.send(stored(), pod="peer")
+    fleet.send(blocks(2, 4), seq=9)
+    fleet.send(CLEARED, pod="peer")
+    fleet.hand_over()
+    fleet.until(lambda: fleet.fleet.find("a", 0))
+    fleet.send(removed(14))
+    assert fleet.cached() == {"a": 12}
+
+
 def test_no_prefix_is_assumed_once_the_children_have_gone(fleet):
     fleet.send(blocks(2, 4), removed(14, 13, 12), seq=9)
     fleet.send(stored(), pod="peer")

@@ -6,6 +6,8 @@ from collections import Counter
 import msgspec
 import pytest
 
+from indexer import healing
+from indexer.ledger.records import IMPLIED
 from indexer.offline.engine import SimulatedEngine
 from indexer.redis_store import mirror, reader
 from indexer.scoring import lookup
@@ -144,7 +146,8 @@ def _run_chaos(seed, fleet, disturb=None):
         seen.append((ranking, [msgspec.structs.replace(status, writer=None) for status in fleet.statuses()]))
     fleet.sweep()
     held = sum(sum(status.blocks.values()) + status.orphans for status in fleet.statuses())
-    assert fleet.fleet.store.entries == held
+    borrowed = [stream.ledger.holdings.holders.get(IMPLIED) for stream in fleet.fleet.streams()]
+    assert fleet.fleet.store.entries == held + sum(len(holder.blocks) for holder in borrowed if holder)
     return seen
 
 
@@ -165,6 +168,9 @@ def test_the_stores_agree_on_senseless_and_damaged_streams(redis_fleet, seed):
 @pytest.mark.parametrize("checkpoints", [False, True])
 @pytest.mark.parametrize("seed", range(4))
 def test_a_successor_goes_on_as_if_it_had_heard_everything(redis_fleet, seed, checkpoints, monkeypatch):
+    # A successor asks the other pods anew, and so may heal more than its predecessor had.
+    monkeypatch.setattr(healing, "MAX_PEERS_ASKED", 0)
+    monkeypatch.setattr(healing, "MAX_WANTED", 0)
     if checkpoints:
         monkeypatch.setattr(mirror, "_SMALL_BYTES", 0)
 
