@@ -22,6 +22,8 @@ SLICE_SECONDS = 0.001
 RELIEF_SECONDS = 1.0
 
 _MESSAGE_BYTES = 300
+_REFILL_READS = QUEUED_MESSAGES // 2 + 1
+"""libzmq reads from a connection again each time half of its queue has been taken."""
 _SWEEP_REST_SECONDS = 0.004
 """A score takes several turns of the loop, and should not wait for a slice at each."""
 
@@ -146,16 +148,15 @@ class Pump:
         while True:
             await asyncio.sleep(RELIEF_SECONDS)
             for socket, tap in list(self._taps.items()):
-                # libzmq reads from a connection again each time half of its queue has been taken.
-                wanted, tap.reads = tap.num_connections() * (QUEUED_MESSAGES // 2 + 1) - tap.reads, 0
-                while wanted > 0 and socket in self._ready and self._set_aside(tap, QUEUED_MESSAGES // 2 + 1):
-                    wanted -= QUEUED_MESSAGES // 2 + 1
+                wanted, tap.reads = tap.num_connections() * _REFILL_READS - tap.reads, 0
+                while wanted > 0 and socket in self._ready and self._set_aside(tap):
+                    wanted -= _REFILL_READS
                     await asyncio.sleep(0)
 
-    def _set_aside(self, tap: Tap, count: int) -> bool:
-        """Returns whether there were that many."""
+    def _set_aside(self, tap: Tap) -> bool:
+        """Returns whether there were enough for a refill."""
         with suppress(zmq.Again):
-            for _ in range(count):
+            for _ in range(_REFILL_READS):
                 tap.set_aside.append(tap.receive())
                 self._room -= _size(tap.set_aside[-1])
                 while self._room < 0 and len(tap.set_aside) > 1:

@@ -149,9 +149,8 @@ class Recovery:
             self._is_connected = self._was_away = self._must_ask = True
         elif self.has_asked:
             return
-        self._show_catching_up(self._stream, True)
         self._has_spoken = True
-        self._ask(self._stream)
+        self._catch_up(self._stream)
 
     def tick(self) -> None:
         now, request = self._clock(), self._request
@@ -210,8 +209,7 @@ class Recovery:
             message = held.first
             if message.batch.timestamp < self._floor:
                 if message.seq > stream.last_seq and held.is_first_unasked:  # Or the clock was set back.
-                    self._show_catching_up(stream, True)
-                    self._ask(stream)
+                    self._catch_up(stream)
                     return
                 stream.history.redeliveries += 1
                 held.pop()
@@ -223,12 +221,16 @@ class Recovery:
                 arrival, has_news = fleet.arrival(stream, message), True
             is_hole = arrival in (Arrival.GAP, Arrival.LATE_JOIN)
             if self._must_ask or (is_hole and (has_news or held.is_first_unasked)):
-                self._show_catching_up(stream, True)
-                self._ask(stream)
+                self._catch_up(stream)
                 return
             self._was_away &= arrival is Arrival.REDELIVERY
             fleet.apply(held.pop())
         held.clear()
+
+    def _catch_up(self, stream: Stream | None) -> None:
+        """Ask, and keep the stream in doubt meanwhile. A mere poll does not."""
+        self._show_catching_up(stream, True)
+        self._ask(stream)
 
     def _ask(self, stream: Stream | None, attempts: int = 1) -> None:
         self.has_asked = True

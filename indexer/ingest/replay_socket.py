@@ -6,7 +6,7 @@ from collections.abc import Callable
 import zmq
 
 from indexer.ingest.pump import Pump, Received, Tap
-from indexer.ingest.sockets import Socket
+from indexer.ingest.sockets import Socket, read_frames
 
 logger = logging.getLogger("kvindex")
 
@@ -47,7 +47,7 @@ class ReplaySocket:
             self._socket = None
 
     def _receive(self) -> Received:
-        return Received(self._socket.recv_multipart(zmq.NOBLOCK) if self._socket else [])
+        return Received(read_frames(self._socket)[0] if self._socket else [])
 
     def _handle(self, message: Received) -> None:
         frames = message.frames

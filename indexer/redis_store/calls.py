@@ -41,6 +41,9 @@ class Script:
         return Call(key, pack("EVALSHA", self._digest, 1, key, *arguments), self._loader)
 
 
+LEDGER = Script("ledger")
+
+
 def pairs(flat: Sequence[bytes]) -> dict[bytes, bytes]:
     """The reply of HGETALL."""
     return dict(zip(flat[::2], flat[1::2], strict=True))

@@ -1,12 +1,10 @@
 """Removing a stream from the store, from any replica."""
 
 from indexer.fleet import StreamName
-from indexer.redis_store.calls import Script
+from indexer.redis_store.calls import LEDGER
 from indexer.redis_store.link import Link
 from indexer.redis_store.schema import KeyNames, Owner
 from indexer.redis_store.table import Table
-
-_LEDGER = Script("ledger")
 
 
 async def remove_stream(link: Link, names: KeyNames, name: StreamName) -> None:
@@ -17,4 +15,4 @@ async def remove_stream(link: Link, names: KeyNames, name: StreamName) -> None:
         if found is None:
             return
         owner = Owner.decode(found) if found else None
-    await link.run([_LEDGER(names.ledger(name), "erase", owner.fence)])
+    await link.run([LEDGER(names.ledger(name), "erase", owner.fence)])

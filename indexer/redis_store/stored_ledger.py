@@ -4,10 +4,9 @@ from collections.abc import AsyncIterator, Iterator
 
 from indexer.errors import SavedStateError
 from indexer.fleet import StreamName
-from indexer.redis_store.calls import Call, Reply, Script, command
+from indexer.redis_store.calls import LEDGER, Call, Reply, command
 from indexer.redis_store.session import Session, SupersededError, checked
 
-_SCRIPT = Script("ledger")
 _PIECES_A_READ = 8
 _PIECE_OVERHEAD_BYTES = 64
 
@@ -24,7 +23,7 @@ class StoredLedger:
 
     async def take(self, fence: int) -> tuple[bytes | None, bool]:
         """Shut out earlier writers. Returns the head, and whether all is as this object last left it."""
-        ((found, first, following, head),) = await self._session.run(_SCRIPT(self._key, "take", fence))
+        ((found, first, following, head),) = await self._session.run(LEDGER(self._key, "take", fence))
         if int(found) > fence:
             raise SupersededError
         state = int(first), int(following), head
@@ -66,7 +65,7 @@ class StoredLedger:
         return fence == self.fence and (reply[0] is None or int(reply[0]) != fence or int(reply[1]) < step)
 
     async def _step(self, number: int, piece: bytes, head: bytes, first: int) -> int:
-        call = _SCRIPT(self._key, "append", self.fence, self.step + 1, number, piece, head, first)
+        call = LEDGER(self._key, "append", self.fence, self.step + 1, number, piece, head, first)
         oldest: int = checked(await self._session.run(call))[0]
         self.step += 1
         return oldest
