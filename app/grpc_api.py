@@ -8,6 +8,7 @@ import msgspec
 
 from app.access import Access
 from app.http.errors import ErrorReply, reply_for
+from app.http.exchange import Request
 from app.http.handlers import Handlers
 from app.service import Service
 from app.stages import Stages
@@ -78,7 +79,7 @@ class GrpcApi:
                 self._access.check_key(headers)
             pods = list(request.pod_identifiers) or None
             body = msgspec.json.encode({"model": request.model_name, "prompt": request.prompt, "pods": pods})
-            ranking = await self._handlers.rank(body, stages)
+            ranking = await self._handlers.rank(Request(body), stages)
             context.set_trailing_metadata([("kvindex-warning", warning.code) for warning in ranking.warnings])
             scores = self._weighted_blocks(ranking, request.model_name)
             return messages.GetPodScoresResponse(scores=[{"pod": p, "score": s} for p, s in scores.items()])

@@ -2,6 +2,8 @@
 
 import re
 import secrets
+import sys
+from array import array
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -75,6 +77,24 @@ def parse_body(body: bytes, settings: Settings) -> ParsedBody:
     return ParsedBody(fields, _parse_ids(name, bytes(getattr(fields, name)), settings))
 
 
+def parse_packed_body(body: bytes, settings: Settings) -> ParsedBody:
+    """A JSON object on one line, and then the ids as little-endian 32-bit integers."""
+    start = body.find(b"\n") + 1
+    if not start:
+        raise QueryError("body: a packed body is a JSON object, a line feed, and then the ids")
+    fields = _decode(body[:start], settings, num_prompts=0)
+    count, odd_bytes = divmod(len(body) - start, 4)
+    if odd_bytes:
+        raise QueryError(f"body: packed ids take 4 bytes each, but {len(body) - start} follow the first line")
+    if count > settings.max_prompt_tokens:
+        raise too_many_tokens("body", settings)
+    tokens = array("I")
+    tokens.frombytes(memoryview(body)[start:])
+    if sys.byteorder == "big":
+        tokens.byteswap()
+    return ParsedBody(fields, tokens)
+
+
 def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
     """Finding the end of a long array costs a JSON decoder more than reading it costs the core.
 
@@ -92,7 +112,7 @@ def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
     return ParsedBody(fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
 
 
-def _decode(body: bytes, settings: Settings) -> ScoreBody:
+def _decode(body: bytes, settings: Settings, num_prompts: int = 1) -> ScoreBody:
     depth, values = core.measure_json(body)
     if values > MAX_VALUES:
         raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
@@ -102,8 +122,9 @@ def _decode(body: bytes, settings: Settings) -> ScoreBody:
         fields = _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise QueryError(describe_decode_error(error)) from None
-    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + fields.is_chat != 1:
-        raise QueryError("body: needs exactly one of token_ids, prompt and messages")
+    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + fields.is_chat != num_prompts:
+        rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
+        raise QueryError(f"body: {rule} of token_ids, prompt and messages")
     return fields
 
 

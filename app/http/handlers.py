@@ -4,8 +4,9 @@ import asyncio
 
 import msgspec
 
-from app.http.body import ScoreBody, parse_body, too_many_tokens
+from app.http.body import ScoreBody, parse_body, parse_packed_body, too_many_tokens
 from app.http.errors import WrongRoleError
+from app.http.exchange import Request
 from app.service import Service
 from app.stages import Stages
 from indexer.buffers import Tokens
@@ -43,20 +44,20 @@ class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def score(self, body: bytes, stages: Stages) -> bytes:
-        return _ENCODER.encode(await self.rank(body, stages))
+    async def score(self, request: Request, stages: Stages) -> bytes:
+        return _ENCODER.encode(await self.rank(request, stages))
 
-    async def rank(self, body: bytes, stages: Stages, may_retry: bool = True) -> Ranking:
+    async def rank(self, request: Request, stages: Stages, may_retry: bool = True) -> Ranking:
         service = self._service
         if service.settings.role == "ingest":
             raise WrongRoleError("this replica has --role ingest; ask one with --role score")
-        fields, tokens, target = await self._read(body, stages)
+        fields, tokens, target = await self._read(request, stages)
         roster = service.keeper.roster
         query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
         query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
         load_failure = []
         try:
-            await self._settle_tokens(query, fields, body)
+            await self._settle_tokens(query, fields, request.body)
         except NoTokenizerError as error:
             if target.model in roster.by_model:
                 raise
@@ -72,7 +73,7 @@ class Handlers:
             and service.keeper.roster is not roster
             and (query.tokens is None or service.target(fields.model, fields.lora) != target)
         ):
-            return await self.rank(body, stages, may_retry=False)
+            return await self.rank(request, stages, may_retry=False)
         ranking.warnings += load_failure
         service.metrics.count_ranking(ranking)
         if fields.return_token_ids:
@@ -80,17 +81,17 @@ class Handlers:
             ranking = ScoreReply(ranking.model, ranking.prompt_tokens, ranking.pods, ranking.warnings, ids)
         return ranking
 
-    async def tokenize(self, body: bytes, stages: Stages) -> bytes:
-        fields, tokens, target = await self._read(body, stages)
+    async def tokenize(self, request: Request, stages: Stages) -> bytes:
+        fields, tokens, target = await self._read(request, stages)
         query = Query(target, tokens, media=fields.mm_items or ())
-        tokens = await self._settle_tokens(query, fields, body)
+        tokens = await self._settle_tokens(query, fields, request.body)
         stages.end("tokenize")
         if query.doubt:
             raise QueryError(query.doubt)
         return _ENCODER.encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(query.media)))
 
-    async def detokenize(self, body: bytes, stages: Stages) -> bytes:
-        _, tokens, target = await self._read(body, stages)
+    async def detokenize(self, request: Request, stages: Stages) -> bytes:
+        _, tokens, target = await self._read(request, stages)
         if tokens is None:
             raise QueryError("token_ids: required")
         service = self._service
@@ -98,12 +99,13 @@ class Handlers:
             DetokenizeReply(await service.tokenizers.decode(service.vetted(target), tokens))
         )
 
-    async def _read(self, body: bytes, stages: Stages) -> tuple[ScoreBody, "Tokens | None", Target]:
+    async def _read(self, request: Request, stages: Stages) -> tuple[ScoreBody, "Tokens | None", Target]:
         service = self._service
-        if len(body) < _LONG_BODY_BYTES:
-            parsed = parse_body(body, service.settings)
+        parse = parse_packed_body if request.is_packed else parse_body
+        if len(request.body) < _LONG_BODY_BYTES:
+            parsed = parse(request.body, service.settings)
         else:
-            parsed = await asyncio.to_thread(parse_body, body, service.settings)
+            parsed = await asyncio.to_thread(parse, request.body, service.settings)
         stages.end("parse")
         fields = parsed.fields
         return fields, parsed.tokens, service.target(fields.model, fields.lora)

@@ -1,0 +1,42 @@
+"""A request and its reply, for the routes that are answered without FastAPI."""
+
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import msgspec
+
+from app.http.errors import reply_for
+from app.stages import Stages
+
+JSON = b"application/json"
+PACKED = b"application/vnd.kvindex.packed"
+BOM = b"\xef\xbb\xbf"
+
+
+class Request(msgspec.Struct, frozen=True, gc=False):
+    body: bytes
+    content_type: bytes = JSON
+    """As it was sent, with any parameters. Empty if there was none."""
+    origin: str | None = None
+    """The header that browsers add."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.content_type.lower().startswith(PACKED)
+
+
+class Reply(msgspec.Struct, frozen=True, gc=False):
+    status: int
+    body: bytes
+    content_type: bytes = JSON
+    headers: tuple[tuple[bytes, bytes], ...] = ()
+
+
+def refuse_as_kvindex(error: Exception) -> Reply:
+    return Reply(*reply_for(error))
+
+
+class Route(NamedTuple):
+    answer: Callable[[Request, Stages], Awaitable[bytes | Reply]]
+    """Bare bytes are JSON with status 200."""
+    refuse: Callable[[Exception], Reply] = refuse_as_kvindex
