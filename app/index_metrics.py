@@ -1,5 +1,6 @@
 """The Prometheus metrics of the store and the streams, read at each scrape so that ingest pays nothing."""
 
+import time
 from collections.abc import Callable, Iterator
 from typing import get_args
 
@@ -56,7 +57,7 @@ async def index_metrics(service: Service) -> list[Metric]:
         reports, is_up = await keeper.reports(), True
     except StoreError:
         reports, is_up = [stream.report() for stream in keeper.fleet.streams()], False
-    return [*_of_store(keeper, is_up), *_of_sources(service), *_of_streams(reports)]
+    return [*_of_store(keeper, is_up), *_of_sources(service), *_of_routing(service), *_of_streams(reports)]
 
 
 def _of_sources(service: Service) -> Iterator[Metric]:
@@ -69,6 +70,14 @@ def _of_sources(service: Service) -> Iterator[Metric]:
     if watch := service.discovery:
         yield GaugeMetricFamily("kvindex_discovery_up", "1 while Kubernetes is watched", watch.fault is None)
         yield GaugeMetricFamily("kvindex_discovery_pods", "Pods that the selector matches", watch.num_pods)
+
+
+def _of_routing(service: Service) -> Iterator[Metric]:
+    book = service.keeper.claims
+    book.expire(time.monotonic())
+    yield GaugeMetricFamily("kvindex_claims", "Claims that still last", len(book))
+    yield CounterMetricFamily("kvindex_claims_dropped", "Claims ended early, for room", book.dropped)
+    yield from service.agreement.metrics(service.keeper.roster)
 
 
 def _of_store(keeper: Keeper, is_up: bool) -> Iterator[Metric]:

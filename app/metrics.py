@@ -8,6 +8,7 @@ from app.stages import Stages
 from indexer.scoring.types import Ranking
 
 _STAGES = "parse", "tokenize", "lookup", "reply"
+_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback"}
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
 
 
@@ -43,7 +44,7 @@ class Metrics:
             self._timers[route, status] = self._seconds.labels(route, status)
         self._timers[route, status].observe(time.perf_counter() - stages.started)
         started = stages.started
-        for name, ended in stages.ends if status == 200 and "tokenize" not in route else ():
+        for name, ended in stages.ends if status == 200 and route not in _UNSTAGED else ():
             self._stage_timers[name].observe(ended - started)
             started = ended
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from app.drift import DriftWatch
 from app.engines import Engines
+from app.feedback import Agreement
 from app.metrics import Metrics
 from app.settings import MEMORY, Settings
 from app.snapshots import Snapshots
@@ -18,6 +19,7 @@ from indexer.fleet import Fleet
 from indexer.ingest.sources import Bind
 from indexer.ingest.subscriber import Subscriber
 from indexer.keeper import Keeper, MemoryKeeper
+from indexer.routing.router import Router
 from indexer.scoring.names import find_target
 from indexer.scoring.types import Target
 from tokenization.errors import NoTokenizerError
@@ -48,6 +50,8 @@ class Service:
         # In this order, so that the keeper sees a message first. It may leave it to another replica.
         self._subscriber = Subscriber(self.fleet, settings.for_ingest())
         self.keeper = self._make_keeper()
+        self.router = Router(self.keeper.claims, settings.for_routing())
+        self.agreement = Agreement()
         self.engines = Engines(self._subscriber, self.keeper)
         self.snapshots = Snapshots(self.fleet, self.engines, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)

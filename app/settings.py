@@ -19,9 +19,11 @@ from indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
 from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
 from indexer.ingest.presence import DEFAULT_FORGET_SECONDS
 from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
+from indexer.routing.picker import RouteSettings
 from indexer.settings import (
     DEFAULT_LEASE_SECONDS,
     DEFAULT_MAX_BLOCKS,
+    DEFAULT_MAX_CLAIM_BYTES,
     DEFAULT_MAX_STREAMS,
     DEFAULT_PREFIX,
     IndexSettings,
@@ -43,6 +45,7 @@ _Several = tuple[str, ...]
 _Port = Annotated[int, Meta(ge=1, le=65_535)]
 _Text = Annotated[str, Meta(min_length=1)]
 _Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_Weight = Annotated[float, Meta(ge=0, le=1e9)]
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 
 
@@ -111,6 +114,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = ()
     model_setting: Annotated[_Several, _about("MODEL:KEY=VALUE", "what neither events nor files tell")] = ()
     tier_weight: Annotated[_Several, _about("TIER=W", "a tier's worth: gpu=1, cpu=0.8, any other 0.5")] = ()
+    claim_seconds: Annotated[float, Meta(ge=0.001, le=3600), _about("S", "how long a claim lasts")] = (
+        RouteSettings.claim_seconds
+    )
+    route_affinity: Annotated[
+        _Weight, _about("W", "queued tokens worth waiting for, to save computing one")
+    ] = RouteSettings.affinity
+    route_request_tokens: Annotated[
+        _Weight, _about("N", "queued tokens that a running request counts as")
+    ] = RouteSettings.request_tokens
+    max_claim_bytes: Annotated[_Positive, _about("N", "size of all live claims")] = DEFAULT_MAX_CLAIM_BYTES
     max_blocks: Annotated[_Positive, _about("N", "most index entries")] = DEFAULT_MAX_BLOCKS
     max_streams: Annotated[_Positive, _about("N", "most pods, counting each rank")] = DEFAULT_MAX_STREAMS
     max_body_bytes: Annotated[_Positive, _about("N", "largest request body")] = 64 * 2**20
@@ -170,7 +183,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             tier_weights=read_weights(self.tier_weight),
             max_blocks=self.max_blocks,
             max_streams=self.max_streams,
+            max_claim_bytes=self.max_claim_bytes,
         )
+
+    def for_routing(self) -> RouteSettings:
+        return RouteSettings(self.route_affinity, self.route_request_tokens, self.claim_seconds)
 
     def for_tokenizers(self) -> TokenizerSettings:
         urls = self._by_model("tokenizer-url", self.tokenizer_url)

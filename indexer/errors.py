@@ -9,6 +9,14 @@ class QueryError(KvindexError):
     """A score request that cannot be answered as it stands."""
 
 
+class UnknownPodError(QueryError):
+    """A request about a pod that has sent no event."""
+
+
+class NoPodError(KvindexError):
+    """A request for a pick, with nothing to pick from."""
+
+
 class SettingError(KvindexError):
     """A setting with an unknown name or a value that cannot be used."""
 

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from indexer.fleet import Fleet
 from indexer.roster import Roster
+from indexer.routing.claims import Claim, ClaimBook
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import Query, Ranking
 from indexer.status import StreamReport
@@ -18,10 +19,12 @@ class WriterFigures(NamedTuple):
 
 
 class Keeper(Protocol):
-    """`rank`, `reports`, `check` and `remove` raise StoreError while the store cannot answer."""
+    """`rank`, `share`, `reports`, `check` and `remove` raise StoreError while the store cannot answer."""
 
     fleet: Fleet
     """The streams that this process applies."""
+    claims: ClaimBook
+    """Our own, and after `rank` those that other replicas had shared by then."""
     on_removed: Callable[[str, str | None], None]
     """Told the pod and the endpoint of a stream that another replica has removed."""
 
@@ -33,6 +36,7 @@ class Keeper(Protocol):
     def writer_figures(self) -> WriterFigures | None: ...
     async def start(self) -> None: ...
     async def rank(self, query: Query) -> Ranking: ...
+    async def share(self, claim: Claim, seconds: float) -> None: ...
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
     async def remove(self, pod: str, everywhere: bool) -> bool:
@@ -46,6 +50,7 @@ class MemoryKeeper:
 
     def __init__(self, fleet: Fleet) -> None:
         self.fleet = self.roster = fleet
+        self.claims = ClaimBook(fleet.settings.max_claim_bytes)
         self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._scorer = Scorer(fleet.settings)
 
@@ -54,6 +59,9 @@ class MemoryKeeper:
 
     async def rank(self, query: Query) -> Ranking:
         return self._scorer.rank(self.fleet, query)
+
+    async def share(self, claim: Claim, seconds: float) -> None:
+        pass
 
     async def reports(self) -> list[StreamReport]:
         return [stream.report() for stream in self.fleet.streams()]

@@ -13,6 +13,7 @@ DEFAULT_TIER_WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
 OTHER_TIER_WEIGHT = 0.5
 DEFAULT_MAX_BLOCKS = 100_000_000
 DEFAULT_MAX_STREAMS = 16_384
+DEFAULT_MAX_CLAIM_BYTES = 64 * 2**20
 DEFAULT_PREFIX = "kvindex"
 DEFAULT_LEASE_SECONDS = 3.0
 
@@ -51,6 +52,7 @@ class IndexSettings:
     tier_weights: Mapping[str, float] = field(default_factory=dict)
     max_blocks: int = DEFAULT_MAX_BLOCKS
     max_streams: int = DEFAULT_MAX_STREAMS
+    max_claim_bytes: int = DEFAULT_MAX_CLAIM_BYTES
 
     def __post_init__(self) -> None:
         for tier, weight in self.tier_weights.items():

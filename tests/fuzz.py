@@ -21,7 +21,7 @@ import msgspec
 from msgspec.msgpack import Ext, encode
 from xxhash import xxh3_64
 
-from app.http.body import parse_body
+from app.http.body import ScoreBody, parse_body
 from app.http.errors import TooLargeError
 from app.settings import Settings
 from indexer import core
@@ -102,7 +102,7 @@ def fuzz_ids(data):
     _assert_same("parse_msgpack_hashes", _exactly(data))
     _check_lifting(data)
     with suppress(QueryError, TooLargeError):
-        tokens = parse_body(data, _BODY_SETTINGS).tokens
+        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS).tokens
         if tokens is not None:
             fields = json.loads(data.decode(errors="replace"), parse_int=float)
             ids = fields["token_ids"] if fields.get("prompt") is None else fields["prompt"]

@@ -4,7 +4,7 @@ import re
 import secrets
 import sys
 from array import array
-from typing import Annotated, NamedTuple
+from typing import Annotated, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -26,7 +26,7 @@ MAX_MEDIA_ITEMS = 16_384
 
 _NULL = Raw(b"null")
 _Name = Annotated[str, Meta(max_length=1024)]
-_Pod = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+PodName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class ScoreBody(Truncation, gc=False):
@@ -39,7 +39,9 @@ class ScoreBody(Truncation, gc=False):
     lora: _Name | None = None
     cache_salt: str | None = None
     mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
-    pods: Annotated[list[_Pod], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = None
+    pods: Annotated[list[PodName], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = (
+        None
+    )
     limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
     add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
@@ -52,13 +54,16 @@ class ScoreBody(Truncation, gc=False):
         return self.messages != _NULL
 
 
-class ParsedBody(NamedTuple):
-    fields: ScoreBody
+Body = TypeVar("Body", bound=ScoreBody)
+_T = TypeVar("_T")
+
+
+class ParsedBody(NamedTuple, Generic[Body]):
+    fields: Body
     tokens: "Tokens | None"
     """None if the prompt is text."""
 
 
-_DECODER = msgspec.json.Decoder(ScoreBody)
 _IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
 _BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
 _TEXT_START = re.compile(rb'"|\[\s*"')
@@ -67,22 +72,22 @@ _STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
 _RAW_STAND_IN = Raw(_STAND_IN)
 
 
-def parse_body(body: bytes, settings: Settings) -> ParsedBody:
-    if parsed := _parse_ids_in_place(body, settings):
+def parse_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+    if parsed := _parse_ids_in_place(body, kind, settings):
         return parsed
-    fields = _decode(body, settings)
+    fields = _decode(body, kind, settings)
     if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
         return ParsedBody(fields, None)
     name = "prompt" if fields.prompt != _NULL else "token_ids"
     return ParsedBody(fields, _parse_ids(name, bytes(getattr(fields, name)), settings))
 
 
-def parse_packed_body(body: bytes, settings: Settings) -> ParsedBody:
+def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
     """A JSON object on one line, and then the ids as little-endian 32-bit integers."""
     start = body.find(b"\n") + 1
     if not start:
         raise QueryError("body: a packed body is a JSON object, a line feed, and then the ids")
-    fields = _decode(body[:start], settings, num_prompts=0)
+    fields = _decode(body[:start], kind, settings, num_prompts=0)
     count, odd_bytes = divmod(len(body) - start, 4)
     if odd_bytes:
         raise QueryError(f"body: packed ids take 4 bytes each, but {len(body) - start} follow the first line")
@@ -95,7 +100,7 @@ def parse_packed_body(body: bytes, settings: Settings) -> ParsedBody:
     return ParsedBody(fields, tokens)
 
 
-def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
+def _parse_ids_in_place(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body] | None:
     """Finding the end of a long array costs a JSON decoder more than reading it costs the core.
 
     So the core reads what looks like the ids, and the decoder gets the rest with a stand-in in their
@@ -106,22 +111,26 @@ def _parse_ids_in_place(body: bytes, settings: Settings) -> ParsedBody | None:
         return None
     try:
         tokens, end = core.parse_json_ids(body, match.end(), settings.max_prompt_tokens)
-        fields = _decode(body[: match.end()] + _STAND_IN + body[end:], settings)
+        fields = _decode(body[: match.end()] + _STAND_IN + body[end:], kind, settings)
     except (ValueError, OverflowError, QueryError):
         return None
     return ParsedBody(fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
 
 
-def _decode(body: bytes, settings: Settings, num_prompts: int = 1) -> ScoreBody:
+def decode_json(body: bytes, kind: type[_T], settings: Settings) -> _T:
     depth, values = core.measure_json(body)
     if values > MAX_VALUES:
         raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
     if depth > settings.max_nesting:
         raise TooLargeError(f"body: nested more than {settings.max_nesting} levels deep (--max-nesting)")
     try:
-        fields = _DECODER.decode(body)
+        return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise QueryError(describe_decode_error(error)) from None
+
+
+def _decode(body: bytes, kind: type[Body], settings: Settings, num_prompts: int = 1) -> Body:
+    fields = decode_json(body, kind, settings)
     if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + fields.is_chat != num_prompts:
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
         raise QueryError(f"body: {rule} of token_ids, prompt and messages")

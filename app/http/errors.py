@@ -6,7 +6,7 @@ import traceback
 import msgspec
 
 from app.access import UnauthorizedError
-from indexer.errors import NotReadyError, QueryError, StoreError
+from indexer.errors import NoPodError, NotReadyError, QueryError, StoreError, UnknownPodError
 from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
 
 logger = logging.getLogger("kvindex")
@@ -34,6 +34,7 @@ class NotFoundError(Exception):
 
 
 KINDS: dict[type[Exception], tuple[int, str]] = {
+    UnknownPodError: (400, "unknown_pod"),
     QueryError: (400, "bad_request"),
     InvalidTextError: (400, "bad_request"),
     UnauthorizedError: (401, "unauthorized"),
@@ -43,6 +44,7 @@ KINDS: dict[type[Exception], tuple[int, str]] = {
     TooLargeError: (413, "too_large"),
     BusyError: (429, "queue_full"),
     UnavailableError: (503, "tokenizer_unavailable"),
+    NoPodError: (503, "no_pod"),
     NotReadyError: (503, "not_ready"),
     StoreError: (503, "store_unavailable"),
 }

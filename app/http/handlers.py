@@ -1,10 +1,12 @@
 """The POST routes: from a body's bytes to a reply's."""
 
 import asyncio
+import time
+from collections.abc import Callable, Sequence
 
 import msgspec
 
-from app.http.body import ScoreBody, parse_body, parse_packed_body, too_many_tokens
+from app.http.body import Body, ScoreBody, parse_body, parse_packed_body, too_many_tokens
 from app.http.errors import WrongRoleError
 from app.http.exchange import Request
 from app.service import Service
@@ -24,10 +26,11 @@ _UNKNOWN_LENGTH = "truncate_prompt_tokens: -1 cannot be applied without --model-
 _ENCODER = msgspec.json.Encoder()
 
 
-class ScoreReply(Ranking):
-    """Pods, best first. `token_ids` is there if the request set `return_token_ids`."""
+class ScoreReply(Ranking, omit_defaults=True):
+    """Pods, best first. `token_ids` and any `mm_items` are there if the request set `return_token_ids`."""
 
-    token_ids: msgspec.Raw
+    token_ids: msgspec.Raw | msgspec.UnsetType = msgspec.UNSET
+    mm_items: Sequence[MediaItem] = ()
 
 
 class TokenizeReply(msgspec.Struct, omit_defaults=True):
@@ -47,13 +50,26 @@ class Handlers:
     async def score(self, request: Request, stages: Stages) -> bytes:
         return _ENCODER.encode(await self.rank(request, stages))
 
-    async def rank(self, request: Request, stages: Stages, may_retry: bool = True) -> Ranking:
+    async def rank(self, request: Request, stages: Stages) -> Ranking:
+        fields, query, ranking = await self.look_up(request, stages, ScoreBody)
+        self._service.router.show_claims(self._service.keeper.roster, query, ranking, time.monotonic())
+        return await self.reply(fields, query, ranking)
+
+    async def look_up(
+        self,
+        request: Request,
+        stages: Stages,
+        kind: type[Body],
+        adjust: Callable[[Body, Query], None] | None = None,
+        may_retry: bool = True,
+    ) -> tuple[Body, Query, Ranking]:
+        """What the pods hold, with no claims and no limit. `adjust` may change the query first."""
         service = self._service
         if service.settings.role == "ingest":
             raise WrongRoleError("this replica has --role ingest; ask one with --role score")
-        fields, tokens, target = await self._read(request, stages)
+        fields, tokens, target = await self._read(request, stages, kind)
         roster = service.keeper.roster
-        query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, fields.limit)
+        query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods)
         query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
         load_failure = []
         try:
@@ -65,24 +81,34 @@ class Handlers:
                 load_failure.append(Caveat("no_tokenizer", str(error)))
         if tokens is None:
             stages.end("tokenize")
+        if adjust:
+            adjust(fields, query)
         ranking = await service.keeper.rank(query)
         stages.end("lookup")
-        # A shared store may have listed new models or adapters since the request's names were resolved.
+        # A shared store may have listed new models, adapters or pods since the request's names were resolved.
         if (
             may_retry
             and service.keeper.roster is not roster
-            and (query.tokens is None or service.target(fields.model, fields.lora) != target)
+            and (adjust or query.tokens is None or service.target(fields.model, fields.lora) != target)
         ):
-            return await self.rank(request, stages, may_retry=False)
+            return await self.look_up(request, stages, kind, adjust, may_retry=False)
         ranking.warnings += load_failure
-        service.metrics.count_ranking(ranking)
-        if fields.return_token_ids:
-            ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
-            ranking = ScoreReply(ranking.model, ranking.prompt_tokens, ranking.pods, ranking.warnings, ids)
-        return ranking
+        return fields, query, ranking
+
+    async def reply(self, fields: ScoreBody, query: Query, ranking: Ranking) -> Ranking:
+        """Count the ranking, and cut or add to it as the request asks."""
+        self._service.metrics.count_ranking(ranking)
+        if fields.limit is not None:
+            del ranking.pods[fields.limit :]
+        if not fields.return_token_ids:
+            return ranking
+        ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
+        return ScoreReply(
+            ranking.model, ranking.prompt_tokens, ranking.pods, ranking.warnings, ids, query.media or ()
+        )
 
     async def tokenize(self, request: Request, stages: Stages) -> bytes:
-        fields, tokens, target = await self._read(request, stages)
+        fields, tokens, target = await self._read(request, stages, ScoreBody)
         query = Query(target, tokens, media=fields.mm_items or ())
         tokens = await self._settle_tokens(query, fields, request.body)
         stages.end("tokenize")
@@ -91,7 +117,7 @@ class Handlers:
         return _ENCODER.encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(query.media)))
 
     async def detokenize(self, request: Request, stages: Stages) -> bytes:
-        _, tokens, target = await self._read(request, stages)
+        _, tokens, target = await self._read(request, stages, ScoreBody)
         if tokens is None:
             raise QueryError("token_ids: required")
         service = self._service
@@ -99,13 +125,15 @@ class Handlers:
             DetokenizeReply(await service.tokenizers.decode(service.vetted(target), tokens))
         )
 
-    async def _read(self, request: Request, stages: Stages) -> tuple[ScoreBody, "Tokens | None", Target]:
+    async def _read(
+        self, request: Request, stages: Stages, kind: type[Body]
+    ) -> tuple[Body, "Tokens | None", Target]:
         service = self._service
         parse = parse_packed_body if request.is_packed else parse_body
         if len(request.body) < _LONG_BODY_BYTES:
-            parsed = parse(request.body, service.settings)
+            parsed = parse(request.body, kind, service.settings)
         else:
-            parsed = await asyncio.to_thread(parse, request.body, service.settings)
+            parsed = await asyncio.to_thread(parse, request.body, kind, service.settings)
         stages.end("parse")
         fields = parsed.fields
         return fields, parsed.tokens, service.target(fields.model, fields.lora)

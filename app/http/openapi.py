@@ -5,15 +5,37 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from app.feedback import FeedbackBody
 from app.http.body import ScoreBody
 from app.http.errors import ErrorReply
+from app.http.exchange import PACKED
 from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
+from app.http.routing import ClaimBody, ClaimReply, FeedbackReply, RouteBody, RouteReply
 from app.http.state_routes import EngineBody
 from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
 
 _TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
+_SCORE_BODIES = "ScoreBody", "ClaimBody", "RouteBody"
+_PACKED = {
+    "type": "string",
+    "format": "binary",
+    "description": "The other fields as JSON on one line, a line feed, and the ids as little-endian uint32",
+}
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
+_EXAMPLES = {
+    "ScoreBody": _CHAT,
+    "ClaimBody": {**_CHAT, "pod": "10.0.0.1:8000"},
+    "RouteBody": _CHAT,
+    "FeedbackBody": {
+        "pod": "10.0.0.1:8000",
+        "predicted_cached_tokens": 16,
+        "prompt_tokens": 31,
+        "cached_tokens": 16,
+    },
+    "DetokenizeBody": {"token_ids": [72, 105]},
+}
 _ERRORS = {
     "400": "A field is wrong",
     "401": "The API key is missing or wrong",
@@ -33,6 +55,12 @@ def describe_api(api: FastAPI) -> None:
         ScoreBody,
         TextRequest,
         ScoreReply,
+        ClaimBody,
+        ClaimReply,
+        RouteBody,
+        RouteReply,
+        FeedbackBody,
+        FeedbackReply,
         TokenizeReply,
         DetokenizeReply,
         PodsReply,
@@ -42,16 +70,16 @@ def describe_api(api: FastAPI) -> None:
     )
     _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     # Raw fields are read elsewhere: ids by the core, and text by the tokenizer.
-    fields = schemas["ScoreBody"]["properties"]
-    fields |= schemas.pop("TextRequest")["properties"]
-    fields["prompt"]["anyOf"].append(_TOKEN_IDS)
-    for name in ("ScoreBody", "ScoreReply"):
+    text_fields = schemas.pop("TextRequest")["properties"]
+    text_fields["prompt"]["anyOf"].append(_TOKEN_IDS)
+    for name in _SCORE_BODIES:
+        schemas[name]["properties"] |= text_fields
+    for name in (*_SCORE_BODIES, "ScoreReply", "RouteReply"):
         schemas[name]["properties"]["token_ids"] = {"anyOf": [_TOKEN_IDS, {"type": "null"}]}
-    schemas["ScoreReply"]["required"].remove("token_ids")
     schemas["TokenizeReply"]["properties"]["token_ids"] = _TOKEN_IDS
     schemas["DetokenizeBody"] = {
         "type": "object",
-        "properties": {"model": fields["model"], "token_ids": _TOKEN_IDS},
+        "properties": {"model": schemas["ScoreBody"]["properties"]["model"], "token_ids": _TOKEN_IDS},
         "required": ["token_ids"],
     }
 
@@ -66,6 +94,11 @@ def describe_api(api: FastAPI) -> None:
     del description["paths"]["/v1/pods/{pod}"]["delete"]["responses"]["422"]
     description["paths"] = {
         "/v1/score": _post("Rank pods by how much of the prompt they hold", "ScoreReply"),
+        "/v1/route": _post("Pick a pod by its cache and its load, and claim it", "RouteReply", "RouteBody"),
+        "/v1/claims": _post("Say that a request has been sent to a pod", "ClaimReply", "ClaimBody"),
+        "/v1/feedback": _post(
+            "Compare a prediction with the engine's report", "FeedbackReply", "FeedbackBody"
+        ),
         "/v1/tokenize": _post("The token ids that a score would use", "TokenizeReply"),
         "/v1/detokenize": _post("The text of token ids", "DetokenizeReply", "DetokenizeBody"),
         **description["paths"],
@@ -85,10 +118,8 @@ def _responses(reply: str) -> dict[str, Any]:
 
 
 def _post(summary: str, reply: str, body: str = "ScoreBody") -> dict[str, Any]:
-    example = (
-        {"messages": [{"role": "user", "content": "Hello"}]}
-        if body == "ScoreBody"
-        else {"token_ids": [72, 105]}
-    )
-    request = {"required": True, "content": _content(body, example=example)}
+    content = _content(body, example=_EXAMPLES[body])
+    if body in _SCORE_BODIES:
+        content[PACKED.decode()] = {"schema": _PACKED}
+    request = {"required": True, "content": content}
     return {"post": {"summary": summary, "requestBody": request, "responses": _responses(reply)}}

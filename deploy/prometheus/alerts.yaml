@@ -56,6 +56,20 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Engines of {{ $labels.model }} tokenize otherwise than kvindex"}
+      - alert: KvindexPromptsDiffer
+        expr: >-
+          sum by (job, pod) (increase(kvindex_feedback_total{verdict="prompt_differs"}[15m]))
+          / (sum by (job, pod) (increase(kvindex_feedback_total[15m])) >= 20) > 0.02
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pod }} counts other prompt tokens than kvindex"}
+      - alert: KvindexPredictionsWrong
+        expr: >-
+          sum by (job, pod) (increase(kvindex_feedback_total{verdict=~"overstated|understated"}[15m]))
+          / (sum by (job, pod) (increase(kvindex_feedback_total[15m])) >= 20) > 0.2
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pod }} reports other cached tokens than kvindex predicts"}
       - alert: KvindexSnapshotFailing
         expr: increase(kvindex_snapshot_failures_total[10m]) > 0
         labels: {severity: warning}

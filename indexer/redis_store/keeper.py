@@ -10,6 +10,7 @@ from indexer.errors import StoreError, StoreRefusedError
 from indexer.fleet import Fleet
 from indexer.keeper import WriterFigures
 from indexer.redis_store.address import parse_address
+from indexer.redis_store.claim_log import ClaimLog
 from indexer.redis_store.link import Link
 from indexer.redis_store.reader import Reader
 from indexer.redis_store.removal import remove_stream
@@ -17,6 +18,7 @@ from indexer.redis_store.schema import KeyNames
 from indexer.redis_store.table import Table
 from indexer.redis_store.writer import Times, Writer
 from indexer.roster import Roster
+from indexer.routing.claims import Claim, ClaimBook
 from indexer.scoring.types import Query, Ranking
 from indexer.status import StreamReport
 
@@ -30,7 +32,9 @@ class RedisKeeper:
         self.fleet = fleet
         # Scores have a link of their own, so that they never queue behind writes.
         self._links = Link(address), Link(address)
-        self._reader = Reader(self._links[0], names, fleet.settings)
+        self.claims = ClaimBook(fleet.settings.max_claim_bytes)
+        self._claim_log = ClaimLog(self._links[0], names, self.claims)
+        self._reader = Reader(self._links[0], names, fleet.settings, self._claim_log)
         self._names = names
         self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._tasks: list[asyncio.Task[None]] = []
@@ -68,6 +72,9 @@ class RedisKeeper:
 
     async def rank(self, query: Query) -> Ranking:
         return await self._reader.rank(query)
+
+    async def share(self, claim: Claim, seconds: float) -> None:
+        await self._claim_log.append(claim, seconds)
 
     async def reports(self) -> list[StreamReport]:
         return await self._reader.reports()

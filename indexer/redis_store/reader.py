@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from indexer.buffers import Keys
 from indexer.errors import StoreError
 from indexer.redis_store.calls import command
+from indexer.redis_store.claim_log import ClaimLog
 from indexer.redis_store.link import Link
 from indexer.redis_store.listing import Listing
 from indexer.redis_store.schema import FORMAT, KeyNames, unknown_format
@@ -31,10 +32,11 @@ class _OutdatedError(Exception):
 class Reader:
     """Each method raises StoreError rather than answer from a store that is away or being refilled."""
 
-    def __init__(self, link: Link, names: KeyNames, settings: IndexSettings) -> None:
+    def __init__(self, link: Link, names: KeyNames, settings: IndexSettings, claims: ClaimLog) -> None:
         self.listing = Listing(settings, View(), None, None)
         self._link = link
         self._names = names
+        self._claims = claims
         self._table = Table(link, names)
         self._scorer = Scorer(settings)
         self._loading = asyncio.Lock()
@@ -119,7 +121,9 @@ class Reader:
 
     async def _look_up(self, asked: Sequence[Keys]) -> tuple[int, bytes | None, list[Runs]]:
         lookup = Lookup(self._names, asked)
-        *replies, version = await self._link.run([*lookup.calls, self._table.read_version])
+        calls = [*lookup.calls, self._table.read_version, self._claims.read_head]
+        *replies, version, claims = await self._link.run(calls)
+        await self._claims.catch_up(claims)
         digest, answers = lookup.read(replies)
         return digest, version, answers
 

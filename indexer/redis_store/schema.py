@@ -33,6 +33,7 @@ class KeyNames:
             raise SettingError("--store-prefix must be 1 to 128 letters, digits and characters of _.:/-")
         self._prefix = prefix.encode()
         self.table = b"%s:{table}" % self._prefix
+        self.claims = b"%s:{table}:claims" % self._prefix
         self.shards = [b"%s:{%d}:shard" % (self._prefix, _tag(shard)) for shard in range(SHARDS)]
 
     def ledger(self, name: StreamName) -> bytes:

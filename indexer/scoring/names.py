@@ -1,7 +1,7 @@
 """From the names in a request to a model, an adapter and streams."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 
 from indexer.errors import QueryError
 from indexer.pool import Member, Pool, host_of
@@ -62,14 +62,42 @@ def find_candidates(pool: Pool, names: Sequence[str]) -> tuple[list[tuple[str, M
     names_on_host: Counter[str | None] | None = None
     for name in dict.fromkeys(names):
         streams = pool.by_pod.get(name)
-        if streams is None and (host := host_of(name)):
+        if streams is None:
             names_on_host = names_on_host or Counter(map(host_of, set(names)))
-            if names_on_host[host] == 1 and host not in pool.pods_by_host:
-                streams = pool.by_pod.get(host)
-        elif streams is None and len(pods := pool.pods_by_host.get(name.strip("[]"), ())) == 1:
-            streams = pool.by_pod[next(iter(pods))]
+            streams = pool.by_pod.get(_pod_meant(name, pool.by_pod, pool.pods_by_host, names_on_host) or "")
         if streams:
             found += [(name, stream) for stream in streams]
         else:
             unknown.append(name)
     return found, unknown
+
+
+def match_names(names: Collection[str], pods: Collection[str]) -> dict[str, str]:
+    """The pod that each name means, by the rule of `find_candidates`. A name that means none is left out.
+
+    >>> match_names(["a", "b:80", "c", "d"], {"a:80", "b", "c:80", "c:81"})
+    {'a': 'a:80', 'b:80': 'b'}
+    """
+    if all(name in pods for name in names):
+        return {name: name for name in names}
+    on_host: dict[str, list[str]] = {}
+    for pod in pods:
+        if host := host_of(pod):
+            on_host.setdefault(host, []).append(pod)
+    names_on_host = Counter(map(host_of, names))
+    meant = {name: _pod_meant(name, pods, on_host, names_on_host) for name in names}
+    return {name: pod for name, pod in meant.items() if pod}
+
+
+def _pod_meant(
+    name: str,
+    pods: Container[str],
+    on_host: Mapping[str, Collection[str]],
+    names_on_host: Counter[str | None],
+) -> str | None:
+    if name in pods:
+        return name
+    if host := host_of(name):
+        return host if host in pods and names_on_host[host] == 1 and host not in on_host else None
+    fitting = on_host.get(name.strip("[]"), ())
+    return next(iter(fitting)) if len(fitting) == 1 else None

@@ -38,7 +38,7 @@ class Query(msgspec.Struct, gc=False):
     """Why `tokens` may not be the engine's, if there is a reason."""
 
 
-class PodScore(msgspec.Struct, frozen=True, gc=False):
+class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """What one data-parallel rank of one pod would reuse. `state` is `unknown` if it has sent nothing."""
 
     pod: str
@@ -48,6 +48,8 @@ class PodScore(msgspec.Struct, frozen=True, gc=False):
     tiers: dict[str, int]
     state: Literal["live", "partial", "down", "unknown"]
     exact: bool
+    claimed_tokens: int = 0
+    """Tokens after the cached ones that a request just sent there is about to cache."""
 
 
 class Caveat(msgspec.Struct, frozen=True, gc=False):

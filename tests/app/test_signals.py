@@ -28,6 +28,8 @@ FAULTS = {
     "KvindexLagging": {"kvindex_store_lag_seconds": RISING},
     "KvindexNearlyFull": {"kvindex_entries": ONE, "kvindex_max_entries": ONE},
     "KvindexTokenizerDrift": {"kvindex_tokenizer_drift": ONE},
+    "KvindexPromptsDiffer": {'kvindex_feedback_total{verdict="prompt_differs"}': RISING},
+    "KvindexPredictionsWrong": {'kvindex_feedback_total{verdict="overstated"}': RISING},
     "KvindexSnapshotFailing": {"kvindex_snapshot_failures_total": RISING},
     "KvindexDiscoveryDown": {"kvindex_discovery_up": f"0+0x{MINUTES}"},
 }

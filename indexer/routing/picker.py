@@ -1,0 +1,87 @@
+"""Weighing the prefill that a pod would save against the work that it already has."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimBook, Claimed
+from indexer.routing.credit import Candidate
+from indexer.scoring.types import PodScore
+
+Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+
+
+class Load(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What the caller knows of a pod's work."""
+
+    requests: Amount = 0
+    """Running and waiting."""
+    prefill_tokens: Amount | None = None
+    """Prompt tokens that it has yet to compute."""
+
+
+@dataclass(frozen=True)
+class RouteSettings:
+    affinity: float = 4.0
+    """How many queued tokens are worth waiting for, to save computing one."""
+    request_tokens: float = 128.0
+    """How many queued tokens one running request counts as."""
+    claim_seconds: float = 2.0
+
+
+_NO_LOAD, _NO_CLAIMS = Load(), Claimed()
+
+
+def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
+    """What the pod would have to compute. A token on a slower tier is saved only in part."""
+    return max(0.0, prompt_tokens * (1 - row.score) - row.claimed_tokens)
+
+
+def claim_for(candidate: Candidate, trail: bytes, prompt_tokens: int) -> Claim:
+    return Claim(*candidate.name, trail, round(prefill_tokens(candidate.row, prompt_tokens)))
+
+
+def pick(
+    candidates: Sequence[Candidate],
+    prompt_tokens: int,
+    trail: bytes,
+    loads: Mapping[str, Load],
+    book: ClaimBook,
+    settings: RouteSettings,
+) -> Candidate:
+    """The cheapest candidate. `loads` goes by the rows' names, and a pod's ranks share its load evenly.
+
+    A pod that is down has no load and would draw every request, so it is picked only if all are down.
+    """
+    ranks = Counter(candidate.row.pod for candidate in candidates)
+
+    def cost(candidate: Candidate) -> float:
+        row = candidate.row
+        load, claimed = loads.get(row.pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
+        queued = (
+            claimed.prefill_tokens if load.prefill_tokens is None else load.prefill_tokens / ranks[row.pod]
+        )
+        # A burst outruns any report, so claims count even where there is one.
+        requests = max(load.requests / ranks[row.pod], len(claimed.trails))
+        return (
+            settings.affinity * prefill_tokens(row, prompt_tokens)
+            + queued
+            + settings.request_tokens * requests
+        )
+
+    usable = [candidate for candidate in candidates if candidate.row.state != "down"] or candidates
+    costs = [cost(candidate) for candidate in usable]
+    least = min(costs)
+    tied = [candidate for candidate, own in zip(usable, costs, strict=True) if own == least]
+    return tied[0] if len(tied) == 1 else _break_tie(tied, trail)
+
+
+def _break_tie(tied: Sequence[Candidate], trail: bytes) -> Candidate:
+    """By the prompt's first new key. So replicas that race agree, while different prompts spread."""
+    start = max(c.row.cached_tokens + c.row.claimed_tokens for c in tied) // STEP * KEY_BYTES
+    key = trail[start : start + KEY_BYTES] or trail[-KEY_BYTES:]
+    return min(tied, key=lambda c: xxh3_64_intdigest(b"%s%d@%s" % (key, c.name[1], c.name[0].encode())))
