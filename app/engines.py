@@ -16,6 +16,11 @@ class Engines:
     def added_by_hand(self) -> list[Connect]:
         return list(self._by_hand.values())
 
+    @property
+    def followed(self) -> list[Connect]:
+        """All that this replica dials, however it learned of them."""
+        return self._subscriber.followed
+
     def follow(self, source: Connect) -> None:
         """Raises SettingError."""
         self._subscriber.follow(checked(source))

@@ -51,7 +51,7 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
         _check_certificate(settings)
         await service.start()
         if settings.grpc_port is not None:
-            from app.grpc_api import GrpcApi
+            from app.peers.llmd.grpc_api import GrpcApi
 
             _listen(host, settings.grpc_port).close()  # gRPC would report a taken port in many lines.
             grpc_api = await exits.enter_async_context(aclosing(GrpcApi(service, access)))

@@ -62,7 +62,7 @@ class Fleet(Roster):
         if origin is None:
             self._count_stray(_BAD_TOPIC)
             return None
-        batch = decode_batch(payload)
+        batch = decode_batch(payload, origin.rank)
         if isinstance(batch, Rejection):
             self.reject(origin, batch, seq)
             return None
@@ -108,7 +108,7 @@ class Fleet(Roster):
             for suspect in expecting:
                 suspect.doubt_until_next_message("one of the pod's ranks sent an unreadable message")
                 self.changed(suspect)
-        elif stream := (expecting or ranks)[0] if ranks else self.open_stream(origin, 0):
+        elif stream := (expecting or ranks)[0] if ranks else self.open_stream(origin, origin.rank):
             stream.reject(rejection, seq)
             self.changed(stream)
 

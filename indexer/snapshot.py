@@ -34,7 +34,8 @@ def write_snapshot(fleet: Fleet, sources: Sequence[Connect]) -> Iterator[bytes]:
 
 
 def _frames(fleet: Fleet, sources: Sequence[Connect]) -> Iterator[tuple[bytes, bytes]]:
-    yield _SOURCES, msgspec.msgpack.encode(sources)
+    # Without the later fields where they say nothing, so that the first release can load it too.
+    yield _SOURCES, msgspec.msgpack.encode([s[:4] if s == Connect(*s[:4]) else s for s in sources])
     for pod, rank in [(stream.pod, stream.rank) for stream in fleet.streams()]:
         if (stream := fleet.find(pod, rank)) and stream.history.messages:
             head, pieces, _ = save_stream(stream)

@@ -44,3 +44,5 @@ class StreamReport(msgspec.Struct, frozen=True):
     dropped_while_held: int = 0
     dropped_while_waiting: int = 0
     lag_seconds: float = 0.0
+    endpoint: str | None = None
+    """The engine's address, if it is we who connect."""

@@ -231,6 +231,7 @@ class Stream:
             history.dropped_while_held,
             history.dropped_while_waiting,
             self.lag_seconds,
+            self.endpoint,
         )
 
     @property

@@ -1,12 +1,13 @@
-"""The ASGI application. It answers the POST routes itself, since FastAPI costs more than a score."""
+"""The ASGI application. It answers the routes on a request's path itself, since FastAPI costs too much."""
 
 from starlette.types import Receive, Scope, Send
 
 from app.access import OPEN_PATHS, Access, UnauthorizedError
-from app.http.errors import TooLargeError, error_body
-from app.http.exchange import BOM, Reply, Request, refuse_as_kvindex
+from app.http.errors import TooLargeError
+from app.http.exchange import BOM, Reply, Request, WrongMethodError, refuse_as_kvindex
 from app.http.posts import post_routes
 from app.http.routes import build_routes
+from app.peers.routes import peer_routes
 from app.service import Service
 from app.stages import Stages
 
@@ -17,7 +18,7 @@ class _ClientLeftError(Exception):
 
 class Application:
     def __init__(self, service: Service, access: Access) -> None:
-        self._posts = post_routes(service)
+        self._routes = post_routes(service) | peer_routes(service, access)
         self._others = build_routes(service, access)
         self._service = service
         self._access = access
@@ -25,7 +26,7 @@ class Application:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
-        route = self._posts.get(path)
+        route = self._routes.get(path)
         if self._access.has_key and path not in OPEN_PATHS:
             try:
                 self._access.check_key(scope["headers"])
@@ -37,9 +38,9 @@ class Application:
         if route is None:
             await self._others(scope, receive, send)
             return
-        if scope["method"] != "POST":
-            body = error_body("method_not_allowed", f"{path} takes POST")
-            await _send(send, Reply(405, body), (b"allow", b"POST"))
+        if scope["method"] not in route.methods:
+            refusal = route.refuse(WrongMethodError(f"{path} takes {route.methods[0]}"))
+            await _send(send, refusal, (b"allow", ",".join(route.methods).encode()))
             return
         stages = Stages()
         try:
@@ -51,7 +52,8 @@ class Application:
             reply = route.refuse(error)
         await _send(send, reply)
         stages.end("reply")
-        self._service.note_request(path, reply.status, scope["headers"], stages)
+        if route.is_timed:
+            self._service.note_request(path, reply.status, scope["headers"], stages)
 
     async def _read(self, scope: Scope, receive: Receive) -> Request:
         content_type, origin = b"", None
@@ -71,7 +73,8 @@ class Application:
             size += len(pieces[-1])
             self._check_size(size)
             if not message["more_body"]:
-                return Request(b"".join(pieces).removeprefix(BOM), content_type, origin)
+                body = b"".join(pieces).removeprefix(BOM)
+                return Request(body, content_type, origin, scope["query_string"])
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:
@@ -79,7 +82,8 @@ class Application:
 
 
 async def _send(send: Send, reply: Reply, *more_headers: tuple[bytes, bytes]) -> None:
-    headers = [(b"content-type", reply.content_type), (b"content-length", b"%d" % len(reply.body))]
-    headers += (*reply.headers, *more_headers)
+    headers = [(b"content-length", b"%d" % len(reply.body)), *reply.headers, *more_headers]
+    if reply.body:
+        headers.append((b"content-type", reply.content_type))
     await send({"type": "http.response.start", "status": reply.status, "headers": headers})
     await send({"type": "http.response.body", "body": reply.body})

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from app.http.errors import reply_for
+from app.http.errors import error_body, reply_for
 from app.stages import Stages
 
 JSON = b"application/json"
+TEXT = b"text/plain; charset=utf-8"
 PACKED = b"application/vnd.kvindex.packed"
 BOM = b"\xef\xbb\xbf"
 
@@ -19,6 +20,7 @@ class Request(msgspec.Struct, frozen=True, gc=False):
     """As it was sent, with any parameters. Empty if there was none."""
     origin: str | None = None
     """The header that browsers add."""
+    query_string: bytes = b""
 
     @property
     def is_packed(self) -> bool:
@@ -32,7 +34,13 @@ class Reply(msgspec.Struct, frozen=True, gc=False):
     headers: tuple[tuple[bytes, bytes], ...] = ()
 
 
+class WrongMethodError(Exception):
+    """A request with a method that its route does not take."""
+
+
 def refuse_as_kvindex(error: Exception) -> Reply:
+    if isinstance(error, WrongMethodError):
+        return Reply(405, error_body("method_not_allowed", str(error)))
     return Reply(*reply_for(error))
 
 
@@ -40,3 +48,6 @@ class Route(NamedTuple):
     answer: Callable[[Request, Stages], Awaitable[bytes | Reply]]
     """Bare bytes are JSON with status 200."""
     refuse: Callable[[Exception], Reply] = refuse_as_kvindex
+    methods: tuple[str, ...] = ("POST",)
+    is_timed: bool = True
+    """False for a route that is on no request's path, and would only blur the metrics and traces."""

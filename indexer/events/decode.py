@@ -111,13 +111,13 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, Memor
 _NO_EXTRAS = Extras(None, [], False)
 
 
-def decode_batch(payload: bytes) -> Batch | Rejection:
+def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
     try:
         rest, lifted = core.lift_token_ids(payload, MAX_EVENTS)
         if len(rest) > MAX_EVENTS and (count := _count_events(rest)) > MAX_EVENTS:
             return Rejection(Reason.LIMIT, f"a batch of {count} events; the limit is {MAX_EVENTS}")
         wire = _BATCH.decode(rest)
-        return Batch(wire.timestamp, wire.rank or 0, wire.events, lifted)
+        return Batch(wire.timestamp, default_rank if wire.rank is None else wire.rank, wire.events, lifted)
     except _UNREADABLE as error:
         return Rejection(Reason.PAYLOAD, f"not a msgpack event batch: {error}")
 

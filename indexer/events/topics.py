@@ -12,6 +12,8 @@ class Origin(NamedTuple):
     """The engine's address, if it is we who connect."""
     peer: str | None = None
     """The engine's host, if it connects to us."""
+    rank: int = 0
+    """That of a batch which names none."""
 
 
 def is_name(text: str) -> bool:

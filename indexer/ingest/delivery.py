@@ -46,7 +46,8 @@ class Delivery:
             lateness.note(stream, message.batch.timestamp)
 
     def replayed(self, key: Key, origin: Origin, seq: int, payload: bytes) -> None:
-        batch = self._too_large(payload) if len(payload) > self._max_frame_bytes else decode_batch(payload)
+        is_too_large = len(payload) > self._max_frame_bytes
+        batch = self._too_large(payload) if is_too_large else decode_batch(payload, origin.rank)
         try:
             if not isinstance(batch, Batch):
                 self._follower.recoveries[key].replayed_unreadable(

@@ -27,7 +27,7 @@ def origin_at(source: Connect, topic: bytes) -> Origin:
     """Any topic will do for an engine that we dial."""
     unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
     named = read_topic(topic[:_MAX_TOPIC_BYTES].decode(errors="replace"), source.pod, source.model)
-    return (named or unnamed)._replace(endpoint=source.endpoint)
+    return (named or unnamed)._replace(endpoint=source.endpoint, rank=source.rank)
 
 
 class _Inbox:

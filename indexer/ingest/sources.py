@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from indexer.errors import SettingError
+from indexer.events.decode import MAX_RANK
 from indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 _TCP = re.compile(r"tcp://(?P<host>[^/\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
@@ -22,6 +23,10 @@ class Connect(NamedTuple):
     replay: str | None = None
     pod: str | None = None
     model: str | None = None
+    rank: int = 0
+    """That of its batches which name none."""
+    block_size: int | None = None
+    """As whoever added it has said. It is only repeated to them: blocks go by their events."""
 
 
 def parse_bind(text: str) -> list[Bind]:
@@ -45,7 +50,7 @@ def parse_bind(text: str) -> list[Bind]:
 
 def parse_connect(text: str) -> Connect:
     endpoint, options = _split(text, ("replay", "pod", "model"))
-    return checked(Connect(endpoint, **options))
+    return checked(Connect(endpoint, options.get("replay"), options.get("pod"), options.get("model")))
 
 
 def checked(source: Connect) -> Connect:
@@ -57,6 +62,8 @@ def checked(source: Connect) -> Connect:
             raise SettingError(f"{endpoint!r}: give the engine's own host and port, not a wildcard")
     if not all(name is None or is_name(name) for name in (source.pod, source.model)):
         raise SettingError(f"pod and model need 1 to {MAX_NAME_LENGTH} printable characters")
+    if not 0 <= source.rank <= MAX_RANK:
+        raise SettingError(f"a rank must be between 0 and {MAX_RANK}")
     return source
 
 

@@ -38,6 +38,10 @@ class Subscriber:
     def is_caught_up(self) -> bool:
         return self.follower.is_caught_up and not self._pump.has_set_aside
 
+    @property
+    def followed(self) -> list[Connect]:
+        return [inbox.source for inbox in self._dialled.values()]
+
     def listen(self, source: Bind) -> str:
         """Returns the endpoint, with any wildcard port resolved. Raises SettingError."""
         try:
@@ -122,12 +126,13 @@ class Subscriber:
     def _replayed(self, key: Key, topic: bytes | None, seq: int, payload: bytes) -> None:
         recovery = self.follower.recoveries[key]
         stream = self._fleet.find(*recovery.name) if recovery.name else None
-        origin = stream and Origin(stream.pod, stream.model, stream.endpoint, stream.peer)
+        origin = Origin(stream.pod, stream.model, stream.endpoint, stream.peer) if stream else None
         if isinstance(key, str):
             inbox = self._dialled[key]
             inbox.topic = inbox.topic if topic is None else topic
             if inbox.topic is not None or origin is None:
                 origin = origin_at(inbox.source, inbox.topic or b"")
+            origin = origin._replace(rank=inbox.source.rank)
         elif origin and topic is not None:
             named = read_topic(topic.decode(errors="replace"))
             origin = named and named._replace(peer=origin.peer)

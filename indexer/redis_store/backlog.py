@@ -21,7 +21,7 @@ class Held(NamedTuple):
     arrived: float
 
     def read_again(self) -> Message | None:
-        batch = decode_batch(self.payload)
+        batch = decode_batch(self.payload, self.origin.rank)
         return Message(self.origin, self.seq, batch, self.payload) if isinstance(batch, Batch) else None
 
 

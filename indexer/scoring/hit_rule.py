@@ -2,13 +2,12 @@
 
 from bisect import bisect_right
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from itertools import chain
+from collections.abc import Mapping, MutableMapping, Sequence
 from math import lcm
 from typing import NamedTuple
 
 from indexer.layout import Group, Layout
-from indexer.scoring.lookup import Spans
+from indexer.scoring.spans import Spans, end_of_span_at, total_length, union
 
 
 class Hit(NamedTuple):
@@ -26,7 +25,7 @@ def find_hit(
     groups = layout.groups
     if layout.implied is not None and layout.implied in spans:
         prefix = [0, spans[layout.implied][-1]]
-        whole = {g.slot: _union([prefix, spans.get(g.slot, [])]) for g in groups if g.lookback is None}
+        whole = {g.slot: union([prefix, spans.get(g.slot, [])]) for g in groups if g.lookback is None}
         spans = ChainMap(whole, spans)
     if len(groups) == 1 and groups[0].lookback is None and not layout.drops_last_block:
         held = spans.get(groups[0].slot)
@@ -79,10 +78,10 @@ def _offloaded_end(layout: Layout, spans: Mapping[int, Spans], on_gpu: int, num_
         anywhere = []
         for group in layout.groups:
             slots = [group.slot, *(offload.slot for offload in offloads if offload.number == group.number)]
-            anywhere.append((group, _union(spans.get(slot, []) for slot in slots)))
+            anywhere.append((group, union(spans.get(slot, []) for slot in slots)))
         end = _longest_hit(anywhere, num_tokens - 1, lcm(layout.alignment, chunk_size), False)
     else:
-        end = _end_of_span_at(_union(spans.get(offload.slot, []) for offload in offloads), on_gpu)
+        end = end_of_span_at(union(spans.get(offload.slot, []) for offload in offloads), on_gpu)
         # vLLM reports a whole offloaded prompt as cached, although it computes the last token again.
         if not any(offload.known_rule for offload in offloads):
             limit = num_tokens - layout.uncacheable_tail
@@ -109,32 +108,13 @@ def _split_by_tier(
     unruled: dict[str, None] = {}
     covered = [0, on_gpu]
     for tier, held, stop, known_rule in sources:
-        wider = _union([covered, [min(edge, stop) for edge in held]])
-        if gained := _length(wider) - _length(covered):
+        wider = union([covered, [min(edge, stop) for edge in held]])
+        if gained := total_length(wider) - total_length(covered):
             tiers[tier] = tiers.get(tier, 0) + gained
             if not known_rule:
                 unruled[tier] = None
         covered = wider
     # A window group needs no early blocks, so a hybrid hit can have tokens that no offload tier holds.
-    tiers["gpu"] += end - _length(covered)
+    tiers["gpu"] += end - total_length(covered)
     doubts = tuple(f"the engine's rule for the {tier!r} tier is not known" for tier in unruled)
     return Hit(end, {tier: tokens for tier, tokens in tiers.items() if tokens}, doubts)
-
-
-def _union(many: Iterable[Spans]) -> Spans:
-    merged: Spans = []
-    for start, end in sorted(chain.from_iterable(zip(s[::2], s[1::2], strict=True) for s in many)):
-        if merged and start <= merged[-1]:
-            merged[-1] = max(merged[-1], end)
-        else:
-            merged += (start, end)
-    return merged
-
-
-def _length(held: Spans) -> int:
-    return sum(held[1::2]) - sum(held[::2])
-
-
-def _end_of_span_at(held: Spans, position: int) -> int:
-    i = bisect_right(held, position)
-    return held[i] if i % 2 else position

@@ -8,10 +8,8 @@ from indexer.buffers import Keys, Tokens
 from indexer.keys import Mark, media_mark, root_key, step_keys
 from indexer.layout import KeyStyle
 from indexer.pool import Cohort
+from indexer.scoring.spans import Spans
 from indexer.scoring.types import Query
-
-Spans: TypeAlias = list[int]
-"""Token positions in pairs: [0, 32, 64, 80] holds tokens 0-31 and 64-79."""
 
 Runs: TypeAlias = list[tuple[int, int]]
 """(number of keys, holders) for each stretch of keys with the same holders."""

@@ -11,12 +11,15 @@ from indexer.pool import Member, Pool
 from indexer.roster import Roster
 from indexer.scoring import caveats
 from indexer.scoring.hit_rule import find_hit
-from indexer.scoring.lookup import Runs, Spans, Windows, find_spans
+from indexer.scoring.lookup import Runs, Windows, find_spans
 from indexer.scoring.names import find_candidates
+from indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
+from indexer.scoring.spans import Spans
 from indexer.scoring.types import MediaItem, PodScore, Query, Ranking
 from indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
 _EVERY_HOLDER = -1
+_RULES = {"engine": find_hit, "any_tier": prefix_on_any_tier, "tier_by_tier": prefix_tier_by_tier}
 
 
 class _TierWeights(dict[str, float]):
@@ -85,7 +88,7 @@ class Scorer:
         num_tokens: int,
         ranking: Ranking,
     ) -> None:
-        weights = self._weights
+        weights, rule = self._weights, _RULES[query.rule]
         is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
         pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
         pods_by_drift: defaultdict[str, set[str]] = defaultdict(set)
@@ -96,7 +99,7 @@ class Scorer:
             if layout and not is_plain:
                 doubts += caveats.request_doubts(layout, query)
             if layout and spans and stream.connected:
-                cached, tiers, tier_doubts = find_hit(layout, spans, num_tokens, weights)
+                cached, tiers, tier_doubts = rule(layout, spans, num_tokens, weights)
                 doubts += tier_doubts
                 for tier, count in tiers.items():
                     score += weights[tier] * count

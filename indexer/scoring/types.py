@@ -36,6 +36,8 @@ class Query(msgspec.Struct, gc=False):
     bypasses_cache: bool = False
     doubt: str | None = None
     """Why `tokens` may not be the engine's, if there is a reason."""
+    rule: Literal["engine", "any_tier", "tier_by_tier"] = "engine"
+    """What counts as cached: what the engine would reuse, or a plain prefix as in `prefix_rules`."""
 
 
 class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):

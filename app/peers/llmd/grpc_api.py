@@ -7,14 +7,11 @@ import grpc
 import msgspec
 
 from app.access import Access
-from app.http.errors import ErrorReply, reply_for
-from app.http.exchange import Request
-from app.http.handlers import Handlers
+from app.peers.llmd.scores import BlockScorer
+from app.peers.replies import WARNING_HEADER, status_and_cause
 from app.service import Service
 from app.stages import Stages
 from indexer.errors import SettingError
-from indexer.scoring.names import find_candidates
-from indexer.scoring.types import Ranking
 from tokenization.sidecar.protobuf import build_messages
 
 SERVICE = "indexer.v1.IndexerService"
@@ -44,7 +41,7 @@ class GrpcApi:
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
-        self._handlers = Handlers(service)
+        self._scorer = BlockScorer(service)
         handler: grpc.RpcMethodHandler[Any, Any] = grpc.unary_unary_rpc_method_handler(
             self._get_pod_scores, messages.GetPodScoresRequest.FromString, lambda r: r.SerializeToString()
         )
@@ -79,25 +76,11 @@ class GrpcApi:
                 self._access.check_key(headers)
             pods = list(request.pod_identifiers) or None
             body = msgspec.json.encode({"model": request.model_name, "prompt": request.prompt, "pods": pods})
-            ranking = await self._handlers.rank(Request(body), stages)
-            context.set_trailing_metadata([("kvindex-warning", warning.code) for warning in ranking.warnings])
-            scores = self._weighted_blocks(ranking, request.model_name)
+            scores, warnings = await self._scorer.score(body, stages)
+            context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
             return messages.GetPodScoresResponse(scores=[{"pod": p, "score": s} for p, s in scores.items()])
         except Exception as error:
-            status, reply = reply_for(error)
-            detail = msgspec.json.decode(reply, type=ErrorReply).error.message[:_MAX_DETAIL]
-            await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), detail)
+            status, cause = status_and_cause(error)
+            await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
         finally:
             self._service.note_request(_ROUTE, status, headers, stages)
-
-    def _weighted_blocks(self, ranking: Ranking, model: str) -> dict[str, float]:
-        """llm-d's unit. It knows no ranks, so a pod gets its best one's score."""
-        pool = self._service.keeper.roster.by_model.get(self._service.target(model).model or "")
-        rows = [row for row in ranking.pods if row.cached_tokens]
-        streams = find_candidates(pool, [row.pod for row in rows])[0] if pool else []
-        sizes = {(name, stream.rank): stream.layout.alignment for name, stream in streams if stream.layout}
-        scores: dict[str, float] = {}
-        for row in rows:
-            if size := sizes.get((row.pod, row.dp_rank)):
-                scores.setdefault(row.pod, round(row.score * (ranking.prompt_tokens or 0) / size, 9))
-        return scores

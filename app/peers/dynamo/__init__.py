@@ -1,0 +1,1 @@
+"""The HTTP API of NVIDIA Dynamo's standalone indexer, as of 1.6.1."""

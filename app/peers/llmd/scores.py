@@ -1,0 +1,55 @@
+"""Scores in llm-d's unit: the blocks of an unbroken prefix, each weighted by its best tier."""
+
+from typing import NamedTuple
+
+from app.http.body import ScoreBody
+from app.http.exchange import Request
+from app.http.handlers import Handlers
+from app.service import Service
+from app.stages import Stages
+from indexer.buffers import Tokens
+from indexer.layout import Layout
+from indexer.scoring.names import find_candidates
+from indexer.scoring.types import Caveat, Query, Ranking
+
+
+class BlockScores(NamedTuple):
+    by_pod: dict[str, float]
+    warnings: list[Caveat]
+
+
+class _PrefixHandlers(Handlers):
+    async def _settle_tokens(self, query: Query, fields: ScoreBody, body: bytes) -> Tokens:
+        query.rule = "any_tier"
+        return await super()._settle_tokens(query, fields, body)
+
+
+class BlockScorer:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._handlers = _PrefixHandlers(service)
+
+    async def score(self, body: bytes, stages: Stages) -> BlockScores:
+        """`body` is as for `/v1/score`."""
+        ranking = await self._handlers.rank(Request(body), stages)
+        return BlockScores(self._weighted_blocks(ranking), ranking.warnings)
+
+    def _weighted_blocks(self, ranking: Ranking) -> dict[str, float]:
+        """llm-d knows no ranks, so a pod gets its best one's score."""
+        pool = self._service.keeper.roster.by_model.get(self._service.target(ranking.model).model or "")
+        rows = [row for row in ranking.pods if row.cached_tokens]
+        streams = find_candidates(pool, [row.pod for row in rows])[0] if pool else []
+        layouts = {(name, stream.rank): stream.layout for name, stream in streams}
+        scores: dict[str, float] = {}
+        for row in rows:
+            if layout := layouts.get((row.pod, row.dp_rank)):
+                weighted_tokens = row.score * (ranking.prompt_tokens or 0)
+                scores.setdefault(row.pod, round(weighted_tokens / _block_size(layout), 9))
+        return scores
+
+
+def _block_size(layout: Layout) -> int:
+    """Of a stream that has shown no GPU block, only the offloaded chunks are known."""
+    if layout.groups or not layout.offloads:
+        return layout.alignment
+    return min(offload.chunk_size for offload in layout.offloads)
