@@ -14,11 +14,8 @@ _IFREQ = struct.Struct("16sH22x")
 
 
 def run_in_private_network(module: str, *arguments: str) -> str:
-    """As `python -m module`, with all that it starts. Returns its output. Raises CalledProcessError.
-
-    It has its own process ids too, so that nothing which it starts can outlive it.
-    """
-    confined = "unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"
+    """As `python -m module`, with all that it starts. Returns its output. Raises CalledProcessError."""
+    confined = "unshare", "--map-root-user", "--net"
     command = [*confined, sys.executable, "-m", "harness.private_network", module, *arguments]
     return subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
 

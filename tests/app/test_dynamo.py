@@ -18,7 +18,11 @@ NOWHERE = {"instance_id": 1, "endpoint": "tcp://127.0.0.1:1", "model_name": "m",
 def register(own):
     def start(service, **fields):
         engine = own(closing(ReplayingPublisher("", rank=None)))
-        engine.registration = NOWHERE | {"endpoint": engine.endpoint, "replay_endpoint": engine.replay, **fields}
+        engine.registration = NOWHERE | {
+            "endpoint": engine.endpoint,
+            "replay_endpoint": engine.replay,
+            **fields,
+        }
         assert service.http.post("/register", json=engine.registration).status_code == 201
         engine.wait_for_subscriber()
         return engine
@@ -48,7 +52,9 @@ def test_a_scorer_replica_knows_the_workers_of_an_ingest_replica(own, register):
 
     assert scorer.http.post("/unregister", json=engines[1].registration).status_code == 200
     assert query(scorer, routing_group="g").json()["scores"] == {"1": {"0": 4}}
-    wait_for(lambda: list(writer.http.get("/workers").json()[0]["endpoints"]) == ["0"], "the writer to drop it")
+    wait_for(
+        lambda: list(writer.http.get("/workers").json()[0]["endpoints"]) == ["0"], "the writer to drop it"
+    )
     assert writer.http.post("/register", json=engines[1].registration).status_code == 201
     wait_for_scores(scorer, {"1": {"0": 4, "1": 8}}, routing_group="g")
 
@@ -81,12 +87,20 @@ def test_any_pod_with_a_workers_name_is_one_and_no_other_is(service):
     for pod in ("dynamo/default/7/0", "10.0.0.1:8000"):
         service.wait_for_pod(pod, last_seq=service.publisher(f"kv@{pod}@m").publish([blocks(0, 2)]))
     assert query(service).json()["scores"] == {"7": {"0": 8}}
-    assert [(each["instance_id"], each["block_size"]) for each in service.http.get("/workers").json()] == [(7, B)]
-    assert [row["pod"] for row in service.score(token_ids=PROMPT)["pods"]] == ["10.0.0.1:8000", "dynamo/default/7/0"]
+    assert [(each["instance_id"], each["block_size"]) for each in service.http.get("/workers").json()] == [
+        (7, B)
+    ]
+    assert [row["pod"] for row in service.score(token_ids=PROMPT)["pods"]] == [
+        "10.0.0.1:8000",
+        "dynamo/default/7/0",
+    ]
 
 
 def test_warnings_come_in_a_header_and_are_counted(service, register):
-    whole, lossy = register(service), register(service, instance_id=2, routing_group="g", replay_endpoint=None)
+    whole, lossy = (
+        register(service),
+        register(service, instance_id=2, routing_group="g", replay_endpoint=None),
+    )
     lossy.lose([blocks(0, 1)])
     service.wait_for_pod("dynamo/g/2/0", last_seq=lossy.publish([]))
     service.wait_for_pod("dynamo/default/1/0", last_seq=whole.publish([blocks(0, 1)]), state="live")
@@ -102,7 +116,9 @@ def test_a_worker_that_is_down_gets_no_credit_and_then_lapses(own):
         engine.wait_for_subscriber()
         engine.publish([blocks(0, 1)])
         wait_for_scores(service, {"1": {"0": 4}})
-    down = wait_for(lambda: (r := query(service)).headers.get("kvindex-warning") == "pod_down" and r, "a warning")
+    down = wait_for(
+        lambda: (r := query(service)).headers.get("kvindex-warning") == "pod_down" and r, "a warning"
+    )
     assert down.json()["instances"] == {}
     wait_for(lambda: service.http.get("/workers").json() == [], "it to be forgotten", pause=0.1)
 
@@ -130,7 +146,9 @@ def test_bad_input_is_refused_with_its_cause():
             reply = service.http.post("/register", json=NOWHERE | fields)
             assert (reply.status_code, "printable" in reply.json()["error"]) == (400, True)
         assert service.http.post("/register", json=NOWHERE).status_code == 201
-        reply = service.http.post("/register", json=NOWHERE | {"instance_id": 2, "endpoint": "tcp://127.0.0.1:2"})
+        reply = service.http.post(
+            "/register", json=NOWHERE | {"instance_id": 2, "endpoint": "tcp://127.0.0.1:2"}
+        )
         assert (reply.status_code, "--max-streams" in reply.json()["error"]) == (400, True)
         assert (query(service).status_code, "--max-prompt-tokens" in query(service).text) == (413, True)
         for body in (b'{"a":' + b"[" * 100_000, b'{"token_ids": [], "model_name": "\xff"}'):

@@ -7,7 +7,6 @@ from app.http.exchange import Request
 from app.http.handlers import Handlers
 from app.service import Service
 from app.stages import Stages
-from indexer.buffers import Tokens
 from indexer.layout import Layout
 from indexer.scoring.names import find_candidates
 from indexer.scoring.types import Caveat, Query, Ranking
@@ -18,25 +17,20 @@ class BlockScores(NamedTuple):
     warnings: list[Caveat]
 
 
-class _PrefixHandlers(Handlers):
-    async def _settle_tokens(self, query: Query, fields: ScoreBody, body: bytes) -> Tokens:
-        query.rule = "any_tier"
-        return await super()._settle_tokens(query, fields, body)
-
-
 class BlockScorer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._handlers = _PrefixHandlers(service)
+        self._handlers = Handlers(service)
 
     async def score(self, body: bytes, stages: Stages) -> BlockScores:
         """`body` is as for `/v1/score`."""
-        ranking = await self._handlers.rank(Request(body), stages)
-        return BlockScores(self._weighted_blocks(ranking), ranking.warnings)
+        _, query, ranking = await self._handlers.look_up(Request(body), stages, ScoreBody, _count_prefixes)
+        self._service.metrics.count_ranking(ranking)
+        return BlockScores(self._weighted_blocks(query, ranking), ranking.warnings)
 
-    def _weighted_blocks(self, ranking: Ranking) -> dict[str, float]:
+    def _weighted_blocks(self, query: Query, ranking: Ranking) -> dict[str, float]:
         """llm-d knows no ranks, so a pod gets its best one's score."""
-        pool = self._service.keeper.roster.by_model.get(self._service.target(ranking.model).model or "")
+        pool = self._service.keeper.roster.by_model.get(query.target.model or "")
         rows = [row for row in ranking.pods if row.cached_tokens]
         streams = find_candidates(pool, [row.pod for row in rows])[0] if pool else []
         layouts = {(name, stream.rank): stream.layout for name, stream in streams}
@@ -46,6 +40,10 @@ class BlockScorer:
                 weighted_tokens = row.score * (ranking.prompt_tokens or 0)
                 scores.setdefault(row.pod, round(weighted_tokens / _block_size(layout), 9))
         return scores
+
+
+def _count_prefixes(fields: ScoreBody, query: Query) -> None:
+    query.rule = "any_tier"
 
 
 def _block_size(layout: Layout) -> int:
