@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 import httpx
@@ -34,14 +35,15 @@ message_type { name: "PodScore"
     field { number: 1 name: "pod" type: TYPE_STRING }
     field { number: 2 name: "score" type: TYPE_DOUBLE } }
 """
-_MESSAGES = message_factory.GetMessages([text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())])
+_FILE = text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())
+_MESSAGES: dict[str, Any] = message_factory.GetMessages([_FILE])
 
 
 def get_pod_scores(address: str, model: str, prompt: str, pods: Sequence[str] = ()) -> dict[str, float]:
     """A scheduler would keep the channel open, and set a far shorter deadline."""
     request = _MESSAGES["Request"](prompt=prompt, model_name=model, pod_identifiers=pods)
     with grpc.insecure_channel(address) as channel:
-        call = channel.unary_unary(
+        call: grpc.UnaryUnaryMultiCallable[Any, Any] = channel.unary_unary(
             "/indexer.v1.IndexerService/GetPodScores",
             request_serializer=lambda message: message.SerializeToString(),
             response_deserializer=_MESSAGES["Reply"].FromString,
