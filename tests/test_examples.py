@@ -10,6 +10,7 @@ SERVERS = {ROOT / "examples" / "openai_proxy.py"}
 """These have tests of their own."""
 EXPECTED = {
     "embedded_index.py": "pod-a holds 32 of 40 tokens\npod-b holds 16 of 40 tokens\n",
+    "grpc_client.py": "pod-a scores 2 blocks\n",
     "publish_and_score.py": "pod-a holds 32 of 40 tokens\n",
     "replay_capture.py": "300 of 300 predictions equal the engine's answer\n",
     "two_scorers.py": "".join(f"scorer {n}: pod-a holds 32 of 40 tokens\n" for n in (1, 2)),

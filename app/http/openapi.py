@@ -12,6 +12,7 @@ from app.http.exchange import PACKED
 from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
 from app.http.routing import ClaimBody, ClaimReply, FeedbackReply, RouteBody, RouteReply
 from app.http.state_routes import EngineBody
+from app.peers.openapi import describe_peers
 from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
@@ -102,6 +103,7 @@ def describe_api(api: FastAPI) -> None:
         "/v1/tokenize": _post("The token ids that a score would use", "TokenizeReply"),
         "/v1/detokenize": _post("The text of token ids", "DetokenizeReply", "DetokenizeBody"),
         **description["paths"],
+        **describe_peers(),
     }
     api.openapi = lambda: description  # type: ignore[method-assign]
 
