@@ -6,13 +6,17 @@ FUZZ := .venv/fuzz
 FUZZ_SITE := $(FUZZ)/lib/*/site-packages
 FUZZ_TARGETS ?= ids events snapshots
 FUZZ_SECONDS ?= 600
+# llm-d needs Go 1.27.2. Any Go since 1.21 fetches the version named here, like a module.
+GO_VERSION ?= go1.27.3
+GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m harness.programs go)" -C plugins/llm-d
 
 .PHONY: run test lint fuzz bench bench-index bench-redis bench-tokenizers chaos soak wheel clean
+.PHONY: plugin run-plugin test-plugin bench-plugin
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
 
-test: lint $(REFERENCE)
+test: lint test-plugin $(REFERENCE)
 	$(BIN)/python -m harness.programs
 	$(BIN)/pytest
 
@@ -21,6 +25,19 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+plugin: $(INSTALLED)
+	$(GO) build -o $(CURDIR)/build/kvindex-epp ./cmd/kvindex-epp
+
+run-plugin: plugin
+	$(BIN)/python -m harness.picker_demo
+
+# The race detector needs cgo, and so a build of its own. Only the package with goroutines gets one.
+test-plugin: plugin
+	! "$$($(GO) env GOROOT)/bin/gofmt" -l plugins/llm-d 2>&1 | grep .
+	$(GO) vet ./...
+	$(GO) test -vet=off ./scorer
+	$(subst CGO_ENABLED=0,CGO_ENABLED=1,$(GO)) test -vet=off -race ./kvindex
 
 # Needs clang and its runtime (libclang-rt-dev). The sanitized core goes into a copy of the package.
 # A preloaded libFuzzer silently ignores our mutator, unless the hook for it is preloaded too.
@@ -36,7 +53,7 @@ fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
 			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
 	done
 
-bench: bench-index bench-redis bench-tokenizers
+bench: bench-index bench-redis bench-tokenizers bench-plugin
 
 bench-index: $(INSTALLED)
 	$(BIN)/python -m bench.index
@@ -46,6 +63,9 @@ bench-redis: $(INSTALLED)
 
 bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers
+
+bench-plugin: plugin
+	$(BIN)/python -m bench.plugin
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.simulation 10000

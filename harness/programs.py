@@ -1,4 +1,7 @@
-"""The outside programs that tests and benchmarks run. `python -m harness.programs` gets the missing ones."""
+"""The outside programs that tests and benchmarks run.
+
+`python -m harness.programs [NAME...]` gets the missing ones, and prints the paths of those named.
+"""
 
 import os
 import shutil
@@ -15,6 +18,7 @@ _PACKAGES = {
     "docker-compose": ("docker-compose", None),
     "etcd": ("etcd", "etcd-server"),
     "kube-apiserver": ("kubernetes-server", None),
+    "go": ("go", "golang-go"),
 }
 """Program → its package in conda-forge, and in Debian."""
 
@@ -59,5 +63,7 @@ def _run(*command: str, cwd: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    for needed in _PACKAGES:
-        program(needed)
+    for needed in sys.argv[1:] or _PACKAGES:
+        found_at = program(needed)
+        if needed in sys.argv:
+            print(found_at)

@@ -1,0 +1,32 @@
+"""`make run-plugin`: the real picker routes conversations over simulated engines, and then outlives kvindex."""
+
+import random
+
+from harness.picker import RunningPicker, shipped_config
+from harness.picker_fleet import MODEL, Fleet
+from harness.prose import chat
+
+_TURNS = 3
+
+
+def main() -> None:
+    rng = random.Random(0)
+    conversations = {name: chat(rng, 2 * _TURNS - 1, 1500) for name in "ABC"}
+    with (
+        Fleet(["decode"] * 4) as fleet,
+        RunningPicker(shipped_config("one-pool", url=fleet.service.url), fleet.endpoints) as picker,
+    ):
+        for number in range(1, _TURNS + 1):
+            for name, messages in conversations.items():
+                turn = fleet.complete(picker, {"model": MODEL, "messages": messages[: 2 * number - 1]})
+                cached = f"{turn.cached_tokens} of {turn.prompt_tokens} tokens cached"
+                print(f"conversation {name}, turn {number}: {turn.pod}, {cached}")
+        fleet.service.process.kill()
+        fleet.service.process.wait()
+        with picker.gateway.route({"model": MODEL, "messages": conversations["A"]}) as exchange:
+            unreachable = picker.metric("kvindex_plugin_scores_total", outcome="unreachable")
+            print(f"with kvindex killed: {exchange.pod}, and {unreachable:.0f} score counted as unreachable")
+
+
+if __name__ == "__main__":
+    main()

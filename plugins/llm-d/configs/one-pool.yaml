@@ -1,0 +1,18 @@
+# Every pod both prefills and decodes.
+apiVersion: llm-d.ai/v1
+kind: EndpointPickerConfig
+plugins:
+  - type: kvindex-scorer
+    parameters:
+      url: http://kvindex:8080
+  - type: load-aware-scorer
+    parameters:
+      threshold: 32
+schedulingProfiles:
+  - name: default
+    # With these weights, a wholly cached prompt is worth 16 waiting requests.
+    plugins:
+      - pluginRef: kvindex-scorer
+        weight: 1
+      - pluginRef: load-aware-scorer
+        weight: 4

@@ -1,0 +1,36 @@
+# Pods carry the label llm-d.ai/role, with the value prefill or decode.
+apiVersion: llm-d.ai/v1
+kind: EndpointPickerConfig
+plugins:
+  - type: kvindex-scorer
+    parameters:
+      url: http://kvindex:8080
+  - type: load-aware-scorer
+    parameters:
+      threshold: 32
+  - type: prefill-filter
+  - type: decode-filter
+  # A decode pod prefills by itself when kvindex says that it lacks fewer tokens than this.
+  - type: prefix-based-pd-decider
+    parameters:
+      nonCachedTokens: 256
+      prefixMatchInfoProducerName: kvindex-scorer
+  - type: disagg-profile-handler
+    parameters:
+      deciders:
+        prefill: prefix-based-pd-decider
+schedulingProfiles:
+  - name: prefill
+    plugins:
+      - pluginRef: prefill-filter
+      - pluginRef: kvindex-scorer
+        weight: 1
+      - pluginRef: load-aware-scorer
+        weight: 4
+  - name: decode
+    plugins:
+      - pluginRef: decode-filter
+      - pluginRef: kvindex-scorer
+        weight: 1
+      - pluginRef: load-aware-scorer
+        weight: 4

@@ -1,0 +1,134 @@
+package kvindex
+
+import (
+	"net"
+	"strconv"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+const (
+	// burstTokens is how many new tokens two prompts must share to prefer the same pod.
+	burstTokens = 64
+	// tieWeight is less than one token is worth in the longest prompt.
+	tieWeight = 1e-9
+)
+
+// Endpoint is a place that a request can be sent to.
+type Endpoint struct {
+	Host string
+	Port int
+	// RankIndex is the port's position among its pod's.
+	RankIndex int
+}
+
+// podName is kvindex's name for the endpoint's pod.
+func (e Endpoint) podName(rankPerPort bool) string {
+	port := e.Port
+	if rankPerPort {
+		port -= e.RankIndex
+	}
+	return net.JoinHostPort(e.Host, strconv.Itoa(port))
+}
+
+// holding is the best of the ranks behind an endpoint.
+type holding struct {
+	row
+	// worth is the score with claims counted, in [0, 1].
+	worth float64
+	// ranksDiffer says that the cached tokens depend on which rank the engine picks.
+	ranksDiffer bool
+}
+
+// Advice is what kvindex said about one request. It never changes. The zero value knows nothing,
+// and so scores all endpoints equally.
+type Advice struct {
+	prompt       Prompt
+	promptTokens int
+	holdings     map[Endpoint]holding
+	// scores is nil in shadow mode.
+	scores map[Endpoint]float64
+}
+
+// Score is in [0, 1].
+func (a Advice) Score(endpoint Endpoint) float64 { return a.scores[endpoint] }
+
+// CachedTokens is how much of the prompt the endpoint holds, without claims, for a scheduler that takes
+// the prompt to have promptTokens tokens. It may have only an estimate of that.
+func (a Advice) CachedTokens(endpoint Endpoint, promptTokens int) int {
+	if a.scores == nil {
+		return 0
+	}
+	return a.holdings[endpoint].CachedTokens * promptTokens / a.promptTokens
+}
+
+func findHoldings(ranked ranking, endpoints []Endpoint, rankPerPort bool) map[Endpoint]holding {
+	rowsOf := make(map[string][]row, len(endpoints))
+	for _, r := range ranked.Rows {
+		rowsOf[r.Pod] = append(rowsOf[r.Pod], r)
+	}
+	holdings := make(map[Endpoint]holding, len(endpoints))
+	for _, endpoint := range endpoints {
+		pod := endpoint.podName(rankPerPort)
+		if rankPerPort {
+			holdings[endpoint] = holdingOf(rowOfRank(rowsOf[pod], pod, endpoint.RankIndex), ranked.PromptTokens)
+		} else if rows := rowsOf[pod]; len(rows) > 0 {
+			holdings[endpoint] = mergeRanks(rows, ranked.PromptTokens)
+		}
+	}
+	return holdings
+}
+
+func rowOfRank(rows []row, pod string, rank int) row {
+	for _, r := range rows {
+		if r.Rank == rank {
+			return r
+		}
+	}
+	return row{Pod: pod, Rank: rank}
+}
+
+func holdingOf(r row, promptTokens int) holding {
+	return holding{row: r, worth: min(1, r.Score+float64(r.ClaimedTokens)/float64(promptTokens))}
+}
+
+func mergeRanks(rows []row, promptTokens int) holding {
+	best, ranksDiffer := holdingOf(rows[0], promptTokens), false
+	for _, r := range rows[1:] {
+		ranksDiffer = ranksDiffer || r.CachedTokens != rows[0].CachedTokens || r.ClaimedTokens != rows[0].ClaimedTokens
+		if other := holdingOf(r, promptTokens); other.worth > best.worth {
+			best = other
+		}
+	}
+	best.ranksDiffer = ranksDiffer
+	return best
+}
+
+// steer turns holdings into scores.
+//
+// Requests that are scored at the same moment cannot see each other's claims. So ties are broken by a hash
+// of the endpoint and of the first tokens that no pod has. Prompts that go on alike from there prefer the
+// same endpoint, in every replica, and prompts that share only a cached system prompt spread out.
+func steer(holdings map[Endpoint]holding, ids []uint32) map[Endpoint]float64 {
+	known := 0
+	for _, held := range holdings {
+		known = max(known, held.CachedTokens+held.ClaimedTokens)
+	}
+	var firstNew []byte
+	if known+burstTokens <= len(ids) {
+		firstNew = appendIDs(nil, ids[known:known+burstTokens])
+	}
+	scores := make(map[Endpoint]float64, len(holdings))
+	for endpoint, held := range holdings {
+		scores[endpoint] = held.worth
+		if firstNew != nil {
+			scores[endpoint] = min(1, held.worth+tieWeight*preference(firstNew, endpoint))
+		}
+	}
+	return scores
+}
+
+// preference is in [0, 1].
+func preference(tokens []byte, endpoint Endpoint) float64 {
+	return float64(xxhash.Sum64String(string(tokens)+endpoint.podName(false))) / (1 << 64)
+}

@@ -1,0 +1,171 @@
+// Package kvindex advises a scheduler by a kvindex service: it scores endpoints, claims the picked ones,
+// and reports what engines then counted. It knows no particular scheduler, and never fails a request.
+package kvindex
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"time"
+
+	"github.com/go-logr/logr"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/sony/gobreaker/v2"
+)
+
+const (
+	// After this many scores in a row get no answer, requests stop waiting, but for one in each pause.
+	silencesBeforePause = 5
+	pause               = time.Second
+
+	// Claims have workers of their own, so that they never wait behind feedback.
+	claimWorkers    = 16
+	feedbackWorkers = 2
+
+	// recomputedTokens is what a pod that holds the whole prompt still computes, at the usual block size.
+	recomputedTokens = 16
+)
+
+// Usage is an engine's own count for a request.
+type Usage struct {
+	PromptTokens int
+	CachedTokens int
+}
+
+// Advisor is safe for concurrent use.
+type Advisor struct {
+	settings         Settings
+	timeout          time.Duration
+	client           *client
+	breaker          *gobreaker.CircuitBreaker[ranking]
+	claims, feedback *outbox
+	metrics          *metrics
+}
+
+// NewAdvisor checks the settings, but does not need kvindex to be up. Its workers stop with ctx.
+func NewAdvisor(ctx context.Context, settings Settings, registry prometheus.Registerer, log logr.Logger) (*Advisor, error) {
+	timeout, timeoutErr := settings.timeout()
+	client, clientErr := newClient(settings)
+	if err := errors.Join(clientErr, timeoutErr); err != nil {
+		return nil, err
+	}
+	if settings.FeedbackRate < 0 || settings.FeedbackRate > 1 {
+		return nil, fmt.Errorf("feedbackRate: %v is not between 0 and 1", settings.FeedbackRate)
+	}
+	metrics, err := newMetrics(registry, log)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, client.transport.CloseIdleConnections)
+	return &Advisor{
+		settings: settings,
+		timeout:  timeout,
+		client:   client,
+		breaker:  newBreaker(),
+		claims:   newOutbox(ctx, claimWorkers, metrics.claims.record),
+		feedback: newOutbox(ctx, feedbackWorkers, metrics.feedback.record),
+		metrics:  metrics,
+	}, nil
+}
+
+// newBreaker heeds only silence: a refusal is quick, and may concern one client's request alone.
+func newBreaker() *gobreaker.CircuitBreaker[ranking] {
+	return gobreaker.NewCircuitBreaker[ranking](gobreaker.Settings{
+		Timeout:      pause,
+		ReadyToTrip:  func(counts gobreaker.Counts) bool { return counts.ConsecutiveFailures >= silencesBeforePause },
+		IsExcluded:   func(err error) bool { return outcomeOf(err) == canceled },
+		IsSuccessful: func(err error) bool { return outcomeOf(err) != timedOut && outcomeOf(err) != unreachable },
+	})
+}
+
+// Timeout is the longest that Advise takes.
+func (a *Advisor) Timeout() time.Duration { return a.timeout }
+
+// Advise asks kvindex about the endpoints. If that fails, it counts the cause and gives the zero Advice.
+func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoint) Advice {
+	defer prometheus.NewTimer(a.metrics.seconds).ObserveDuration()
+	ranked, err := a.rank(ctx, prompt, endpoints)
+	a.metrics.scores.record(err)
+	for _, warning := range ranked.Warnings {
+		a.metrics.warnings.WithLabelValues(warning.Code).Inc()
+	}
+	if err != nil || ranked.PromptTokens == 0 {
+		return Advice{}
+	}
+	if ranked.TokenIDs != nil {
+		prompt = prompt.tokenized(ranked.TokenIDs, ranked.Media)
+	}
+	advice := Advice{
+		prompt:       prompt,
+		promptTokens: ranked.PromptTokens,
+		holdings:     findHoldings(ranked, endpoints, a.settings.RankPerPort),
+	}
+	if !a.settings.Shadow {
+		advice.scores = steer(advice.holdings, prompt.TokenIDs)
+	}
+	return advice
+}
+
+// Unsupported counts a request that has no Prompt to ask about.
+func (a *Advisor) Unsupported() { a.metrics.scores.record(errUnsupported) }
+
+// Routed takes the endpoints that will hold the prompt, starting with the one that computes it,
+// and claims them in the background.
+func (a *Advisor) Routed(advice Advice, holders []Endpoint) {
+	if advice.promptTokens == 0 || len(holders) == 0 {
+		return
+	}
+	a.countTokens(advice, holders[0])
+	if !a.isClaiming() || advice.prompt.TokenIDs == nil {
+		return
+	}
+	for _, endpoint := range holders {
+		if held, found := advice.holdings[endpoint]; found && advice.promptTokens-held.CachedTokens > recomputedTokens {
+			a.claims.send(func(ctx context.Context) error { return a.client.claim(ctx, advice.prompt, held.Pod, held.Rank) })
+		}
+	}
+}
+
+// Served reports a sample of predictions in the background, each beside the engine's own count.
+func (a *Advisor) Served(advice Advice, endpoint Endpoint, usage Usage) {
+	held, found := advice.holdings[endpoint]
+	if !found || held.ranksDiffer || rand.Float64() >= a.settings.FeedbackRate {
+		return
+	}
+	observed := feedback{
+		Model:                  advice.prompt.Model,
+		Pod:                    held.Pod,
+		Rank:                   held.Rank,
+		PredictedPromptTokens:  advice.promptTokens,
+		PredictedCachedTokens:  held.CachedTokens,
+		PredictedClaimedTokens: held.ClaimedTokens,
+		PromptTokens:           usage.PromptTokens,
+		CachedTokens:           usage.CachedTokens,
+	}
+	a.feedback.send(func(ctx context.Context) error { return a.client.report(ctx, observed) })
+}
+
+func (a *Advisor) isClaiming() bool { return a.settings.Claims && !a.settings.Shadow }
+
+func (a *Advisor) rank(ctx context.Context, prompt Prompt, endpoints []Endpoint) (ranking, error) {
+	pods := make([]string, len(endpoints))
+	for i, endpoint := range endpoints {
+		pods[i] = endpoint.podName(a.settings.RankPerPort)
+	}
+	ctx, cancel := context.WithTimeout(ctx, a.timeout)
+	defer cancel()
+	return a.breaker.Execute(func() (ranking, error) {
+		return a.client.score(ctx, prompt, pods, a.isClaiming() && prompt.TokenIDs == nil)
+	})
+}
+
+func (a *Advisor) countTokens(advice Advice, picked Endpoint) {
+	best := 0
+	for _, held := range advice.holdings {
+		best = max(best, held.CachedTokens)
+	}
+	a.metrics.tokens.WithLabelValues("prompt").Add(float64(advice.promptTokens))
+	a.metrics.tokens.WithLabelValues("picked").Add(float64(advice.holdings[picked].CachedTokens))
+	a.metrics.tokens.WithLabelValues("best").Add(float64(best))
+}

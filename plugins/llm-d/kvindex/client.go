@@ -1,0 +1,141 @@
+package kvindex
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"slices"
+	"time"
+)
+
+const (
+	maxReplyBytes      = 64 << 20
+	maxIdleConnections = 256
+	connectTimeout     = 5 * time.Second
+	// idleTimeout is under kvindex's 120 s, so that it never closes a connection that we are about to use.
+	idleTimeout = 90 * time.Second
+	// writeBufferBytes lets the headers and 8k packed ids leave in one write.
+	writeBufferBytes = 64 << 10
+)
+
+// row is what one data-parallel rank of one pod would reuse.
+type row struct {
+	Pod           string  `json:"pod"`
+	Rank          int     `json:"dp_rank"`
+	Score         float64 `json:"score"`
+	CachedTokens  int     `json:"cached_tokens"`
+	ClaimedTokens int     `json:"claimed_tokens"`
+}
+
+type ranking struct {
+	// PromptTokens is 0 if the text could not be tokenized.
+	PromptTokens int         `json:"prompt_tokens"`
+	Rows         []row       `json:"pods"`
+	TokenIDs     []uint32    `json:"token_ids"`
+	Media        []MediaItem `json:"mm_items"`
+	Warnings     []struct {
+		Code string `json:"code"`
+	} `json:"warnings"`
+}
+
+// isSound tells a ranking from other JSON, and from counts that no caller could use.
+func (r ranking) isSound() bool {
+	isNegative := func(held row) bool { return held.Score < 0 || held.CachedTokens < 0 || held.ClaimedTokens < 0 }
+	return r.Rows != nil && r.PromptTokens >= 0 && !slices.ContainsFunc(r.Rows, isNegative)
+}
+
+type feedback struct {
+	Model                  string `json:"model"`
+	Pod                    string `json:"pod"`
+	Rank                   int    `json:"dp_rank"`
+	PredictedPromptTokens  int    `json:"predicted_prompt_tokens"`
+	PredictedCachedTokens  int    `json:"predicted_cached_tokens"`
+	PredictedClaimedTokens int    `json:"predicted_claimed_tokens"`
+	PromptTokens           int    `json:"prompt_tokens"`
+	CachedTokens           int    `json:"cached_tokens"`
+}
+
+// client speaks kvindex's HTTP API. It uses no proxy and follows no redirect, since it carries prompts and a key.
+type client struct {
+	baseURL   string
+	apiKey    string
+	transport *http.Transport
+}
+
+func newClient(settings Settings) (*client, error) {
+	baseURL, urlErr := settings.baseURL()
+	apiKey, keyErr := settings.apiKey()
+	tlsConfig, tlsErr := settings.tlsConfig()
+	if err := errors.Join(urlErr, keyErr, tlsErr); err != nil {
+		return nil, err
+	}
+	return &client{baseURL, apiKey, &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
+		TLSClientConfig:     tlsConfig,
+		TLSHandshakeTimeout: connectTimeout,
+		MaxIdleConnsPerHost: maxIdleConnections,
+		IdleConnTimeout:     idleTimeout,
+		WriteBufferSize:     writeBufferBytes,
+		DisableCompression:  true,
+	}}, nil
+}
+
+func (c *client) score(ctx context.Context, prompt Prompt, pods []string, returnIDs bool) (ranking, error) {
+	request, err := prompt.encode(map[string]any{"pods": pods, "return_token_ids": returnIDs})
+	if err != nil {
+		return ranking{}, errUnsupported
+	}
+	reply, err := c.post(ctx, "/v1/score", request)
+	if err != nil {
+		return ranking{}, err
+	}
+	var ranked ranking
+	if json.Unmarshal(reply, &ranked) != nil || !ranked.isSound() {
+		return ranking{}, errBadReply
+	}
+	return ranked, nil
+}
+
+func (c *client) claim(ctx context.Context, prompt Prompt, pod string, rank int) error {
+	request, err := prompt.encode(map[string]any{"pod": pod, "dp_rank": rank})
+	if err == nil {
+		_, err = c.post(ctx, "/v1/claims", request)
+	}
+	return err
+}
+
+func (c *client) report(ctx context.Context, observed feedback) error {
+	request, err := encodeJSON(observed)
+	if err == nil {
+		_, err = c.post(ctx, "/v1/feedback", request)
+	}
+	return err
+}
+
+func (c *client) post(ctx context.Context, route string, sent body) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.baseURL+route, bytes.NewReader(sent.content))
+	if err != nil {
+		return nil, err
+	}
+	request.Header.Set("Content-Type", sent.contentType)
+	if c.apiKey != "" {
+		request.Header.Set("Authorization", "Bearer "+c.apiKey)
+	}
+	response, err := c.transport.RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	reply, err := io.ReadAll(io.LimitReader(response.Body, maxReplyBytes))
+	if err != nil {
+		return nil, err
+	}
+	if response.StatusCode != http.StatusOK {
+		return nil, refusal(response.StatusCode, reply)
+	}
+	return reply, nil
+}

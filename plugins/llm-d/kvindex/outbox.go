@@ -1,0 +1,54 @@
+package kvindex
+
+import (
+	"context"
+	"time"
+)
+
+const (
+	outboxCapacity = 1024
+	// sendTimeout includes the wait in the queue: a claim that is later than this has missed its burst.
+	sendTimeout = 2 * time.Second
+)
+
+// outbox makes calls that no request waits for.
+type outbox struct {
+	waiting chan func()
+	ctx     context.Context
+	record  func(error)
+}
+
+// newOutbox starts workers that run until ctx ends. record learns how each call ended.
+func newOutbox(ctx context.Context, workers int, record func(error)) *outbox {
+	box := &outbox{waiting: make(chan func(), outboxCapacity), ctx: ctx, record: record}
+	for range workers {
+		go box.work()
+	}
+	return box
+}
+
+// send never blocks. A call that finds the queue full is dropped.
+func (o *outbox) send(call func(context.Context) error) {
+	deadline := time.Now().Add(sendTimeout)
+	job := func() {
+		ctx, cancel := context.WithDeadline(o.ctx, deadline)
+		defer cancel()
+		o.record(call(ctx))
+	}
+	select {
+	case o.waiting <- job:
+	default:
+		o.record(errQueueFull)
+	}
+}
+
+func (o *outbox) work() {
+	for {
+		select {
+		case job := <-o.waiting:
+			job()
+		case <-o.ctx.Done():
+			return
+		}
+	}
+}
