@@ -55,6 +55,7 @@ class RunningPicker:
                 [
                     binary,
                     f"--config-file={self._write_config(config, endpoints)}",
+                    "--pool-name=local",
                     f"--grpc-port={grpc_port}",
                     f"--grpc-health-port={health_port}",
                     f"--metrics-port={metrics_port}",

@@ -4,21 +4,23 @@ import random
 
 from harness.picker import RunningPicker, shipped_config
 from harness.picker_fleet import MODEL, Fleet
-from harness.prose import chat
+from harness.prose import chat, prose
 
 _TURNS = 3
 
 
 def main() -> None:
     rng = random.Random(0)
-    conversations = {name: chat(rng, 2 * _TURNS - 1, 1500) for name in "ABC"}
+    conversations = {
+        name: [{"role": "system", "content": prose(rng, 200)}, *chat(rng, 2 * _TURNS - 1, 1500)] for name in "ABC"
+    }
     with (
         Fleet(["decode"] * 4) as fleet,
         RunningPicker(shipped_config("one-pool", url=fleet.service.url), fleet.endpoints) as picker,
     ):
         for number in range(1, _TURNS + 1):
             for name, messages in conversations.items():
-                turn = fleet.complete(picker, {"model": MODEL, "messages": messages[: 2 * number - 1]})
+                turn = fleet.complete(picker, {"model": MODEL, "messages": messages[: 2 * number]})
                 cached = f"{turn.cached_tokens} of {turn.prompt_tokens} tokens cached"
                 print(f"conversation {name}, turn {number}: {turn.pod}, {cached}")
         fleet.service.process.kill()

@@ -8,11 +8,15 @@ plugins:
   - type: load-aware-scorer
     parameters:
       threshold: 32
+  - type: kv-cache-utilization-scorer
 schedulingProfiles:
   - name: default
-    # With these weights, a wholly cached prompt is worth 16 waiting requests.
+    # With these weights, a wholly cached prompt is worth 16 waiting requests. Cache use spreads
+    # prompts that share little, before any queue forms.
     plugins:
       - pluginRef: kvindex-scorer
         weight: 1
       - pluginRef: load-aware-scorer
         weight: 4
+      - pluginRef: kv-cache-utilization-scorer
+        weight: 0.5

@@ -8,6 +8,7 @@ plugins:
   - type: load-aware-scorer
     parameters:
       threshold: 32
+  - type: kv-cache-utilization-scorer
   - type: prefill-filter
   - type: decode-filter
   # A decode pod prefills by itself when kvindex says that it lacks fewer tokens than this.
@@ -27,6 +28,8 @@ schedulingProfiles:
         weight: 1
       - pluginRef: load-aware-scorer
         weight: 4
+      - pluginRef: kv-cache-utilization-scorer
+        weight: 0.5
   - name: decode
     plugins:
       - pluginRef: decode-filter
@@ -34,3 +37,5 @@ schedulingProfiles:
         weight: 1
       - pluginRef: load-aware-scorer
         weight: 4
+      - pluginRef: kv-cache-utilization-scorer
+        weight: 0.5

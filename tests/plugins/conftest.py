@@ -1,0 +1,22 @@
+import pytest
+
+from harness.picker import RunningPicker, shipped_config
+from harness.picker_fleet import MODEL, Fleet
+
+
+@pytest.fixture(scope="module")
+def pool(smol_folder):
+    """Four pods, for the tests that harm nothing. Each uses prompts of its own."""
+    with Fleet(["decode"] * 4, f"--tokenizer={MODEL}={smol_folder}") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def start_picker(own):
+    """A busy machine must not turn a score into a timeout, so the default here is long."""
+
+    def start(fleet, config="one-pool", environment=None, **parameters):
+        parameters = {"url": fleet.service.url, "timeout": "30s", "feedbackRate": 0, **parameters}
+        return own(RunningPicker(shipped_config(config, **parameters), fleet.endpoints, environment))
+
+    return start
