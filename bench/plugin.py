@@ -49,9 +49,8 @@ def compare(fleet: Fleet, title: str, prompts: Sequence[Sequence[int]]) -> None:
         waited = 1000 * plugged.metric("kvindex_plugin_score_seconds_sum") / len(prompts)
     if scored != len(prompts):
         raise RuntimeError(f"kvindex scored only {scored:.0f} of {len(prompts)} requests")
-    print(
-        f"\n{title} ({scored:.0f} scores, {claimed:.0f} claims)\n{'ms':8}{'without':>9}{'with':>9}{'added':>9}"
-    )
+    print(f"\n{title} ({scored:.0f} scores, {claimed:.0f} claims)")
+    print(f"{'ms':8}{'without':>9}{'with':>9}{'added':>9}")
     for name, statistic in (("median", median), ("p99", lambda times: quantiles(times, n=100)[-1])):
         before, after = map(statistic, zip(*pairs, strict=True))
         print(f"{name:8}{before:9.2f}{after:9.2f}{after - before:9.2f}")

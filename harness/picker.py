@@ -39,7 +39,7 @@ def shipped_config(name: str, **parameters: object) -> dict[str, Any]:
 
 
 class RunningPicker:
-    """Finds `endpoints` by llm-d's file discovery. Raises RuntimeError, with its log, if it does not start."""
+    """Finds `endpoints` by file discovery. Raises RuntimeError, with its log, if it does not start."""
 
     def __init__(
         self,
@@ -93,11 +93,9 @@ class RunningPicker:
         listing, path = self._folder / "endpoints.json", self._folder / "config.json"
         listing.write_text(json.dumps({"endpoints": endpoints}))
         others = [plugin for plugin in config["plugins"] if plugin["type"] != "file-discovery"]
-        discovery = {
-            "plugins": [*others, {"type": "file-discovery", "parameters": {"path": str(listing)}}],
-            "dataLayer": {"discovery": {"endpoints": {"pluginRef": "file-discovery"}}},
-        }
-        path.write_text(json.dumps({**discovery, **config, "plugins": discovery["plugins"]}))
+        plugins = [*others, {"type": "file-discovery", "parameters": {"path": str(listing)}}]
+        data_layer = {"discovery": {"endpoints": {"pluginRef": "file-discovery"}}}
+        path.write_text(json.dumps({"dataLayer": data_layer, **config, "plugins": plugins}))
         return path
 
     def _listens(self, port: int) -> bool:

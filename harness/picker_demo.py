@@ -1,4 +1,4 @@
-"""`make run-plugin`: the real picker routes conversations over simulated engines, and then outlives kvindex."""
+"""`make run-plugin`: the real picker routes conversations over simulated engines, and outlives kvindex."""
 
 import random
 
@@ -12,7 +12,8 @@ _TURNS = 3
 def main() -> None:
     rng = random.Random(0)
     conversations = {
-        name: [{"role": "system", "content": prose(rng, 200)}, *chat(rng, 2 * _TURNS - 1, 1500)] for name in "ABC"
+        name: [{"role": "system", "content": prose(rng, 200)}, *chat(rng, 2 * _TURNS - 1, 1500)]
+        for name in "ABC"
     }
     with (
         Fleet(["decode"] * 4) as fleet,

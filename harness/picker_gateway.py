@@ -17,7 +17,9 @@ _messages = build_messages(
         "HeaderList": "Header[] headers",
         "Head": "HeaderList headers",
         "Chunk": "bytes body, bool end_of_stream",
-        "Step": "bytes skipped, Head request_head, Head response_head, Chunk request_body, Chunk response_body",
+        "Step": (
+            "bytes skipped, Head request_head, Head response_head, Chunk request_body, Chunk response_body"
+        ),
         "Setting": "Header header",
         "HeaderChanges": "Setting[] settings",
         "BodyChanges": "bytes body, bool clear, Chunk chunk",

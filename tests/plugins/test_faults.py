@@ -58,7 +58,9 @@ def test_what_kvindex_cannot_score_is_routed_and_counted_and_never_logged(pool, 
     assert count(picker, "scores", "unsupported") == 2
 
     part = {"type": SECRET, "text": SECRET}
-    with picker.gateway.route({"model": MODEL, "messages": [{"role": "user", "content": [part]}]}) as exchange:
+    with picker.gateway.route(
+        {"model": MODEL, "messages": [{"role": "user", "content": [part]}]}
+    ) as exchange:
         assert exchange.pod in pool.pods
     assert count(picker, "scores", "refused") == 1
 
@@ -73,7 +75,9 @@ def test_a_claim_on_a_pod_that_has_sent_nothing_is_counted_apart(own):
     fleet = own(Fleet(["decode"] * 2))
     cold = list(fleet.pods)[1]
     fleet.service.http.delete(f"/v1/pods/{cold}").raise_for_status()
-    picker = own(RunningPicker(shipped_config("one-pool", url=fleet.service.url, timeout="30s"), fleet.endpoints[1:]))
+    picker = own(
+        RunningPicker(shipped_config("one-pool", url=fleet.service.url, timeout="30s"), fleet.endpoints[1:])
+    )
     assert pick(picker, new_ids("cold")) == cold
     wait_for_count(picker, "claims", 1, "unknown_pod")
     assert picker.metric("kvindex_plugin_warnings_total", code="unknown_pod") == 1

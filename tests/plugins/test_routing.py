@@ -37,7 +37,10 @@ def test_a_conversations_next_turn_goes_to_the_pod_that_holds_it(pool, start_pic
         second = pool.complete(picker, {"model": MODEL, "messages": messages[:3]})
         third = pool.complete(picker, {"model": MODEL, "messages": messages})
         assert (second.pod, third.pod) == (name, name)
-        assert (second.cached_tokens, third.cached_tokens) == (len(held) // 16 * 16, second.prompt_tokens // 16 * 16)
+        assert (second.cached_tokens, third.cached_tokens) == (
+            len(held) // 16 * 16,
+            second.prompt_tokens // 16 * 16,
+        )
     assert count(picker, "scores") == 8
 
 
@@ -156,7 +159,9 @@ def test_shadow_mode_reports_but_neither_steers_nor_claims(pool, start_picker):
     assert picker.metric("kvindex_plugin_claims_total") == 0
 
 
-def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(own, start_picker, smol_folder):
+def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
+    own, start_picker, smol_folder
+):
     fleet = own(Fleet(["prefill"] * 2 + ["decode"] * 2, f"--tokenizer={MODEL}={smol_folder}"))
     picker, rng = start_picker(fleet, "prefill-decode", feedbackRate=1), random.Random("roles")
     pods = list(fleet.pods.values())
