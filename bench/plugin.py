@@ -40,8 +40,8 @@ def time_pick(picker: RunningPicker, ids: Sequence[int]) -> float:
 def compare(fleet: Fleet, title: str, prompts: Sequence[Sequence[int]]) -> None:
     config = shipped_config("one-pool", url=fleet.service.url)
     with (
-        RunningPicker(without_plugin(config), fleet.endpoints) as bare,
-        RunningPicker(config, fleet.endpoints) as plugged,
+        fleet.picker(without_plugin(config)) as bare,
+        fleet.picker(config) as plugged,
     ):
         pairs = [(time_pick(bare, ids), time_pick(plugged, ids)) for ids in prompts][_WARM_UP:]
         scored = plugged.metric("kvindex_plugin_scores_total", outcome="ok")

@@ -2,7 +2,7 @@
 
 import random
 
-from harness.picker import RunningPicker, shipped_config
+from harness.picker import shipped_config
 from harness.picker_fleet import MODEL, Fleet
 from harness.prose import chat, prose
 
@@ -17,7 +17,7 @@ def main() -> None:
     }
     with (
         Fleet(["decode"] * 4) as fleet,
-        RunningPicker(shipped_config("one-pool", url=fleet.service.url), fleet.endpoints) as picker,
+        fleet.picker(shipped_config("one-pool", url=fleet.service.url, timeout="30s")) as picker,
     ):
         for number in range(1, _TURNS + 1):
             for name, messages in conversations.items():

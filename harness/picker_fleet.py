@@ -2,13 +2,13 @@
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, NamedTuple, Self
 
 from harness.picker import RunningPicker
-from harness.service import RunningService
+from harness.service import RunningService, wait_for
 from indexer.offline.engine import SimulatedEngine, WireEvent
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,14 +24,21 @@ class Turn(NamedTuple):
 
 
 class _LoadServer(ThreadingHTTPServer):
-    waiting_requests = 0
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _LoadHandler)
+        self.waiting_requests = 0
+        self.readers = 0
+        """Connections that have come back for more, and so have taken in their first answer."""
 
 
 class _LoadHandler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     server: _LoadServer
+    _reads = 0
 
     def do_GET(self) -> None:
+        self._reads += 1
+        self.server.readers += self._reads == 2
         waiting = self.server.waiting_requests
         gauges = {"num_requests_waiting": waiting, "num_requests_running": 0, "kv_cache_usage_perc": 0}
         text = "".join(f"# TYPE vllm:{name} gauge\nvllm:{name} {value}\n" for name, value in gauges.items())
@@ -40,7 +47,7 @@ class _LoadHandler(BaseHTTPRequestHandler):
 
 class SimulatedPod:
     def __init__(self, service: RunningService, role: str) -> None:
-        self.load = _LoadServer(("127.0.0.1", 0), _LoadHandler)
+        self.load = _LoadServer()
         threading.Thread(target=self.load.serve_forever, args=(0.05,), daemon=True).start()
         port = str(self.load.server_port)
         self.name = f"127.0.0.1:{port}"
@@ -80,6 +87,16 @@ class Fleet:
     @property
     def endpoints(self) -> list[Mapping[str, object]]:
         return [pod.listing for pod in self.pods.values()]
+
+    @contextmanager
+    def picker(
+        self, config: Mapping[str, Any], environment: Mapping[str, str] | None = None
+    ) -> Iterator[RunningPicker]:
+        """One that has read every pod's load. Until then, it prefers the pods that it has read."""
+        before = {pod.load: pod.load.readers for pod in self.pods.values()}
+        with RunningPicker(config, self.endpoints, environment) as picker:
+            wait_for(lambda: all(load.readers > count for load, count in before.items()), "the loads")
+            yield picker
 
     def token_ids(self, body: Mapping[str, Any]) -> list[int]:
         """Simulated engines have no tokenizer, so they borrow kvindex's."""

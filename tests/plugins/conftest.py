@@ -1,13 +1,14 @@
 import pytest
 
-from harness.picker import RunningPicker, shipped_config
+from harness.picker import shipped_config
 from harness.picker_fleet import MODEL, Fleet
+from tests.plugins.picks import LASTING_CLAIMS
 
 
 @pytest.fixture(scope="module")
 def pool(smol_folder):
     """Four pods, for the tests that harm nothing. Each uses prompts of its own."""
-    with Fleet(["decode"] * 4, f"--tokenizer={MODEL}={smol_folder}") as fleet:
+    with Fleet(["decode"] * 4, f"--tokenizer={MODEL}={smol_folder}", LASTING_CLAIMS) as fleet:
         yield fleet
 
 
@@ -17,6 +18,6 @@ def start_picker(own):
 
     def start(fleet, config="one-pool", environment=None, **parameters):
         parameters = {"url": fleet.service.url, "timeout": "30s", "feedbackRate": 0, **parameters}
-        return own(RunningPicker(shipped_config(config, **parameters), fleet.endpoints, environment))
+        return own(fleet.picker(shipped_config(config, **parameters), environment))
 
     return start

@@ -5,6 +5,8 @@ import random
 from harness.picker_fleet import MODEL
 from harness.service import wait_for
 
+LASTING_CLAIMS = "--claim-seconds=600"
+
 
 def new_ids(seed, count=512):
     return random.Random(seed).choices(range(49_152), k=count)

@@ -12,7 +12,7 @@ from harness.picker_fleet import MODEL, Fleet
 from harness.prose import chat, prose
 from harness.service import wait_for
 from indexer.offline.engine import stored_event
-from tests.plugins.picks import count, new_ids, pick, wait_for_count
+from tests.plugins.picks import LASTING_CLAIMS, count, new_ids, pick, wait_for_count
 from tests.recorded import ROOT
 
 
@@ -162,7 +162,7 @@ def test_shadow_mode_reports_but_neither_steers_nor_claims(pool, start_picker):
 def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
     own, start_picker, smol_folder
 ):
-    fleet = own(Fleet(["prefill"] * 2 + ["decode"] * 2, f"--tokenizer={MODEL}={smol_folder}"))
+    fleet = own(Fleet(["prefill"] * 2 + ["decode"] * 2, f"--tokenizer={MODEL}={smol_folder}", LASTING_CLAIMS))
     picker, rng = start_picker(fleet, "prefill-decode", feedbackRate=1), random.Random("roles")
     pods = list(fleet.pods.values())
     for number, (prefiller, decoder) in enumerate([(pods[0], pods[3]), (pods[1], pods[2])], 1):
