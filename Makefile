@@ -65,6 +65,7 @@ bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers
 
 bench-plugin: plugin
+	$(GO) test -vet=off -c -o $(CURDIR)/build/scorer.test ./scorer
 	$(BIN)/python -m bench.plugin
 
 chaos: $(INSTALLED)

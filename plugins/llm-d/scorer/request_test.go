@@ -14,7 +14,7 @@ import (
 	"kvindex/plugins/llm-d/kvindex"
 )
 
-func parsed(t *testing.T, parser requesthandling.Parser, path, body string) *scheduling.InferenceRequest {
+func parsed(t testing.TB, parser requesthandling.Parser, path, body string) *scheduling.InferenceRequest {
 	result, err := parser.ParseRequest(t.Context(), []byte(body), map[string]string{":path": path})
 	require.NoError(t, err)
 	return &scheduling.InferenceRequest{TargetModel: "rewritten", Body: result.Body}
