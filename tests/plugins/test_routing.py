@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.picker import RunningPicker, shipped_config
 from harness.picker_fleet import MODEL, Fleet
 from harness.prose import chat, prose
-from harness.service import wait_for
-from indexer.offline.engine import stored_event
+from harness.service import RunningService, wait_for
+from indexer.offline.engine import SimulatedEngine, stored_event
 from tests.plugins.picks import LASTING_CLAIMS, count, new_ids, pick, wait_for_count
 from tests.recorded import ROOT
 
@@ -80,7 +81,7 @@ def test_every_field_of_a_chat_with_tools_reaches_the_template(own, start_picker
 
 
 def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker):
-    picker, text = start_picker(pool), prose(random.Random("keys"), 600)
+    picker, text = start_picker(pool, feedbackRate=1), prose(random.Random("keys"), 600)
     ids = pool.token_ids({"model": MODEL, "prompt": text})
     plain, salted, adapted, _ = pool.pods.values()
     event = stored_event([1, 2, 3, 4], None, ids[:64], 16)
@@ -95,6 +96,8 @@ def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker):
     assert claimed_pods(pool, token_ids=ids) == {plain.name}
     assert claimed_pods(pool, token_ids=ids, cache_salt="pepper") == {salted.name}
     assert claimed_pods(pool, token_ids=ids, lora="sql") == {adapted.name}
+    pool.complete(picker, {"model": "sql", "prompt": ids})
+    wait_for_count(picker, "feedback", 1)
 
 
 def test_a_simultaneous_burst_with_one_new_prefix_lands_together(pool, start_picker):
@@ -181,6 +184,27 @@ def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
     assert fleet.complete(picker, body)[:2] == (decoder.name, None)
     wait_for_count(picker, "feedback", 2)
     assert [verdicts(fleet, pod.name, "agrees") for pod in pods] == [0, 1, 1, 0]
+
+
+def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
+    service, pod = own(RunningService(LASTING_CLAIMS)), "127.0.0.1:8000"
+    endpoints = [
+        {"name": f"rank-{rank}", "address": "127.0.0.1", "port": str(8000 + rank), "rankIndex": rank}
+        for rank in range(3)
+    ]
+    config = shipped_config("local", url=service.url, timeout="30s", rankPerPort=True)
+    config["dataLayer"]["injectDefaults"] = False  # These ports are only names, so nothing may scrape them.
+    picker = own(RunningPicker(config, endpoints))
+    for rank in range(3):
+        events = SimulatedEngine(64).serve(new_ids(rank)).events
+        last_seq = service.publisher(f"kv@{pod}@{MODEL}", rank).publish(events)
+        service.wait_for_pod(pod, dp_rank=rank, last_seq=last_seq)
+    for rank in range(3):
+        prompt = new_ids(rank) + new_ids("more")
+        assert pick(picker, prompt) == f"127.0.0.1:{8000 + rank}"
+        wait_for_count(picker, "claims", rank + 1)
+        rows = service.score(token_ids=prompt)["pods"]
+        assert [row["dp_rank"] for row in rows if row.get("claimed_tokens")] == [rank]
 
 
 def test_the_demo_keeps_each_conversation_on_one_pod():
