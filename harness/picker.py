@@ -56,7 +56,7 @@ class RunningPicker:
                     binary,
                     f"--config-file={self._write_config(config, endpoints)}",
                     "--pool-name=local",
-                    "--refresh-metrics-interval=250ms",  # Python answers these, and at 50 ms they disturb timings.
+                    "--refresh-metrics-interval=200ms",  # At 50 ms, our answers to it disturb timings.
                     f"--grpc-port={grpc_port}",
                     f"--grpc-health-port={health_port}",
                     f"--metrics-port={metrics_port}",

@@ -2,9 +2,11 @@
 
 import random
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
@@ -186,14 +188,27 @@ def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
     assert [verdicts(fleet, pod.name, "agrees") for pod in pods] == [0, 1, 1, 0]
 
 
+def reserve_consecutive_ports(own, count):
+    """Returns the first. They refuse connections, so the picker's scrapes reach nobody else."""
+    for _ in range(100):
+        with suppress(OSError):
+            sockets = [own(socket.socket()) for _ in range(count)]
+            sockets[0].bind(("127.0.0.1", 0))
+            first = sockets[0].getsockname()[1]
+            for offset in range(1, count):
+                sockets[offset].bind(("127.0.0.1", first + offset))
+            return first
+    raise RuntimeError(f"found no {count} free ports in a row")
+
+
 def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
-    service, pod = own(RunningService(LASTING_CLAIMS)), "127.0.0.1:8000"
+    service, first = own(RunningService(LASTING_CLAIMS)), reserve_consecutive_ports(own, 3)
+    pod = f"127.0.0.1:{first}"
     endpoints = [
-        {"name": f"rank-{rank}", "address": "127.0.0.1", "port": str(8000 + rank), "rankIndex": rank}
+        {"name": f"rank-{rank}", "address": "127.0.0.1", "port": str(first + rank), "rankIndex": rank}
         for rank in range(3)
     ]
-    config = shipped_config("local", url=service.url, timeout="30s", rankPerPort=True)
-    config["dataLayer"]["injectDefaults"] = False  # These ports are only names, so nothing may scrape them.
+    config = shipped_config("one-pool", url=service.url, timeout="30s", rankPerPort=True)
     picker = own(RunningPicker(config, endpoints))
     for rank in range(3):
         events = SimulatedEngine(64).serve(new_ids(rank)).events
@@ -201,7 +216,7 @@ def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
         service.wait_for_pod(pod, dp_rank=rank, last_seq=last_seq)
     for rank in range(3):
         prompt = new_ids(rank) + new_ids("more")
-        assert pick(picker, prompt) == f"127.0.0.1:{8000 + rank}"
+        assert pick(picker, prompt) == f"127.0.0.1:{first + rank}"
         wait_for_count(picker, "claims", rank + 1)
         rows = service.score(token_ids=prompt)["pods"]
         assert [row["dp_rank"] for row in rows if row.get("claimed_tokens")] == [rank]
