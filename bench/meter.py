@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-_LEAST_CPU_SECONDS = 1.0
-"""The system counts CPU time in hundredths of a second."""
+_LEAST_CPU_SECONDS = 0.5
+_JSON = "application/json"
 
 
 def spread(values: Sequence[float]) -> str:
@@ -23,9 +23,9 @@ def spread(values: Sequence[float]) -> str:
 
 
 class Connection:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, kind: str = _JSON) -> None:
         address = urlsplit(url)
-        head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
+        head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: {kind}\r\n"
         self._head = head.encode()
         self._socket = socket.create_connection((address.hostname, address.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -52,13 +52,18 @@ class Connection:
         self._socket.close()
 
 
+def _cpu_clock(pid: int) -> int:
+    """Linux's clock of a process's CPU time. It counts nanoseconds, where /proc counts hundredths."""
+    return ~pid << 3 | 2
+
+
 class Meter:
     def __init__(self, *pids: int) -> None:
         self._processes = [psutil.Process(pid) for pid in pids]
 
     def cpu_seconds(self) -> float:
         """User and system time of all their threads."""
-        return sum(sum(process.cpu_times()[:2]) for process in self._processes)
+        return sum(time.clock_gettime(_cpu_clock(process.pid)) for process in self._processes)
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes)
@@ -68,9 +73,9 @@ class Meter:
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self._processes]
         return sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses)
 
-    def seconds_per_request(self, url: str, bodies: Sequence[bytes]) -> float:
+    def seconds_per_request(self, url: str, bodies: Sequence[bytes], kind: str = _JSON) -> float:
         """Post the bodies in turn, one at a time, until enough CPU time has passed to measure."""
-        with Connection(url) as connection:
+        with Connection(url, kind) as connection:
             endless, count, before = cycle(bodies), 0, self.cpu_seconds()
             while (spent := self.cpu_seconds() - before) < _LEAST_CPU_SECONDS:
                 for body in islice(endless, 20):

@@ -1,12 +1,16 @@
 """The event streams and prompts that the index is measured with. All are seeded."""
 
 import random
+from array import array
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
+from indexer import core
 from indexer.offline.engine import WireEvent, stored_event
 
 MODEL = "bench"
@@ -45,14 +49,15 @@ class Workload:
     rng: random.Random = field(default_factory=lambda: random.Random(1))
 
     def tokens(self, count: int) -> list[int]:
-        return self.rng.choices(range(VOCABULARY), k=count)
+        tokens: list[int] = (np.frombuffer(self.rng.randbytes(4 * count), np.uint32) % VOCABULARY).tolist()
+        return tokens
 
     def store(
         self, pod: str, tokens: Sequence[int], parent: int | None = None, step: int = PREFILL_TOKENS
     ) -> list[int]:
-        """Announce the tokens, `step` to a message. Returns their engine hashes, which no two pods share."""
+        """Announce the tokens, `step` to a message. Returns their engine hashes, which all pods share."""
         size = self.block_size
-        hashes = [self.rng.getrandbits(64) for _ in range(len(tokens) // size)]
+        hashes = core.chain_keys(array("I", tokens), 0, len(tokens) // size, parent or 0, size, 0).tolist()
         for start in range(0, len(tokens), step):
             some = hashes[start // size : (start + step) // size]
             event = stored_event(some, parent, tokens[start : start + step], size)
@@ -63,6 +68,13 @@ class Workload:
         self.entries += len(hashes)
         self.blocks += len(hashes)
         return hashes
+
+    def mark(self) -> list[int]:
+        """Have every pod store one more block. Returns a prompt that only that block matches."""
+        prompt = self.tokens(self.block_size + 1)
+        for pod in self.last_seq:
+            self.store(pod, prompt[:-1])
+        return prompt
 
     def remove(self, pod: str, hashes: Sequence[int]) -> None:
         self._send(pod, {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
@@ -79,10 +91,10 @@ def _pods(count: int) -> list[str]:
 
 
 def shared_prompts(
-    block_size: int, system_prompts: int, long_prompt: bool, entries: int = ENTRIES
+    block_size: int, system_prompts: int, long_prompt: bool, entries: int = ENTRIES, num_pods: int = 8
 ) -> Workload:
-    """8 pods hold the same 8k-token system prompts. Conversations, each on two pods, make up the rest."""
-    load, pods = Workload(block_size), _pods(8)
+    """All pods hold the same 8k-token system prompts. Conversations, each on two pods, make up the rest."""
+    load, pods = Workload(block_size), _pods(num_pods)
 
     def everywhere(prompts: list[list[int]]) -> Probe:
         return Probe(prompts, dict.fromkeys(pods, len(prompts[0]) - block_size))
@@ -117,6 +129,19 @@ def decoding() -> Workload:
     load = Workload(16)
     for pod in _pods(8):
         load.store(pod, load.tokens(16 * 12_500), step=16)
+    load.messages.sort(key=lambda message: message.seq)
+    return load
+
+
+def evicting() -> Workload:
+    """8 full pods each evict their oldest prompt, from its end, for each new one that they store."""
+    load, pods = Workload(16), _pods(8)
+    held: dict[str, deque[list[int]]] = {pod: deque() for pod in pods}
+    while load.blocks < 2 * ENTRIES:
+        for pod in pods:
+            if load.entries >= ENTRIES // 4:
+                load.remove(pod, held[pod].popleft()[::-1])
+            held[pod].append(load.store(pod, load.tokens(PREFILL_TOKENS)))
     return load
 
 

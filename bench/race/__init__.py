@@ -1,0 +1,1 @@
+"""kvindex and Dynamo's indexer, side by side."""
