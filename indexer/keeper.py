@@ -52,13 +52,13 @@ class MemoryKeeper:
         self.fleet = self.roster = fleet
         self.claims = ClaimBook(fleet.settings.max_claim_bytes)
         self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
-        self._scorer = Scorer(fleet.settings)
+        self.scorer = Scorer(fleet.settings)
 
     async def start(self) -> None:
         pass
 
     async def rank(self, query: Query) -> Ranking:
-        return self._scorer.rank(self.fleet, query)
+        return self.scorer.rank(self.fleet, query)
 
     async def share(self, claim: Claim, seconds: float) -> None:
         pass

@@ -1,6 +1,7 @@
 """Block keys: 64-bit names for prefixes, computed from their content. docs/block-keys.md defines them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from xxhash import xxh64_intdigest
@@ -35,6 +36,12 @@ def _utf8(text: str) -> bytes:
 
 def root_key(scheme: Scheme, model: str, adapter: str | int | None, salt: str | None) -> int:
     """The key of the empty prefix. An adapter known only by the engine's number matches no name."""
+    return (
+        _root_key(scheme, model, adapter, salt) if salt else _unsalted_root_key(scheme, model, adapter, None)
+    )
+
+
+def _root_key(scheme: Scheme, model: str, adapter: str | int | None, salt: str | None) -> int:
     text = _field(b"V", b"1/%d/%d" % scheme) + _field(b"M", _utf8(model))
     if isinstance(adapter, int):
         text += _field(b"N", b"%d" % adapter)
@@ -43,6 +50,10 @@ def root_key(scheme: Scheme, model: str, adapter: str | int | None, salt: str | 
     if salt:
         text += _field(b"S", _utf8(salt))
     return xxh64_intdigest(text)
+
+
+_unsalted_root_key = lru_cache(1024)(_root_key)
+"""A salt is secret and may be of any length, so none is kept."""
 
 
 def media_mark(position: int, identifier: str, adapter: str | None) -> Mark:

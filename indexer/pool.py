@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import lcm
+from operator import attrgetter
 from typing import Protocol
 
 from indexer.layout import KeyStyle, Layout
@@ -57,6 +58,26 @@ class Cohort:
             self.unbounded |= layout.slots
 
 
+@dataclass(slots=True)
+class Dense:
+    """A pool whose streams all have one full-attention group of one size, on the GPU alone, as most do.
+
+    A hit is then a plain prefix, and the streams whose prefixes end together are scored together.
+    """
+
+    layout: Layout
+    """Any stream's. They differ only in their slots and their doubts."""
+    holders: int
+    by_slot: dict[int, Member]
+
+
+def _dense_form(layout: Layout) -> object:
+    is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None
+    if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
+        return None
+    return layout.style, layout.groups[0].block_size, layout.alignment, layout.uncacheable_tail
+
+
 def host_of(pod: str) -> str | None:
     """The name without its port, or None if it has none.
 
@@ -97,7 +118,22 @@ class Pool:
 
     def changed(self) -> None:
         """Call when a stream's layout has changed."""
-        self.__dict__.pop("cohorts", None)
+        for derived in ("cohorts", "dense", "in_order"):
+            self.__dict__.pop(derived, None)
+
+    @cached_property
+    def in_order(self) -> list[tuple[str, Member]]:
+        """Each stream with its pod's name, by name and rank."""
+        return [(stream.pod, stream) for stream in sorted(self.streams, key=attrgetter("pod", "rank"))]
+
+    @cached_property
+    def dense(self) -> Dense | None:
+        layouts = [(stream, layout) for stream in self.streams if (layout := stream.layout)]
+        forms = {_dense_form(layout) for _, layout in layouts}
+        if len(forms) != 1 or None in forms:
+            return None
+        by_slot = {layout.groups[0].slot: stream for stream, layout in layouts}
+        return Dense(layouts[0][1], sum(1 << slot for slot in by_slot), by_slot)
 
     @cached_property
     def cohorts(self) -> list[Cohort]:

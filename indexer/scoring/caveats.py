@@ -1,6 +1,7 @@
 """The words in which an answer admits what it does not know."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from indexer.events.types import Reason
 from indexer.layout import Layout
@@ -33,9 +34,15 @@ def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
     return tuple(doubts)
 
 
-def about_doubts(
-    pods_by_doubt: Mapping[str, set[str]], pods_by_drift: Mapping[str, set[str]]
-) -> list[Caveat]:
+def about_doubts(doubted: Iterable[tuple[str, tuple[str, ...], str | None]]) -> list[Caveat]:
+    """For pods' names, each with its doubts and its drift."""
+    pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
+    pods_by_drift: defaultdict[str, set[str]] = defaultdict(set)
+    for pod, own_doubts, drift in doubted:
+        for doubt in own_doubts:
+            pods_by_doubt[doubt].add(pod)
+        if drift:
+            pods_by_drift[drift].add(pod)
     doubts = [
         Caveat(_CODES.get(doubt, "approximate"), f"{doubt} ({listed(pods)})")
         for doubt, pods in sorted(pods_by_doubt.items())

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 from indexer.buffers import Keys, Tokens
 from indexer.keys import Mark, media_mark, root_key, step_keys
 from indexer.layout import KeyStyle
-from indexer.pool import Cohort
+from indexer.pool import Cohort, Dense
 from indexer.scoring.spans import Spans
 from indexer.scoring.types import Query
 
@@ -47,6 +47,38 @@ def find_spans(
     return spans
 
 
+def find_prefixes(
+    dense: Dense, model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
+) -> Generator[list[Keys], list[Runs], list[tuple[int, int]]]:
+    """As `find_spans`, for a dense pool. Returns each length of prefix, with the holders that have it."""
+    style, size = dense.layout.style, dense.layout.alignment
+    scheme, stride = style.scheme, size // style.scheme.step
+    marks = _marks(query, style) if query.media and style.shows_media else ()
+    seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
+    end = (len(tokens) - max(scheme.lookahead, dense.layout.uncacheable_tail)) // size * size
+    window, widest = _first_and_widest(windows, scheme.step, size, end)
+    prefixes, going_on, position = [], dense.holders & wanted, 0
+    while going_on and position < end:
+        window = min(window, widest)
+        keys = step_keys(tokens, position, min(position + window + -window % size, end), seed, scheme, marks)
+        (runs,) = yield [keys if stride == 1 else keys[stride - 1 :: stride]]
+        for count, holders in runs:
+            if ended := going_on & ~holders:
+                prefixes.append((position, ended))
+                going_on ^= ended
+            position += count * size
+        seed, window = keys[-1], window * WINDOW_GROWTH
+    prefixes.append((position, going_on))
+    return prefixes
+
+
+def _first_and_widest(windows: Windows | None, step: int, block_size: int, end: int) -> tuple[int, int]:
+    """In tokens."""
+    if windows:
+        return windows.first_blocks * block_size, windows.most_steps * step
+    return FIRST_WINDOW_STEPS * step, end
+
+
 def _search(
     cohort: Cohort,
     model: str,
@@ -62,10 +94,8 @@ def _search(
     seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
     end = (len(tokens) - scheme.lookahead) // scheme.step * scheme.step
     open_holders = dict.fromkeys(cohort.holders_by_size, 0)
-    start, window, widest = 0, FIRST_WINDOW_STEPS * scheme.step, end
-    if windows:
-        window = windows.first_blocks * max(cohort.holders_by_size, default=1)
-        widest = windows.most_steps * scheme.step
+    start = 0
+    window, widest = _first_and_widest(windows, scheme.step, max(cohort.holders_by_size, default=1), end)
     while start < end:
         window = min(window, widest)
         stop = min(start + window + -window % cohort.common_size, end)

@@ -1,23 +1,29 @@
 """Ranking the pods for one request."""
 
-from collections import defaultdict
 from collections.abc import Generator, Sequence
+from operator import attrgetter
+from typing import TypeAlias
 
 from indexer.buffers import Keys
 from indexer.errors import QueryError
 from indexer.events.types import Reason
 from indexer.fleet import Fleet
-from indexer.pool import Member, Pool
+from indexer.pool import Dense, Member, Pool
 from indexer.roster import Roster
 from indexer.scoring import caveats
 from indexer.scoring.hit_rule import find_hit
-from indexer.scoring.lookup import Runs, Windows, find_spans
+from indexer.scoring.lookup import Runs, Windows, find_prefixes, find_spans
 from indexer.scoring.names import find_candidates
 from indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from indexer.scoring.spans import Spans
 from indexer.scoring.types import MediaItem, PodScore, Query, Ranking
 from indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
+_Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[str, ...]]
+"""A hit's score, tokens, tiers and doubts."""
+
+_NOTHING: _Worth = 0.0, 0, {}, ()
+_NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
 _EVERY_HOLDER = -1
 _RULES = {"engine": find_hit, "any_tier": prefix_on_any_tier, "tier_by_tier": prefix_tier_by_tier}
 
@@ -61,66 +67,85 @@ class Scorer:
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
             candidates, unknown, wanted = _choose(pool, query.pods)
-            spans: dict[int, Spans] = {}
+            hits: dict[Member, _Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
+            elif (dense := pool.dense) and query.rule == "engine":
+                prefixes = yield from find_prefixes(dense, target.model, query, tokens, wanted, windows)
+                hits = self._dense_hits(dense, prefixes, len(tokens))
             else:
                 spans = yield from find_spans(pool.cohorts, target.model, query, tokens, wanted, windows)
-            self._add_rows(candidates, spans, query, len(tokens), ranking)
+                hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
+            _add_rows(candidates, hits, query, ranking)
             if unknown:
                 ranking.warnings.append(caveats.no_such_pods(roster, pool, target.model, unknown))
             adapter = target.adapter
-            if adapter and not spans and not any(adapter in stream.adapters for stream in pool.streams):
+            if adapter and not hits and not any(adapter in stream.adapters for stream in pool.streams):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
-        ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
-        ranking.pods.sort(key=lambda row: (-row.score, row.pod, row.dp_rank))
+        if query.pods is not None:
+            ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
+            ranking.pods.sort(key=_NAME)
+        ranking.pods.sort(key=_SCORE, reverse=True)
         if query.limit is not None:
             del ranking.pods[query.limit :]
         if Reason.LIMIT in roster.stray:
             ranking.warnings.append(caveats.streams_refused(roster))
         return ranking
 
-    def _add_rows(
-        self,
-        candidates: list[tuple[str, Member]],
-        spans: dict[int, Spans],
-        query: Query,
-        num_tokens: int,
-        ranking: Ranking,
-    ) -> None:
+    def _dense_hits(
+        self, dense: Dense, prefixes: list[tuple[int, int]], num_tokens: int
+    ) -> dict[Member, _Worth]:
+        hits: dict[Member, _Worth] = {}
+        for length, holders in prefixes:
+            if length:
+                worth = self._weights["gpu"] * length / num_tokens, length, {"gpu": length}, ()
+                if holders == dense.holders:
+                    return dict.fromkeys(dense.by_slot.values(), worth)
+                while holders:
+                    slot = holders.bit_length() - 1
+                    holders ^= 1 << slot
+                    hits[dense.by_slot[slot]] = worth
+        return hits
+
+    def _hits(
+        self, candidates: list[tuple[str, Member]], spans: dict[int, Spans], query: Query, num_tokens: int
+    ) -> dict[Member, _Worth]:
+        hits: dict[Member, _Worth] = {}
         weights, rule = self._weights, _RULES[query.rule]
-        is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
-        pods_by_doubt: defaultdict[str, set[str]] = defaultdict(set)
-        pods_by_drift: defaultdict[str, set[str]] = defaultdict(set)
-        for name, stream in candidates:
-            layout, doubts = stream.layout, stream.doubts
-            cached, score = 0, 0.0
-            tiers: dict[str, int] = {}
-            if layout and not is_plain:
-                doubts += caveats.request_doubts(layout, query)
-            if layout and spans and stream.connected:
-                cached, tiers, tier_doubts = rule(layout, spans, num_tokens, weights)
-                doubts += tier_doubts
+        for _, stream in candidates:
+            if layout := stream.layout:
+                cached, tiers, doubts = rule(layout, spans, num_tokens, weights)
+                score = 0.0
                 for tier, count in tiers.items():
                     score += weights[tier] * count
-            for doubt in doubts:
-                pods_by_doubt[doubt].add(name)
-            if stream.drift:
-                pods_by_drift[stream.drift].add(name)
-            if cached or query.pods is not None:
-                score = score / num_tokens if cached else 0.0
-                ranking.pods.append(
-                    PodScore(
-                        name, stream.rank, score, cached, tiers, stream.state, not (doubts or stream.drift)
-                    )
-                )
-        ranking.warnings += caveats.about_doubts(pods_by_doubt, pods_by_drift)
+                hits[stream] = score / num_tokens, cached, tiers, doubts
+        return hits
+
+
+def _add_rows(
+    candidates: list[tuple[str, Member]], hits: dict[Member, _Worth], query: Query, ranking: Ranking
+) -> None:
+    is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
+    wants_all, rows = query.pods is not None, ranking.pods
+    doubted: list[tuple[str, tuple[str, ...], str | None]] = []
+    for name, stream in candidates:
+        score, cached, tiers, doubts = hits.get(stream, _NOTHING) if stream.connected else _NOTHING
+        if not is_plain and (layout := stream.layout):
+            doubts = caveats.request_doubts(layout, query) + doubts
+        if stream.doubts or doubts or stream.drift:
+            doubted.append((name, stream.doubts + doubts, stream.drift))
+            if cached or wants_all:
+                rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), stream.state, False))
+        elif cached or wants_all:  # Every other state has a doubt.
+            rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), "live", True))
+    if doubted:
+        ranking.warnings += caveats.about_doubts(doubted)
 
 
 def _choose(pool: Pool, names: Sequence[str] | None) -> tuple[list[tuple[str, Member]], list[str], int]:
     """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
     if names is None:
-        return [(stream.pod, stream) for stream in pool.streams], [], _EVERY_HOLDER
+        return pool.in_order, [], _EVERY_HOLDER
     candidates, unknown = find_candidates(pool, names)
     wanted = 0
     for _, stream in candidates:
