@@ -1,56 +1,72 @@
 """The Prometheus metrics of requests."""
 
-import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, Metric
 
+from app.histogram import Durations, histogram
 from app.stages import Stages
 from indexer.scoring.types import Ranking
 
 _STAGES = "parse", "tokenize", "lookup", "reply"
-_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback"}
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5, 10)
+_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain"}
+_COUNTED_AT_ONCE = 32
 
 
 class Metrics:
+    """Plain numbers, since only the event loop touches them."""
+
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
-        self._seconds = Histogram(
-            "kvindex_request_seconds",
-            "Time to answer a POST",
-            ["route", "status"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._warnings = Counter("kvindex_warnings", "Warnings in score replies", ["code"], registry=registry)
-        self._prompt_tokens = Counter("kvindex_prompt_tokens", "Tokens in scored prompts", registry=registry)
-        self._cached_tokens = Counter(
-            "kvindex_cached_tokens", "Of those, cached on the best pod", registry=registry
-        )
-        self._stage_seconds = Histogram(
-            "kvindex_stage_seconds",
-            "Time in each stage of a score",
-            ["stage"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self._stage_timers = {name: self._stage_seconds.labels(name) for name in _STAGES}
-        self.unauthorized = Counter("kvindex_unauthorized", "Requests without the key", registry=registry)
-        self._timers: dict[tuple[str, int], Histogram] = {}
+        self.unauthorized = self.prompt_tokens = self.cached_tokens = 0
+        self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
+        self._uncounted: list[tuple[str, int, Stages]] = []
+        self.warnings: Counter[str] = Counter()
+        self._stages = {name: Durations() for name in _STAGES}
+        self._process = ProcessCollector(registry=None)
 
     def count_request(self, route: str, status: int, stages: Stages) -> None:
-        if (route, status) not in self._timers:
-            self._timers[route, status] = self._seconds.labels(route, status)
-        self._timers[route, status].observe(time.perf_counter() - stages.started)
-        started = stages.started
-        for name, ended in stages.ends if status == 200 and route not in _UNSTAGED else ():
-            self._stage_timers[name].observe(ended - started)
-            started = ended
+        """After its reply. Counting many in a row costs each less, since the code is then in the cache."""
+        self._uncounted.append((route, status, stages))
+        if len(self._uncounted) >= _COUNTED_AT_ONCE:
+            self._catch_up()
+
+    @property
+    def requests(self) -> Mapping[tuple[str, int], Durations]:
+        """By route and status."""
+        self._catch_up()
+        return self._requests
+
+    def _catch_up(self) -> None:
+        for route, status, stages in self._uncounted:
+            started = stages.started
+            self._requests[route, status].add(stages.ends[-1][1] - started)
+            for name, ended in stages.ends if status == 200 and route not in _UNSTAGED else ():
+                self._stages[name].add(ended - started)
+                started = ended
+        self._uncounted.clear()
 
     def count_ranking(self, ranking: Ranking) -> None:
-        self._prompt_tokens.inc(ranking.prompt_tokens or 0)
+        self.prompt_tokens += ranking.prompt_tokens or 0
         if ranking.pods:
-            self._cached_tokens.inc(ranking.pods[0].cached_tokens)
+            self.cached_tokens += ranking.pods[0].cached_tokens
         for warning in ranking.warnings:
-            self._warnings.labels(warning.code).inc()
+            self.warnings[warning.code] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
+        yield histogram(
+            "kvindex_request_seconds", "Time to answer a POST", ["route", "status"], self.requests.items()
+        )
+        stages = [([name], durations) for name, durations in self._stages.items()]
+        yield histogram("kvindex_stage_seconds", "Time in each stage of a score", ["stage"], stages)
+        warnings = CounterMetricFamily("kvindex_warnings", "Warnings in score replies", labels=["code"])
+        for code, count in self.warnings.items():
+            warnings.add_metric([code], count)
+        yield warnings
+        yield CounterMetricFamily("kvindex_prompt_tokens", "Tokens in scored prompts", self.prompt_tokens)
+        yield CounterMetricFamily(
+            "kvindex_cached_tokens", "Of those, cached on the best pod", self.cached_tokens
+        )
+        yield CounterMetricFamily("kvindex_unauthorized", "Requests without the key", self.unauthorized)

@@ -4,6 +4,7 @@ import resource
 import sys
 from contextlib import suppress
 
+from app.allocator import keep_large_buffers
 from app.logs import set_up_logging
 from app.settings import Settings
 
@@ -12,6 +13,7 @@ def prepare_process(settings: Settings) -> None:
     set_up_logging(settings.log_level, settings.log_format)
     # The event loop waits this long for the GIL, at each step, while a thread renders a long chat.
     sys.setswitchinterval(0.0005)
+    keep_large_buffers()
     # Each engine takes a few descriptors, and the usual soft limit is 1,024.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):

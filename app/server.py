@@ -11,11 +11,11 @@ from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
-import uvicorn
 import uvloop
 
 from app.access import Access
-from app.http.asgi import Application
+from app.http.application import Application
+from app.http.listener import Listener
 from app.process import prepare_process
 from app.service import Service
 from app.settings import Settings
@@ -23,10 +23,6 @@ from indexer import core
 from indexer.errors import SettingError
 
 logger = logging.getLogger("kvindex")
-
-# Longer than clients keep idle connections (Go: 90 s), so that we never close one as a request is sent.
-KEEP_ALIVE_SECONDS = 120
-SHUTDOWN_SECONDS = 5
 
 Companion = Callable[[str], Coroutine[Any, Any, None]]
 
@@ -48,7 +44,7 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
     host = listener.getsockname()[0]
     access = Access(settings.api_key, host)
     async with aclosing(Service(settings)) as service, AsyncExitStack() as exits:
-        _check_certificate(settings)
+        tls = _load_certificate(settings)
         await service.start()
         if settings.grpc_port is not None:
             from app.peers.llmd.grpc_api import GrpcApi
@@ -56,30 +52,15 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             _listen(host, settings.grpc_port).close()  # gRPC would report a taken port in many lines.
             grpc_api = await exits.enter_async_context(aclosing(GrpcApi(service, access)))
             logger.info("gRPC is on port %d", await grpc_api.start(host, settings.grpc_port))
-        config = uvicorn.Config(
-            Application(service, access),
-            interface="asgi3",
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            ssl_certfile=settings.tls_cert,
-            ssl_keyfile=settings.tls_key,
-            timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=SHUTDOWN_SECONDS,
-        )
-        server = uvicorn.Server(config)
-        _on_stop_signals(lambda: setattr(server, "should_exit", True))
+        server, stop = Listener(Application(service, access)), asyncio.Event()
+        _on_stop_signals(stop.set)
         url = _url(listener, "https" if settings.tls_cert else "http")
         gc.freeze()  # Full collections would otherwise walk every imported module, and stall a score.
         logger.info("serving on %s with the %s core", url, core.NAME)
         beside = asyncio.create_task(companion(url) if companion else asyncio.Event().wait())
-        beside.add_done_callback(lambda _: setattr(server, "should_exit", True))
+        beside.add_done_callback(lambda _: stop.set())
         try:
-            await server.serve([listener])
+            await server.serve(listener, tls, stop)
         finally:
             beside.cancel()
             with suppress(asyncio.CancelledError):
@@ -101,12 +82,15 @@ def _listen(host: str, port: int) -> socket.socket:
         raise SettingError(f"cannot listen on {host}:{port}: {cause}") from None
 
 
-def _check_certificate(settings: Settings) -> None:
+def _load_certificate(settings: Settings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
-        if settings.tls_cert:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, "")
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, "")
     except OSError as error:
         raise SettingError(f"--tls-cert and --tls-key cannot be used: {error.strerror or error}") from None
+    return context
 
 
 def _url(listener: socket.socket, scheme: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
+from app.allocator import release_after_bursts
 from app.drift import DriftWatch
 from app.engines import Engines
 from app.feedback import Agreement
@@ -86,6 +87,7 @@ class Service:
         subscriber.start()
         self._started = time.monotonic()
         self._run_beside(self.drift.run())
+        self._run_beside(release_after_bursts())
         if self.discovery:
             self._run_beside(self.discovery.run())
         for endpoint in bound:

@@ -4,7 +4,7 @@ import re
 import secrets
 import sys
 from array import array
-from typing import Annotated, Generic, NamedTuple, TypeVar
+from typing import Annotated, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -58,11 +58,8 @@ Body = TypeVar("Body", bound=ScoreBody)
 _T = TypeVar("_T")
 
 
-class ParsedBody(NamedTuple, Generic[Body]):
-    fields: Body
-    tokens: "Tokens | None"
-    """None if the prompt is text."""
-
+ParsedBody: TypeAlias = tuple[Body, "Tokens | None"]
+"""The fields, and the ids unless the prompt is text."""
 
 _IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
 _BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
@@ -77,9 +74,9 @@ def parse_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[
         return parsed
     fields = _decode(body, kind, settings)
     if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
-        return ParsedBody(fields, None)
+        return fields, None
     name = "prompt" if fields.prompt != _NULL else "token_ids"
-    return ParsedBody(fields, _parse_ids(name, bytes(getattr(fields, name)), settings))
+    return fields, _parse_ids(name, bytes(getattr(fields, name)), settings)
 
 
 def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
@@ -97,7 +94,7 @@ def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> Pars
     tokens.frombytes(memoryview(body)[start:])
     if sys.byteorder == "big":
         tokens.byteswap()
-    return ParsedBody(fields, tokens)
+    return fields, tokens
 
 
 def _parse_ids_in_place(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body] | None:
@@ -114,7 +111,7 @@ def _parse_ids_in_place(body: bytes, kind: type[Body], settings: Settings) -> Pa
         fields = _decode(body[: match.end()] + _STAND_IN + body[end:], kind, settings)
     except (ValueError, OverflowError, QueryError):
         return None
-    return ParsedBody(fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
+    return (fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
 
 
 def decode_json(body: bytes, kind: type[_T], settings: Settings) -> _T:
@@ -131,7 +128,7 @@ def decode_json(body: bytes, kind: type[_T], settings: Settings) -> _T:
 
 def _decode(body: bytes, kind: type[Body], settings: Settings, num_prompts: int = 1) -> Body:
     fields = decode_json(body, kind, settings)
-    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + fields.is_chat != num_prompts:
+    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + (fields.messages != _NULL) != num_prompts:
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
         raise QueryError(f"body: {rule} of token_ids, prompt and messages")
     return fields

@@ -1,4 +1,4 @@
-"""A request and its reply, for the routes that are answered without FastAPI."""
+"""A request, its reply, and a route that is answered without FastAPI."""
 
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -14,13 +14,24 @@ PACKED = b"application/vnd.kvindex.packed"
 BOM = b"\xef\xbb\xbf"
 
 
-class Request(msgspec.Struct, frozen=True, gc=False):
+class Request(msgspec.Struct, gc=False):
     body: bytes
-    content_type: bytes = JSON
-    """As it was sent, with any parameters. Empty if there was none."""
-    origin: str | None = None
-    """The header that browsers add."""
+    headers: dict[bytes, bytes] = {}
+    """By lower-case name."""
+    method: str = "POST"
+    path: str = ""
     query_string: bytes = b""
+    is_last: bool = False
+    """The connection is closed after the reply."""
+
+    @property
+    def content_type(self) -> bytes:
+        return self.headers.get(b"content-type", b"")
+
+    @property
+    def origin(self) -> str | None:
+        """The header that browsers add."""
+        return self.headers.get(b"origin", b"").decode("latin-1") or None
 
     @property
     def is_packed(self) -> bool:
@@ -45,7 +56,7 @@ def refuse_as_kvindex(error: Exception) -> Reply:
 
 
 class Route(NamedTuple):
-    answer: Callable[[Request, Stages], Awaitable[bytes | Reply]]
+    answer: Callable[[Request, Stages], bytes | Reply | Awaitable[bytes | Reply]]
     """Bare bytes are JSON with status 200."""
     refuse: Callable[[Exception], Reply] = refuse_as_kvindex
     methods: tuple[str, ...] = ("POST",)

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
-from app.http.body import Body, ScoreBody, parse_body, parse_packed_body, too_many_tokens
+from app.http.body import Body, ParsedBody, ScoreBody, parse_body, parse_packed_body, too_many_tokens
 from app.http.errors import WrongRoleError
 from app.http.exchange import Request
 from app.service import Service
+from app.settings import Settings
 from app.stages import Stages
 from indexer.buffers import Tokens
 from indexer.errors import QueryError
+from indexer.keeper import MemoryKeeper
 from indexer.scoring.types import Caveat, MediaItem, Query, Ranking, Target, bypasses_cache
 from tokenization.backend import Encoded
 from tokenization.errors import NoTokenizerError
@@ -46,14 +48,30 @@ class DetokenizeReply(msgspec.Struct):
 class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._memory = service.keeper if isinstance(service.keeper, MemoryKeeper) else None
 
-    async def score(self, request: Request, stages: Stages) -> bytes:
-        return _ENCODER.encode(await self.rank(request, stages))
+    def score(self, request: Request, stages: Stages) -> bytes | Awaitable[bytes]:
+        """Ids that are to be looked up in memory as they stand wait for nothing, and so need no task."""
+        if not self._memory or len(request.body) >= _LONG_BODY_BYTES:
+            return self._score_later(request, stages)
+        service = self._service
+        parsed = fields, tokens = _parse(request, ScoreBody, service.settings)
+        if tokens is None or fields.truncate_prompt_tokens is not None or fields.return_token_ids:
+            return self._score_later(request, stages, parsed)
+        stages.end("parse")
+        query = _query(fields, tokens, service.target(fields.model, fields.lora))
+        ranking = self._memory.scorer.rank(service.fleet, query)
+        stages.end("lookup")
+        if self._memory.claims.by_stream:
+            service.router.show_claims(service.fleet, query, ranking, time.monotonic())
+        return _ENCODER.encode(self._counted_and_cut(fields, ranking))
 
-    async def rank(self, request: Request, stages: Stages) -> Ranking:
-        fields, query, ranking = await self.look_up(request, stages, ScoreBody)
+    async def _score_later(
+        self, request: Request, stages: Stages, parsed: ParsedBody[ScoreBody] | None = None
+    ) -> bytes:
+        fields, query, ranking = await self.look_up(request, stages, ScoreBody, None, parsed)
         self._service.router.show_claims(self._service.keeper.roster, query, ranking, time.monotonic())
-        return await self.reply(fields, query, ranking)
+        return _ENCODER.encode(await self.reply(fields, query, ranking))
 
     async def look_up(
         self,
@@ -61,16 +79,16 @@ class Handlers:
         stages: Stages,
         kind: type[Body],
         adjust: Callable[[Body, Query], None] | None = None,
+        parsed: ParsedBody[Body] | None = None,
         may_retry: bool = True,
     ) -> tuple[Body, Query, Ranking]:
         """What the pods hold, with no claims and no limit. `adjust` may change the query first."""
         service = self._service
         if service.settings.role == "ingest":
             raise WrongRoleError("this replica has --role ingest; ask one with --role score")
-        fields, tokens, target = await self._read(request, stages, kind)
+        fields, tokens, target = await self._read(request, stages, kind, parsed)
         roster = service.keeper.roster
-        query = Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods)
-        query.bypasses_cache = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
+        query = _query(fields, tokens, target)
         load_failure = []
         try:
             await self._settle_tokens(query, fields, request.body)
@@ -91,15 +109,13 @@ class Handlers:
             and service.keeper.roster is not roster
             and (adjust or query.tokens is None or service.target(fields.model, fields.lora) != target)
         ):
-            return await self.look_up(request, stages, kind, adjust, may_retry=False)
+            return await self.look_up(request, stages, kind, adjust, (fields, tokens), may_retry=False)
         ranking.warnings += load_failure
         return fields, query, ranking
 
     async def reply(self, fields: ScoreBody, query: Query, ranking: Ranking) -> Ranking:
         """Count the ranking, and cut or add to it as the request asks."""
-        self._service.metrics.count_ranking(ranking)
-        if fields.limit is not None:
-            del ranking.pods[fields.limit :]
+        self._counted_and_cut(fields, ranking)
         if not fields.return_token_ids:
             return ranking
         ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
@@ -125,18 +141,23 @@ class Handlers:
             DetokenizeReply(await service.tokenizers.decode(service.vetted(target), tokens))
         )
 
+    def _counted_and_cut(self, fields: ScoreBody, ranking: Ranking) -> Ranking:
+        self._service.metrics.count_ranking(ranking)
+        if fields.limit is not None:
+            del ranking.pods[fields.limit :]
+        return ranking
+
     async def _read(
-        self, request: Request, stages: Stages, kind: type[Body]
+        self, request: Request, stages: Stages, kind: type[Body], parsed: ParsedBody[Body] | None = None
     ) -> tuple[Body, "Tokens | None", Target]:
         service = self._service
-        parse = parse_packed_body if request.is_packed else parse_body
-        if len(request.body) < _LONG_BODY_BYTES:
-            parsed = parse(request.body, kind, service.settings)
-        else:
-            parsed = await asyncio.to_thread(parse, request.body, kind, service.settings)
+        if parsed is None and len(request.body) < _LONG_BODY_BYTES:
+            parsed = _parse(request, kind, service.settings)
+        elif parsed is None:
+            parsed = await asyncio.to_thread(lambda: _parse(request, kind, service.settings))
+        fields, tokens = parsed
         stages.end("parse")
-        fields = parsed.fields
-        return fields, parsed.tokens, service.target(fields.model, fields.lora)
+        return fields, tokens, service.target(fields.model, fields.lora)
 
     async def _settle_tokens(self, query: Query, fields: ScoreBody, body: bytes) -> Tokens:
         """Give the query the ids that the engine would see: tokenized if need be, and truncated."""
@@ -170,6 +191,15 @@ class Handlers:
         if len(encoded.ids) > service.settings.max_prompt_tokens:
             raise too_many_tokens("messages" if fields.is_chat else "prompt", service.settings)
         return encoded
+
+
+def _parse(request: Request, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+    return (parse_packed_body if request.is_packed else parse_body)(request.body, kind, settings)
+
+
+def _query(fields: ScoreBody, tokens: "Tokens | None", target: Target) -> Query:
+    bypasses = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
+    return Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, None, bypasses)
 
 
 async def _ids_as_json(tokens: Tokens) -> msgspec.Raw:

@@ -59,7 +59,7 @@ def build_routes(service: Service, access: Access) -> FastAPI:
 
     @api.get("/metrics", summary="Prometheus metrics", response_class=Response)
     async def metrics() -> Response:
-        collected = _Collected([*service.metrics.registry.collect(), *await index_metrics(service)])
+        collected = _Collected([*service.metrics.collect(), *await index_metrics(service)])
         text = await asyncio.to_thread(generate_latest, collected)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 

@@ -5,13 +5,11 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 
 from app.access import Access
-from app.http.errors import NotFoundError, TooLargeError, WrongRoleError
+from app.http.errors import NotFoundError, WrongRoleError
 from app.service import Service
 from app.settings import MEMORY
 from indexer.errors import QueryError, SettingError
 from indexer.ingest.sources import Connect
-
-MAX_BODY_BYTES = 65_536
 
 
 class EngineBody(msgspec.Struct):
@@ -34,7 +32,7 @@ def add_state_routes(api: FastAPI, service: Service, access: Access) -> None:
         if service.settings.role == "score":
             raise WrongRoleError("this replica has --role score; tell those with --role ingest")
         try:
-            engine = msgspec.json.decode(await _read_body(request), type=EngineBody)
+            engine = msgspec.json.decode(await request.body(), type=EngineBody)
             service.engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
         except (msgspec.DecodeError, ValueError, RecursionError, SettingError) as error:
             raise QueryError(f"body: {error}") from None
@@ -57,12 +55,3 @@ def add_state_routes(api: FastAPI, service: Service, access: Access) -> None:
             raise NotFoundError("a shared store needs no snapshot: a new replica finds the index there")
         await service.check_ready()
         return StreamingResponse(service.snapshots.chunks(), media_type="application/octet-stream")
-
-
-async def _read_body(request: Request) -> bytes:
-    body = b""
-    async for piece in request.stream():
-        body += piece
-        if len(body) > MAX_BODY_BYTES:
-            raise TooLargeError(f"body: more than {MAX_BODY_BYTES} bytes")
-    return body.removeprefix(b"\xef\xbb\xbf")

@@ -83,4 +83,5 @@ class GrpcApi:
             status, cause = status_and_cause(error)
             await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
         finally:
+            stages.end("reply")
             self._service.note_request(_ROUTE, status, headers, stages)

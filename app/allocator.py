@@ -1,0 +1,37 @@
+"""Tuning glibc's allocator. With another C library, nothing is done."""
+
+import asyncio
+import ctypes
+import mmap
+import time
+from pathlib import Path
+
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 4 * 2**20
+_LOOK_SECONDS = 0.5
+
+
+def keep_large_buffers() -> None:
+    """Otherwise a long prompt's buffers go back to the system after each request, and are faulted in anew."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
+
+
+async def release_after_bursts() -> None:
+    """A burst of events fills ZMQ's queues, and the allocator would keep that memory for ever."""
+    if not hasattr(_LIBC, "malloc_trim"):
+        return
+    settled = _resident_bytes()
+    while True:
+        before = time.process_time()
+        await asyncio.sleep(_LOOK_SECONDS)
+        is_calm = time.process_time() - before < _LOOK_SECONDS / 2
+        if is_calm and _resident_bytes() > settled + 2 * _KEPT_BYTES:
+            _LIBC.malloc_trim(0)
+            settled = _resident_bytes()
+
+
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
