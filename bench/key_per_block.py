@@ -10,8 +10,8 @@ import redis
 
 from bench.workloads import MODEL, Message
 from indexer.buffers import Tokens
-from indexer.events.decode import Batch, decode_batch, decode_events
-from indexer.events.types import Stored
+from indexer.events.decode import decode_batch
+from indexer.events.types import Batch, Stored
 from indexer.keys import Scheme, root_key, step_keys
 
 _SCHEME = Scheme(16, 0)
@@ -26,7 +26,7 @@ class KeyPerBlock:
 
     def apply(self, message: Message) -> None:
         batch = decode_batch(message.payload)
-        for event in decode_events(batch)[0] if isinstance(batch, Batch) else ():
+        for event in batch.events if isinstance(batch, Batch) else ():
             if isinstance(event, Stored):
                 self._store(message.pod, event)
 

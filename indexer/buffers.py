@@ -12,6 +12,9 @@ Keys: TypeAlias = "array[int]"
 EngineHashes = NewType("EngineHashes", "array[int]")
 """The ids that one engine gave its blocks, folded to 64 bits, typecode `Q`. Never keys."""
 
+SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | None]"
+"""An event's other bytes, with the one entry that `extra_keys` repeats; its hashes, parent and tokens."""
+
 
 def no_keys(count: int = 0) -> Keys:
     """Keys for `count` blocks of which none is known."""

@@ -7,9 +7,9 @@ from typing import TypeAlias
 import msgspec
 
 from indexer.events.cursor import Arrival
-from indexer.events.decode import Batch, decode_batch
+from indexer.events.decode import decode_batch
 from indexer.events.topics import Origin
-from indexer.events.types import Reason, Rejection
+from indexer.events.types import Batch, Event, Reason, Rejection
 from indexer.healing import Healer
 from indexer.layout import Layout
 from indexer.pool import Pool
@@ -82,6 +82,18 @@ class Fleet(Roster):
             events = stream.receive(model, message.seq, message.batch, message.payload)
         finally:
             self._relist(stream, listed_as, old_layout)
+        self._follow_up(stream, events)
+
+    def apply_more(self, stream: Stream, events: list[Event], num_messages: int) -> None:
+        """The events of messages that a simple stream's cursor has been taken past, one after another."""
+        old_layout = stream.ledger.layout
+        try:
+            stream.apply(events, num_messages)
+        finally:
+            self._relist(stream, stream.model, old_layout)
+        self._follow_up(stream, events)
+
+    def _follow_up(self, stream: Stream, events: list[Event]) -> None:
         for healed in self._healers[stream.model].after(stream, events) if events else ():
             self._relist(healed, healed.model, None)
         self.store.sweep()

@@ -9,8 +9,7 @@ import msgspec
 
 from indexer.buffers import Tokens
 from indexer.events.cursor import Arrival, Cursor
-from indexer.events.decode import Batch, decode_events
-from indexer.events.types import Cleared, Event, Reason, Rejection, Stored
+from indexer.events.types import Batch, Cleared, Event, Reason, Rejection, Stored
 from indexer.layout import Layout
 from indexer.ledger.ledger import Ledger
 from indexer.settings import IndexSettings
@@ -94,6 +93,11 @@ class Stream:
         return history.lost is not None and (not history.cleared_since_loss or self.ledger.outlasts_clear)
 
     @property
+    def is_simple(self) -> bool:
+        """Whether it is of no matter where one batch ends and the next begins."""
+        return len(self.ledger.holdings.holders) == 1 and self.layout is not None and self._missing is None
+
+    @property
     def _missing(self) -> str | None:
         """Why history is missing, or may be."""
         if self.has_lost:
@@ -136,30 +140,41 @@ class Stream:
 
     def receive(self, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
         """Returns the events that it applied."""
-        history, arrival = self.history, self.arrival(model, seq, batch.timestamp, payload)
-        if arrival is Arrival.REDELIVERY:
+        history = self.history
+        is_next = seq == self.cursor.seq + 1 and model == self.model
+        if not is_next and not self._admit(model, seq, batch.timestamp, payload):
             history.redeliveries += 1
             return []
-        if arrival is Arrival.RESTART:
-            self.restart(model)
-            arrival = self.arrival(model, seq, batch.timestamp, payload)
-        if arrival is not Arrival.NEXT:
-            self._skip_to(seq, arrival)
         self.cursor.advance(seq, batch.timestamp, payload)
-        history.messages += 1
-        history.suspicion = self._doubts = None
+        self.apply(batch.events, 1)
+        for rejection in batch.rejections:
+            self.reject(rejection)
+        return batch.events
 
-        events, rejections = decode_events(batch)
-        rejections += self.ledger.apply(events, self.has_lost)
+    def apply(self, events: list[Event], num_messages: int) -> None:
+        """The events of the messages that the cursor has just passed."""
+        history = self.history
+        history.messages += num_messages
+        history.suspicion = self._doubts = None
+        refused = self.ledger.apply(events, history.lost is not None and self.has_lost)
         self._note(events)
         if (waiting := self.ledger.holdings.waiting).dropped:
             history.dropped_while_waiting += waiting.dropped
             waiting.dropped = 0
             if not self.has_lost:
                 self.lose("a limit was reached")
-        for rejection in rejections:
+        for rejection in refused:
             self.reject(rejection)
-        return events
+
+    def _admit(self, model: str, seq: int, timestamp: float, payload: bytes) -> bool:
+        """Make way for a message that is not simply the next. False for one that has come before."""
+        arrival = self.arrival(model, seq, timestamp, payload)
+        if arrival is Arrival.RESTART:
+            self.restart(model)
+            arrival = self.arrival(model, seq, timestamp, payload)
+        if arrival not in (Arrival.NEXT, Arrival.REDELIVERY):
+            self._skip_to(seq, arrival)
+        return arrival is not Arrival.REDELIVERY
 
     def borrow(self, parent: int, key: int) -> bool:
         """Learn a parent's key from another stream, if this one may have missed it. Returns if it did."""

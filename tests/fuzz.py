@@ -27,6 +27,7 @@ from app.settings import Settings
 from indexer import core
 from indexer.core import plain
 from indexer.errors import QueryError, SavedStateError
+from indexer.events.decode import decode_batch, decode_in_full
 from indexer.events.topics import Origin, is_name
 from indexer.ingest.sources import Connect
 from indexer.ledger import records
@@ -63,34 +64,10 @@ def _exactly(data):
     return buffer
 
 
-def _check_lifting(payload):
-    """The twin lifts nothing, so a decoder is the judge: with the ids put back, the batch is the same."""
-    rest, lifted = core.lift_token_ids(payload, 8)
-    if not lifted:
-        assert rest == payload
-        return
-    before, after = _raw_events(payload), _raw_events(rest)
-    assert (before is None) == (after is None)
-    for number, (old, new) in enumerate(zip(before or (), after or (), strict=True)):
-        old, new = bytes(old), bytes(new)
-        if number in lifted:
-            at = next(i for i in range(len(new)) if old[i] != new[i])
-            end = at + len(old) - len(new) + 1
-            assert old[:at] + b"\xc0" + old[end:] == new
-            assert plain.parse_msgpack_ids(old[at:end]) == lifted[number]
-        else:
-            assert old == new
-
-
-class _RawBatch(msgspec.Struct, array_like=True):
-    timestamp: msgspec.Raw
-    events: list[msgspec.Raw]
-
-
-def _raw_events(payload):
-    with suppress(msgspec.DecodeError, RecursionError):
-        return msgspec.msgpack.decode(payload, type=_RawBatch).events
-    return None
+def _check_splitting(payload):
+    """The twin splits nothing, so the decoder is the judge. The first call teaches the second."""
+    expected = repr(decode_in_full(payload))
+    assert [repr(decode_batch(payload)) for _ in range(2)] == [expected] * 2
 
 
 def fuzz_ids(data):
@@ -100,9 +77,9 @@ def fuzz_ids(data):
     _assert_same("measure_json", data)
     _assert_same("parse_msgpack_ids", _exactly(data))
     _assert_same("parse_msgpack_hashes", _exactly(data))
-    _check_lifting(data)
+    _check_splitting(data)
     with suppress(QueryError, TooLargeError):
-        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS).tokens
+        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS)[1]
         if tokens is not None:
             fields = json.loads(data.decode(errors="replace"), parse_int=float)
             ids = fields["token_ids"] if fields.get("prompt") is None else fields["prompt"]

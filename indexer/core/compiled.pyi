@@ -2,8 +2,8 @@ from indexer.core.plain import NAME as NAME
 from indexer.core.plain import CopyTable as CopyTable
 from indexer.core.plain import HolderTable as HolderTable
 from indexer.core.plain import chain_keys as chain_keys
-from indexer.core.plain import lift_token_ids as lift_token_ids
 from indexer.core.plain import measure_json as measure_json
 from indexer.core.plain import parse_json_ids as parse_json_ids
 from indexer.core.plain import parse_msgpack_hashes as parse_msgpack_hashes
 from indexer.core.plain import parse_msgpack_ids as parse_msgpack_ids
+from indexer.core.plain import split_batch as split_batch

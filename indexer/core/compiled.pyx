@@ -20,6 +20,7 @@ cdef extern from *:
     """
     void prefetch "kv_prefetch" (const void*) noexcept nogil
     uint32_t swap_bytes "__builtin_bswap32" (uint32_t) noexcept nogil
+    uint64_t swap_word "__builtin_bswap64" (uint64_t) noexcept nogil
     int trailing_zeros "__builtin_ctzll" (uint64_t) noexcept nogil
 
 NAME = "compiled"
@@ -28,7 +29,7 @@ include "arrays.pxi"
 include "chain.pxi"
 include "json_ids.pxi"
 include "msgpack_ids.pxi"
-include "lift.pxi"
+include "split.pxi"
 include "table.pxi"
 include "copy_table.pxi"
 include "holder_table.pxi"

@@ -111,21 +111,33 @@ cdef tuple read_ids(Reader* reader):
     return ids, pairs
 
 
-cdef bint read_hashes(Reader reader, uint64_t* out, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t i
+cdef inline bint read_hash(Reader* reader, uint64_t* out) noexcept nogil:
     cdef uint64_t size
-    cdef int width
+    if reader.end - reader.at > 8 and reader.at[0] == 0xCF:
+        out[0] = swap_word(load64(reader.at + 1))
+        reader.at += 9
+        return True
+    if reader.at == reader.end or not 0xC4 <= reader.at[0] <= 0xC6:
+        return read_integer(reader, out)
+    reader.at += 1
+    if not read_big_endian(reader, 1 << (reader.at[-1] - 0xC4), &size) or size > <uint64_t>(reader.end - reader.at):
+        return False
+    out[0] = xxh64(reader.at, size, 0)
+    reader.at += size
+    return True
+
+
+cdef array.array read_hash_list(Reader* reader):
+    """None unless an array of hashes starts here."""
+    cdef Py_ssize_t count = read_array_length(reader), i
+    if count < 0:
+        return None
+    cdef array.array hashes = new_keys(count)
+    cdef uint64_t* out = words(hashes)
     for i in range(count):
-        if reader.at < reader.end and 0xC4 <= reader.at[0] <= 0xC6:
-            width = 1 << (reader.at[0] - 0xC4)
-            reader.at += 1
-            if not read_big_endian(&reader, width, &size) or size > <uint64_t>(reader.end - reader.at):
-                return False
-            out[i] = xxh64(reader.at, size, 0)
-            reader.at += size
-        elif not read_integer(&reader, out + i):
-            return False
-    return reader.at == reader.end
+        if not read_hash(reader, out + i):
+            return None
+    return hashes
 
 
 def parse_msgpack_ids(data):
@@ -145,16 +157,12 @@ def parse_msgpack_ids(data):
 def parse_msgpack_hashes(data):
     cdef Py_buffer view
     cdef Reader reader
-    cdef Py_ssize_t count
-    cdef array.array hashes
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
         reader = Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len)
-        count = read_array_length(&reader)
-        if count >= 0:
-            hashes = new_keys(count)
-            if read_hashes(reader, words(hashes), count):
-                return hashes
-        raise ValueError("block_hashes must be integers or bytes")
+        hashes = read_hash_list(&reader)
+        if hashes is None or reader.at != reader.end:
+            raise ValueError("block_hashes must be integers or bytes")
+        return hashes
     finally:
         PyBuffer_Release(&view)

@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, repeat
 import msgspec
 from xxhash import xxh64_intdigest
 
-from indexer.buffers import EngineHashes, Keys, Tokens
+from indexer.buffers import EngineHashes, Keys, SplitEvent, Tokens
 
 NAME = "python"
 
@@ -66,13 +66,13 @@ def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
     raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
 
 
-def lift_token_ids(payload: bytes, max_events: int) -> tuple[bytes, dict[int, tuple[Tokens, bool]]]:
-    """Take any stores' `token_ids` out of a batch, parsed and by event number, and leave nil in their place.
+def split_batch(payload: bytes, max_events: int) -> tuple[float, int | None, list[SplitEvent]] | None:
+    """A batch's timestamp, rank and events, or None if anything about it is out of the ordinary.
 
-    Skipping over ids costs a msgpack decoder more than reading them costs the compiled core. Here
-    there is nothing to gain, so none are taken. Nor are any from a batch of more than `max_events`.
+    A stream's events differ in their blocks and little else, so the rest need be decoded only once. That
+    gains nothing without a compiler, so here every batch is left to the decoder.
     """
-    return payload, {}
+    return None
 
 
 def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:

@@ -10,7 +10,8 @@ from xxhash import xxh64_intdigest
 from indexer import core
 from indexer.buffers import Tokens
 from indexer.events.extra_keys import BlockExtras, Extras, read_extras
-from indexer.events.types import GPU, Cleared, Event, Form, Reason, Rejection, Removed, Stored
+from indexer.events.templates import Templates
+from indexer.events.types import GPU, Batch, Cleared, Event, Form, Reason, Rejection, Removed, Stored
 
 MAX_EVENTS = 131_072
 MAX_REJECTIONS = 1000
@@ -32,15 +33,6 @@ _Group = Annotated[int, Meta(ge=0, le=MAX_GROUP)]
 _BlockSize = Annotated[int, Meta(ge=0, le=MAX_BLOCK_SIZE)]
 _Lookahead = Annotated[list[Annotated[int, Meta(ge=0, lt=2**32)]], Meta(max_length=MAX_LOOKAHEAD)]
 _Window = Annotated[int, Meta(ge=1)]
-
-
-class Batch(msgspec.Struct, gc=False):
-    """Its events stay raw, so that a bad one costs only itself."""
-
-    timestamp: float
-    rank: int
-    events: list[Raw]
-    lifted: dict[int, tuple[Tokens, bool]]
 
 
 class _BatchHead(msgspec.Struct, array_like=True, gc=False):
@@ -108,18 +100,32 @@ _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, MemoryError)
 """Older msgspec raises TypeError for a map whose key is a map."""
-_NO_EXTRAS = Extras(None, [], False)
+_NO_EXTRAS = Extras(None, (), False)
+_TEMPLATES = Templates()
 
 
 def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
+    if split := core.split_batch(payload, MAX_EVENTS):
+        timestamp, rank, pieces = split
+        rank = default_rank if rank is None else rank
+        if rank <= MAX_RANK and (events := _TEMPLATES.fill(pieces)) is not None:
+            return Batch(timestamp, rank, events, [])
+    batch = decode_in_full(payload, default_rank)
+    if split and isinstance(batch, Batch) and not batch.rejections:
+        _TEMPLATES.learn(split[2], batch.events)
+    return batch
+
+
+def decode_in_full(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
     try:
-        rest, lifted = core.lift_token_ids(payload, MAX_EVENTS)
-        if len(rest) > MAX_EVENTS and (count := _count_events(rest)) > MAX_EVENTS:
+        if len(payload) > MAX_EVENTS and (count := _count_events(payload)) > MAX_EVENTS:
             return Rejection(Reason.LIMIT, f"a batch of {count} events; the limit is {MAX_EVENTS}")
-        wire = _BATCH.decode(rest)
-        return Batch(wire.timestamp, default_rank if wire.rank is None else wire.rank, wire.events, lifted)
+        wire = _BATCH.decode(payload)
     except _UNREADABLE as error:
         return Rejection(Reason.PAYLOAD, f"not a msgpack event batch: {error}")
+    return Batch(
+        wire.timestamp, default_rank if wire.rank is None else wire.rank, *_decode_events(wire.events)
+    )
 
 
 def _count_events(payload: bytes) -> int:
@@ -128,15 +134,16 @@ def _count_events(payload: bytes) -> int:
     return int.from_bytes(head[1:], "big") if head[0] == 0xDD else 0
 
 
-def decode_events(batch: Batch) -> tuple[list[Event], list[Rejection]]:
+def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
+    """One at a time, so that a bad one costs only itself."""
     events: list[Event] = []
     rejections: list[Rejection] = []
-    for number, raw in enumerate(batch.events):
+    for raw in raws:
         is_map = memoryview(raw)[0] in _MAP_TAGS
         try:
             wire = (_MAP_EVENT if is_map else _ARRAY_EVENT).decode(raw)
             if isinstance(wire, _StoredArray):
-                events.append(_stored(wire, *_token_ids(wire.token_ids, batch.lifted.get(number))))
+                events.append(_stored(wire, *_token_ids(wire.token_ids)))
             elif isinstance(wire, _RemovedArray):
                 hashes = core.parse_msgpack_hashes(wire.block_hashes)
                 events.append(Removed((wire.medium or GPU).upper(), wire.group_idx or 0, hashes))
@@ -162,8 +169,8 @@ def _rejection(raw: Raw, is_map: bool, error: Exception) -> Rejection:
     return Rejection(Reason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
 
 
-def _token_ids(raw: Raw, lifted: tuple[Tokens, bool] | None) -> tuple[Tokens, bool]:
-    return (lifted or (array("I"), False)) if raw == _NIL else core.parse_msgpack_ids(raw)
+def _token_ids(raw: Raw) -> tuple[Tokens, bool]:
+    return (array("I"), False) if raw == _NIL else core.parse_msgpack_ids(raw)
 
 
 def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
@@ -187,8 +194,9 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
     if isinstance(wire, _StoredMap):
         # vLLM's maps hold `lora_name` even when it is nil. SGLang's leave it out, and never show media.
         shows_salt, shows_media = True, shows_media or wire.lora_name is None
-        salt = salt or wire.cache_salt
-        if dense and not pairs and (per_block := _per_block(wire.lookahead_token_ids, _LOOKAHEADS)):
+        if wire.cache_salt and not salt:
+            salt = wire.cache_salt
+        if dense and not pairs and any(per_block := _per_block(wire.lookahead_token_ids, _LOOKAHEADS)):
             lookahead = _append_lookahead(tokens, per_block, len(hashes))
 
     form = Form(

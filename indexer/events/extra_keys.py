@@ -12,7 +12,7 @@ BlockExtras: TypeAlias = list[Any] | None
 
 class Extras(NamedTuple):
     salt: str | None
-    marks: list[Mark]
+    marks: Sequence[Mark]
     bare_media: bool
 
 
@@ -25,7 +25,7 @@ def read_extras(
     be spelt like the adapter, so only the first element can be the adapter.
 
     >>> read_extras([["sql", "sql"], ["sql", ["cat", 3]]], 16, "sql", at_root=True)
-    Extras(salt='sql', marks=[Mark(position=19, identity=b'I\\x03\\x00\\x00\\x00cat')], bare_media=False)
+    Extras(salt='sql', marks=(Mark(position=19, identity=b'I\\x03\\x00\\x00\\x00cat'),), bare_media=False)
     """
     adapter_alone = [adapter]
     salt, bare_media = None, False
@@ -48,7 +48,7 @@ def read_extras(
                     marks.add(embedding_mark(i * block_size, element))
                 case _:
                     raise ValueError("extra_keys holds an element of an unknown form")
-    return Extras(salt, sorted(marks), bare_media)
+    return Extras(salt, tuple(sorted(marks)), bare_media)
 
 
 def _take_salt(first: list[Any], second: BlockExtras, adapter: str | None) -> str | None:

@@ -72,3 +72,11 @@ class Cleared(msgspec.Struct, gc=False):
 
 
 Event: TypeAlias = Stored | Removed | Cleared
+
+
+class Batch(msgspec.Struct, gc=False):
+    timestamp: float
+    rank: int
+    events: list[Event]
+    rejections: list[Rejection]
+    """For the events that could not be read."""

@@ -1,19 +1,23 @@
 """From a message's frames to the follower, live or replayed."""
 
 import logging
+from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
 
-from indexer.events.decode import Batch, decode_batch
+from indexer.events.decode import decode_batch
 from indexer.events.topics import Origin
-from indexer.events.types import Reason, Rejection
+from indexer.events.types import Batch, Reason, Rejection
 from indexer.fleet import Fleet, Message
 from indexer.ingest.follower import Follower, Key
 from indexer.ingest.lateness import Lateness
+from indexer.ingest.presence import Line
 from indexer.ingest.pump import Received, Tap
+from indexer.stream import Stream
 
 logger = logging.getLogger("kvindex")
 
+_RUN_MESSAGES = 64
 _BAD_FRAMES = Rejection(Reason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
 
 
@@ -26,24 +30,53 @@ class Delivery:
     def tap(self, receive: Callable[[], Received], num_connections: Callable[[], int]) -> Tap:
         """For a socket of live messages."""
         lateness = Lateness(self._fleet)
-        return Tap(receive, partial(self._live, lateness), num_connections, lateness.drained)
+        return Tap(receive, partial(self._live, lateness), _RUN_MESSAGES, num_connections, lateness.drained)
 
-    def _live(self, lateness: Lateness, received: Received) -> None:
-        frames, origin, line = received
+    def _live(self, lateness: Lateness, run: list[Received]) -> None:
+        """A message that simply follows the one before it needs none of the checks that the first has had."""
+        by_source: defaultdict[tuple[Line | None, Origin | None], deque[list[bytes]]] = defaultdict(deque)
+        for received in run:
+            by_source[received.line, received.origin].append(received.frames)
+        for (line, origin), queue in by_source.items():
+            while queue:
+                message = self._first(line, origin, queue.popleft())
+                if message and (stream := self._fleet.find(message.origin.pod, message.batch.rank)):
+                    lateness.note(stream, message.batch.timestamp)
+                    if queue and self._follower.is_steady(stream, message):
+                        self._followers(stream, message.origin, queue)
+
+    def _followers(self, stream: Stream, origin: Origin, queue: deque[list[bytes]]) -> None:
+        """Apply those at the front of the queue that are sound and in order, all at once."""
+        cursor, events, count = stream.cursor, [], 0
+        while queue and len(frames := queue[0]) == 3 and len(payload := frames[2]) <= self._max_frame_bytes:
+            seq = int.from_bytes(frames[1])
+            if seq != cursor.seq + 1 or len(frames[1]) != 8:
+                break
+            batch = decode_batch(payload, origin.rank)
+            if not isinstance(batch, Batch) or batch.rank != stream.rank or batch.rejections:
+                break
+            cursor.advance(seq, batch.timestamp, payload)
+            events += batch.events
+            count += 1
+            queue.popleft()
+        try:
+            self._fleet.apply_more(stream, events, count)
+        except Exception as error:
+            self._failed(origin, cursor.seq, error)
+
+    def _first(self, line: Line | None, origin: Origin | None, frames: list[bytes]) -> Message | None:
         if line is None or len(frames) != 3 or len(frames[1]) != 8:
             self._fleet.reject(origin, _BAD_FRAMES)
-            return
+            return None
         seq, payload = int.from_bytes(frames[1], "big"), frames[2]
         if origin and len(payload) > self._max_frame_bytes:
             self._fleet.reject(origin, self._too_large(payload), seq)
-            return
+            return None
         try:
-            message = self._follower.receive(line, origin, seq, payload)
+            return self._follower.receive(line, origin, seq, payload)
         except Exception as error:
             self._failed(origin, seq, error)
-            return
-        if message and (stream := self._fleet.find(message.origin.pod, message.batch.rank)):
-            lateness.note(stream, message.batch.timestamp)
+            return None
 
     def replayed(self, key: Key, origin: Origin, seq: int, payload: bytes) -> None:
         is_too_large = len(payload) > self._max_frame_bytes

@@ -93,6 +93,15 @@ class Follower:
             self.presence.heard((message.origin.pod, message.batch.rank), line)
         return message
 
+    def is_steady(self, stream: Stream, message: Message) -> bool:
+        """Whether that message was applied at once, and so would the next on its line be."""
+        if self._fleet.intake != self._take or stream.cursor.seq != message.seq or not stream.is_simple:
+            return False
+        if self._fleet.settings.canonical(message.origin.model) != stream.model:
+            return False
+        recovery = self._of(stream)
+        return (stream.endpoint, stream.peer) == message.origin[2:4] and (not recovery or recovery.is_idle)
+
     def replayed(self, key: Key, message: Message) -> None:
         recovery, name = self.recoveries[key], (message.origin.pod, message.batch.rank)
         if not isinstance(key, str):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from indexer.fleet import Message
 
 DEFAULT_MAX_HELD_BYTES = 256 * 2**20
-_MESSAGE_BYTES = 500
+_MESSAGE_BYTES, _EVENT_BYTES = 250, 250
 
 
 @dataclass
@@ -17,7 +17,8 @@ class Budget:
 
 
 def _size(message: Message) -> int:
-    return _MESSAGE_BYTES + 2 * len(message.payload)  # Its token ids are held parsed too.
+    """It is held decoded too."""
+    return _MESSAGE_BYTES + _EVENT_BYTES * len(message.batch.events) + 2 * len(message.payload)
 
 
 class HeldMessages:

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+import msgspec
 import zmq
 
 from indexer.events.topics import Origin
@@ -21,6 +21,7 @@ logger = logging.getLogger("kvindex")
 SLICE_SECONDS = 0.001
 RELIEF_SECONDS = 1.0
 
+_RUN_BYTES = 65_536
 _MESSAGE_BYTES = 300
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
@@ -28,7 +29,7 @@ _SWEEP_REST_SECONDS = 0.004
 """A score takes several turns of the loop, and should not wait for a slice at each."""
 
 
-class Received(NamedTuple):
+class Received(msgspec.Struct, gc=False):
     frames: list[bytes]
     origin: Origin | None = None
     line: Line | None = None
@@ -40,7 +41,9 @@ class Tap:
 
     receive: Callable[[], Received]
     """Takes one without waiting, or raises zmq.Again."""
-    handle: Callable[[Received], None]
+    handle: Callable[[list[Received]], None]
+    most: int = 1
+    """How many to take before they are handled."""
     num_connections: Callable[[], int] = lambda: 0
     """Those that have heartbeats."""
     on_drained: Callable[[], None] = lambda: None
@@ -112,13 +115,13 @@ class Pump:
         self._context.destroy(linger=0)
 
     def _run_slice(self) -> None:
-        """Take one message from each ready socket in turn, so that a busy one cannot starve the rest."""
+        """Take a few messages from each ready socket in turn, so that a busy one cannot starve the rest."""
         fleet, ready = self._fleet, self._ready
         deadline = time.monotonic() + SLICE_SECONDS
         while ready and time.monotonic() < deadline:
             socket = next(iter(ready))
             del ready[socket]
-            if self._take_one(self._taps[socket]) and socket in self._taps:
+            if self._take_some(self._taps[socket]) and socket in self._taps:
                 ready[socket] = None
         while fleet.store.needs_sweep and time.monotonic() < deadline:
             fleet.store.sweep()
@@ -128,20 +131,35 @@ class Pump:
         elif fleet.store.needs_sweep:
             self._next_slice = self._loop.call_later(_SWEEP_REST_SECONDS, self._run_slice)
 
-    def _take_one(self, tap: Tap) -> bool:
+    def _take_some(self, tap: Tap) -> bool:
+        """Returns whether there may be more."""
+        run: list[Received] = []
         try:
-            if tap.set_aside:
-                message = tap.set_aside.popleft()
-                self._room += _size(message)
-            else:
-                message = tap.receive()
-                tap.reads += 1
-            tap.handle(message)
-        except zmq.Again:
-            tap.on_drained()
-            return False
+            has_more = self._fill(run, tap)
+            if run:
+                tap.handle(run)
         except Exception:  # One message must not end ingest for every pod.
             logger.exception("a message could not be read")
+            return True
+        if not has_more:
+            tap.on_drained()
+        return has_more
+
+    def _fill(self, run: list[Received], tap: Tap) -> bool:
+        size = 0
+        try:
+            for _ in range(tap.most):
+                if tap.set_aside:
+                    message = tap.set_aside.popleft()
+                    self._room += _size(message)
+                else:
+                    message = tap.receive()
+                    tap.reads += 1
+                run.append(message)
+                if (size := size + len(message.frames[-1])) >= _RUN_BYTES:
+                    break
+        except zmq.Again:
+            return False
         return True
 
     async def _keep_relieving(self) -> None:

@@ -65,6 +65,10 @@ class Recovery:
         self._has_spoken = False
         self._next_poll = math.inf
 
+    @property
+    def is_idle(self) -> bool:
+        return self._is_connected and not (self._held or self._must_ask or self._request or self._was_away)
+
     def live(self, message: Message) -> None:
         self._has_spoken = True
         stream = self._stream_for(message)

@@ -47,10 +47,11 @@ class ReplaySocket:
             self._socket = None
 
     def _receive(self) -> Received:
-        return Received(read_frames(self._socket)[0] if self._socket else [])
+        return Received(read_frames(self._socket)[0] if self._socket else [b""])
 
-    def _handle(self, message: Received) -> None:
-        frames = message.frames
+    def _handle(self, run: list[Received]) -> None:
+        """One at a time, since each may end the request."""
+        frames = run[0].frames
         if len(frames) in (3, 4) and len(frames[-2]) == 8:
             if frames[-2] == _END:
                 self._on_end()

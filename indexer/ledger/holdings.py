@@ -51,10 +51,11 @@ class Holdings:
             self._store.retire(holder.slot, holder.blocks)
 
     def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
-        before = len(holder.blocks)
-        gained = holder.blocks.add(hashes, keys)
-        self._store.add(holder.slot, gained)
-        self._store.entries += len(holder.blocks) - before
+        blocks, store = holder.blocks, self._store
+        before = len(blocks)
+        gained = blocks.add(hashes, keys)
+        store.add(holder.slot, gained)
+        store.entries += len(blocks) - before
         if self.journal:
             self.journal.added(holder.place, hashes, keys, gained)
 

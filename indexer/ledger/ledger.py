@@ -5,6 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from math import gcd
 
+import msgspec
+
+from indexer import core
 from indexer.buffers import EngineHashes, Keys, no_keys
 from indexer.events.types import GPU, Cleared, Event, Form, Reason, Rejection, Removed, Stored
 from indexer.keys import MAX_STEP, Scheme, root_key
@@ -19,6 +22,16 @@ from indexer.store import MemoryStore
 MAX_HOLDERS = 256
 _MAX_FORMS = 1024
 _CLEARED_MEDIA = GPU, SGLANG_HOST, IMPLIED[0]
+
+
+class _Usual(msgspec.Struct, gc=False):
+    """The last store of a ledger that has one holder."""
+
+    form: Form
+    adapter: str | int | None
+    holder: Holder
+    chain: tuple[int, int, int]
+    """The step, the lookahead, and the steps in a block."""
 
 
 class Ledger:
@@ -37,6 +50,7 @@ class Ledger:
         self._store = store
         self._holders = self.holdings.holders
         self._learned: dict[tuple[Form, int], Holder] = {}
+        self._usual: _Usual | None = None
         self._placed: list[tuple[Stored, int]] = []
         self._unplaced: list[Stored] = []
         self._layout_is_stale = False
@@ -68,6 +82,7 @@ class Ledger:
         on_gpu = [holder.blocks for (medium, _), holder in self._holders.items() if medium == GPU]
         firsts = [first for child in children for first in unpack_hashes(child.hashes[:8])]
         if any(first in blocks for first in firsts for blocks in on_gpu):
+            self._usual = None
             holdings.add(holdings.open(IMPLIED), hashes, keys)
         self._name(hashes, keys)
         self.update_layout()
@@ -104,7 +119,7 @@ class Ledger:
         refused = []
         for event in events:
             if isinstance(event, Stored):
-                if rejection := self._stored(event):
+                if not self._extends_plainly(event) and (rejection := self._stored(event)):
                     refused.append(rejection)
             elif isinstance(event, Removed):
                 self._removed(event)
@@ -121,8 +136,24 @@ class Ledger:
             self.shape.scheme = Scheme(step, dense.form.lookahead)
             self._layout_is_stale = True
 
+    def _extends_plainly(self, event: Stored) -> bool:
+        """Most stores are like the last, and follow a known block. For those, this is all of `_stored`."""
+        usual, parent, store = self._usual, event.parent, self._store
+        if not usual or event.form is not usual.form or parent is None or event.marks or not event.dense:
+            return False
+        holder, hashes = usual.holder, event.hashes
+        if event.salt or event.adapter != usual.adapter or self.holdings.waiting.by_parent:
+            return False
+        if store.entries + len(hashes) > store.max_entries or not (seed := holder.blocks.get(parent)):
+            return False
+        step, lookahead, stride = usual.chain
+        keys = core.chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
+        self.holdings.add(holder, hashes, keys if stride == 1 else keys[stride - 1 :: stride])
+        self._placed.append((event, seed))
+        return True
+
     def _stored(self, event: Stored) -> Rejection | None:
-        holder = self._holder_for(event)
+        self._usual, holder = None, self._holder_for(event)
         if holder is None:
             return Rejection(Reason.LIMIT, f"more than {MAX_HOLDERS} tiers and attention groups")
         if not self._store.has_room(len(event.hashes)):
@@ -138,6 +169,11 @@ class Ledger:
             self.holdings.add(holder, event.hashes, keys)
         if self.holdings.waiting.by_parent or len(self._holders) > 1:
             self._name(event.hashes, keys)
+        scheme = self.shape.scheme
+        if len(self._holders) == 1 and event.form.medium == GPU and scheme and fits(event, scheme):
+            self._usual = _Usual(
+                event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
+            )
         return None
 
     def _holder_for(self, event: Stored) -> Holder | None:

@@ -5,8 +5,9 @@ from collections import deque
 from itertools import takewhile
 from typing import NamedTuple
 
-from indexer.events.decode import Batch, decode_batch
+from indexer.events.decode import decode_batch
 from indexer.events.topics import Origin
+from indexer.events.types import Batch
 from indexer.fleet import Message
 from indexer.ingest.held import Budget
 

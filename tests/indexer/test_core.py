@@ -6,10 +6,11 @@ from array import array
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from indexer.core import compiled, plain
+from indexer.events.decode import decode_batch, decode_in_full
 from tests.wire import as_array, removed, stored
 
 IDS = st.lists(
@@ -90,22 +91,49 @@ def test_almost_msgpack_ids_and_hashes(data):
     assert_same("parse_msgpack_hashes", data)
 
 
-@given(ANY_MSGPACK, IDS)
-def test_lifting_takes_the_ids_and_leaves_all_else(other, ids):
-    def batch(tokens):
-        store = stored(tokens=[]) | {"token_ids": tokens}
-        events = [
-            [0, other],
-            {"before": other} | store | {"after": other},
-            removed(1),
-            [*as_array(store), other],
-        ]
-        return msgspec.msgpack.encode([1.5, events, other])
+@st.composite
+def stores(draw):
+    """Mostly sound, and alike in all but their blocks, so that one can be another's template."""
+    hashes = draw(st.lists(st.sampled_from([0, 200, -5, 2**64 - 1, b"hash"]), max_size=3))
+    ids = list(range(4 * len(hashes) + draw(st.sampled_from([0, 0, 0, 0, 4, 1]))))
+    entries = st.sampled_from([None, [], [""], ["sql"], ["salt"], [["cat", -1]], [["cat", 1]]])
+    extras = st.none() | entries.map(lambda entry: [entry] * len(hashes)) | st.lists(entries, max_size=3)
+    fields = {
+        "extra_keys": extras,
+        "lora_name": st.just("sql"),
+        "lookahead_token_ids": st.sampled_from([None, [[]], [[7]]]),
+        "cache_salt": st.sampled_from([None, "", "s"]),
+        "group_idx": st.just(1),
+    }
+    chosen = {name: draw(fields[name]) for name in draw(st.sets(st.sampled_from(sorted(fields)), max_size=2))}
+    tokens = draw(st.sampled_from([ids, ids, [[n, n + 1] for n in ids]]))
+    return stored(hashes, tokens, draw(st.sampled_from([None, 9, -9, b"hash"])), **chosen)
 
-    assert compiled.lift_token_ids(batch(ids), 4) == (
-        batch(None),
-        dict.fromkeys((1, 3), (array("I", ids), False)),
-    )
+
+@settings(max_examples=1500)
+@given(
+    st.lists(stores() | st.lists(st.integers(0, 9), max_size=2).map(lambda h: removed(*h)), max_size=2),
+    st.sampled_from([dict, as_array]),
+    st.sampled_from([[], [None], [3], [-1], [70_000]]),
+)
+def test_a_batch_made_from_templates_is_what_the_decoder_makes(events, form, rank):
+    payload = msgspec.msgpack.encode([1.5, list(map(form, events)), *rank])
+    assert [decode_batch(payload, 5) for _ in range(2)] == [decode_in_full(payload, 5)] * 2
+
+
+@given(ANY_MSGPACK, IDS)
+def test_splitting_takes_the_blocks_and_keeps_all_else(other, ids):
+    def split(hashes, tokens, parent, other):
+        store = stored(hashes, tokens, parent, extra_keys=[["a"]] * len(hashes))
+        events = [{"other": other} | store, as_array(store)]
+        return compiled.split_batch(msgspec.msgpack.encode([1.5, events, 2]), 2)
+
+    assume(len(msgspec.msgpack.encode(other)) < 300)
+    timestamp, rank, events = split([1, 2], ids, 7, other)
+    assert (timestamp, rank) == (1.5, 2)
+    assert [event[1:] for event in events] == [(array("Q", [1, 2]), 7, array("I", ids))] * 2
+    assert [event[0] for event in events] == [event[0] for event in split([3], [4], None, other)[2]]
+    assert events[0][0] != split([1, 2], ids, 7, [other])[2][0][0]
 
 
 @settings(max_examples=500)

@@ -1,0 +1,177 @@
+# Splitting each event of a batch into its blocks and the rest. Anything odd is left for the decoder.
+
+cdef enum:
+    MAX_REST = 512
+
+cdef enum Field:
+    OTHER, HASHES, PARENT, TOKENS, EXTRAS
+
+cdef struct Rest:
+    uint8_t[MAX_REST] text
+    Py_ssize_t size
+
+
+cdef inline Py_ssize_t read_map_length(Reader* reader) noexcept nogil:
+    cdef uint64_t tag, count
+    if not read_big_endian(reader, 1, &tag):
+        return -1
+    if 0x80 <= tag <= 0x8F:
+        return tag & 15
+    if tag == 0xDE and read_big_endian(reader, 2, &count) or tag == 0xDF and read_big_endian(reader, 4, &count):
+        return count
+    return -1
+
+
+cdef bint skip_value(Reader* reader) noexcept nogil:
+    cdef uint64_t values = 1, tag, size
+    while values:
+        values -= 1
+        size = 0
+        if values > <uint64_t>(reader.end - reader.at) or not read_big_endian(reader, 1, &tag) or tag == 0xC1:
+            return False
+        if 0x80 <= tag <= 0x9F:  # short map, short array
+            values += (tag & 15) << (tag < 0x90)
+        elif 0xA0 <= tag <= 0xBF:  # short string
+            size = tag & 31
+        elif 0xCA <= tag <= 0xD3:  # float, integer
+            size = 1 << (tag & 3)
+        elif 0xD4 <= tag <= 0xD8:  # fixed extension
+            size = 1 + (1 << (tag - 0xD4))
+        elif 0xC4 <= tag <= 0xC9:  # bytes, extension
+            if not read_big_endian(reader, 1 << ((tag - 0xC4) % 3), &size):
+                return False
+            size += tag >= 0xC7
+        elif 0xD9 <= tag <= 0xDB:  # string
+            if not read_big_endian(reader, 1 << (tag - 0xD9), &size):
+                return False
+        elif 0xDC <= tag <= 0xDF:  # array, map
+            if not read_big_endian(reader, 2 << (tag & 1), &size):
+                return False
+            values += size << (tag >= 0xDE)
+            size = 0
+        if size > <uint64_t>(reader.end - reader.at):
+            return False
+        reader.at += size
+    return True
+
+
+cdef inline bint is_next(Reader* reader, const char* text, Py_ssize_t size) noexcept nogil:
+    return reader.end - reader.at >= size and memcmp(reader.at, text, size) == 0
+
+
+cdef inline Field field_named(Reader* reader) noexcept nogil:
+    if is_next(reader, b"\xacblock_hashes", 13):
+        return HASHES
+    if is_next(reader, b"\xb1parent_block_hash", 18):
+        return PARENT
+    if is_next(reader, b"\xa9token_ids", 10):
+        return TOKENS
+    return EXTRAS if is_next(reader, b"\xaaextra_keys", 11) else OTHER
+
+
+cdef inline Field field_at(Py_ssize_t place, bint is_store) noexcept nogil:
+    if place == 1 or (is_store and place <= 3):
+        return <Field>place
+    return EXTRAS if is_store and place == 8 else OTHER
+
+
+cdef inline bint keep(Rest* rest, const uint8_t* text, Py_ssize_t size) noexcept nogil:
+    if size > MAX_REST - rest.size:
+        return False
+    memcpy(rest.text + rest.size, text, size)
+    rest.size += size
+    return True
+
+
+cdef inline bint keep_value(Rest* rest, Reader* reader) noexcept nogil:
+    cdef const uint8_t* start = reader.at
+    return skip_value(reader) and keep(rest, start, reader.at - start)
+
+
+cdef bint keep_extras(Rest* rest, Reader* reader, Py_ssize_t num_hashes) noexcept nogil:
+    """Only nil, or the same entry for each hash, which is then kept once."""
+    if is_next(reader, b"\xc0", 1):
+        return keep_value(rest, reader)
+    if num_hashes < 1 or read_array_length(reader) != num_hashes or not keep(rest, b"\x91", 1):
+        return False
+    cdef const uint8_t* first = reader.at
+    if not keep_value(rest, reader):
+        return False
+    cdef Py_ssize_t size = (reader.at - first) * (num_hashes - 1)
+    if not is_next(reader, <const char*>first, size):  # A text that equals itself shifted by one entry.
+        return False
+    reader.at += size
+    return True
+
+
+cdef tuple split_event(Reader* reader):
+    cdef Reader inside = reader[0]
+    cdef Py_ssize_t count = read_map_length(&inside), place
+    cdef bint is_map = count >= 0, is_store = False
+    cdef Rest rest
+    cdef Field field
+    cdef uint64_t word
+    cdef array.array hashes = None
+    parent = tokens = None
+    if not is_map:
+        inside = reader[0]
+        count = read_array_length(&inside)
+        is_store = is_next(&inside, b"\xabBlockStored", 12)
+    rest.size = 0
+    if count < 0 or not keep(&rest, reader.at, inside.at - reader.at):
+        return None
+    for place in range(count):
+        field = field_named(&inside) if is_map else field_at(place, is_store)
+        if is_map and not keep_value(&rest, &inside):
+            return None
+        if field == HASHES:
+            if hashes is not None or (hashes := read_hash_list(&inside)) is None:
+                return None
+        elif field == PARENT:
+            if is_next(&inside, b"\xc0", 1):
+                inside.at, parent = inside.at + 1, None
+            elif read_hash(&inside, &word):
+                parent = word
+            else:
+                return None
+        elif field == TOKENS:
+            if (ids := read_ids(&inside)) is None or not keep(&rest, b"\xc3" if ids[1] else b"\xc2", 1):
+                return None
+            tokens = ids[0]
+        elif field == EXTRAS:
+            if hashes is None or not keep_extras(&rest, &inside, len(hashes)):
+                return None
+        elif not keep_value(&rest, &inside):
+            return None
+    reader[0] = inside
+    return (<char*>rest.text)[:rest.size], hashes, parent, tokens
+
+
+def split_batch(bytes payload not None, Py_ssize_t max_events):
+    cdef const uint8_t* start = payload
+    cdef Reader reader = Reader(start, start + len(payload))
+    cdef Py_ssize_t size = read_array_length(&reader), _
+    cdef uint64_t word
+    cdef double timestamp
+    if not 2 <= size <= 3 or not is_next(&reader, b"\xcb", 1):
+        return None
+    reader.at += 1
+    if not read_big_endian(&reader, 8, &word):
+        return None
+    memcpy(&timestamp, &word, 8)
+    cdef Py_ssize_t count = read_array_length(&reader)
+    if not 0 <= count <= max_events:
+        return None
+    cdef list events = []
+    for _ in range(count):
+        if (event := split_event(&reader)) is None:
+            return None
+        events.append(event)
+    rank = None
+    if size == 3 and is_next(&reader, b"\xc0", 1):
+        reader.at += 1
+    elif size == 3:
+        if not read_integer(&reader, &word):
+            return None
+        rank = word
+    return (timestamp, rank, events) if reader.at == reader.end else None

@@ -1,0 +1,47 @@
+"""Making an event from its blocks, and from what the decoder made of another with the same other bytes."""
+
+from collections.abc import Sequence
+
+from indexer.buffers import SplitEvent
+from indexer.events.types import Event, Form, Removed, Stored
+
+MAX_TEMPLATES = 4096
+
+
+class Templates:
+    """Only a memo: it gives what the decoder would, or nothing."""
+
+    def __init__(self) -> None:
+        self._stores: dict[bytes, tuple[Form, str | int | None]] = {}
+        self._removals: dict[bytes, tuple[str, int]] = {}
+
+    def learn(self, pieces: Sequence[SplitEvent], events: Sequence[Event]) -> None:
+        """A salt, media or a lookahead depends on the block's place, so such an event is no template."""
+        for (rest, *_), event in zip(pieces, events, strict=True):
+            if len(self._stores) + len(self._removals) >= MAX_TEMPLATES:
+                self._stores.clear()
+                self._removals.clear()
+            if isinstance(event, Removed):
+                self._removals[rest] = event.medium, event.group
+            elif isinstance(event, Stored) and _is_plain(event):
+                self._stores[rest] = event.form, event.adapter
+
+    def fill(self, pieces: Sequence[SplitEvent]) -> list[Event] | None:
+        events: list[Event] = []
+        for rest, hashes, parent, tokens in pieces:
+            if not hashes:
+                return None
+            if store := self._stores.get(rest):
+                form, adapter = store
+                if tokens is None or len(tokens) - form.pairs != len(hashes) * form.block_size:
+                    return None
+                events.append(Stored(form, hashes, parent, tokens, True, adapter, None, ()))
+            elif removal := self._removals.get(rest):
+                events.append(Removed(removal[0], removal[1], hashes))
+            else:
+                return None
+        return events
+
+
+def _is_plain(event: Stored) -> bool:
+    return event.dense and event.salt is None and not event.marks and event.form.lookahead == event.form.pairs
