@@ -25,6 +25,10 @@ class CaptureError(KvindexError):
     """A capture file that cannot be read."""
 
 
+class CutOffError(CaptureError):
+    """A file that ends before its writer had finished."""
+
+
 class SavedStateError(KvindexError):
     """A saved stream that cannot be read."""
 

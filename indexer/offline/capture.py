@@ -1,20 +1,16 @@
 """Reading capture files: JSON Lines of engine messages and queries. docs/captures.md defines the format."""
 
-import gzip
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, TypeAlias, cast
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 
 from indexer.errors import CaptureError
+from indexer.offline.lines import read_lines
 from indexer.scoring.types import MediaItem
 
 FORMAT_VERSION = 1
-MAX_LINE_BYTES = 128 * 2**20
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -85,7 +81,7 @@ _DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
 def read_capture(path: Path) -> Iterator[tuple[int, Record]]:
     """Each record with its line number, without holding the file in memory. Raises CaptureError."""
     is_empty = True
-    for number, line in _lines(path):
+    for number, line in read_lines(path):
         try:
             decoder = _DECODERS.get(_TYPE.decode(line).type)
             record = decoder.decode(line) if decoder else None
@@ -98,25 +94,3 @@ def read_capture(path: Path) -> Iterator[tuple[int, Record]]:
             yield number, record
     if is_empty:
         raise CaptureError(f"{path} holds no meta, message or query line")
-
-
-def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
-    number = 0
-    try:
-        with ExitStack() as stack:
-            raw = stack.enter_context(path.open("rb"))
-            is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
-            file = cast(IO[bytes], stack.enter_context(gzip.open(raw))) if is_gzip else raw
-            for number in count(1):
-                line = file.readline(MAX_LINE_BYTES + 1)
-                if not line:
-                    return
-                if len(line) > MAX_LINE_BYTES:
-                    raise CaptureError(f"{path}, line {number}: longer than {MAX_LINE_BYTES} bytes")
-                if number == 1 and line.startswith((b"\xff\xfe", b"\xfe\xff")):
-                    raise CaptureError(f"{path} is UTF-16; save it as UTF-8")
-                if line := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, line
-    except (OSError, EOFError, zlib.error) as error:
-        place = f"{path}, line {number}" if number else str(path)
-        raise CaptureError(f"{place}: {getattr(error, 'strerror', None) or error}") from None

@@ -98,7 +98,7 @@ def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
     [
         (b"", "holds no"),
         (SMALL[:-20], "line 3"),
-        (gzip.compress(SMALL, mtime=0)[:-30], "ended before"),
+        (gzip.compress(SMALL, mtime=0)[:-30], "cut off"),
         (gzip.compress(SMALL, mtime=0)[:12] + bytes(range(200, 250)), "decompress"),
         (SMALL.decode().encode("utf-16"), "UTF-16"),
         (SMALL.replace(b'"payload": "', b'"payload": "!'), "line 2.*payload"),
