@@ -19,8 +19,10 @@ _PACKAGES = {
     "etcd": ("etcd", "etcd-server"),
     "kube-apiserver": ("kubernetes-server", None),
     "go": ("go", "golang-go"),
+    "chromium": (None, "chromium"),
 }
 """Program → its package in conda-forge, and in Debian."""
+_NEED_SYSTEM_LIBRARIES = {"chromium"}
 
 
 def program(name: str) -> str:
@@ -38,7 +40,8 @@ def program(name: str) -> str:
                 conda, "create", "--quiet", "--yes", "--prefix", str(_FOLDER / name), *channel, conda_package
             )
         elif debian_package and shutil.which("apt-get"):
-            _get_from_debian(debian_package, _FOLDER / name if conda_package is None else None)
+            unpacks = conda_package is None and name not in _NEED_SYSTEM_LIBRARIES
+            _get_from_debian(debian_package, _FOLDER / name if unpacks else None)
     if found := shutil.which(name, path=path):
         return found
     raise RuntimeError(f"{name} is needed: put it on PATH, or install micromamba so that it can be fetched")
