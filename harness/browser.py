@@ -22,6 +22,8 @@ def browser() -> Iterator[Browser]:
     path = program("chromium")
     with (
         sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=path, args=["--disable-gpu", *_STAY_OFFLINE])) as opened,
+        closing(
+            playwright.chromium.launch(executable_path=path, args=["--disable-gpu", *_STAY_OFFLINE])
+        ) as opened,
     ):
         yield opened

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from indexer.explaining.explainer import explain
+from indexer.explaining.types import Explanation
 from indexer.fleet import Fleet
 from indexer.roster import Roster
 from indexer.routing.claims import Claim, ClaimBook
+from indexer.scoring.lookup import run_in_memory
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import Query, Ranking
 from indexer.status import StreamReport
@@ -19,7 +22,7 @@ class WriterFigures(NamedTuple):
 
 
 class Keeper(Protocol):
-    """`rank`, `share`, `reports`, `check` and `remove` raise StoreError while the store cannot answer."""
+    """All but `start` and `close` raise StoreError while the store cannot answer."""
 
     fleet: Fleet
     """The streams that this process applies."""
@@ -36,6 +39,7 @@ class Keeper(Protocol):
     def writer_figures(self) -> WriterFigures | None: ...
     async def start(self) -> None: ...
     async def rank(self, query: Query) -> Ranking: ...
+    async def explain(self, query: Query) -> Explanation: ...
     async def share(self, claim: Claim, seconds: float) -> None: ...
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
@@ -59,6 +63,9 @@ class MemoryKeeper:
 
     async def rank(self, query: Query) -> Ranking:
         return self.scorer.rank(self.fleet, query)
+
+    async def explain(self, query: Query) -> Explanation:
+        return run_in_memory(explain(self.fleet, query, self.fleet, None), self.fleet.store)
 
     async def share(self, claim: Claim, seconds: float) -> None:
         pass

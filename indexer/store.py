@@ -18,6 +18,8 @@ class MemoryStore:
         self.entries = 0
         """Blocks in all ledgers, named or not, and retired ones until swept. Ledgers keep this up."""
         self._table = core.HolderTable()
+        self.runs = self._table.runs
+        """(number of keys, holders) for each stretch of some keys with the same holders."""
         self._slots_made = 0
         self._free_slots: list[int] = []
         self._retired: deque[tuple[int, core.CopyTable]] = deque()
@@ -51,10 +53,6 @@ class MemoryStore:
     def has_lookalikes(self, slot: int) -> bool:
         """Whether the holder has different blocks under one key."""
         return bool(self._spare.get(slot))
-
-    def runs(self, keys: Keys) -> list[tuple[int, int]]:
-        """(number of keys, holders) for each stretch of `keys` with the same holders."""
-        return self._table.runs(keys)
 
     def retire(self, slot: int, blocks: core.CopyTable) -> None:
         """Take over a holder that no layout names any more. `sweep` then reclaims its blocks and slot."""

@@ -6,6 +6,7 @@ from itertools import count
 import msgspec
 
 from indexer.events.topics import Origin
+from indexer.explaining.explainer import explain_in_memory
 from indexer.fleet import Fleet
 from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
@@ -40,6 +41,11 @@ class LocalFleet:
         media = [MediaItem(*item) for item in media]
         return self._rank(Query(self._target(model, lora), array("I", tokens), media=media, **fields))
 
+    def explain(self, tokens=PROMPT, model="m", lora=None, **fields):
+        """Each pod's end and cause."""
+        rows = self._explain(Query(self._target(model, lora), array("I", tokens), **fields))
+        return {row.pod: (row.ends_at, row.cause) for row in rows}
+
     def cached(self, tokens=PROMPT, **fields):
         return {row.pod: row.cached_tokens for row in self.rank(tokens, **fields).pods}
 
@@ -70,3 +76,6 @@ class LocalFleet:
 
     def _rank(self, query):
         return self._scorer.rank(self.fleet, query)
+
+    def _explain(self, query):
+        return explain_in_memory(self.fleet, query)

@@ -73,3 +73,6 @@ class RedisFleet(LocalFleet):
 
     def _rank(self, query):
         return self.run(self.scorer.rank(query))
+
+    def _explain(self, query):
+        return self.run(self.keeper.explain(query)).pods

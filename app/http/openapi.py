@@ -13,6 +13,7 @@ from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
 from app.http.routing import ClaimBody, ClaimReply, FeedbackReply, RouteBody, RouteReply
 from app.http.state_routes import EngineBody
 from app.peers.openapi import describe_peers
+from indexer.explaining.types import Explanation
 from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
@@ -56,6 +57,7 @@ def describe_api(api: FastAPI) -> None:
         ScoreBody,
         TextRequest,
         ScoreReply,
+        Explanation,
         ClaimBody,
         ClaimReply,
         RouteBody,
@@ -95,6 +97,7 @@ def describe_api(api: FastAPI) -> None:
     del description["paths"]["/v1/pods/{pod}"]["delete"]["responses"]["422"]
     description["paths"] = {
         "/v1/score": _post("Rank pods by how much of the prompt they hold", "ScoreReply"),
+        "/v1/explain": _post("For each pod, where the match ends and why", "Explanation"),
         "/v1/route": _post("Pick a pod by its cache and its load, and claim it", "RouteReply", "RouteBody"),
         "/v1/claims": _post("Say that a request has been sent to a pod", "ClaimReply", "ClaimBody"),
         "/v1/feedback": _post(

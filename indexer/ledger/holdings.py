@@ -12,6 +12,7 @@ from indexer.ledger import records
 from indexer.ledger.departed import DepartedBlocks
 from indexer.ledger.journal import Journal
 from indexer.ledger.records import IMPLIED, Change, Place, Waits, in_slices, unpack_columns, unpack_hashes
+from indexer.ledger.traces import Traces
 from indexer.ledger.waiting import WaitingStores, size_of
 from indexer.store import MemoryStore
 
@@ -35,6 +36,7 @@ class Holdings:
     def __init__(self, store: MemoryStore) -> None:
         self.holders: dict[Place, Holder] = {}
         self.waiting = WaitingStores()
+        self.traces = Traces()
         self.journal: Journal | None = None
         self._store = store
         self._departed: DepartedBlocks | None = None
@@ -75,6 +77,7 @@ class Holdings:
 
     def empty(self, holder: Holder) -> None:
         if len(holder.blocks):
+            self.traces.has_forgotten = True
             self._store.retire(holder.slot, holder.blocks)
             holder.slot, holder.blocks = self._store.new_slot(), core.CopyTable()
             if self.journal:
@@ -130,6 +133,7 @@ class Holdings:
 
     def restore(self, record: Change) -> None:
         """Raises ValueError or KeyError if the record is malformed."""
+        self.traces.has_forgotten = True
         match record:
             case records.Added(place, hashes, keys):
                 self.add(self.holders[place], *unpack_columns(hashes, keys))
@@ -152,6 +156,7 @@ class Holdings:
         before = len(holder.blocks)
         lost = self._store.remove(holder.slot, holder.blocks.remove(hashes))
         self._store.entries -= before - len(holder.blocks)
+        self.traces.note_evicted(lost, before)
         if self.journal:
             self.journal.dropped(holder.place, hashes, lost)
 

@@ -16,6 +16,7 @@ from indexer.ledger.holdings import Holder, Holdings
 from indexer.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
 from indexer.ledger.records import IMPLIED, Waits, unpack_hashes
 from indexer.ledger.shape import SGLANG_HOST, Shape, tier_of
+from indexer.ledger.traces import Root
 from indexer.settings import ModelSettings
 from indexer.store import MemoryStore
 
@@ -217,6 +218,8 @@ class Ledger:
             self.shape.has_extras = True
         if event.parent is None:
             seed = root_key(scheme, self._model, event.adapter, event.salt)
+            if event.salt or event.adapter:
+                self.holdings.traces.note_root(seed, Root(event.adapter, bool(event.salt)))
         else:
             seed = self.holdings.known_key(event.parent)
         if seed and event.form.medium == GPU:

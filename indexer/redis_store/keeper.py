@@ -5,8 +5,11 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from indexer.errors import StoreError, StoreRefusedError
+from indexer.explaining.explainer import explain
+from indexer.explaining.types import Explanation
 from indexer.fleet import Fleet
 from indexer.keeper import WriterFigures
 from indexer.redis_store.address import parse_address
@@ -19,6 +22,7 @@ from indexer.redis_store.table import Table
 from indexer.redis_store.writer import Times, Writer
 from indexer.roster import Roster
 from indexer.routing.claims import Claim, ClaimBook
+from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import Query, Ranking
 from indexer.status import StreamReport
 
@@ -36,6 +40,7 @@ class RedisKeeper:
         self._claim_log = ClaimLog(self._links[0], names, self.claims)
         self._reader = Reader(self._links[0], names, fleet.settings, self._claim_log)
         self._names = names
+        self._scorer = Scorer(fleet.settings)
         self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._tasks: list[asyncio.Task[None]] = []
         self.writer: Writer | None = None
@@ -71,7 +76,10 @@ class RedisKeeper:
             self._tasks.append(asyncio.create_task(self.writer.run()))
 
     async def rank(self, query: Query) -> Ranking:
-        return await self._reader.rank(query)
+        return await self._reader.run(lambda roster, windows: self._scorer.steps(roster, query, windows))
+
+    async def explain(self, query: Query) -> Explanation:
+        return await self._reader.run(partial(explain, self.fleet, query))
 
     async def share(self, claim: Claim, seconds: float) -> None:
         await self._claim_log.append(claim, seconds)

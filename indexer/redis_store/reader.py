@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeAlias, TypeVar
 
 from indexer.buffers import Keys
 from indexer.errors import StoreError
@@ -13,13 +14,15 @@ from indexer.redis_store.listing import Listing
 from indexer.redis_store.schema import FORMAT, KeyNames, unknown_format
 from indexer.redis_store.shards import Lookup
 from indexer.redis_store.table import Table, View
+from indexer.roster import Roster
 from indexer.scoring.lookup import Runs, Windows
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.types import Query, Ranking
 from indexer.settings import IndexSettings
 from indexer.status import StreamReport
 
 logger = logging.getLogger("kvindex")
+
+_T = TypeVar("_T")
+_Steps: TypeAlias = Callable[[Roster, Windows], Generator[list[Keys], list[Runs], _T]]
 
 WINDOWS = Windows(first_blocks=1024, most_steps=16_384)
 POLL_SECONDS = 0.25
@@ -38,19 +41,18 @@ class Reader:
         self._names = names
         self._claims = claims
         self._table = Table(link, names)
-        self._scorer = Scorer(settings)
         self._loading = asyncio.Lock()
         self._loads = 0
 
-    async def rank(self, query: Query) -> Ranking:
+    async def run(self, lookup: _Steps[_T]) -> _T:
         if self.listing.fault:
             await self.check()
         try:
-            return await self._rank(query, may_reload=True)
+            return await self._run(lookup, may_reload=True)
         except _OutdatedError:
             # The new listing is younger than the request, so a further change need not be waited for.
             await self._load()
-            return await self._rank(query, may_reload=False)
+            return await self._run(lookup, may_reload=False)
 
     async def reports(self) -> list[StreamReport]:
         view, listing = await self._read_all()
@@ -96,18 +98,18 @@ class Reader:
                 fault = None
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _rank(self, query: Query, may_reload: bool) -> Ranking:
+    async def _run(self, lookup: _Steps[_T], may_reload: bool) -> _T:
         listing = self.listing
-        steps = self._scorer.steps(listing, query, WINDOWS)
+        steps = lookup(listing, WINDOWS)
         answers: list[Runs] | None = None
         while True:
             try:
                 asked = next(steps) if answers is None else steps.send(answers)
             except StopIteration as end:
-                ranking: Ranking = end.value
+                result: _T = end.value
                 if answers is None:
                     await self._ask([], listing, may_reload)
-                return ranking
+                return result
             answers = await self._ask(asked, listing, may_reload)
 
     async def _ask(self, asked: Sequence[Keys], listing: Listing, may_reload: bool) -> list[Runs]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from indexer.buffers import Keys, Tokens
 from indexer.keys import Mark, media_mark, root_key, step_keys
@@ -10,10 +10,14 @@ from indexer.layout import KeyStyle
 from indexer.pool import Cohort, Dense
 from indexer.scoring.spans import Spans
 from indexer.scoring.types import Query
+from indexer.store import MemoryStore
 
 Runs: TypeAlias = list[tuple[int, int]]
 """(number of keys, holders) for each stretch of keys with the same holders."""
 
+_T = TypeVar("_T")
+
+EVERY_HOLDER = -1
 FIRST_WINDOW_STEPS = 128
 WINDOW_GROWTH = 8
 
@@ -23,6 +27,17 @@ class Windows(NamedTuple):
 
     first_blocks: int
     most_steps: int
+
+
+def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: MemoryStore) -> _T:
+    """Answer each question of a lookup, and return its result."""
+    try:
+        asked = next(steps)
+        while True:
+            asked = steps.send(list(map(store.runs, asked)))
+    except StopIteration as end:
+        result: _T = end.value
+        return result
 
 
 def find_spans(
@@ -53,7 +68,7 @@ def find_prefixes(
     """As `find_spans`, for a dense pool. Returns each length of prefix, with the holders that have it."""
     style, size = dense.layout.style, dense.layout.alignment
     scheme, stride = style.scheme, size // style.scheme.step
-    marks = _marks(query, style) if query.media and style.shows_media else ()
+    marks = marks_for(query, style) if query.media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
     end = (len(tokens) - max(scheme.lookahead, dense.layout.uncacheable_tail)) // size * size
     window, widest = _first_and_widest(windows, scheme.step, size, end)
@@ -90,7 +105,7 @@ def _search(
 ) -> Generator[list[Keys], list[Runs], None]:
     style = cohort.style
     scheme = style.scheme
-    marks = _marks(query, style) if query.media and style.shows_media else ()
+    marks = marks_for(query, style) if query.media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
     end = (len(tokens) - scheme.lookahead) // scheme.step * scheme.step
     open_holders = dict.fromkeys(cohort.holders_by_size, 0)
@@ -129,10 +144,10 @@ def _add_edges(spans: dict[int, Spans], holders: int, position: int) -> None:
             spans[slot] = [position]
 
 
-def _marks(query: Query, style: KeyStyle) -> list[Mark]:
+def marks_for(query: Query, style: KeyStyle) -> list[Mark]:
     size = style.bare_media_block
     marks = set()
-    for item in query.media:
+    for item in query.media if style.shows_media else ():
         start, end = item.offset, item.offset + item.length
         positions = range(start - start % size, end, size) if size else [start]
         marks |= {media_mark(position, item.id, query.target.adapter) for position in positions}

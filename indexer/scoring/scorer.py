@@ -12,7 +12,7 @@ from indexer.pool import Dense, Member, Pool
 from indexer.roster import Roster
 from indexer.scoring import caveats
 from indexer.scoring.hit_rule import find_hit
-from indexer.scoring.lookup import Runs, Windows, find_prefixes, find_spans
+from indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_prefixes, find_spans, run_in_memory
 from indexer.scoring.names import find_candidates
 from indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from indexer.scoring.spans import Spans
@@ -24,7 +24,6 @@ _Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[str, ...]]
 
 _NOTHING: _Worth = 0.0, 0, {}, ()
 _NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
-_EVERY_HOLDER = -1
 _RULES = {"engine": find_hit, "any_tier": prefix_on_any_tier, "tier_by_tier": prefix_tier_by_tier}
 
 
@@ -42,14 +41,7 @@ class Scorer:
 
     def rank(self, fleet: Fleet, query: Query) -> Ranking:
         """From the fleet's own store."""
-        steps, runs = self.steps(fleet, query), fleet.store.runs
-        try:
-            asked = next(steps)
-            while True:
-                asked = steps.send([runs(keys) for keys in asked])
-        except StopIteration as end:
-            ranking: Ranking = end.value
-            return ranking
+        return run_in_memory(self.steps(fleet, query), fleet.store)
 
     def steps(
         self, roster: Roster, query: Query, windows: Windows | None = None
@@ -145,7 +137,7 @@ def _add_rows(
 def _choose(pool: Pool, names: Sequence[str] | None) -> tuple[list[tuple[str, Member]], list[str], int]:
     """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
     if names is None:
-        return pool.in_order, [], _EVERY_HOLDER
+        return pool.in_order, [], EVERY_HOLDER
     candidates, unknown = find_candidates(pool, names)
     wanted = 0
     for _, stream in candidates:

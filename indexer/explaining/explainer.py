@@ -1,0 +1,87 @@
+"""For each pod, the token at which a prompt's match ends, and why."""
+
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import replace as with_fields
+
+from msgspec.structs import replace
+
+from indexer.buffers import Keys
+from indexer.explaining.gaps import Gap, probe, why_missing
+from indexer.explaining.rules import Reason, by_rule, held_anywhere, unbroken_tokens
+from indexer.explaining.types import Explanation, PodExplanation
+from indexer.fleet import Fleet, StreamName
+from indexer.layout import KeyStyle
+from indexer.pool import Member, Pool
+from indexer.roster import Roster
+from indexer.scoring.caveats import CACHE_BYPASSED
+from indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans, run_in_memory
+from indexer.scoring.names import find_candidates
+from indexer.scoring.scorer import Scorer
+from indexer.scoring.spans import Spans
+from indexer.scoring.types import PodScore, Query
+
+_NO_EVENTS = Reason("no_events", "The pod has announced no block of this model")
+_DOWN = Reason("pod_down", "The engine is down or not ready, so its blocks get no credit")
+_BYPASSED = Reason("cache_bypassed", CACHE_BYPASSED.message.capitalize())
+
+
+def explain_in_memory(fleet: Fleet, query: Query) -> list[PodExplanation]:
+    return run_in_memory(explain(fleet, query, fleet, None), fleet.store).pods
+
+
+def explain(
+    fleet: Fleet, query: Query, roster: Roster, windows: Windows | None
+) -> Generator[list[Keys], list[Runs], Explanation]:
+    """As `Scorer.steps`, with a row for every pod. `fleet` has the streams that this process applies."""
+    model, tokens = query.target.model or "", query.tokens
+    pool = roster.by_model.get(model) or Pool()
+    query = replace(query, pods=list(pool.by_pod) if query.pods is None else query.pods)
+    ranking = yield from Scorer(roster.settings).steps(roster, query, windows)
+    streams = {(name, stream.rank): stream for name, stream in find_candidates(pool, query.pods or ())[0]}
+    reasons: dict[StreamName, Reason] = {}
+    if tokens is not None and streams:
+        to_the_end = [with_fields(cohort, unbounded=EVERY_HOLDER) for cohort in pool.cohorts]
+        spans = yield from find_spans(to_the_end, model, query, tokens, EVERY_HOLDER, windows)
+        gaps: defaultdict[KeyStyle, dict[StreamName, Gap]] = defaultdict(dict)
+        for row in ranking.pods:
+            name = row.pod, row.dp_rank
+            found = _reason_or_gap(fleet, streams.get(name), row, query, spans)
+            if isinstance(found, Gap):
+                gaps[found.layout.style][name] = found
+            else:
+                reasons[name] = found
+        for style, alike in gaps.items():
+            yield from probe(list(alike.values()), style, query, tokens)
+            reasons |= {name: why_missing(gap, query) for name, gap in alike.items()}
+    rows = [_explained(row, reasons.get((row.pod, row.dp_rank), _NO_EVENTS)) for row in ranking.pods]
+    return Explanation(ranking.model, ranking.prompt_tokens, rows, ranking.warnings)
+
+
+def _reason_or_gap(
+    fleet: Fleet, stream: Member | None, row: PodScore, query: Query, spans: dict[int, Spans]
+) -> Reason | Gap:
+    if stream and not stream.connected:
+        return _DOWN
+    if query.bypasses_cache:
+        return _BYPASSED
+    if not stream or not (layout := stream.layout):
+        return (
+            Reason("lost_history", "; ".join(stream.doubts).capitalize())
+            if stream and stream.doubts
+            else _NO_EVENTS
+        )
+    held = unbroken_tokens(layout, spans)
+    if reason := by_rule(layout, row.cached_tokens, held, len(query.tokens or ())):
+        return reason
+    end = (max(held, row.cached_tokens) // layout.alignment + 1) * layout.alignment
+    later = [edge for group in layout.groups for edge in held_anywhere(layout, spans, group.number)]
+    own = fleet.find(stream.pod, stream.rank)
+    return Gap(stream, layout, end, max(later, default=0) > end, own.ledger.holdings.traces if own else None)
+
+
+def _explained(row: PodScore, reason: Reason) -> PodExplanation:
+    cached = row.cached_tokens
+    return PodExplanation(
+        row.pod, row.dp_rank, row.score, cached, row.tiers, row.state, row.exact, cached, *reason
+    )

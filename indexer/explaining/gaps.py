@@ -1,0 +1,95 @@
+"""Matches that end at a block which the pod does not have."""
+
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
+
+from indexer.buffers import Keys, Tokens, no_keys
+from indexer.explaining.rules import Reason
+from indexer.keys import root_key, step_keys
+from indexer.layout import KeyStyle, Layout
+from indexer.ledger.traces import MAX_ROOTS, Root, Traces
+from indexer.pool import Member
+from indexer.scoring.lookup import Runs, marks_for
+from indexer.scoring.types import Query
+
+MAX_TOKENS_HASHED = 8 * 2**20
+"""In the search for another salt or adapter, so that it delays no score for long."""
+
+
+@dataclass
+class Gap:
+    stream: Member
+    layout: Layout
+    end: int
+    """The token at which the missing block ends."""
+    has_later_blocks: bool
+    traces: Traces | None
+    """None if another replica applies the stream's events."""
+    key: int = 0
+    found_under: Root | None = None
+
+
+def probe(
+    gaps: Sequence[Gap], style: KeyStyle, query: Query, tokens: Tokens
+) -> Generator[list[Keys], list[Runs], None]:
+    """Give each gap its key, and look for that block under the other roots that are known."""
+    scheme, model, salt = style.scheme, query.target.model or "", query.salt if style.shows_salt else None
+    marks, furthest = marks_for(query, style), max(gap.end for gap in gaps)
+
+    def keys_under(root: int) -> Keys:
+        trail, keys = step_keys(tokens, 0, furthest, root, scheme, marks), no_keys()
+        keys.extend(trail[gap.end // scheme.step - 1] for gap in gaps)
+        return keys
+
+    own = root_key(scheme, model, query.target.adapter, salt)
+    for gap, key in zip(gaps, keys_under(own), strict=True):
+        gap.key = key
+    adapters = dict.fromkeys(
+        [query.target.adapter, None, *(name for gap in gaps for name in gap.stream.adapters)]
+    )
+    roots = {
+        root_key(scheme, model, adapter, each): Root(adapter, bool(each))
+        for adapter in islice(adapters, MAX_ROOTS)
+        for each in (salt, None)
+    }
+    for gap in gaps:
+        roots |= dict(reversed(gap.traces.roots.items())) if gap.traces and len(roots) < 4 * MAX_ROOTS else {}
+    del roots[own]
+    tried = list(roots)[: MAX_TOKENS_HASHED // (furthest + 16 * len(gaps))]
+    answers = (yield [keys_under(root) for root in tried]) if tried else []
+    for root, runs in zip(tried, answers, strict=True):
+        for gap, holders in zip(gaps, _each_keys_holders(runs), strict=True):
+            if holders & gap.layout.slots and not gap.found_under:
+                gap.found_under = roots[root]
+
+
+def _each_keys_holders(runs: Runs) -> Iterable[int]:
+    return chain.from_iterable(repeat(holders, count) for count, holders in runs)
+
+
+def why_missing(gap: Gap, query: Query) -> Reason:
+    """What is known for certain comes first."""
+    block, traces = f"tokens {gap.end - gap.layout.alignment} to {gap.end - 1}", gap.traces
+    is_partial = gap.stream.state == "partial"
+    if traces and traces.was_evicted(gap.key):
+        return Reason("evicted", f"The pod had {block}, and has evicted them")
+    if gap.has_later_blocks and not is_partial:
+        return Reason("evicted", f"The pod has evicted {block}, although it has later blocks of this prompt")
+    if other := gap.found_under:
+        if other.adapter != query.target.adapter:
+            owner = "the base model" if other.adapter is None else f"the adapter {other.adapter!r}"
+            return Reason("other_adapter", f"The pod has {block} only for {owner}")
+        salt = "no" if not other.is_salted else "another" if query.salt else "a"
+        return Reason("other_salt", f"The pod has {block} only for requests with {salt} cache_salt")
+    if is_partial:
+        return Reason(
+            "lost_history", f"The pod may have {block} unknown to kvindex: {'; '.join(gap.stream.doubts)}"
+        )
+    if traces is None:
+        message = f"The pod never had {block}, or has evicted them. Only the replica that writes it can tell"
+        return Reason("not_held", message)
+    if traces.has_forgotten:
+        message = f"The pod lacks {block}, and they are not among its last {traces.num_evicted} evictions"
+        return Reason("never_seen", message)
+    return Reason("never_seen", f"The pod has not had {block} after this prefix since its cache was empty")

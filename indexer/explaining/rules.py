@@ -1,0 +1,66 @@
+"""Matches that end by one of the engine's rules, although the pod has the tokens."""
+
+from typing import NamedTuple
+
+from indexer.explaining.types import Cause
+from indexer.layout import Layout
+from indexer.scoring.spans import Spans, end_of_span_at, union
+
+
+class Reason(NamedTuple):
+    cause: Cause
+    message: str
+
+
+def held_anywhere(layout: Layout, spans: dict[int, Spans], number: int) -> Spans:
+    """What any tier has of one attention group."""
+    slots = [
+        each.slot for holders in (layout.groups, layout.offloads) for each in holders if each.number == number
+    ]
+    implied = (
+        [[0, spans[layout.implied][-1]]] if layout.implied is not None and layout.implied in spans else []
+    )
+    return union([*implied, *(spans.get(slot, []) for slot in slots)])
+
+
+def unbroken_tokens(layout: Layout, spans: dict[int, Spans]) -> int:
+    """How far full attention has every block. A model without it is known up to its last block."""
+    if full := [group.number for group in layout.groups if group.lookback is None]:
+        return min(end_of_span_at(held_anywhere(layout, spans, number), 0) for number in full)
+    return max(
+        (edge for group in layout.groups for edge in held_anywhere(layout, spans, group.number)), default=0
+    )
+
+
+def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason | None:
+    """None if the match ends for want of a block, which is the one after `held` tokens."""
+    size, left = layout.alignment, num_tokens - cached
+    most = max(0, num_tokens - layout.uncacheable_tail) // size * size
+    if not left:
+        return Reason("whole_prompt", "The whole prompt is cached")
+    if left < size:
+        return Reason(
+            "partial_block", f"The last {left} tokens do not fill a block of {size}, so no pod can cache them"
+        )
+    if cached >= most:
+        return Reason(
+            "last_token", "The engine always computes a prompt's last token, and so the block that it is in"
+        )
+    usable = min(held // size * size, most)
+    if usable <= cached:
+        return None
+    if any(group.lookback is not None for group in layout.groups):
+        message = (
+            f"The pod has {usable} tokens, but not the window or Mamba state that a longer match would need"
+        )
+        return Reason("missing_window", message)
+    if layout.drops_last_block and (held >= most or usable > cached + size):
+        return Reason(
+            "eagle_drop",
+            f"The pod has {held} tokens, but with EAGLE it computes the last block of a hit again",
+        )
+    if layout.drops_last_block:
+        return None
+    return Reason(
+        "offload_chunk", f"The pod has {usable} tokens, but the engine loads only whole offloaded chunks"
+    )
