@@ -10,7 +10,7 @@ FUZZ_SECONDS ?= 600
 GO_VERSION ?= go1.27.3
 GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m harness.programs go)" -C plugins/llm-d
 
-.PHONY: run test lint fuzz bench bench-index bench-redis bench-tokenizers chaos soak wheel clean
+.PHONY: run test lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
 .PHONY: plugin run-plugin test-plugin bench-plugin
 
 run: $(INSTALLED)
@@ -53,7 +53,10 @@ fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
 			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
 	done
 
-bench: bench-index bench-redis bench-tokenizers bench-plugin
+bench: bench-race bench-index bench-redis bench-tokenizers bench-plugin
+
+bench-race: $(INSTALLED)
+	$(BIN)/python -m bench.race --plot docs/race.svg
 
 bench-index: $(INSTALLED)
 	$(BIN)/python -m bench.index

@@ -7,6 +7,7 @@ from typing import Any
 import httpx
 import msgspec
 
+from app.http.exchange import PACKED
 from bench.meter import Meter
 from bench.workloads import MODEL, Message, Workload
 from harness.dynamo import RunningDynamo
@@ -61,6 +62,10 @@ class Kvindex(Contender):
 
     def holders(self, prompt: Sequence[int]) -> dict[str, int]:
         return {row["pod"]: row["cached_tokens"] for row in self._ask(prompt)["pods"]}
+
+    def holders_of_packed(self, body: bytes) -> dict[str, int]:
+        reply = self._http.post(self.path, content=body, headers={b"Content-Type": PACKED})
+        return {row["pod"]: row["cached_tokens"] for row in reply.raise_for_status().json()["pods"]}
 
 
 class Dynamo(Contender):
