@@ -40,7 +40,7 @@ def use_core(monkeypatch):
     def use(name):
         module = plain if name == "python" else importlib.import_module("indexer.core.compiled")
         for primitive in vars(module).keys() & vars(active_core).keys():
-            if not primitive.startswith("_") and primitive != "os":
+            if not primitive.startswith("_") and primitive not in ("os", "plain"):
                 monkeypatch.setattr(active_core, primitive, getattr(module, primitive))
 
     return use

@@ -36,6 +36,7 @@ measure_json = _chosen.measure_json
 parse_msgpack_ids = _chosen.parse_msgpack_ids
 split_batch = _chosen.split_batch
 parse_msgpack_hashes = _chosen.parse_msgpack_hashes
+receive_messages = _chosen.receive_messages
 chain_keys = _chosen.chain_keys
 CopyTable = _chosen.CopyTable
 HolderTable = _chosen.HolderTable

@@ -6,4 +6,5 @@ from indexer.core.plain import measure_json as measure_json
 from indexer.core.plain import parse_json_ids as parse_json_ids
 from indexer.core.plain import parse_msgpack_hashes as parse_msgpack_hashes
 from indexer.core.plain import parse_msgpack_ids as parse_msgpack_ids
+from indexer.core.plain import receive_messages as receive_messages
 from indexer.core.plain import split_batch as split_batch

@@ -3,12 +3,16 @@
 
 from cpython cimport array
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcmp, memcpy
 
 import array
 import os
+import sys
+
+from indexer.core import plain
 
 cdef extern from *:
     """
@@ -30,6 +34,7 @@ include "chain.pxi"
 include "json_ids.pxi"
 include "msgpack_ids.pxi"
 include "split.pxi"
+include "frames.pxi"
 include "table.pxi"
 include "copy_table.pxi"
 include "holder_table.pxi"

@@ -14,10 +14,10 @@ cdef class CopyTable:
         return self.table.size
 
     def __contains__(self, uint64_t engine_hash):
-        return find(&self.table, engine_hash) != NULL
+        return find(&self.table, engine_hash, scatter(engine_hash)) != NULL
 
     def get(self, uint64_t engine_hash):
-        cdef Cell* cell = find(&self.table, engine_hash)
+        cdef Cell* cell = find(&self.table, engine_hash, scatter(engine_hash))
         return cell.key if cell else 0
 
     def fill(self, array.array hashes not None, array.array keys not None):
@@ -25,10 +25,13 @@ cdef class CopyTable:
         cdef uint64_t* ids = words(hashes)
         cdef uint64_t* out = words(keys)
         cdef Cell* cell
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
+            place = step_to(&self.table, &walk, i)
             if out[i] == 0:
-                cell = find(&self.table, ids[i])
+                cell = find(&self.table, ids[i], place)
                 out[i] = cell.key if cell else 0
                 unknown += out[i] == 0
         return unknown
@@ -46,18 +49,21 @@ cdef class CopyTable:
         cdef uint64_t* ids = words(hashes)
         cdef uint64_t* names = words(keys)
         cdef Cell* cell
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
+            place = step_to(&self.table, &walk, i)
             if new_copies:
-                cell = find_or_vacancy(&self.table, ids[i])
+                cell = find_or_vacancy(&self.table, ids[i], place)
                 if cell.value == 0:
-                    occupy(&self.table, cell, ids[i], 1)
+                    occupy(&self.table, cell, ids[i], place, 1)
                     cell.key = 0
                     self.unnamed += 1
                 elif cell.value < UINT32_MAX:
                     cell.value += 1
             else:
-                cell = find(&self.table, ids[i])
+                cell = find(&self.table, ids[i], place)
             if cell != NULL and cell.key == 0 and names[i]:
                 cell.key = names[i]
                 self.unnamed -= 1
@@ -71,14 +77,17 @@ cdef class CopyTable:
         cdef uint64_t* out = words(lost)
         cdef uint64_t* ids = words(hashes)
         cdef Cell* cell
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
-            cell = find(&self.table, ids[i])
+            place = step_to(&self.table, &walk, i)
+            cell = find(&self.table, ids[i], place)
             if cell != NULL and cell.value > 1:
                 cell.value -= 1
             elif cell:
                 found += self.give_up(cell, out + found)
-                vacate(&self.table, cell)
+                vacate(&self.table, cell, place)
         return shortened(lost, found)
 
     def dump(self):
@@ -107,7 +116,7 @@ cdef class CopyTable:
         cdef Cell* cell
         cdef Py_ssize_t i
         for i in range(common_length(hashes, counts)):
-            cell = find(&self.table, ids[i])
+            cell = find(&self.table, ids[i], scatter(ids[i]))
             if cell != NULL:
                 cell.value += min(more[i], <uint64_t>(UINT32_MAX - cell.value))
 

@@ -56,9 +56,12 @@ cdef class HolderTable:
         cdef array.array held = new_keys(0)
         cdef Cell* cell
         bit = <object>1 << slot
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
-            cell = find_or_vacancy(&self.table, ids[i])
+            place = step_to(&self.table, &walk, i)
+            cell = find_or_vacancy(&self.table, ids[i], place)
             if cell.value != old:
                 old = cell.value
                 new = self.number_of(self.sets[old] | bit)
@@ -68,7 +71,7 @@ cdef class HolderTable:
             if old:
                 cell.value = new
             else:
-                occupy(&self.table, cell, ids[i], new)
+                occupy(&self.table, cell, ids[i], place, new)
             self.move_reference(old, new)
         return held
 
@@ -77,9 +80,12 @@ cdef class HolderTable:
         cdef uint64_t* ids = words(keys)
         cdef Cell* cell
         others = ~(<object>1 << slot)
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
-            cell = find(&self.table, ids[i])
+            place = step_to(&self.table, &walk, i)
+            cell = find(&self.table, ids[i], place)
             if cell == NULL:
                 continue
             if cell.value != old:
@@ -88,7 +94,7 @@ cdef class HolderTable:
             if new:
                 cell.value = new
             else:
-                vacate(&self.table, cell)
+                vacate(&self.table, cell, place)
             self.move_reference(old, new)
 
     def runs(self, array.array keys not None):
@@ -97,9 +103,12 @@ cdef class HolderTable:
         cdef uint32_t current = 0, number
         cdef Cell* cell
         cdef list runs = []
+        cdef uint64_t place
+        cdef Walk walk
+        start_walk(&self.table, &walk, ids, count)
         for i in range(count):
-            warm(&self.table, ids, i, count)
-            cell = find(&self.table, ids[i])
+            place = step_to(&self.table, &walk, i)
+            cell = find(&self.table, ids[i], place)
             number = cell.value if cell else 0
             if number != current and i:
                 runs.append((i - start, self.sets[current]))

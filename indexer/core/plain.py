@@ -2,12 +2,17 @@
 
 import re
 from array import array
+from contextlib import suppress
 from itertools import accumulate, groupby, repeat
+from typing import TYPE_CHECKING
 
 import msgspec
 from xxhash import xxh64_intdigest
 
 from indexer.buffers import EngineHashes, Keys, SplitEvent, Tokens
+
+if TYPE_CHECKING:
+    import zmq
 
 NAME = "python"
 
@@ -82,6 +87,27 @@ def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
     except msgspec.DecodeError:
         raise ValueError("block_hashes must be integers or bytes") from None
     return EngineHashes(array("Q", [h % 2**64 if isinstance(h, int) else xxh64_intdigest(h) for h in hashes]))
+
+
+def receive_messages(
+    socket: "zmq.Socket[bytes]", most: int, most_bytes: int
+) -> list[tuple[list[bytes], int]]:
+    """Take waiting messages up to either limit. Each is its frames and its connection's descriptor."""
+    import zmq  # The library's users need not load it.
+
+    messages: list[tuple[list[bytes], int]] = []
+    with suppress(zmq.Again):
+        while len(messages) < most and most_bytes > 0:
+            frame = first = socket.recv(zmq.NOBLOCK, copy=False)
+            frames, descriptor = [frame.bytes], -1
+            while frame.more:
+                frame = socket.recv(zmq.NOBLOCK, copy=False)
+                frames.append(frame.bytes)
+            with suppress(zmq.ZMQError):
+                descriptor = first.get(zmq.SRCFD)
+            messages.append((frames, descriptor))
+            most_bytes -= sum(map(len, frames))
+    return messages
 
 
 def chain_keys(tokens: Tokens, start: int, count: int, seed: int, step: int, lookahead: int) -> Keys:

@@ -23,6 +23,11 @@ cdef struct Table:
     size_t size
     int shift
 
+cdef struct Walk:  # A loop over ids.
+    const uint64_t* ids
+    Py_ssize_t count
+    uint64_t[AHEAD] places
+
 # Publishers choose the ids. With a secret in the mix they cannot aim them all at one cell.
 cdef uint64_t SECRET = int.from_bytes(os.urandom(8), "little")
 
@@ -33,12 +38,13 @@ cdef inline uint64_t scatter(uint64_t id) noexcept nogil:
     return id ^ (id >> 32)
 
 
-cdef inline Segment* segment_of(Table* table, uint64_t id) noexcept nogil:
-    return table.segments + (scatter(id) >> table.shift)
+cdef inline Segment* segment_of(Table* table, uint64_t place) noexcept nogil:
+    """A place is a scattered id."""
+    return table.segments + (place >> table.shift)
 
 
-cdef inline size_t home_of(Segment* segment, uint64_t id) noexcept nogil:
-    return (<uint64_t><uint32_t>scatter(id) * segment.capacity) >> 32
+cdef inline size_t home_of(Segment* segment, uint64_t place) noexcept nogil:
+    return (<uint64_t><uint32_t>place * segment.capacity) >> 32
 
 
 cdef inline Cell* cell_at(Table* table, Segment* segment, size_t index) noexcept nogil:
@@ -75,33 +81,45 @@ cdef void close_table(Table* table) noexcept:
     free(table.segments)
 
 
-cdef inline void warm(Table* table, const uint64_t* ids, Py_ssize_t i, Py_ssize_t count) noexcept nogil:
-    """Call once for each `i` of a loop over `ids`."""
-    cdef Segment* segment
-    cdef char* cell
-    cdef Py_ssize_t j
-    for j in range(i + AHEAD if i else 1, min(i + AHEAD + 1, count)):
-        segment = segment_of(table, ids[j])
-        cell = <char*>cell_at(table, segment, home_of(segment, ids[j]))
-        prefetch(cell)
-        prefetch(<char*>(<size_t>cell + 64))
+cdef inline uint64_t warm(Table* table, uint64_t id) noexcept nogil:
+    cdef uint64_t place = scatter(id)
+    cdef Segment* segment = segment_of(table, place)
+    cdef size_t cell = <size_t>segment.cells + home_of(segment, place) * table.width
+    prefetch(<char*>cell)
+    prefetch(<char*>(cell + 3 * table.width))
+    return place
 
 
-cdef inline Cell* probe(Table* table, Segment* segment, uint64_t id) noexcept nogil:
+cdef inline void start_walk(Table* table, Walk* walk, const uint64_t* ids, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i
+    walk.ids, walk.count = ids, count
+    for i in range(min(count, <Py_ssize_t>AHEAD)):
+        walk.places[i] = warm(table, ids[i])
+
+
+cdef inline uint64_t step_to(Table* table, Walk* walk, Py_ssize_t i) noexcept nogil:
+    """Call once for each `i` in turn. Returns the place of `ids[i]`."""
+    cdef uint64_t place = walk.places[i & (AHEAD - 1)]
+    if i + AHEAD < walk.count:
+        walk.places[i & (AHEAD - 1)] = warm(table, walk.ids[i + AHEAD])
+    return place
+
+
+cdef inline Cell* probe(Table* table, Segment* segment, uint64_t id, uint64_t place) noexcept nogil:
     """The id's cell, or the empty one where it belongs. The segment must have an empty cell."""
-    cdef size_t index = home_of(segment, id)
-    cdef Cell* cell = cell_at(table, segment, index)
-    while cell.value and cell.id != id:
-        index = index + 1 if index + 1 < segment.capacity else 0
-        cell = cell_at(table, segment, index)
-    return cell
+    cdef size_t width = table.width
+    cdef char* cell = segment.cells + home_of(segment, place) * width
+    cdef char* end = segment.cells + segment.capacity * width
+    while (<Cell*>cell).value and (<Cell*>cell).id != id:
+        cell = cell + width if cell + width < end else segment.cells
+    return <Cell*>cell
 
 
-cdef inline Cell* find(Table* table, uint64_t id) noexcept nogil:
-    cdef Segment* segment = segment_of(table, id)
+cdef inline Cell* find(Table* table, uint64_t id, uint64_t place) noexcept nogil:
+    cdef Segment* segment = segment_of(table, place)
     if segment.used == 0:
         return NULL
-    cdef Cell* cell = probe(table, segment, id)
+    cdef Cell* cell = probe(table, segment, id, place)
     return cell if cell.value else NULL
 
 
@@ -116,33 +134,33 @@ cdef bint resize(Table* table, Segment* segment, size_t capacity) noexcept:
     for i in range(segment.capacity):
         cell = cell_at(table, segment, i)
         if cell.value:
-            copy_cell(table, probe(table, &fresh, cell.id), cell)
+            copy_cell(table, probe(table, &fresh, cell.id, scatter(cell.id)), cell)
     free(segment.cells)
     segment[0] = fresh
     return True
 
 
-cdef inline Cell* find_or_vacancy(Table* table, uint64_t id) except NULL:
+cdef inline Cell* find_or_vacancy(Table* table, uint64_t id, uint64_t place) except NULL:
     """The id's cell, or an empty one that `occupy` may take before anything else changes the table."""
-    cdef Segment* segment = segment_of(table, id)
+    cdef Segment* segment = segment_of(table, place)
     cdef size_t capacity = segment.capacity
     if 4 * (segment.used + 1) > 3 * capacity:
         # Segments start at different sizes, so they do not all grow at the same moment.
         capacity = capacity * 3 // 2 if capacity else 8 + (segment - table.segments) % 4
         if not resize(table, segment, capacity):
             raise MemoryError()
-    return probe(table, segment, id)
+    return probe(table, segment, id, place)
 
 
-cdef inline void occupy(Table* table, Cell* cell, uint64_t id, uint32_t value) noexcept nogil:
+cdef inline void occupy(Table* table, Cell* cell, uint64_t id, uint64_t place, uint32_t value) noexcept nogil:
     cell.id = id
     cell.value = value
-    segment_of(table, id).used += 1
+    segment_of(table, place).used += 1
     table.size += 1
 
 
-cdef inline void vacate(Table* table, Cell* cell) noexcept:
-    cdef Segment* segment = segment_of(table, cell.id)
+cdef inline void vacate(Table* table, Cell* cell, uint64_t place) noexcept:
+    cdef Segment* segment = segment_of(table, place)
     cdef size_t offset = <char*>cell - segment.cells
     cdef size_t hole = offset // WIDE if table.width == WIDE else offset // NARROW
     cdef size_t index = hole, home
@@ -152,7 +170,7 @@ cdef inline void vacate(Table* table, Cell* cell) noexcept:
         later = cell_at(table, segment, index)
         if later.value == 0:
             break
-        home = home_of(segment, later.id)
+        home = home_of(segment, scatter(later.id))
         # A cell may move back unless its home lies after the hole. Unsigned wrap-around keeps the order.
         if index - home >= index - hole:
             copy_cell(table, cell, later)

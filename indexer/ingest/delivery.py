@@ -27,7 +27,7 @@ class Delivery:
         self._follower = follower
         self._max_frame_bytes = max_frame_bytes
 
-    def tap(self, receive: Callable[[], Received], num_connections: Callable[[], int]) -> Tap:
+    def tap(self, receive: Callable[[int], list[Received]], num_connections: Callable[[], int]) -> Tap:
         """For a socket of live messages."""
         lateness = Lateness(self._fleet)
         return Tap(receive, partial(self._live, lateness), _RUN_MESSAGES, num_connections, lateness.drained)

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import zmq
 
+from indexer import core
 from indexer.errors import SettingError
 from indexer.events.topics import Origin, read_topic
 from indexer.ingest.delivery import Delivery
 from indexer.ingest.follower import Follower
 from indexer.ingest.presence import Line
-from indexer.ingest.pump import Pump, Received
-from indexer.ingest.sockets import Monitor, Socket, bind, peer_host, read_frames
+from indexer.ingest.pump import RUN_BYTES, Pump, Received
+from indexer.ingest.sockets import Monitor, Socket, bind, peer_host
 from indexer.ingest.sources import Connect
 
 UNNAMED_MODEL = "default"
@@ -38,7 +39,7 @@ class _Inbox:
         )
         self._monitor: Monitor | None = None
 
-    def _receive(self) -> Received:
+    def _receive(self, most: int) -> list[Received]:
         raise NotImplementedError
 
     def _num_connections(self) -> int:
@@ -68,16 +69,18 @@ class DialledInbox(_Inbox):
             self.stop()
             raise
 
-    def _receive(self) -> Received:
-        frames, _ = read_frames(self._socket)
-        if not self._line.is_open and self._monitor:
+    def _receive(self, most: int) -> list[Received]:
+        messages, run = core.receive_messages(self._socket, most, RUN_BYTES), []
+        if messages and not self._line.is_open and self._monitor:
             self._monitor.read()
-        if (origin := self._origins.get(topic := frames[0][:_MAX_TOPIC_BYTES])) is None:
-            if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
-                self._origins.clear()
-            origin = self._origins[topic] = origin_at(self.source, topic)
-        self.topic = topic
-        return Received(frames, origin, self._line)
+        for frames, _ in messages:
+            if (origin := self._origins.get(topic := frames[0][:_MAX_TOPIC_BYTES])) is None:
+                if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
+                    self._origins.clear()
+                origin = self._origins[topic] = origin_at(self.source, topic)
+            self.topic = topic
+            run.append(Received(frames, origin, self._line))
+        return run
 
     def rename(self, source: Connect) -> None:
         self.source = source
@@ -139,18 +142,17 @@ class BoundInbox(_Inbox):
         self.endpoint = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         """With any wildcard port resolved."""
 
-    def _receive(self) -> Received:
-        try:
-            frames, first = read_frames(self._socket)
-        except zmq.Again:
+    def _receive(self, most: int) -> list[Received]:
+        run = []
+        for frames, descriptor in core.receive_messages(self._socket, most, RUN_BYTES):
+            topic = frames[0] = frames[0][:_MAX_TOPIC_BYTES]
+            connection = self._open.get(descriptor)
+            if self._closed or connection is None or topic not in connection.origins:
+                connection = self._connection_for(descriptor, topic)
+            run.append(Received(frames, connection.origins[topic], connection.line))
+        if not run:
             self._closed.clear()
-            raise
-        frames[0] = frames[0][:_MAX_TOPIC_BYTES]
-        descriptor: int = first.get(zmq.SRCFD)
-        connection = self._open.get(descriptor)
-        if self._closed or connection is None or frames[0] not in connection.origins:
-            connection = self._connection_for(descriptor, frames[0])
-        return Received(frames, connection.origins[frames[0]], connection.line)
+        return run
 
     def _num_connections(self) -> int:
         return len(self._open)

@@ -5,7 +5,6 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -20,8 +19,8 @@ logger = logging.getLogger("kvindex")
 
 SLICE_SECONDS = 0.001
 RELIEF_SECONDS = 1.0
+RUN_BYTES = 65_536
 
-_RUN_BYTES = 65_536
 _MESSAGE_BYTES = 300
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
@@ -39,8 +38,8 @@ class Received(msgspec.Struct, gc=False):
 class Tap:
     """A socket, and what to do with its messages."""
 
-    receive: Callable[[], Received]
-    """Takes one without waiting, or raises zmq.Again."""
+    receive: Callable[[int], list[Received]]
+    """Takes up to that many without waiting, or fewer once they make RUN_BYTES."""
     handle: Callable[[list[Received]], None]
     most: int = 1
     """How many to take before they are handled."""
@@ -133,33 +132,19 @@ class Pump:
 
     def _take_some(self, tap: Tap) -> bool:
         """Returns whether there may be more."""
-        run: list[Received] = []
         try:
-            has_more = self._fill(run, tap)
-            if run:
-                tap.handle(run)
+            if tap.set_aside:
+                run = [tap.set_aside.popleft()]
+                self._room += _size(run[0])
+            else:
+                run = tap.receive(tap.most)
+                tap.reads += len(run)
+            if not run:
+                tap.on_drained()
+                return False
+            tap.handle(run)
         except Exception:  # One message must not end ingest for every pod.
             logger.exception("a message could not be read")
-            return True
-        if not has_more:
-            tap.on_drained()
-        return has_more
-
-    def _fill(self, run: list[Received], tap: Tap) -> bool:
-        size = 0
-        try:
-            for _ in range(tap.most):
-                if tap.set_aside:
-                    message = tap.set_aside.popleft()
-                    self._room += _size(message)
-                else:
-                    message = tap.receive()
-                    tap.reads += 1
-                run.append(message)
-                if (size := size + len(message.frames[-1])) >= _RUN_BYTES:
-                    break
-        except zmq.Again:
-            return False
         return True
 
     async def _keep_relieving(self) -> None:
@@ -173,14 +158,14 @@ class Pump:
 
     def _set_aside(self, tap: Tap) -> bool:
         """Returns whether there were enough for a refill."""
-        with suppress(zmq.Again):
-            for _ in range(_REFILL_READS):
-                tap.set_aside.append(tap.receive())
-                self._room -= _size(tap.set_aside[-1])
-                while self._room < 0 and len(tap.set_aside) > 1:
-                    oldest = tap.set_aside.popleft()
-                    self._room += _size(oldest)
-                    if oldest.origin:
-                        self._fleet.note_dropped(oldest.origin.pod)
-            return True
-        return False
+        wanted = _REFILL_READS
+        while wanted > 0 and (run := tap.receive(wanted)):
+            wanted -= len(run)
+            tap.set_aside += run
+            self._room -= sum(map(_size, run))
+            while self._room < 0 and len(tap.set_aside) > 1:
+                oldest = tap.set_aside.popleft()
+                self._room += _size(oldest)
+                if oldest.origin:
+                    self._fleet.note_dropped(oldest.origin.pod)
+        return wanted <= 0

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import zmq
 
-from indexer.ingest.pump import Pump, Received, Tap
-from indexer.ingest.sockets import Socket, read_frames
+from indexer import core
+from indexer.ingest.pump import RUN_BYTES, Pump, Received, Tap
+from indexer.ingest.sockets import Socket
 
 logger = logging.getLogger("kvindex")
 
@@ -46,8 +47,9 @@ class ReplaySocket:
             self._pump.discard(self._socket)
             self._socket = None
 
-    def _receive(self) -> Received:
-        return Received(read_frames(self._socket)[0] if self._socket else [b""])
+    def _receive(self, most: int) -> list[Received]:
+        messages = core.receive_messages(self._socket, most, RUN_BYTES) if self._socket else []
+        return [Received(frames) for frames, _ in messages]
 
     def _handle(self, run: list[Received]) -> None:
         """One at a time, since each may end the request."""

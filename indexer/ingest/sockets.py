@@ -24,7 +24,6 @@ HEARTBEAT_TIMEOUT_SECONDS = 4
 QUEUED_MESSAGES = 200
 """For each connection. Behind that, TCP makes the engine queue them."""
 
-_NOBLOCK = int(zmq.NOBLOCK)
 _LEAST_MARGIN_BYTES = 8 * 2**20
 
 
@@ -53,16 +52,6 @@ def bind(subscription: Socket, endpoint: str) -> None:
     if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
         raise SettingError(f"cannot open {endpoint} for events: {cause}")
     subscription.bind(endpoint)
-
-
-def read_frames(source: Socket) -> tuple[list[bytes], zmq.Frame]:
-    """One message, and its first frame as it came. Raises zmq.Again. pyzmq's own way takes twice as long."""
-    frame = first = source.recv(_NOBLOCK, copy=False)
-    frames = [frame.bytes]
-    while frame.more:
-        frame = source.recv(_NOBLOCK, copy=False)
-        frames.append(frame.bytes)
-    return frames, first
 
 
 def peer_host(descriptor: int) -> str:

@@ -6,6 +6,7 @@ from array import array
 
 import msgspec
 import pytest
+import zmq
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -207,3 +208,22 @@ def test_holder_tables_agree_as_they_grow_and_shrink(seed, slots):
 def test_the_compiled_core_refuses_what_would_take_it_out_of_bounds(misuse):
     with pytest.raises((TypeError, ValueError)):
         misuse()
+
+
+def test_both_cores_take_the_same_messages_from_a_socket():
+    sent = [[b"topic", bytes(8), b"x" * 70_000], [b""], [b"a", b"", b"c", b"d"], *[[b"small"] * 3] * 5]
+    with zmq.Context() as context, context.socket(zmq.PULL) as inbox, context.socket(zmq.PUSH) as engine:
+        engine.connect(f"tcp://127.0.0.1:{inbox.bind_to_random_port('tcp://127.0.0.1')}")
+        descriptors = set()
+        for core in (compiled, plain):
+            assert core.receive_messages(inbox, 3, 1000) == []
+            for frames in sent:
+                engine.send_multipart(frames)
+            runs = []
+            while sum(map(len, runs)) < len(sent) and inbox.poll(20_000):
+                runs.append(core.receive_messages(inbox, 3, 1000))
+            assert [frames for run in runs for frames, _ in run] == sent
+            assert (len(runs[0]), max(map(len, runs)) <= 3) == (1, True)
+            descriptors |= {descriptor for run in runs for _, descriptor in run}
+        assert len(descriptors) == 1
+        assert min(descriptors) > 2
