@@ -10,21 +10,26 @@ from app.http.exchange import Reply, Request
 
 
 async def answer_by_asgi(application: ASGIApp, request: Request, connection: Connection) -> None:
-    head = Reply(500, b"")
+    head, size = Reply(500, b""), 0
     send_chunk: Callable[[bytes], Awaitable[None]] | None = None
-    is_sent = False
+    is_received = is_sent = False
 
     async def receive() -> Message:
+        nonlocal is_received
+        if is_received:
+            await connection.lost.wait()
+            return {"type": "http.disconnect"}
+        is_received = True
         return {"type": "http.request", "body": request.body}
 
     async def send(message: Message) -> None:
-        nonlocal head, send_chunk, is_sent
+        nonlocal head, size, send_chunk, is_sent
         if message["type"] == "http.response.start":
-            head = _head(message)
+            head, size = _head(message), int(dict(message["headers"]).get(b"content-length", 0))
             return
         body, is_end = message.get("body", b""), not message.get("more_body")
         if is_end and not send_chunk:
-            connection.send(request, replace(head, body=body))
+            connection.send(request, replace(head, body=bytes(size) if request.method == "HEAD" else body))
         else:
             send_chunk = send_chunk or connection.start_stream(request, head)
             for chunk in [body] * bool(body) + [b""] * is_end:
@@ -33,10 +38,11 @@ async def answer_by_asgi(application: ASGIApp, request: Request, connection: Con
 
     scope = {
         "type": "http",
-        "asgi": {"version": "3.0", "spec_version": "2.4"},
+        "asgi": {"version": "3.0", "spec_version": "2.3"},
         "http_version": "1.1",
         "scheme": "https" if connection.transport.get_extra_info("sslcontext") else "http",
         "method": request.method,
+        "root_path": "",
         "path": request.path,
         "query_string": request.query_string,
         "headers": list(request.headers.items()),
@@ -44,7 +50,8 @@ async def answer_by_asgi(application: ASGIApp, request: Request, connection: Con
     try:
         await application(scope, receive, send)
     except Exception:
-        if not is_sent:  # Starlette raises an error again after it has logged and answered it.
+        # Starlette raises an error again after it has logged and answered it.
+        if not (is_sent or connection.transport.is_closing()):
             raise
 
 

@@ -35,7 +35,7 @@ class Listener:
     def _tick(self) -> None:
         self.date_line = b"date: %b\r\n" % formatdate(usegmt=True).encode()
         for connection in list(self.connections):
-            connection.idle_ticks += 1
+            connection.idle_ticks = 0 if connection.is_working else connection.idle_ticks + 1
             if connection.idle_ticks > KEEP_ALIVE_SECONDS:
                 connection.transport.abort()
         self._next_tick = asyncio.get_running_loop().call_later(1, self._tick)

@@ -82,8 +82,12 @@ def test_requests_with_like_heads_are_each_checked(wire):
 
 def test_a_chunked_body_is_read(wire):
     head = b"POST /v1/score HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-    wire.send((head + b'7\r\n{"token\r\nc\r\n_ids":[1,2]}\r\n0\r\nX-Trailer: 1\r\n\r\n') * 2)
-    assert [wire.reply(), wire.reply()] == [(200, 2)] * 2
+    request = head + b'7\r\n{"token\r\nc\r\n_ids":[1,2]}\r\n0\r\nX-Trailer: 1\r\n\r\n'
+    for _ in range(2):
+        wire.send(request)
+        assert wire.reply() == (200, 2)
+    wire.send(request + score(5))  # What is pipelined behind it gets no answer, and the client is told so.
+    assert (wire.reply(), wire.read()) == ((200, 2), b"")
 
 
 def test_an_offer_to_upgrade_is_declined_and_its_body_kept(wire):
@@ -133,10 +137,16 @@ def test_these_end_the_connection(wire, sent, reply):
     assert (wire.reply(), wire.read()) == (reply, b"")
 
 
-def test_a_stop_closes_idle_connections_and_is_no_failure(service):
-    wire = Wire(service)
-    with wire.socket, wire.file:
-        wire.send(score(1))
-        assert wire.reply() == (200, 1)
+def test_a_stop_closes_idle_connections_and_awaits_a_request_that_has_begun(service):
+    idle, busy, request = Wire(service), Wire(service), score(2, b"Expect: 100-continue")
+    with idle.socket, idle.file, busy.socket, busy.file:
+        idle.send(score(1))
+        busy.send(request[:-3])
+        assert (idle.reply(), busy.readline() + busy.readline()) == (
+            (200, 1),
+            b"HTTP/1.1 100 Continue\r\n\r\n",
+        )
         service.process.send_signal(signal.SIGTERM)
-        assert (wire.read(), service.process.wait(20)) == (b"", 0)
+        assert idle.read() == b""
+        busy.send(request[-3:])
+        assert (busy.reply(), busy.read(), service.process.wait(20)) == ((200, 2), b"", 0)
