@@ -47,30 +47,40 @@ api = FastAPI(openapi_url=None)
 @api.post("/v1/chat/completions")
 async def complete(request: Request) -> Response:
     body = await request.body()
-    route = await pick(body)
-    pod = route["pod"] if route else min(running, key=running.__getitem__)
+    pods = list(options.pods)
+    while pods:
+        route = await pick(body, pods)
+        pod = route["pod"] if route else min(pods, key=running.__getitem__)
+        running[pod] += 1
+        try:
+            answer = await engines.send(forwarded(request, body, pod, route), stream=True)
+        except httpx.HTTPError as error:
+            running[pod] -= 1
+            if not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                return JSONResponse({"error": {"message": f"{pod} did not answer: {error!r}"}}, 502)
+            pods.remove(pod)  # It never got the request, so another may.
+        else:
+            kind = answer.headers.get("content-type")
+            return StreamingResponse(
+                relay(answer, pod, route), answer.status_code, {"X-Routed-To": pod}, kind
+            )
+    return JSONResponse({"error": {"message": "no engine can be reached"}}, 502)
+
+
+def forwarded(request: Request, body: bytes, pod: str, route: dict[str, Any] | None) -> httpx.Request:
     headers = {
         name: request.headers[name] for name in ("authorization", "content-type") if name in request.headers
     }
-    if route and route["dp_rank"]:
+    # Only a hit is pinned to its rank. The engine spreads the rest, also over ranks that kvindex has not met.
+    if route and route["cached_tokens"] + route["claimed_tokens"]:
         headers["X-data-parallel-rank"] = str(route["dp_rank"])
-    running[pod] += 1
-    try:
-        forward = engines.build_request(
-            "POST", f"http://{pod}{request.url.path}", content=body, headers=headers
-        )
-        answer = await engines.send(forward, stream=True)
-    except httpx.HTTPError as error:
-        running[pod] -= 1
-        return JSONResponse({"error": {"message": f"{pod} did not answer: {error!r}"}}, 502)
-    kind = answer.headers.get("content-type")
-    return StreamingResponse(relay(answer, pod, route), answer.status_code, {"X-Routed-To": pod}, kind)
+    return engines.build_request("POST", f"http://{pod}{request.url.path}", content=body, headers=headers)
 
 
-async def pick(body: bytes) -> dict[str, Any] | None:
+async def pick(body: bytes, pods: list[str]) -> dict[str, Any] | None:
     """None if kvindex cannot say. That never fails a request: the least busy pod gets it."""
     try:
-        question = json.loads(body) | {"pods": options.pods, "loads": running, "limit": 0}
+        question = json.loads(body) | {"pods": pods, "loads": {pod: running[pod] for pod in pods}, "limit": 0}
         reply = await kvindex.post("/v1/route", content=json.dumps(question))
         route: dict[str, Any] = reply.raise_for_status().json()
     except (ValueError, TypeError, RecursionError, httpx.HTTPError) as error:

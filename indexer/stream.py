@@ -95,7 +95,12 @@ class Stream:
     @property
     def is_simple(self) -> bool:
         """Whether it is of no matter where one batch ends and the next begins."""
-        return len(self.ledger.holdings.holders) == 1 and self.layout is not None and self._missing is None
+        holdings = self.ledger.holdings
+        return (
+            len(holdings.holders) == 1
+            and bool(self.layout)
+            and not (holdings.waiting.by_parent or self._missing)
+        )
 
     @property
     def _missing(self) -> str | None:

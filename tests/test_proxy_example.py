@@ -97,3 +97,9 @@ def test_requests_go_on_without_kvindex(service, engines, proxy, monkeypatch):
     monkeypatch.setattr(service, "wait_for_pod", lambda *_, **__: None)
     service.process.kill()
     assert complete(proxy, [1] * 40) == (engines[0].pod, 0)
+
+
+def test_an_engine_that_cannot_be_reached_is_passed_over(engines, proxy):
+    engines[0].shutdown()
+    engines[0].server_close()
+    assert {complete(proxy, [n] * 40)[0] for n in range(6)} == {engines[1].pod}

@@ -16,6 +16,8 @@ DEFAULT_MAX_FRAME_BYTES = 64 * 2**20
 FIRST_CONTACT_SECONDS = 3.0
 """How long readiness waits for an engine that has not connected."""
 
+_ROOM_FOR_A_RUN = 65_536
+
 Key: TypeAlias = str | StreamName
 """What a recovery is for: an endpoint that we dial, or a stream whose engine connects to us."""
 
@@ -96,6 +98,9 @@ class Follower:
     def is_steady(self, stream: Stream, message: Message) -> bool:
         """Whether that message was applied at once, and so would the next on its line be."""
         if self._fleet.intake != self._take or stream.cursor.seq != message.seq or not stream.is_simple:
+            return False
+        store = self._fleet.store  # A refused store must be judged before a later message's clear.
+        if store.entries + _ROOM_FOR_A_RUN > store.max_entries:
             return False
         if self._fleet.settings.canonical(message.origin.model) != stream.model:
             return False

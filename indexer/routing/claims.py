@@ -89,6 +89,10 @@ class ClaimBook:
         self.expire(now)
         name = claim.pod, claim.rank
         claimed = self.by_stream.get(name) or self.by_stream.setdefault(name, Claimed())
+        # Replicas that race each take a new prefix for unclaimed, yet the pod computes it only once.
+        if shared := claimed.reach(claim.trail, 0):
+            rest = len(claim.trail) // KEY_BYTES * STEP - shared + STEP - 1
+            claim = claim._replace(prefill_tokens=min(claim.prefill_tokens, rest))
         insort(claimed.trails, claim.trail)
         claimed.prefill_tokens += claim.prefill_tokens
         self._bytes += claim.size

@@ -128,6 +128,15 @@ def test_a_burst_with_one_new_prefix_lands_together_until_load_says_otherwise(st
     assert fleet.route(prefix + new_prompt(20), loads={home: 500})["pod"] != home
 
 
+def test_a_burst_lands_together_through_two_replicas_at_once(own, valkey):
+    fleet, prefix = Fleet(own, valkey), new_prompt(2048)
+    with ThreadPoolExecutor(32) as pool:
+        burst = pool.map(
+            fleet.route, [prefix + new_prompt(8) for _ in range(32)], [fleet.first, fleet.second] * 16
+        )
+    assert len({reply["pod"] for reply in burst}) == 1
+
+
 def test_a_hot_prefix_spreads_over_the_fleet(start):
     fleet, prefix = start(), new_prompt(512)
     fleet.hold(A, prefix)

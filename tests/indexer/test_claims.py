@@ -19,7 +19,7 @@ def trail(prompt):
 def test_a_prompt_reaches_as_far_as_its_longest_live_claim(claims, prompt, past):
     book = ClaimBook(2**20)
     for now, (claimed, seconds) in enumerate(claims):
-        book.add(Claim("a", 0, trail(claimed), len(claimed)), now, seconds)
+        book.add(Claim("a", 0, trail(claimed), 7), now, seconds)
     book.expire(len(claims))
     live = [claimed for now, (claimed, seconds) in enumerate(claims) if now + seconds > len(claims)]
     assert (len(book), bool(book.by_stream)) == (len(live), bool(live))
@@ -27,7 +27,7 @@ def test_a_prompt_reaches_as_far_as_its_longest_live_claim(claims, prompt, past)
         longest = max(n for c in live for n in range(0, len(prompt) + 1, STEP) if c[:n] == prompt[:n])
         assert (own.reach(trail(prompt), past), own.prefill_tokens) == (
             max(past, longest),
-            sum(map(len, live)),
+            7 * len(live),
         )
 
 
@@ -36,3 +36,10 @@ def test_a_full_book_ends_its_oldest_claims():
     for n in range(5):
         book.add(Claim(f"pod-{n}", 0, b"", 0), n, 60)
     assert ([pod for pod, _ in book.by_stream], book.dropped) == (["pod-2", "pod-3", "pod-4"], 2)
+
+
+def test_a_prefix_that_two_replicas_claimed_at_once_counts_as_load_only_once():
+    book, prefix = ClaimBook(2**20), list(range(2048))
+    for n in range(2):
+        book.add(Claim("a", 0, trail(prefix + [n] * 31), 2048 + 31), 0, 60)
+    assert book.by_stream["a", 0].prefill_tokens == 2048 + 2 * 31
