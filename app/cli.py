@@ -17,6 +17,7 @@ _COMMANDS = {
     "serve": "run the service",
     "demo": "run the service with a simulated fleet and traffic",
     "score": "ask a running service which pods hold a text",
+    "doctor": "say why a running service's scores are zero or wrong, and what to change",
     "tokenizer-server": "run the tokenizer sidecar on a Unix socket",
     "replay": "rebuild the index from captures, and check it against the engine's answers",
 }

@@ -25,10 +25,20 @@ def client_options(api_key: str | None) -> dict[str, Any]:
 
 
 def post(url: str, route: str, body: Mapping[str, object], api_key: str | None) -> bytes:
+    return _ask("POST", url, route, body, api_key)
+
+
+def get(url: str, route: str, api_key: str | None) -> bytes:
+    return _ask("GET", url, route, None, api_key)
+
+
+def _ask(method: str, url: str, route: str, body: Mapping[str, object] | None, api_key: str | None) -> bytes:
     """The reply's body. Raises KvindexError with the service's own message if it refuses."""
     url = url if "://" in url else f"http://{url}"
     try:
-        response = httpx.post(url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **client_options(api_key))
+        response = httpx.request(
+            method, url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **client_options(api_key)
+        )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise KvindexError(f"cannot ask {url}: {error}") from None
     if response.is_success:

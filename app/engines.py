@@ -21,6 +21,10 @@ class Engines:
         """All that this replica dials, however it learned of them."""
         return self._subscriber.followed
 
+    @property
+    def unconnected(self) -> list[Connect]:
+        return [each for each in self.followed if not self._subscriber.follower.is_connected(each.endpoint)]
+
     def follow(self, source: Connect) -> None:
         """Raises SettingError."""
         self._subscriber.follow(checked(source))

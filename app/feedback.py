@@ -1,6 +1,7 @@
 """Comparing our predictions with what the engines then reported."""
 
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from typing import Annotated, Literal, TypeAlias, get_args
 
@@ -13,6 +14,7 @@ from indexer.scoring.names import find_candidates, listed
 
 Verdict: TypeAlias = Literal["agrees", "prompt_differs", "overstated", "understated"]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_KEPT_VERDICTS = 100
 
 
 class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +43,7 @@ class Agreement:
 
     def __init__(self) -> None:
         self._counts: dict[str, Counter[str]] = {}
+        self._latest: dict[str, deque[tuple[float, Verdict]]] = {}
 
     def note(self, roster: Roster, report: FeedbackBody) -> Verdict:
         """Raises QueryError."""
@@ -50,9 +53,14 @@ class Agreement:
         if pod not in self._counts:
             self._keep_only(_pods(roster))
             self._counts[pod] = Counter()
+            self._latest[pod] = deque(maxlen=_KEPT_VERDICTS)
+        self._latest[pod].append((time.monotonic(), report.verdict))
         counts, verdict = self._counts[pod], report.verdict
         counts.update({verdict: 1, "kvindex": report.predicted_cached_tokens, "engine": report.cached_tokens})
         return verdict
+
+    def verdicts_after(self, moment: float) -> dict[str, list[Verdict]]:
+        return {pod: [each for at, each in latest if at >= moment] for pod, latest in self._latest.items()}
 
     def metrics(self, roster: Roster) -> Iterator[Metric]:
         self._keep_only(_pods(roster))
@@ -69,6 +77,7 @@ class Agreement:
 
     def _keep_only(self, pods: Collection[str]) -> None:
         self._counts = {pod: counts for pod, counts in self._counts.items() if pod in pods}
+        self._latest = {pod: self._latest[pod] for pod in self._counts}
 
 
 def _pods(roster: Roster) -> set[str]:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Mapping
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from app.histogram import Durations, histogram
+from app.doctor.recency import MOST_SIGHTINGS, Sightings
+from app.histogram import BOUNDS, Durations, histogram
 from app.stages import Stages
+from indexer.events.topics import MAX_NAME_LENGTH
 from indexer.scoring.types import Ranking
 
 _STAGES = "parse", "tokenize", "lookup", "reply"
@@ -23,6 +25,8 @@ class Metrics:
         self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
         self._uncounted: list[tuple[str, int, Stages]] = []
         self.warnings: Counter[str] = Counter()
+        self.unknown_models: Sightings = Sightings()
+        self.unknown_pods: Sightings = Sightings()
         self._stages = {name: Durations() for name in _STAGES}
         self._process = ProcessCollector(registry=None)
 
@@ -53,6 +57,20 @@ class Metrics:
             self.cached_tokens += ranking.pods[0].cached_tokens
         for warning in ranking.warnings:
             self.warnings[warning.code] += 1
+            if warning.code == "unknown_model" and ranking.model:
+                self.unknown_models.note(ranking.model[:MAX_NAME_LENGTH])
+            elif warning.code == "unknown_pod":
+                for name in [row.pod for row in ranking.pods if row.state == "unknown"][:MOST_SIGHTINGS]:
+                    self.unknown_pods.note(name[:MAX_NAME_LENGTH])
+
+    def score_counts(self) -> list[int]:
+        """Answered requests for a ranking, by any route, in each bucket of the histogram."""
+        rows = [
+            durations.counts
+            for (route, status), durations in self.requests.items()
+            if status == 200 and route not in (*_UNSTAGED, "/v1/claims")
+        ]
+        return [sum(row[i] for row in rows) for i in range(len(BOUNDS) + 1)]
 
     def collect(self) -> Iterator[Metric]:
         yield from self._process.collect()

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from app.allocator import release_after_bursts
+from app.doctor.recency import FaultClock
 from app.drift import DriftWatch
 from app.engines import Engines
 from app.feedback import Agreement
@@ -53,6 +54,7 @@ class Service:
         self.keeper = self._make_keeper()
         self.router = Router(self.keeper.claims, settings.for_routing())
         self.agreement = Agreement()
+        self.faults = FaultClock(self.keeper)
         self.engines = Engines(self._subscriber, self.keeper)
         self.snapshots = Snapshots(self.fleet, self.engines, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
@@ -88,6 +90,7 @@ class Service:
         self._started = time.monotonic()
         self._run_beside(self.drift.run())
         self._run_beside(release_after_bursts())
+        self._run_beside(self.faults.run())
         if self.discovery:
             self._run_beside(self.discovery.run())
         for endpoint in bound:

@@ -10,6 +10,11 @@ BEHIND = "kvindex is seconds behind the pod's events"
 DOWN = "the engine is down, so its blocks get no credit"
 UNWRITTEN = "no ingest replica is writing the pod's events to the store"
 
+LATE_JOIN = "the engine was publishing before kvindex listened"
+LIMIT_REACHED = "a limit was reached"
+MESSAGES_LOST = "messages were lost"
+UNREADABLE = "an event was unreadable"
+
 
 class PodStatus(msgspec.Struct, frozen=True):
     """One stream: a pod's data-parallel rank. Every message up to `last_seq` is visible to scores."""

@@ -13,7 +13,17 @@ from indexer.events.types import Batch, Cleared, Event, Reason, Rejection, Store
 from indexer.layout import Layout
 from indexer.ledger.ledger import Ledger
 from indexer.settings import IndexSettings
-from indexer.status import BEHIND, DOWN, PodStatus, State, StreamReport
+from indexer.status import (
+    BEHIND,
+    DOWN,
+    LATE_JOIN,
+    LIMIT_REACHED,
+    MESSAGES_LOST,
+    UNREADABLE,
+    PodStatus,
+    State,
+    StreamReport,
+)
 from indexer.store import MemoryStore
 
 logger = logging.getLogger("kvindex")
@@ -167,7 +177,7 @@ class Stream:
             history.dropped_while_waiting += waiting.dropped
             waiting.dropped = 0
             if not self.has_lost:
-                self.lose("a limit was reached")
+                self.lose(LIMIT_REACHED)
         for rejection in refused:
             self.reject(rejection)
 
@@ -192,9 +202,7 @@ class Stream:
         if seq == self.last_seq + 1:
             self.history.unreadable_seq = seq
         if rejection.reason in _LOSES_HISTORY:
-            self.lose(
-                "a limit was reached" if rejection.reason is Reason.LIMIT else "an event was unreadable"
-            )
+            self.lose(LIMIT_REACHED if rejection.reason is Reason.LIMIT else UNREADABLE)
 
     def count(self, rejection: Rejection) -> None:
         rejected = self.history.rejected
@@ -280,9 +288,9 @@ class Stream:
             logger.warning("%s is partial: messages %d to %d never came", self, self.last_seq + 1, seq - 1)
         if arrival is Arrival.GAP:
             self.history.gaps += 1
-            self.lose("messages were lost")
+            self.lose(MESSAGES_LOST)
         else:
-            self.lose("the engine was publishing before kvindex listened")
+            self.lose(LATE_JOIN)
 
     def lose(self, cause: str) -> None:
         self.history.lost, self.history.cleared_since_loss, self._doubts = cause, False, None

@@ -1,5 +1,6 @@
 """Sending each model's work to its backend."""
 
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -8,7 +9,7 @@ import msgspec
 
 from tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, Verdict
 from tokenization.engine_routes import EngineRoutes
-from tokenization.errors import BusyError, TokenizationError
+from tokenization.errors import BusyError, InvalidTextError, TokenizationError
 from tokenization.pool import TokenizerPool
 from tokenization.settings import TokenizerSettings
 
@@ -20,6 +21,8 @@ class Tokenizers:
 
     def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
+        self.failed_at: dict[str, float] = {}
+        """When each model's tokenizer last failed a caller, by the monotonic clock."""
         self._waiting: Counter[str] = Counter()
         self._pool = pool = TokenizerPool(settings)
         self._default: Backend = pool
@@ -32,7 +35,16 @@ class Tokenizers:
         self._engines = {model: EngineRoutes(url, self._default) for model, url in settings.urls.items()}
 
     async def encode(self, model: str, body: bytes) -> Encoded:
-        return await self._call(model, lambda backend, spec: backend.encode(spec, body))
+        try:
+            return await self._call(model, lambda backend, spec: backend.encode(spec, body))
+        except TokenizationError as error:
+            if not isinstance(error, InvalidTextError):
+                self.failed_at[model] = time.monotonic()
+            raise
+
+    async def try_out(self, model: str) -> None:
+        """Raises as `encode` would."""
+        await self._call(model, lambda backend, spec: backend.encode(spec, b'{"prompt": "a"}'))
 
     async def count_added_before(self, model: str) -> int:
         """How many tokens `add_special_tokens` puts before a text. Not every backend can simply be asked."""

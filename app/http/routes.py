@@ -1,6 +1,8 @@
-"""The routes that are not on a request's path: pods, models, health, metrics and the API's description."""
+"""The routes that are not on a request's path: pods, models, health, metrics, the dashboard and /docs."""
 
 import asyncio
+import math
+from contextlib import suppress
 from http import HTTPStatus
 from importlib.metadata import version
 
@@ -13,11 +15,15 @@ from prometheus_client.registry import Collector
 from starlette.exceptions import HTTPException
 
 from app.access import Access
+from app.dashboard.overview import Overviews
+from app.dashboard.page import PAGE_PATH, page
+from app.doctor.finding import DEFAULT_SINCE_SECONDS
 from app.http.errors import KINDS, error_body, reply_for
 from app.http.openapi import PodsReply, describe_api
 from app.http.state_routes import add_state_routes
 from app.index_metrics import index_metrics
 from app.service import Service
+from indexer.errors import QueryError
 
 
 class _Collected(Collector):
@@ -32,6 +38,27 @@ class _Collected(Collector):
 
 def _json(body: bytes, status: int = 200) -> Response:
     return Response(body, status, media_type="application/json")
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise QueryError("since: expected a number of seconds, 0 or more")
+
+
+def _add_dashboard(api: FastAPI, service: Service) -> None:
+    overviews = Overviews(service)
+
+    @api.api_route(PAGE_PATH, methods=["GET", "HEAD"], include_in_schema=False)
+    async def dashboard() -> Response:
+        reply = page()
+        headers = {name.decode(): value.decode() for name, value in reply.headers}
+        return Response(reply.body, headers=headers, media_type=reply.content_type.decode())
+
+    @api.get("/v1/overview", summary="The doctor's findings, the pods, and totals for the dashboard")
+    async def overview(since: str = f"{DEFAULT_SINCE_SECONDS:g}") -> Response:
+        return _json(msgspec.json.encode(await overviews.take(_seconds(since))))
 
 
 def build_routes(service: Service, access: Access) -> FastAPI:
@@ -77,6 +104,7 @@ def build_routes(service: Service, access: Access) -> FastAPI:
     # Starlette raises an error again after the catch-all, so the expected kinds are named too.
     for kind in (*KINDS, Exception):
         api.add_exception_handler(kind, failed)
+    _add_dashboard(api, service)
     add_state_routes(api, service, access)
     describe_api(api)
     return api

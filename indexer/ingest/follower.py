@@ -59,6 +59,9 @@ class Follower:
         is_early = self._clock() - self._last_added < FIRST_CONTACT_SECONDS
         return not any(r.is_catching_up or (is_early and not r.has_asked) for r in self.recoveries.values())
 
+    def is_connected(self, endpoint: str) -> bool:
+        return endpoint in self._dialled
+
     def follow(self, source: Connect) -> None:
         self.drop(source.endpoint)
         if source.replay:

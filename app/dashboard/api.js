@@ -1,0 +1,45 @@
+// Asking the service. Paths are relative, so that the page works behind a proxy with a prefix.
+
+const KEY_ITEM = "kvindex-api-key";
+
+/** `status` is 0 if no answer came. */
+class ServiceError extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+const apiKey = {
+  value: "",
+  load() {
+    try {
+      this.value = sessionStorage.getItem(KEY_ITEM) ?? "";
+    } catch {
+      // Where storage is forbidden, the key lasts until the page is reloaded.
+    }
+  },
+  save(value) {
+    this.value = value;
+    try {
+      sessionStorage.setItem(KEY_ITEM, value);
+    } catch {
+      // As above.
+    }
+  },
+};
+
+async function ask(path, seconds, body) {
+  const headers = apiKey.value ? { Authorization: `Bearer ${apiKey.value}` } : {};
+  const post = body && { method: "POST", body: JSON.stringify(body) };
+  if (post) headers["Content-Type"] = "application/json";
+  let response;
+  try {
+    response = await fetch(path, { headers, cache: "no-store", signal: AbortSignal.timeout(1000 * seconds), ...post });
+  } catch {
+    throw new ServiceError(0, "kvindex does not answer");
+  }
+  const reply = await response.json().catch(() => null);
+  if (response.ok && reply) return reply;
+  throw new ServiceError(response.status, reply?.error?.message ?? `Something else answered, with status ${response.status}`);
+}

@@ -1,0 +1,1 @@
+"""Finding out why a running service's scores are zero or wrong, and what to change."""
