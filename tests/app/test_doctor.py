@@ -2,6 +2,7 @@
 
 import json
 import random
+import signal
 import subprocess
 import sys
 from contextlib import closing
@@ -15,7 +16,7 @@ from harness.redis_servers import Server, free_port
 from harness.service import Child, RunningService, RunningSidecar, wait_for
 from indexer.offline.publisher import Publisher
 from tests.refusal import SECRET
-from tests.wire import CLEARED, PROMPT, blocks, stored
+from tests.wire import CLEARED, PROMPT, blocks, stored, tokenless
 
 
 def doctor(url, *flags):
@@ -177,6 +178,24 @@ def test_an_index_at_its_limit():
         assert "4 of at most 4" in sole_finding(service, "nearly_full")["message"]
 
 
+def test_a_pod_past_the_limit_of_streams():
+    with RunningService("--max-streams=1") as service:
+        live_engine(service)
+        service.publisher("kv@b@m").publish([stored()])
+        assert "--max-streams" in sole_finding(service, "too_many_streams")["cure"]
+
+
+def test_messages_that_are_no_engines(service):
+    live_engine(service)
+    service.publisher("").socket.send(b"hello")
+    assert "--zmq-bind" in sole_finding(service, "stray_messages")["cure"]
+
+
+def test_an_engine_whose_events_cannot_settle_its_hits(service):
+    live_engine(service).publish([tokenless(99)])
+    assert sole_finding(service, "approximate")["names"] == ["a"]
+
+
 @pytest.mark.parametrize(
     ("code", "prompt_tokens", "cached_tokens"),
     [("prompt_differs", 101, 32), ("overstated", 100, 16), ("understated", 100, 48)],
@@ -241,6 +260,17 @@ def test_a_sidecar_that_is_not_there(own, socket_path):
     live_engine(service)
     assert f"--socket {socket_path}" in sole_finding(service, "sidecar_unreachable")["cure"]
     own(RunningSidecar(socket_path))
+    wait_for_codes(service)
+
+
+def test_a_sidecar_that_is_frozen(own, socket_path, tmp_path):
+    write_tokenizer(tmp_path)
+    sidecar = own(RunningSidecar(socket_path))
+    service = own(RunningService(f"--tokenizer-socket={socket_path}", f"--tokenizer=m={tmp_path}"))
+    live_engine(service)
+    sidecar.process.send_signal(signal.SIGSTOP)
+    assert sole_finding(service, "tokenizer_unavailable")["names"] == ["m"]
+    sidecar.process.send_signal(signal.SIGCONT)
     wait_for_codes(service)
 
 
