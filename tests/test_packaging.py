@@ -47,6 +47,8 @@ def test_the_wheel_runs_the_demo_beside_another_projects_modules(tmp_path, envir
     target = install(tmp_path, **environment)
     assert f"({core} core)" in run_from_another_project(tmp_path, target, "--version")
     assert len(list(target.rglob("*.lua"))) == len(list((ROOT / "indexer").rglob("*.lua")))
+    page_files = [{path.name for path in (root / "app/dashboard").glob("*.*")} for root in (target, ROOT)]
+    assert page_files[0] == page_files[1]
     assert "60 of 60 predictions" in run_from_another_project(
         tmp_path, target, "demo", "--port", "0", "--seconds", "0"
     )

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from msgspec.structs import replace
 
 from app.access import OPEN_PATHS, Access, UnauthorizedError
+from app.dashboard.page import PAGE_PATH, page
 from app.http.asgi import answer_by_asgi
 from app.http.connection import Connection
 from app.http.errors import TooLargeError
@@ -16,6 +17,12 @@ from app.service import Service
 from app.stages import Stages
 
 MAX_OTHER_BODY_BYTES = 65_536
+
+
+def _wants_page(request: Request) -> bool:
+    """A browser cannot send the key until the dashboard has asked for it."""
+    is_browser = b"text/html" in request.headers.get(b"accept", b"")
+    return is_browser and request.method == "GET" and request.path == PAGE_PATH
 
 
 class Application:
@@ -34,7 +41,8 @@ class Application:
                 self._access.check_key(request.headers.items())
             except UnauthorizedError as error:
                 self._service.metrics.unauthorized += 1
-                return replace(refuse(error), headers=((b"www-authenticate", b"Bearer"),))
+                reply = replace(page(), status=401) if _wants_page(request) else refuse(error)
+                return replace(reply, headers=(*reply.headers, (b"www-authenticate", b"Bearer")))
         if route is None:
             is_small = size <= MAX_OTHER_BODY_BYTES
             return (

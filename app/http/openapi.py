@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI
 
+from app.dashboard.overview import Overview
 from app.feedback import FeedbackBody
 from app.http.body import ScoreBody
 from app.http.errors import ErrorReply
@@ -67,6 +68,7 @@ def describe_api(api: FastAPI) -> None:
         TokenizeReply,
         DetokenizeReply,
         PodsReply,
+        Overview,
         ModelInfo,
         ErrorReply,
         EngineBody,
@@ -89,6 +91,7 @@ def describe_api(api: FastAPI) -> None:
     description = api.openapi()
     description["components"] = {"schemas": schemas}
     description["paths"]["/v1/pods"]["get"]["responses"]["200"]["content"] = _content("PodsReply")
+    description["paths"]["/v1/overview"]["get"]["responses"] = _responses("Overview")
     description["paths"]["/v1/models/{model}"]["get"]["responses"] = _responses("ModelInfo")
     description["paths"]["/v1/pods"]["post"]["requestBody"] = {
         "required": True,

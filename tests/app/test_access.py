@@ -47,6 +47,10 @@ def test_the_key_guards_every_route_but_the_probes():
             "unauthorized",
             "Bearer",
         )
+        as_browser = {"Authorization": "", "Accept": "text/html"}
+        for path, kind in {"/": "text/html", "/v1/overview": "application/json"}.items():
+            reply = service.http.get(path, headers=as_browser)
+            assert (reply.status_code, reply.headers["content-type"].partition(";")[0]) == (401, kind)
         assert service.metric("kvindex_unauthorized_total") > 100
         assert SECRET not in service.log + service.http.get("/metrics").text
 

@@ -708,8 +708,10 @@ def test_the_service_is_not_ready_until_the_api_answers(scene):
     until(lambda: "cannot watch pods" in service.http.get("/readyz").text)
     assert [service.http.get(path).status_code for path in ("/healthz", "/readyz")] == [200, 503]
     assert "kvindex_discovery_up 0.0" in service.http.get("/metrics").text
+    assert "discovery_failing" in service.http.get("/v1/overview").text
     relay.is_open = True
     until(lambda: service.http.get("/readyz").is_success)
+    until(lambda: "no_pods_selected" in service.http.get("/v1/overview").text)
 
 
 def test_the_service_exits_in_one_line_without_a_cluster(tmp_path):
