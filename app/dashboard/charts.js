@@ -8,11 +8,11 @@ function svgElement(tag, attributes) {
   return made;
 }
 
-/** The first of 1, 2, 5, 10, 20, … (or their tenths) that leaves the value some room. */
+/** The first of 1, 2, 5, 10, 20, … (or their tenths) that is no less than the value. */
 function roundAbove(value) {
   if (!value) return 1;
   const unit = 10 ** Math.floor(Math.log10(value));
-  return unit * [2, 5, 10, 20].find((step) => step * unit >= 1.05 * value);
+  return unit * [1, 2, 5, 10, 20].find((step) => step * unit >= value);
 }
 
 function unbrokenRuns(points) {

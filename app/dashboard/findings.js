@@ -1,5 +1,10 @@
 // The doctor's findings, each with its cure.
 
+/** Flags are set apart, so that no line ends within one. */
+function withFlags(text) {
+  return text.split(/(?<=^|\s)(--[a-z][a-z-]{0,30})/).map((piece, i) => (i % 2 ? element("code", "", piece) : piece));
+}
+
 function findingItem(finding) {
   const more = finding.count - finding.names.length;
   return element(
@@ -8,7 +13,7 @@ function findingItem(finding) {
     element("span", "pill", `${finding.severity}: ${finding.code}`),
     element("h3", "", finding.message),
     finding.count > 0 && element("p", "name", finding.names.join(", "), more > 0 && ` and ${whole(more)} more`),
-    element("p", "muted", finding.cure),
+    element("p", "muted", ...withFlags(finding.cure)),
   );
 }
 
