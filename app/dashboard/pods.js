@@ -22,6 +22,8 @@ function comparePods(a, b) {
 function podRow(pod, mostBlocks, showsRank) {
   const rate = podTable.rates.get(streamName(pod));
   const faults = Object.entries(FAULTS).filter(([name]) => pod[name]).map(([name, noun]) => counted(pod[name], noun));
+  const doubts = element("div", "small", pod.doubts.map((doubt) => doubt.split(",")[0]).join("; "));
+  doubts.title = pod.doubts.join("; ");
   const summary = faults.join(", ") || (pod.doubts.length ? "" : "none");
   return element(
     "tr",
@@ -30,7 +32,7 @@ function podRow(pod, mostBlocks, showsRank) {
     element("td", "", statePill(pod.state)),
     element("td", "", tierBar(pod.blocks, mostBlocks), element("div", "small", numBlocks(pod) ? tierLegend(pod.blocks) : "empty")),
     element("td", "number optional", rate === undefined ? "–" : rate.toFixed(1)),
-    element("td", "optional muted", summary, element("div", "small", pod.doubts.join("; "))),
+    element("td", "optional muted", summary, doubts),
   );
 }
 
