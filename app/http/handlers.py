@@ -199,7 +199,7 @@ def _parse(request: Request, kind: type[Body], settings: Settings) -> ParsedBody
 
 def _query(fields: ScoreBody, tokens: "Tokens | None", target: Target) -> Query:
     bypasses = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
-    return Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, None, bypasses)
+    return Query(target, tokens, fields.cache_salt, fields.mm_items or (), fields.pods, bypasses)
 
 
 async def _ids_as_json(tokens: Tokens) -> msgspec.Raw:

@@ -78,8 +78,6 @@ class Scorer:
             ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
             ranking.pods.sort(key=_NAME)
         ranking.pods.sort(key=_SCORE, reverse=True)
-        if query.limit is not None:
-            del ranking.pods[query.limit :]
         if Reason.LIMIT in roster.stray:
             ranking.warnings.append(caveats.streams_refused(roster))
         return ranking

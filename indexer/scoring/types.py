@@ -32,7 +32,6 @@ class Query(msgspec.Struct, gc=False):
     salt: str | None = None
     media: Sequence[MediaItem] = ()
     pods: Sequence[str] | None = None
-    limit: int | None = None
     bypasses_cache: bool = False
     doubt: str | None = None
     """Why `tokens` may not be the engine's, if there is a reason."""
