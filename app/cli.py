@@ -18,6 +18,7 @@ _COMMANDS = {
     "demo": "run the service with a simulated fleet and traffic",
     "score": "ask a running service which pods hold a text",
     "tokenizer-server": "run the tokenizer sidecar on a Unix socket",
+    "record": "write engines' live events to a capture, or anonymize a capture",
     "replay": "rebuild the index from captures, and check it against the engine's answers",
 }
 

@@ -32,8 +32,13 @@ def add_setting_flags(parser: argparse.ArgumentParser, only: Collection[str] | N
             )
 
 
-def gather_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
-    """A repeatable setting is replaced whole by the source that wins, not added to."""
+def gather_settings(
+    flags: argparse.Namespace, environment: Mapping[str, str], only: Collection[str] = _FIELDS
+) -> Settings:
+    """A repeatable setting is replaced whole by the source that wins, not added to.
+
+    Settings outside `only` keep their defaults, whatever is given.
+    """
     path = flags.config or environment.get("KVINDEX_CONFIG")
     given = _read_file(Path(path)) if path else {}
     for name in _FIELDS:
@@ -42,7 +47,7 @@ def gather_settings(flags: argparse.Namespace, environment: Mapping[str, str]) -
             given[name] = f"--{name.replace('_', '-')}", value
         elif text := environment.get(variable, "").strip():
             given[name] = variable, _split(variable, text) if _FIELDS[name].default == () else text
-    return Settings(**{name: _convert(name, origin, value) for name, (origin, value) in given.items()})
+    return Settings(**{name: _convert(name, *given[name]) for name in given if name in only})
 
 
 def _convert(name: str, origin: str, value: object) -> Any:

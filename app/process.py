@@ -1,7 +1,10 @@
 """Setting up the process for a long-running command."""
 
+import asyncio
 import resource
+import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from app.allocator import keep_large_buffers
@@ -18,3 +21,8 @@ def prepare_process(settings: Settings) -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def on_stop_signals(action: Callable[[], object]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, action)

@@ -16,7 +16,8 @@ import uvloop
 from app.access import Access
 from app.http.application import Application
 from app.http.listener import Listener
-from app.process import prepare_process
+from app.process import on_stop_signals, prepare_process
+from app.recorded import RecordedState
 from app.service import Service
 from app.settings import Settings
 from indexer import core
@@ -27,7 +28,9 @@ logger = logging.getLogger("kvindex")
 Companion = Callable[[str], Coroutine[Any, Any, None]]
 
 
-def run_server(settings: Settings, companion: Companion | None = None) -> None:
+def run_server(
+    settings: Settings, companion: Companion | None = None, recorded: RecordedState | None = None
+) -> None:
     """`companion` is given the service's URL and runs beside it. When it ends, so does the service."""
     prepare_process(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # A requested stop is no failure.
@@ -35,15 +38,17 @@ def run_server(settings: Settings, companion: Companion | None = None) -> None:
         _listen(settings.host, settings.port) as listener,
         suppress(KeyboardInterrupt, asyncio.CancelledError),
     ):
-        uvloop.run(_serve(settings, listener, companion))
+        uvloop.run(_serve(settings, listener, companion, recorded))
 
 
-async def _serve(settings: Settings, listener: socket.socket, companion: Companion | None) -> None:
+async def _serve(
+    settings: Settings, listener: socket.socket, companion: Companion | None, recorded: RecordedState | None
+) -> None:
     # A signal ends the start between two steps, never within one. Later it must not cut short the last save.
-    _on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
+    on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
     host = listener.getsockname()[0]
     access = Access(settings.api_key, host)
-    async with aclosing(Service(settings)) as service, AsyncExitStack() as exits:
+    async with aclosing(Service(settings, recorded)) as service, AsyncExitStack() as exits:
         tls = _load_certificate(settings)
         await service.start()
         if settings.grpc_port is not None:
@@ -53,7 +58,7 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             grpc_api = await exits.enter_async_context(aclosing(GrpcApi(service, access)))
             logger.info("gRPC is on port %d", await grpc_api.start(host, settings.grpc_port))
         server, stop = Listener(Application(service, access)), asyncio.Event()
-        _on_stop_signals(stop.set)
+        on_stop_signals(stop.set)
         url = _url(listener, "https" if settings.tls_cert else "http")
         gc.freeze()  # Full collections would otherwise walk every imported module, and stall a score.
         logger.info("serving on %s with the %s core", url, core.NAME)
@@ -65,11 +70,6 @@ async def _serve(settings: Settings, listener: socket.socket, companion: Compani
             beside.cancel()
             with suppress(asyncio.CancelledError):
                 await beside
-
-
-def _on_stop_signals(action: Callable[[], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, action)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -12,6 +12,7 @@ from app.drift import DriftWatch
 from app.engines import Engines
 from app.feedback import Agreement
 from app.metrics import Metrics
+from app.recorded import RecordedState
 from app.settings import MEMORY, Settings
 from app.snapshots import Snapshots
 from app.stages import Stages
@@ -39,15 +40,19 @@ MAX_CATCH_UP_SECONDS = 60
 class Service:
     """Create, start, use and close it on one event loop. Parts that are not asked for are not imported."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, recorded: RecordedState | None = None) -> None:
+        """With `recorded` it starts from that state, and listens to no engine."""
         settings.check()
         self.settings = settings
         self.text = settings.for_tokenizers()
-        self.fleet = Fleet(settings.for_index())
+        if recorded:
+            self.text = recorded.with_templates(self.text)
+        self.fleet = recorded.fleet if recorded else Fleet(settings.for_index())
         """The streams that this process applies. On a shared store, scores do not come from it."""
         self.metrics = Metrics()
         self.discovery: PodWatch | None = None
-        self._sources = settings.sources()
+        self._recorded = recorded
+        self._sources = [] if recorded else settings.sources()
         # In this order, so that the keeper sees a message first. It may leave it to another replica.
         self._subscriber = Subscriber(self.fleet, settings.for_ingest())
         self.keeper = self._make_keeper()
@@ -76,6 +81,8 @@ class Service:
             if not isinstance(source, Bind):
                 self.engines.follow(source)
         await self.keeper.start()
+        if self._recorded and settings.store != MEMORY:
+            await self._recorded.write_out(self.keeper)
         await self.snapshots.load_file()
         for url in settings.snapshot_peer:
             if await self.snapshots.load_peer(url, settings.api_key):

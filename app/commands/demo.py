@@ -7,10 +7,11 @@ import os
 import shlex
 import signal
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import httpx
 
@@ -19,16 +20,24 @@ from app.config import add_setting_flags, gather_settings
 from app.demo.chats import SYSTEM_PROMPTS
 from app.demo.traffic import MODEL, SimulatedPod, Traffic
 from app.demo.vocabulary import write_tokenizer
+from app.recording import recording
 from app.server import run_server
 from app.settings import Settings
 from indexer import core
 from indexer.errors import KvindexError, SettingError
 from indexer.ingest.sources import parse_connect
+from indexer.offline.recorder import Recorder
 
 _PODS = ("pod-a", "pod-b", "pod-c", "pod-d")
 _WARM_UP_REQUESTS = 60
 _PAUSE_SECONDS = 0.1
 _REPORT_SECONDS = 10
+
+
+class _Plan(NamedTuple):
+    seconds: float | None
+    capture: Path | None
+    copy_to: str | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,18 +51,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--events", metavar="ENDPOINT", help="with --url: where that service listens for engines"
     )
+    parser.add_argument(
+        "--record", metavar="FILE", type=Path, help="write the events and the requests to a new capture"
+    )
+    parser.add_argument(
+        "--copy-to", metavar="ENDPOINT", help="publish there too, from the start: to `kvindex record`, say"
+    )
 
 
 def run(flags: argparse.Namespace) -> int:
     if bool(flags.url) != bool(flags.events):
         raise SettingError("--url and --events go together")
+    if flags.record and flags.record.exists():
+        raise SettingError(f"{flags.record} exists; give --record a new name")
+    copy_to = flags.copy_to and parse_connect(flags.copy_to).endpoint
+    plan = _Plan(flags.seconds, flags.record, copy_to)
     given = gather_settings(flags, os.environ)
     with ExitStack() as stack:
         pods = [SimulatedPod(name, flags.events and parse_connect(flags.events).endpoint) for name in _PODS]
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
         if flags.url:
-            _drive_another(pods, flags.seconds, flags.url.rstrip("/"), given.api_key)
+            _drive_another(pods, plan, flags.url.rstrip("/"), given.api_key)
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))
@@ -64,15 +83,15 @@ def run(flags: argparse.Namespace) -> int:
             tokenizer=(f"{MODEL}={folder}",),
             log_level="warning",
         )
-        run_server(settings, partial(_drive_own, pods, flags.seconds))
+        run_server(settings, partial(_drive_own, pods, plan))
     return 0
 
 
-def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str, api_key: str | None) -> None:
+def _drive_another(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str | None) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with suppress(KeyboardInterrupt):
-            asyncio.run(_drive(pods, seconds, url, api_key))
+            asyncio.run(_drive(pods, plan, url, api_key))
     except httpx.HTTPStatusError as error:
         raise KvindexError(
             f"{url} answered {error.response.status_code}: {error.response.text:.300}"
@@ -83,31 +102,53 @@ def _drive_another(pods: list[SimulatedPod], seconds: float | None, url: str, ap
         ) from None
 
 
-async def _drive_own(pods: list[SimulatedPod], seconds: float | None, url: str) -> None:
-    print(f"kvindex ({core.NAME} core) is serving on {url}, with its API described at {url}/docs")
+async def _drive_own(pods: list[SimulatedPod], plan: _Plan, url: str) -> None:
+    print(
+        f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs"
+    )
     with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
-        await _drive(pods, seconds, url, None)
+        await _drive(pods, plan, url, None)
 
 
-async def _drive(pods: list[SimulatedPod], seconds: float | None, url: str, api_key: str | None) -> None:
-    async with httpx.AsyncClient(base_url=url, timeout=90, **client_options(api_key)) as client:
+async def _drive(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str | None) -> None:
+    options = client_options(api_key)
+    async with httpx.AsyncClient(base_url=url, timeout=90, **options) as client, AsyncExitStack() as exits:
         (await client.get("/readyz")).raise_for_status()
         for pod in pods:
             await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
+        if plan.copy_to:
+            await _publish_also(pods, plan.copy_to)
+        recorder = await _start_recording(pods, plan.capture, exits) if plan.capture else None
         print(
             f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops them.", flush=True
         )
-        traffic = Traffic(client, pods)
+        traffic = Traffic(client, pods, recorder)
         for _ in range(_WARM_UP_REQUESTS):
             await traffic.serve_one()
         _report(traffic, url)
         started = reported = time.monotonic()
-        while seconds is None or time.monotonic() - started < seconds:
+        while plan.seconds is None or time.monotonic() - started < plan.seconds:
             await asyncio.sleep(_PAUSE_SECONDS)
             await traffic.serve_one()
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 _report(traffic, url)
+
+
+async def _start_recording(pods: list[SimulatedPod], capture: Path, exits: AsyncExitStack) -> Recorder:
+    live = await exits.enter_async_context(recording(Settings(zmq_bind=("tcp://127.0.0.1:*",)), capture))
+    await _publish_also(pods, live.bound[0])
+    return live.recorder
+
+
+async def _publish_also(pods: list[SimulatedPod], endpoint: str) -> None:
+    for pod in pods:
+        pod.publisher.also_connect(endpoint)
+    try:
+        for pod in pods:
+            await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
+    except TimeoutError:
+        raise KvindexError(f"nothing listens for events at {endpoint}") from None
 
 
 def _report(traffic: Traffic, url: str) -> None:

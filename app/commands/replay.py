@@ -1,79 +1,148 @@
 """`kvindex replay`."""
 
 import argparse
+import math
+import os
+import sys
+from contextlib import closing, suppress
+from datetime import datetime
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from app.terminal import describe_tiers, print_table, printable
-from indexer.errors import KvindexError
-from indexer.offline.replay import Comparison, Replay
-from indexer.status import PodStatus
+from app.config import add_setting_flags, gather_settings
+from app.progress import ProgressLine
+from app.recorded import RecordedState
+from app.replay_report import Report, print_report
+from app.settings import MEMORY, Settings
+from app.terminal import printable
+from indexer.errors import KvindexError, SettingError
+from indexer.offline.replay import Replay
+from indexer.offline.timeline import Timeline
+from indexer.settings import MODEL_SETTING_NAMES
 
-MAX_SHOWN = 100
-
-
-class _Report(msgspec.Struct, omit_defaults=True):
-    pods: list[PodStatus]
-    stray_messages: int
-    queries: int | None = None
-    exact: int | None = None
-    mismatches: list[Comparison] | None = None
+_SETTINGS = (
+    *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
+    *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
+    *("tokenizer", "tokenizer_socket", "tokenizer_url", "max_body_bytes", "max_prompt_tokens"),
+)
+_RECORDED_SETTINGS = (*MODEL_SETTING_NAMES, "add_bos_token", "add_eos_token", "max_model_len")
+"""Not `chat_template`, which as a setting names a file: a capture must not make us read one."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", metavar="FILE", nargs="+", type=Path, help="captures of one fleet, plain or gzip"
-    )
-    parser.add_argument(
-        "--check", action="store_true", help="compare each recorded query with the engine's answer"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add = parser.add_argument
+    add("files", metavar="FILE", nargs="+", type=Path, help="captures of one fleet, plain or gzip")
+    add("--check", action="store_true", help="compare each recorded query with the engine's answer")
+    add("--until", metavar="T", help="stop after this moment: seconds as in `t`, or 2026-01-31T12:00:00Z")
+    add("--json", action="store_true", help="print one JSON object")
+    add("--serve", action="store_true", help="then answer HTTP from that state, until Ctrl-C")
+    add("--store", metavar="URL", default=MEMORY, help="then write that state to this Redis or Valkey")
+    add("--force", action="store_true", help="with --store: replace pods of the same names there")
+    add_setting_flags(parser, only=_SETTINGS)
 
 
 def run(flags: argparse.Namespace) -> int:
-    replay = Replay(flags.files)
-    queries = exact = 0
-    mismatches: list[Comparison] = []
-    for comparison in replay.run():
-        queries += 1
-        if comparison.predicted_tokens == comparison.engine_tokens:
-            exact += 1
-        elif len(mismatches) < MAX_SHOWN:
-            mismatches.append(comparison)
-    report = _Report(replay.fleet.statuses(), replay.fleet.stray.total())
-    if flags.check:
-        if not queries:
-            raise KvindexError("there is nothing to check: the capture has no query lines")
-        report.queries, report.exact, report.mismatches = queries, exact, mismatches
+    timeline = Timeline(flags.files)
+    settings, until = _settings(flags, timeline), _moment(flags.until, timeline.started)
+    replay = Replay(timeline, settings.for_index())
+    if flags.serve:
+        settings.check()
+        settings.for_tokenizers()
+    if settings.store != MEMORY:
+        _make_room(
+            settings, set(), flags.force
+        )  # A store that does not answer should not cost a long replay.
+    report = _replay(replay, until, flags.check)
+    if settings.store != MEMORY:
+        _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
+        if not flags.serve:
+            _fill_store(settings, replay)
+    for warning in report.warnings:
+        print(printable(f"kvindex: warning: {warning}"), file=sys.stderr)
     if flags.json:
         print(msgspec.json.encode(report).decode())
     else:
-        _print(report)
-    return 1 if flags.check and exact < queries else 0
+        print_report(report)
+    if flags.serve:
+        sys.stdout.flush()
+        _serve(settings, replay)
+    return int(report.exact != report.queries)
 
 
-def _print(report: _Report) -> None:
-    rows = [
-        (
-            p.pod,
-            p.dp_rank,
-            p.model,
-            p.state,
-            p.last_seq,
-            describe_tiers(p.blocks),
-            p.gaps,
-            p.orphans,
-            p.rejected,
-        )
-        for p in report.pods
+def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
+    """Only the flag names a store, so that a service's own variables cannot send a replay into its index."""
+    given = gather_settings(flags, os.environ, _SETTINGS)
+    timeline.model_settings()  # Its errors name the file.
+    recorded = [
+        f"{source.meta.model}:{name}={value}"
+        for source in timeline.sources
+        for name, value in (source.meta.settings or {}).items()
+        if source.meta.model and name in _RECORDED_SETTINGS and value is not None
     ]
-    print_table(("pod", "rank", "model", "state", "last seq", "blocks", "gaps", "orphans", "rejected"), rows)
-    if report.stray_messages:
-        print(f"{report.stray_messages} messages belonged to no stream")
-    for miss in report.mismatches or ():
-        causes = "".join(f"; {warning.message}" for warning in miss.warnings)
-        numbers = f"predicted {miss.predicted_tokens}, engine {miss.engine_tokens}"
-        print(printable(f"{miss.file}, line {miss.line}, pod {miss.pod}: {numbers}{causes}"))
-    if report.queries is not None:
-        print(f"{report.exact} of {report.queries} exact")
+    return msgspec.structs.replace(given, store=flags.store, model_setting=(*recorded, *given.model_setting))
+
+
+def _moment(text: str | None, started: float | None) -> float:
+    if text is None:
+        return math.inf
+    with suppress(ValueError):
+        if not math.isnan(seconds := float(text)):
+            return seconds
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise SettingError(
+            f"--until {text!r} is neither seconds nor a time like 2026-01-31T12:00:00Z"
+        ) from None
+    if moment.tzinfo is None:
+        raise SettingError(f"--until {text!r} needs a time zone, such as Z or +01:00")
+    if started is None:
+        raise SettingError("--until must be seconds, since not every capture says when it started")
+    return moment.timestamp() - started
+
+
+def _replay(replay: Replay, until: float, check: bool) -> Report:
+    queries = exact = 0
+    mismatches = []
+    with closing(ProgressLine()) as progress:
+        replay.timeline.on_progress = partial(progress.show_share, "replaying")
+        for comparison in replay.run(until, compare=check):
+            queries += 1
+            exact += comparison.predicted_tokens == comparison.engine_tokens
+            if comparison.cause:
+                mismatches.append(comparison)
+    report = Report(replay.summaries(), replay.fleet.stray.total())
+    report.warnings = [f"{cut}; all before that is replayed" for cut in replay.timeline.cuts]
+    if check:
+        if not queries:
+            where = "" if until == math.inf else " before --until"
+            raise KvindexError(f"there is nothing to check: the capture has no query lines{where}")
+        report.queries, report.exact, report.mismatches = queries, exact, mismatches
+    return report
+
+
+# The server and the Redis client are imported only if they are needed.
+
+
+def _make_room(settings: Settings, pods: set[str], may_replace: bool) -> None:
+    import uvloop
+
+    from app.store_filling import make_room
+
+    uvloop.run(make_room(settings, pods, may_replace=may_replace))
+
+
+def _fill_store(settings: Settings, replay: Replay) -> None:
+    import uvloop
+
+    from app.store_filling import fill
+
+    uvloop.run(fill(settings, RecordedState.of(replay)))
+
+
+def _serve(settings: Settings, replay: Replay) -> None:
+    from app.server import run_server
+
+    run_server(settings, recorded=RecordedState.of(replay))

@@ -8,8 +8,10 @@ import httpx
 import msgspec
 
 from app.demo.chats import Chat, Chats
+from indexer.offline.capture import RecordedQuery, Request
 from indexer.offline.engine import SimulatedEngine
 from indexer.offline.publisher import Publisher
+from indexer.offline.recorder import Recorder
 from indexer.scoring.types import Ranking
 
 MODEL = "demo"
@@ -39,7 +41,11 @@ class _Reply(Ranking):
 
 
 class Traffic:
-    def __init__(self, client: httpx.AsyncClient, pods: list[SimulatedPod]) -> None:
+    def __init__(
+        self, client: httpx.AsyncClient, pods: list[SimulatedPod], recorder: Recorder | None = None
+    ) -> None:
+        """A recorder that hears the pods is given each request too, as a query line."""
+        self._recorder = recorder
         self.tally = Tally()
         self._client = client
         self._pods = {pod.name: pod for pod in pods}
@@ -54,6 +60,9 @@ class Traffic:
         best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
         pod = self._pods[best.pod]
         served = pod.engine.serve(reply.token_ids, list(answer.encode()))
+        if self._recorder:
+            query = RecordedQuery(pod.name, reply.token_ids, served.cached_tokens, Request(MODEL))
+            self._recorder.write(query)
         if served.events:
             await self._wait_until_applied(pod.name, pod.publisher.publish(served.events))
 
@@ -78,6 +87,7 @@ class Traffic:
         async with asyncio.timeout(30):
             while True:
                 statuses = (await self._client.get("/v1/pods")).raise_for_status().json()["pods"]
-                if any(status["pod"] == pod and status["last_seq"] == seq for status in statuses):
+                is_applied = any(status["pod"] == pod and status["last_seq"] == seq for status in statuses)
+                if is_applied and (not self._recorder or self._recorder.last_seq(pod) == seq):
                     return
                 await asyncio.sleep(0.002)

@@ -23,6 +23,8 @@ _BAD_FRAMES = Rejection(Reason.FRAMES, "a message that is not a topic, an 8-byte
 
 class Delivery:
     def __init__(self, fleet: Fleet, follower: Follower, max_frame_bytes: int) -> None:
+        self.overhear: Callable[[list[Received]], None] | None = None
+        """Shown live messages as they came, before they are read."""
         self._fleet = fleet
         self._follower = follower
         self._max_frame_bytes = max_frame_bytes
@@ -34,6 +36,8 @@ class Delivery:
 
     def _live(self, lateness: Lateness, run: list[Received]) -> None:
         """A message that simply follows the one before it needs none of the checks that the first has had."""
+        if self.overhear:
+            self.overhear(run)
         by_source: defaultdict[tuple[Line | None, Origin | None], deque[list[bytes]]] = defaultdict(deque)
         for received in run:
             by_source[received.line, received.origin].append(received.frames)

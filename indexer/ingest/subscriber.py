@@ -29,7 +29,7 @@ class Subscriber:
         self.follower = Follower(fleet, settings, time.monotonic, self._open_channel)
         self._fleet = fleet
         self._pump = Pump(fleet, settings.max_frame_bytes, settings.max_held_bytes)
-        self._delivery = Delivery(fleet, self.follower, settings.max_frame_bytes)
+        self.delivery = Delivery(fleet, self.follower, settings.max_frame_bytes)
         self._bound: list[BoundInbox] = []
         self._dialled: dict[str, DialledInbox] = {}
         self._ticking: asyncio.Task[None] | None = None
@@ -45,7 +45,7 @@ class Subscriber:
     def listen(self, source: Bind) -> str:
         """Returns the endpoint, with any wildcard port resolved. Raises SettingError."""
         try:
-            self._bound.append(BoundInbox(self._pump, self._delivery, self.follower, source.endpoint))
+            self._bound.append(BoundInbox(self._pump, self.delivery, self.follower, source.endpoint))
         except zmq.ZMQError as error:
             raise SettingError(f"cannot open {source.endpoint} for events: {_cause(error)}") from None
         return self._bound[-1].endpoint
@@ -67,7 +67,7 @@ class Subscriber:
             self.follower.follow(source)
             return
         try:
-            self._dialled[source.endpoint] = DialledInbox(self._pump, self._delivery, self.follower, source)
+            self._dialled[source.endpoint] = DialledInbox(self._pump, self.delivery, self.follower, source)
         except zmq.ZMQError as error:
             raise SettingError(f"cannot connect to {source.endpoint}: {_cause(error)}") from None
         self.follower.follow(source)
@@ -137,7 +137,7 @@ class Subscriber:
             named = read_topic(topic.decode(errors="replace"))
             origin = named and named._replace(peer=origin.peer)
         if origin:
-            self._delivery.replayed(key, origin, seq, payload)
+            self.delivery.replayed(key, origin, seq, payload)
 
 
 def _cause(error: zmq.ZMQError) -> str:

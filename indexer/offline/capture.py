@@ -1,12 +1,13 @@
-"""Reading capture files: JSON Lines of engine messages and queries. docs/captures.md defines the format."""
+"""The lines of capture files: engine messages and queries. docs/captures.md defines the format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import IO, Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 
-from indexer.errors import CaptureError
+from indexer.errors import CaptureError, CutOffError
+from indexer.events.types import Reason
 from indexer.offline.lines import read_lines
 from indexer.scoring.types import MediaItem
 
@@ -15,27 +16,35 @@ FORMAT_VERSION = 1
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Meta(msgspec.Struct):
+class Meta(msgspec.Struct, tag="meta"):
     format: int = FORMAT_VERSION
     model: str | None = None
     started: float | None = None
     settings: dict[str, Any] | None = None
+    chat_template: str | None = None
+    anonymized: bool | None = None
+    has_end: bool | None = None
+    """Whether its writer closes the file with an `end` line."""
 
 
-class Message(msgspec.Struct):
+class _Timed(msgspec.Struct, kw_only=True, gc=False):
+    t: float = 0.0
+
+
+class Message(_Timed, tag="message"):
     seq: _Count
     payload: bytes
-    t: float = 0.0
     topic: str = ""
     pod: str | None = None
     model: str | None = None
+    replayed: bool | None = None
 
     def __post_init__(self) -> None:
         if self.seq >= 2**64:
             raise ValueError("seq does not fit in 64 bits")
 
 
-class Request(msgspec.Struct):
+class Request(msgspec.Struct, omit_defaults=True):
     """The fields of a recorded request that change the engine's hit."""
 
     model: str | None = None
@@ -47,50 +56,102 @@ class Request(msgspec.Struct):
     logprobs: bool | int | None = None
 
 
-class RecordedQuery(msgspec.Struct):
+class RecordedQuery(_Timed, tag="query"):
     pod: str
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
     cached_tokens: _Count
     request: Request = msgspec.field(default_factory=Request)
-    t: float = 0.0
     dp_rank: _Count | None = None
 
 
-class Connection(msgspec.Struct):
+class Connection(_Timed, tag="stream"):
     pod: str
     event: Literal["up", "down"]
-    t: float = 0.0
     dp_rank: _Count | None = None
+
+
+class Rejected(_Timed, tag="rejected"):
+    """A message that could not be kept as it came: one with the wrong frames, say."""
+
+    reason: Reason
+    pod: str | None = None
+    model: str | None = None
+    seq: _Count | None = None
+
+
+class Dropped(_Timed, tag="dropped"):
+    """A stream lost its blocks without a message to show it: it restarted as `model`, or was forgotten."""
+
+    pod: str
+    dp_rank: _Count = 0
+    model: str | None = None
+
+
+class End(_Timed, tag="end"):
+    pass
 
 
 class _Typed(msgspec.Struct):
     type: str
 
 
-Record: TypeAlias = Meta | Message | RecordedQuery | Connection
+Timed: TypeAlias = Message | RecordedQuery | Connection | Rejected | Dropped
+Record: TypeAlias = Meta | End | Timed
 
 _TYPE = msgspec.json.Decoder(_Typed)
-_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
-    "meta": msgspec.json.Decoder(Meta),
-    "message": msgspec.json.Decoder(Message),
-    "query": msgspec.json.Decoder(RecordedQuery),
-    "stream": msgspec.json.Decoder(Connection),
-}
+_RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
+_TYPES = {kind.__struct_config__.tag for kind in get_args(Record)}
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
-def read_capture(path: Path) -> Iterator[tuple[int, Record]]:
-    """Each record with its line number, without holding the file in memory. Raises CaptureError."""
-    is_empty = True
-    for number, line in read_lines(path):
+def encode_line(record: Record) -> bytes:
+    fields = {name: value for name, value in msgspec.structs.asdict(record).items() if value is not None}
+    time = {"t": fields["t"]} if "t" in fields else {}
+    return msgspec.json.encode({"type": record.__struct_config__.tag} | time | fields) + b"\n"
+
+
+def read_capture(
+    path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
+) -> Iterator[tuple[int, Record]]:
+    """Each record with its line number, without holding the file in memory.
+
+    Raises CaptureError. If its writer did not finish it, that is a CutOffError, after the last whole record.
+    """
+    number, is_empty, awaits_end = 0, True, False
+    for number, line in read_lines(path, on_open):
         try:
-            decoder = _DECODERS.get(_TYPE.decode(line).type)
-            record = decoder.decode(line) if decoder else None
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise CaptureError(f"{path}, line {number}: {error}") from None
-        if isinstance(record, Meta) and record.format != FORMAT_VERSION:
-            raise CaptureError(f"{path} has format {record.format}; this kvindex reads {FORMAT_VERSION}")
-        if record is not None:
-            is_empty = False
-            yield number, record
+            record = _RECORD.decode(line)
+        except _UNREADABLE as error:
+            _pass_unknown(f"{path}, line {number}", line, error)
+            continue
+        if isinstance(record, Meta):
+            if record.format != FORMAT_VERSION:
+                raise CaptureError(f"{path} has format {record.format}; this kvindex reads {FORMAT_VERSION}")
+            awaits_end = bool(record.has_end)
+        elif isinstance(record, End):
+            awaits_end = False
+        is_empty = False
+        yield number, record
     if is_empty:
         raise CaptureError(f"{path} holds no meta, message or query line")
+    if awaits_end:
+        raise CutOffError(f"{path}, line {number + 1}: the file is cut off")
+
+
+def _pass_unknown(place: str, line: bytes, error: Exception) -> None:
+    """Raises unless the line is only of a type that we do not know."""
+    try:
+        if _TYPE.decode(line).type not in _TYPES:
+            return
+    except msgspec.ValidationError:
+        pass
+    except _UNREADABLE as syntax_error:
+        if not line.endswith(b"\n") and _ends_early(line, syntax_error):
+            raise CutOffError(f"{place}: the file is cut off") from None
+        error = syntax_error
+    raise CaptureError(f"{place}: {error}") from None
+
+
+def _ends_early(line: bytes, error: Exception) -> bool:
+    """Within a number, the decoder reports a bad number and not the end."""
+    return "truncated" in str(error) or ("invalid number" in str(error) and line[-1:] in b".eE+-")

@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from io import BufferedReader, FileIO
 from itertools import count
 from pathlib import Path
 from typing import IO, cast
@@ -23,7 +24,7 @@ def read_lines(
     number = 0
     try:
         with ExitStack() as stack:
-            raw = stack.enter_context(path.open("rb", buffering=2**18))
+            raw = stack.enter_context(BufferedReader(FileIO(path), 2**18))
             on_open(raw)
             is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
             file = cast(IO[bytes], stack.enter_context(gzip.open(raw))) if is_gzip else raw

@@ -28,6 +28,10 @@ class Publisher:
             self.socket.bind(bind or "tcp://127.0.0.1:*")
         self.endpoint: str = self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
+    def also_connect(self, endpoint: str) -> None:
+        """Publish to one more subscriber, which needs a wait of its own."""
+        self.socket.connect(endpoint)
+
     def wait_for_subscriber(self, seconds: float = 30) -> None:
         """What is published before a subscription arrives is lost."""
         deadline = time.monotonic() + seconds

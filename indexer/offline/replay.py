@@ -1,25 +1,32 @@
 """Rebuilding an index from captures, and comparing its answers with the engine's."""
 
-import heapq
+import math
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from indexer.errors import CaptureError, QueryError, SettingError
+from indexer.errors import CaptureError, QueryError
 from indexer.events.topics import read_topic
+from indexer.events.types import Rejection
 from indexer.fleet import Fleet
-from indexer.offline.capture import Connection, Message, Meta, Record, RecordedQuery, read_capture
+from indexer.offline.capture import Connection, Dropped, Message, RecordedQuery, Rejected
+from indexer.offline.intake import Intake
+from indexer.offline.mismatches import Cause, find_cause
+from indexer.offline.summary import PodSummary, summarize
+from indexer.offline.timeline import Source, Timeline
 from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import Caveat, Query, bypasses_cache
-from indexer.settings import MODEL_SETTING_NAMES, IndexSettings, ModelSettings, parse_model_settings
+from indexer.settings import IndexSettings
+
+MAX_EXPLAINED = 100
 
 
 class Comparison(msgspec.Struct, frozen=True):
-    """Our answer to one recorded query, beside the engine's."""
+    """Our answer to one recorded query, beside the engine's. The first mismatches have a cause."""
 
     file: str
     line: int
@@ -27,51 +34,54 @@ class Comparison(msgspec.Struct, frozen=True):
     engine_tokens: int
     predicted_tokens: int
     warnings: list[Caveat]
-
-
-class _Source:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        records = read_capture(path)
-        first = next(records)
-        self.meta = first[1] if isinstance(first[1], Meta) else Meta()
-        self._records = records if first[1] is self.meta else chain([first], records)
-
-    def timed(self, use_start: bool) -> Iterator[tuple[float, "_Source", int, Record]]:
-        start = (self.meta.started or 0.0) if use_start else 0.0
-        for line, record in self._records:
-            if not isinstance(record, Meta):
-                yield start + record.t, self, line, record
-            elif (record.model, record.settings) != (self.meta.model, self.meta.settings):
-                raise CaptureError(f"{self.path}, line {line}: a second meta line names other settings")
+    cause: Cause | None = None
 
 
 class Replay:
-    """Several files are merged by time: Unix time if all say when they started, else their own."""
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._sources = [_Source(path) for path in paths]
-        self.fleet = Fleet(IndexSettings(models=_model_settings(self._sources)))
+    def __init__(self, captures: Sequence[Path] | Timeline, settings: IndexSettings | None = None) -> None:
+        """A model's settings in `settings` take the place of those in the captures."""
+        self.timeline = captures if isinstance(captures, Timeline) else Timeline(captures)
+        settings = settings or IndexSettings()
+        recorded = {settings.canonical(name): own for name, own in self.timeline.model_settings().items()}
+        self.fleet = Fleet(replace(settings, models={**recorded, **settings.models}))
+        self._intake = Intake(self.fleet)
         self._scorer = Scorer(self.fleet.settings)
+        self._num_explained = 0
 
-    def run(self) -> Iterator[Comparison]:
-        """Apply every record, and answer each query from the state at its moment."""
-        use_start = all(source.meta.started is not None for source in self._sources)
-        merged = heapq.merge(*(source.timed(use_start) for source in self._sources), key=lambda item: item[0])
-        for _, source, line, record in merged:
+    def run(self, until: float = math.inf, *, compare: bool = True) -> Iterator[Comparison]:
+        """Apply every record up to that time, and answer each query from the state at its moment."""
+        intake = self._intake
+        for _, source, line, record in self.timeline.entries(until):
             if isinstance(record, Message):
-                origin = read_topic(record.topic, record.pod, record.model)
-                if message := self.fleet.receive(origin, record.seq, record.payload):
-                    self.fleet.set_contact(message.origin.pod, message.batch.rank, "heard")
-            elif isinstance(record, Connection):
-                self.fleet.set_contact(
-                    record.pod, record.dp_rank or 0, "heard" if record.event == "up" else "down"
-                )
-            elif isinstance(record, RecordedQuery):
+                intake.take(record)
+            elif not isinstance(record, RecordedQuery):
+                intake.settle()
+                self._note(record)
+            elif compare:
+                intake.settle()
                 yield self._compare(source, line, record)
+        intake.settle()
 
-    def _compare(self, source: _Source, line: int, record: RecordedQuery) -> Comparison:
-        request = record.request
+    def summaries(self) -> list[PodSummary]:
+        return summarize(self.fleet, self._intake.churn)
+
+    def _note(self, record: Connection | Rejected | Dropped) -> None:
+        fleet = self.fleet
+        if isinstance(record, Connection):
+            fleet.set_contact(record.pod, record.dp_rank or 0, "heard" if record.event == "up" else "down")
+        elif isinstance(record, Rejected):
+            rejection = Rejection(record.reason, f"a message that the recorder refused ({record.reason})")
+            fleet.reject(read_topic("", record.pod, record.model), rejection, record.seq)
+        elif (stream := fleet.find(record.pod, record.dp_rank)) and (
+            origin := read_topic("", record.pod, record.model)
+        ):
+            fleet.restart(stream, origin.model)
+        else:
+            fleet.forget(record.pod, record.dp_rank)
+            self._intake.churn.pop((record.pod, record.dp_rank), None)
+
+    def _compare(self, source: Source, line: int, record: RecordedQuery) -> Comparison:
+        request, rank = record.request, record.dp_rank or 0
         try:
             query = Query(
                 find_target(self.fleet, request.model or source.meta.model, request.lora),
@@ -84,27 +94,11 @@ class Replay:
             ranking = self._scorer.rank(self.fleet, query)
         except QueryError as error:
             raise CaptureError(f"{source.path}, line {line}: {error}") from None
-        predicted = next(
-            (row.cached_tokens for row in ranking.pods if row.dp_rank == (record.dp_rank or 0)), 0
-        )
+        predicted = next((row.cached_tokens for row in ranking.pods if row.dp_rank == rank), 0)
+        cause = None
+        if predicted != record.cached_tokens and self._num_explained < MAX_EXPLAINED:
+            self._num_explained += 1
+            cause = find_cause(self.fleet, query, record, predicted, is_certain=not ranking.warnings)
         return Comparison(
-            str(source.path), line, record.pod, record.cached_tokens, predicted, ranking.warnings
+            str(source.path), line, record.pod, record.cached_tokens, predicted, ranking.warnings, cause
         )
-
-
-def _model_settings(sources: Sequence[_Source]) -> dict[str, ModelSettings]:
-    models: dict[str, ModelSettings] = {}
-    for source in sources:
-        model = source.meta.model
-        values = {
-            name: value for name, value in (source.meta.settings or {}).items() if name in MODEL_SETTING_NAMES
-        }
-        if values and not model:
-            raise CaptureError(f"{source.path}: the meta line has settings but no model")
-        try:
-            settings = parse_model_settings(model or "", values)
-        except SettingError as error:
-            raise CaptureError(f"{source.path}: {error}") from None
-        if model and models.setdefault(model, settings) != settings:
-            raise CaptureError(f"{source.path}: its settings for {model!r} differ from an earlier file's")
-    return models

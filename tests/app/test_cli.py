@@ -74,12 +74,25 @@ def test_replay_check_fails_on_a_mismatch_and_shows_it():
         ("replay {folder}/none", "No such file"),
         ("replay {folder}", "directory"),
         ("replay --check {folder}/file", "no query lines"),
-        ("replay --check {folder}/cut.gz", "cut.gz, line"),
+        ("replay {folder}/file --until noon", "neither seconds"),
+        ("replay {folder}/file --until 2026-01-31T12:00", "time zone"),
+        ("replay {folder}/file --until 2026-01-31T12:00Z", "when it started"),
+        ("replay {folder}/file --store http://x", "store"),
+        ("replay {folder}/file --store unix://{folder}/none", "none"),
+        ("record", "--out"),
+        ("record --out {folder}/file", "--force"),
+        ("record --out {folder}/file --force --connect localhost:5557", "tcp://HOST:PORT"),
+        ("record --out {folder}/no/folder --zmq-bind tcp://127.0.0.1:*", "No such file"),
+        ("record --out {folder} --zmq-bind tcp://127.0.0.1:*", "directory"),
+        ("record --out {folder}/new --seconds nan", "--seconds"),
+        ("record --out {folder}/new --from {folder}/file", "--anonymize"),
+        ("record --out {folder}/file --force --anonymize --from {folder}/file", "both read and written"),
+        ("record --out {folder}/file --force --anonymize --from {folder}/none", "No such file"),
+        ("demo --record {folder}/file", "exists"),
     ],
 )
 def test_bad_input_is_one_line_and_status_2(tmp_path, arguments, cause):
     (tmp_path / "file").write_text('{"type": "meta"}')
-    (tmp_path / "cut.gz").write_bytes(capture("dense").read_bytes()[:50_000])
     assert_refused(kvindex(*arguments.format(folder=tmp_path).split()), cause)
     assert (tmp_path / "file").read_text() == '{"type": "meta"}'
 

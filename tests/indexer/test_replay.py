@@ -3,6 +3,8 @@
 import base64
 import gzip
 import json
+import zlib
+from collections import Counter
 
 import msgspec
 import pytest
@@ -10,7 +12,7 @@ import pytest
 from indexer.errors import CaptureError
 from indexer.offline.replay import Replay
 from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, capture, lines_of
-from tests.wire import PROMPT, removed, stored
+from tests.wire import CLEARED, PROMPT, removed, stored
 
 
 def answers(*paths):
@@ -97,8 +99,11 @@ def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
     ("content", "cause"),
     [
         (b"", "holds no"),
-        (SMALL[:-20], "line 3"),
-        (gzip.compress(SMALL, mtime=0)[:-30], "cut off"),
+        (SMALL[:10], "line 1: the file is cut off"),
+        (SMALL[:-20] + b"\n", "line 3"),
+        (SMALL[:100] + SMALL[-150:], "line 2"),
+        (SMALL + b"the end", "line 4"),
+        (gzip.compress(SMALL, mtime=0)[:-8] + bytes(8), "CRC"),
         (gzip.compress(SMALL, mtime=0)[:12] + bytes(range(200, 250)), "decompress"),
         (SMALL.decode().encode("utf-16"), "UTF-16"),
         (SMALL.replace(b'"payload": "', b'"payload": "!'), "line 2.*payload"),
@@ -134,3 +139,62 @@ def test_files_are_merged_by_time(tmp_path):
     )
     queries = write(tmp_path / "q", META | {"started": 102}, query(1, 16), query(4, 8))
     assert answers(queries, events) == [(16, 16), (8, 8)]
+
+
+def test_a_file_cut_at_any_byte_replays_its_whole_lines_and_says_so(tmp_path):
+    lines = [META | {"has_end": True}, message(1.5e-7, 0, stored(), replayed=True, note="é\n"), query(2.5, 16)]
+    whole = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
+    for size in range(whole.index(b"\n"), len(whole) + 1):
+        (tmp_path / "c").write_bytes(whole[:size])
+        replay = Replay([tmp_path / "c"])
+        assert (len(list(replay.run())), len(replay.timeline.cuts)) == (size >= len(whole) - 1, 1), size
+
+
+def test_a_cut_gzip_file_replays_every_line_that_can_be_unpacked(tmp_path):
+    packed = capture("dense").read_bytes()[:50_000]
+    (tmp_path / "c").write_bytes(packed)
+    whole_lines = zlib.decompressobj(31).decompress(packed).split(b"\n")[:-1]
+    replay = Replay([tmp_path / "c"])
+    assert len(list(replay.run())) == sum(json.loads(line)["type"] == "query" for line in whole_lines) > 50
+    assert replay.timeline.cuts == [f"{tmp_path / 'c'}, line {len(whole_lines) + 1}: the file is cut off"]
+
+
+@pytest.mark.parametrize(("until", "blocks"), [(0.9, []), (1, [4]), (4.9, [4]), (5, [3])])
+def test_until_includes_its_moment_and_counts_from_the_earliest_start(tmp_path, until, blocks):
+    first = write(tmp_path / "a", META | {"started": 100}, message(1, 0, stored()))
+    second = write(tmp_path / "b", META | {"started": 103}, message(2, 1, removed(14)))
+    replay = Replay([second, first])
+    list(replay.run(until))
+    assert [pod.blocks["gpu"] for pod in replay.summaries()] == blocks
+
+
+def test_the_summary_counts_churn_gaps_rejects_and_duplication(tmp_path):
+    lines = [
+        message(1, 0, stored()),
+        message(2, 1, removed(14)),
+        message(2, 1, removed(14)),
+        message(3, 0, stored([1, 2]), pod="b"),
+        message(4, 1, CLEARED, stored([1, 2]), pod="b"),
+        message(5, 5, {"type": "Other"}, pod="b"),
+    ]
+    replay = Replay([write(tmp_path / "c", *lines)])
+    list(replay.run())
+    assert [
+        (p.messages, p.stored_blocks, p.removed_blocks, p.clears, p.gaps, p.rejected_by_reason, p.duplicated_blocks)
+        for p in replay.summaries()
+    ] == [(2, 4, 1, 0, 0, {}, 2), (3, 4, 0, 1, 1, {"event_type": 1}, 2)]
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("eagle_drop", "eagle_drop=true"),
+        ("dense_full_report", "full_reports=true"),
+        ("offload_tokenless", "offload_chunk_tokens"),
+    ],
+)
+def test_a_missing_setting_is_the_commonest_hint(tmp_path, name, setting):
+    meta, *lines = lines_of(name)
+    comparisons = Replay([write(tmp_path / "c", meta | {"settings": {}}, *lines)]).run()
+    hints = Counter(each.cause.hint for each in comparisons if each.cause)
+    assert setting in hints.most_common(1)[0][0]

@@ -1,0 +1,63 @@
+"""A state that was rebuilt from captures, for a service to answer from or a shared store to keep."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import msgspec
+
+from indexer.errors import StoreError
+from indexer.fleet import Fleet
+from indexer.keeper import Keeper
+from indexer.offline.replay import Replay
+from tokenization.settings import TokenizerSettings
+
+_POLL_SECONDS = 0.02
+
+
+class _Progress(NamedTuple):
+    pod: str
+    rank: int
+    last_seq: int
+
+
+@dataclass(frozen=True)
+class RecordedState:
+    fleet: Fleet
+    chat_templates: Mapping[str, str]
+
+    @classmethod
+    def of(cls, replay: Replay) -> Self:
+        canonical, metas = replay.fleet.settings.canonical, [each.meta for each in replay.timeline.sources]
+        templates = {
+            canonical(meta.model): meta.chat_template for meta in metas if meta.model and meta.chat_template
+        }
+        return cls(replay.fleet, templates)
+
+    def with_templates(self, text: TokenizerSettings) -> TokenizerSettings:
+        """A template that was given as a setting wins."""
+        recorded = {
+            model: msgspec.structs.replace(text.of_model(model), chat_template=template)
+            for model, template in self.chat_templates.items()
+            if text.of_model(model).chat_template is None
+        }
+        return replace(text, models={**text.models, **recorded})
+
+    async def write_out(self, keeper: Keeper) -> None:
+        """Have a shared store's keeper write every stream, until scores see all. Raises StoreError."""
+        streams = self.fleet.streams()
+        for stream in streams:
+            self.fleet.changed(stream)
+        wanted = {_Progress(stream.pod, stream.rank, stream.last_seq) for stream in streams}
+        while not await _has_written(keeper, wanted):
+            if len(self.fleet.streams()) < len(streams):
+                raise StoreError("another replica has begun to write the same pods to the store")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _has_written(keeper: Keeper, wanted: set[_Progress]) -> bool:
+    await keeper.check()
+    statuses = [report.status for report in await keeper.reports()]
+    is_level = not (keeper.writer_figures and keeper.writer_figures.lag_seconds)
+    return is_level and wanted <= {_Progress(each.pod, each.dp_rank, each.last_seq) for each in statuses}

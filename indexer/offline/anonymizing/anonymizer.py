@@ -1,0 +1,98 @@
+"""Anonymizing records as they come, or whole captures."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from indexer.errors import CaptureError
+from indexer.events.decode import decode_batch
+from indexer.events.topics import read_topic
+from indexer.events.types import Batch, Stored
+from indexer.offline.anonymizing.payloads import rewrite_payload
+from indexer.offline.anonymizing.prefixes import Prefixes
+from indexer.offline.anonymizing.secret import Secret, chain, stand_ins
+from indexer.offline.capture import Message, Meta, RecordedQuery, Timed
+from indexer.offline.timeline import Timeline
+from indexer.offline.writer import CaptureWriter
+
+
+class Anonymizer:
+    """A token's stand-in depends on the key and on every token up to it.
+
+    So prompts agree afterwards exactly as far as they did before, and a word has another id at each place.
+    """
+
+    def __init__(self) -> None:
+        self._secret = Secret()
+        self._prefixes = Prefixes(self._secret)
+        self._adapters: set[object] = set()
+
+    def study(self, timeline: Timeline) -> None:
+        """Read ahead through all that is to be rewritten."""
+        for *_, record in timeline.entries():
+            if isinstance(record, Message) and isinstance(batch := decode_batch(record.payload), Batch):
+                stores = [event for event in batch.events if isinstance(event, Stored)]
+                self._prefixes.study(_pod_of(record), stores)
+                self._adapters.update(store.adapter for store in stores)
+        self._prefixes.end_study()
+
+    def rewrite(self, record: Timed) -> Timed:
+        if isinstance(record, Message):
+            payload = rewrite_payload(record.payload, _pod_of(record), self._secret, self._prefixes)
+            return replace(record, payload=payload)
+        return self._query(record) if isinstance(record, RecordedQuery) else record
+
+    def _query(self, query: RecordedQuery) -> RecordedQuery:
+        secret, request = self._secret, query.request
+        adapter = request.lora or (request.model if request.model in self._adapters else None)
+        media = [replace(item, id=secret.label(item.id, adapter)) for item in request.mm_items or ()]
+        salt = request.cache_salt and secret.label(request.cache_salt, adapter)
+        return replace(
+            query,
+            token_ids=stand_ins(chain(secret.root, query.token_ids)),
+            request=replace(request, cache_salt=salt, mm_items=media or None),
+        )
+
+
+def anonymize_files(
+    paths: Sequence[Path], out: Path, force: bool, on_progress: Callable[[int, int], None]
+) -> list[str]:
+    """Merge captures into one that is anonymized. Returns where any was cut off. Raises CaptureError."""
+    for path in paths:
+        if path.exists() and not path.is_file():
+            raise CaptureError(f"{path} is read twice, so it must be a regular file")
+        if path.exists() and out.exists() and path.samefile(out):
+            raise CaptureError(f"{out} cannot be both read and written")
+    first, second, anonymizer = Timeline(paths), Timeline(paths), Anonymizer()
+    first.on_progress = lambda done, total: on_progress(done, 2 * total)
+    second.on_progress = lambda done, total: on_progress(total + done, 2 * total)
+    meta = _merged_meta(first)
+    anonymizer.study(first)
+    writer, is_whole = CaptureWriter(out, meta, force=force), False
+    try:
+        for time, source, _, record in second.entries():
+            record.t = time
+            if isinstance(record, RecordedQuery):
+                record.request.model = record.request.model or source.meta.model
+            writer.write(anonymizer.rewrite(record))
+        is_whole = not second.cuts
+    finally:
+        writer.close(is_whole=is_whole)
+    return second.cuts
+
+
+def _merged_meta(timeline: Timeline) -> Meta:
+    settings = timeline.model_settings()
+    if len(settings) > 1:
+        raise CaptureError("one capture holds the settings of one model, and these files have several")
+    models = set(settings) or {source.meta.model for source in timeline.sources if source.meta.model}
+    model = models.pop() if len(models) == 1 else None
+    values = msgspec.to_builtins(settings[model]) if model and settings else None
+    return Meta(model=model, started=timeline.started, settings=values, anonymized=True)
+
+
+def _pod_of(message: Message) -> str:
+    origin = read_topic(message.topic, message.pod, message.model)
+    return origin.pod if origin else ""

@@ -1,0 +1,45 @@
+"""Keyed stand-ins. The key is random, and never leaves the process."""
+
+import secrets
+from collections.abc import Iterable
+from hashlib import blake2b
+from typing import NewType
+
+State = NewType("State", bytes)
+"""Stands for a whole prefix. Its first 31 bits replace the prefix's last token, and the rest stay secret."""
+
+_STATE_BYTES = 20
+
+
+class Secret:
+    def __init__(self) -> None:
+        self._key = secrets.token_bytes(32)
+        self.root = State(self.digest(b"root", b""))
+
+    def digest(self, purpose: bytes, value: bytes, size: int = _STATE_BYTES) -> bytes:
+        return blake2b(value, digest_size=size, key=self._key, person=purpose).digest()
+
+    def after_unknown(self, engine_hash: int) -> State:
+        """For a prefix of which only the engine's hash is known."""
+        return State(self.digest(b"unknown", engine_hash.to_bytes(8)))
+
+    def engine_hash(self, engine_hash: int) -> int:
+        return int.from_bytes(self.digest(b"hash", engine_hash.to_bytes(8), 8))
+
+    def label(self, text: str, adapter: str | None) -> str:
+        """For a salt or a media id, which events do not always tell apart. An `adapter:` before it stays."""
+        prefix = f"{adapter}:" if adapter and text.startswith(f"{adapter}:") else ""
+        rest = text.removeprefix(prefix).encode("utf-8", "surrogatepass")
+        return prefix + (self.digest(b"label", rest, 12).hex() if rest else "")
+
+
+def chain(state: State, tokens: Iterable[int]) -> list[State]:
+    """The state after each token."""
+    return [
+        state := State(blake2b(state + token.to_bytes(4), digest_size=_STATE_BYTES).digest())
+        for token in tokens
+    ]
+
+
+def stand_ins(states: Iterable[State]) -> list[int]:
+    return [int.from_bytes(state[:4]) >> 1 for state in states]

@@ -1,0 +1,47 @@
+"""Why a prediction differs from the engine's recorded answer."""
+
+import msgspec
+
+from indexer.fleet import Fleet
+from indexer.offline.capture import RecordedQuery
+from indexer.scoring.names import match_names
+from indexer.scoring.types import Query
+from indexer.stream import Stream
+
+
+class Cause(msgspec.Struct, frozen=True):
+    hint: str | None
+    """What the size of the difference suggests."""
+    code: str | None = None
+    message: str | None = None
+    """Why our match ends where it does, as `/v1/explain` says it."""
+
+
+def find_cause(
+    fleet: Fleet, query: Query, record: RecordedQuery, predicted: int, *, is_certain: bool
+) -> Cause:
+    """Changes nothing. `is_certain` says that the prediction came with no warning."""
+    rank = record.dp_rank or 0
+    pod = match_names([record.pod], {stream.pod for stream in fleet.streams()}).get(record.pod)
+    stream = fleet.find(pod, rank) if pod else None
+    if stream is None:
+        return Cause("no message of this pod and rank stands before the query")
+    return Cause(_hint(fleet, stream, predicted, record.cached_tokens) if is_certain else None)
+
+
+def _hint(fleet: Fleet, stream: Stream, predicted: int, engine: int) -> str:
+    settings, layout, excess = fleet.settings.of_model(stream.model), stream.layout, predicted - engine
+    block, flag = layout.alignment if layout else 0, f"--model-setting {stream.model}:"
+    if excess == block and not settings.eagle_drop:
+        return f"one block too many: if it is always so, try {flag}eagle_drop=true"
+    if excess == -block and settings.eagle_drop:
+        return f"one block too few: if it is always so, try {flag}eagle_drop=false"
+    if layout and layout.offloads and not settings.offload_chunk_tokens:
+        return f"the engine may offload chunks of several blocks: try {flag}offload_chunk_tokens=N"
+    if excess < 0:
+        return "the engine had more: a message may stand after the query, or its salt or adapter be left out"
+    if engine == 0:
+        return "the engine reused nothing: its cache may have been reset, or the query's salt be left out"
+    if not settings.full_reports:
+        return f"the engine had less: if requests ask for full cache reports, try {flag}full_reports=true"
+    return "the engine had less: it may have evicted blocks before it published that"

@@ -1,0 +1,122 @@
+"""Recording what the service's subscriber makes of live streams, in the order in which it applies them."""
+
+import time
+from collections.abc import Callable
+
+from indexer import fleet
+from indexer.events.topics import Origin, read_topic
+from indexer.events.types import Rejection
+from indexer.fleet import Fleet, StreamName
+from indexer.ingest.follower import IngestSettings
+from indexer.ingest.pump import Received
+from indexer.ingest.subscriber import Subscriber
+from indexer.offline.capture import Connection, Dropped, Message, Rejected, Timed
+from indexer.settings import IndexSettings
+from indexer.stream import Contact, Stream
+
+_MAX_TOPIC_BYTES = 8192
+_MAX_REMEMBERED_TOPICS = 16_384
+
+
+class Recorder:
+    """Create, use and close it on one event loop. Add sources to its subscriber, and then start it."""
+
+    def __init__(self, index: IndexSettings, ingest: IngestSettings) -> None:
+        self.started = time.time()
+        self._origin_of_time = time.monotonic()
+        self._sink: Callable[[Timed], None] = lambda record: None
+        self.fleet = _WitnessedFleet(index, self.write)
+        self.subscriber = Subscriber(self.fleet, ingest)
+        self.subscriber.delivery.overhear = self.fleet.overhear
+        # With anything in front of the intake, messages are applied one by one, so that each is seen.
+        take = self.fleet.intake
+        self.fleet.intake = lambda message: take(message)
+
+    def start(self, sink: Callable[[Timed], None]) -> None:
+        self._sink = sink
+        self.subscriber.start()
+
+    def write(self, record: Timed) -> None:
+        """Stamps the record with the time."""
+        record.t = round(time.monotonic() - self._origin_of_time, 6)
+        self._sink(record)
+
+    def last_seq(self, pod: str, rank: int = 0) -> int:
+        stream = self.fleet.find(pod, rank)
+        return stream.last_seq if stream else -1
+
+    def close(self) -> None:
+        self.subscriber.close()
+
+
+class _WitnessedFleet(Fleet):
+    """Writes a line for each thing that is done to it, so that a replay can do the same."""
+
+    def __init__(self, settings: IndexSettings, write: Callable[[Timed], None]) -> None:
+        super().__init__(settings)
+        self._write = write
+        self._topics: dict[tuple[str, str], str] = {}
+        self._num_replayed: dict[StreamName, int] = {}
+        self._payload: bytes | None = None
+        """That of the live message being read."""
+
+    def overhear(self, run: list[Received]) -> None:
+        for received in run:
+            frames, origin = received.frames, received.origin
+            topic = frames[0][:_MAX_TOPIC_BYTES].decode(errors="replace")
+            if origin:
+                if len(self._topics) >= _MAX_REMEMBERED_TOPICS:
+                    self._topics.clear()
+                self._topics[origin.pod, origin.model] = topic
+            elif len(frames) == 3 and len(frames[1]) == 8:
+                self._write(Message(int.from_bytes(frames[1]), frames[2], topic))
+
+    def receive(self, origin: Origin | None, seq: int, payload: bytes) -> fleet.Message | None:
+        self._payload = payload
+        try:
+            return super().receive(origin, seq, payload)
+        finally:
+            self._payload = None
+
+    def apply(self, message: fleet.Message) -> None:
+        name = message.origin.pod, message.batch.rank
+        line, stream = self._line(message.origin, message.seq, message.payload), self.find(*name)
+        if stream and stream.history.replayed > self._num_replayed.get(name, 0):
+            line.replayed, self._num_replayed[name] = True, stream.history.replayed
+        self._write(line)
+        super().apply(message)
+
+    def open_stream(self, origin: Origin, rank: int) -> Stream | None:
+        if stream := super().open_stream(origin, rank):
+            self._write(Connection(origin.pod, "up", rank))
+        return stream
+
+    def reject(self, origin: Origin | None, rejection: Rejection, seq: int | None = None) -> None:
+        if origin and seq is not None and self._payload is not None:
+            self._write(self._line(origin, seq, self._payload))
+        else:
+            pod, model = origin[:2] if origin else (None, None)
+            self._write(Rejected(rejection.reason, pod, model, seq))
+        super().reject(origin, rejection, seq)
+
+    def restart(self, stream: Stream, model: str) -> None:
+        self._write(Dropped(stream.pod, stream.rank, model))
+        super().restart(stream, model)
+
+    def remove(self, pod: str, rank: int) -> None:
+        if self.find(pod, rank):
+            self._write(Dropped(pod, rank))
+        self._num_replayed.pop((pod, rank), None)
+        super().remove(pod, rank)
+
+    def set_contact(self, pod: str, rank: int, contact: Contact) -> None:
+        if (stream := self.find(pod, rank)) and stream.connected == (contact == "down"):
+            self._write(Connection(pod, "down" if stream.connected else "up", rank))
+        super().set_contact(pod, rank, contact)
+
+    def _line(self, origin: Origin, seq: int, payload: bytes) -> Message:
+        names = origin.pod, origin.model
+        line = Message(seq, payload, self._topics.get(names, f"kv@{origin.pod}@{origin.model}"))
+        if (named := read_topic(line.topic)) is None or named[:2] != names:
+            line.pod, line.model = names
+        return line

@@ -1,0 +1,129 @@
+"""Anonymizing keeps every answer, and nothing of the prompts."""
+
+import base64
+import json
+import random
+from collections import Counter
+
+import msgspec
+import pytest
+
+from indexer.offline.anonymizing.anonymizer import Anonymizer, anonymize_files
+from indexer.offline.capture import Meta
+from indexer.offline.replay import Replay
+from indexer.offline.timeline import Timeline
+from indexer.offline.writer import CaptureWriter
+from tests.indexer.test_replay import META, message, query, write
+from tests.recorded import CAPTURES, capture, lines_of
+from tests.wire import PROMPT, as_array, blocks, stored
+
+ALL = sorted(path.name.removesuffix(".jsonl.gz") for path in CAPTURES.rglob("*.jsonl.gz"))
+
+
+def anonymized(path, folder, name="out"):
+    anonymize_files([path], folder / name, False, lambda done, total: None)
+    return folder / name
+
+
+def outcome(path):
+    replay = Replay([path])
+    answers = [(each.predicted_tokens, each.engine_tokens, each.warnings) for each in replay.run()]
+    return answers, replay.summaries(), replay.fleet.stray
+
+
+def contents(path):
+    """Every line, with its payload unpacked."""
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    return [line | {"payload": base64.b64decode(line.get("payload", ""))} for line in lines]
+
+
+def leaves(value):
+    if isinstance(value, dict | list):
+        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)]
+    return [value]
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_every_answer_and_every_figure_stays(tmp_path, name):
+    assert outcome(anonymized(capture(name), tmp_path)) == outcome(capture(name))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_they_stay_after_a_late_join_and_lost_messages(tmp_path, name):
+    meta, *lines = lines_of(name)
+    rng = random.Random(1)
+    path = write(tmp_path / "c", meta, *(line for line in lines[40:500] if rng.random() > 0.1))
+    assert outcome(anonymized(path, tmp_path)) == outcome(path)
+
+
+def test_a_child_before_its_parent_still_matches_a_query(tmp_path):
+    lines = [META, query(0, 0), message(1, 5, blocks(2, 4)), message(2, 6, blocks(0, 2)), query(3, 16)]
+    answers, *_ = outcome(anonymized(write(tmp_path / "c", *lines), tmp_path))
+    assert [answer[0] for answer in answers] == [0, 16]
+
+
+def test_pods_may_mean_different_prefixes_by_one_hash(tmp_path):
+    other = [7] * 17
+    lines = [
+        message(1, 0, blocks(0, 2)),
+        message(2, 0, stored([11, 12], other[:8]), pod="b"),
+        message(3, 1, blocks(2, 4)),
+        message(4, 1, stored([13, 14], other[:8], 12), pod="b"),
+        query(5, 16),
+        query(6, 16, pod="b", token_ids=other),
+    ]
+    answers, *_ = outcome(anonymized(write(tmp_path / "c", META, *lines), tmp_path))
+    assert [answer[0] for answer in answers] == [16, 16]
+
+
+def test_in_one_pass_a_healed_orphan_still_matches_the_other_pods_block(tmp_path):
+    path = write(tmp_path / "c", message(1, 5, blocks(2, 4)), message(2, 0, stored(), pod="b"))
+    writer, anonymizer = CaptureWriter(tmp_path / "out", Meta()), Anonymizer()
+    for *_, record in Timeline([path]).entries():
+        writer.write(anonymizer.rewrite(record))
+    writer.close()
+    assert outcome(writer.path) == outcome(path)
+    assert [pod.duplicated_blocks for pod in outcome(path)[1]] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["vllm-server-main", "lora_salt_mm", "sglang_page16_salt", "eagle_lookahead"])
+def test_no_id_hash_salt_or_text_is_left(tmp_path, name):
+    def values(path):
+        lines = contents(path)
+        events = [msgspec.msgpack.decode(line["payload"])[1] for line in lines if line["type"] == "message"]
+        return set(leaves([events, [line.get("request") for line in lines]])), lines
+
+    before, old = values(write(tmp_path / "c", *lines_of(name)))
+    after, new = values(anonymized(capture(name), tmp_path))
+    names = {line["request"].get(key) for line in old if "request" in line for key in ("model", "lora")}
+    words = {"BlockStored", "BlockRemoved", "AllBlocksCleared", "GPU", "full_attention"}
+    common = before & after
+    assert {value for value in common if isinstance(value, str | bytes)} <= names | words
+    assert not [value for value in common if isinstance(value, int) and abs(value) >= 2**32]
+    prompts = [[line["token_ids"] for line in lines if line["type"] == "query"] for lines in (old, new)]
+    assert not any(a == b for pair in zip(*prompts, strict=True) for a, b in zip(*pair, strict=True))
+
+
+def test_a_repeated_token_gets_another_id_at_each_place_and_in_each_run(tmp_path):
+    path = write(tmp_path / "c", META, query(1, 0, token_ids=[5] * 100))
+    ids = [each for name in "ab" for each in contents(anonymized(path, tmp_path, name))[1]["token_ids"]]
+    assert Counter(Counter(ids).values()) == {1: 200}
+
+
+def test_what_is_unreadable_or_unknown_is_counted_as_before_but_not_copied(tmp_path):
+    junk = {"payload": base64.b64encode(b"SECRET text").decode()}
+    lines = [
+        META | {"how": "SECRET", "chat_template": "SECRET"},
+        message(1, 0, stored(session_id="SECRET"), {"type": "SECRET"}, stored(tokens=["SECRET"]), "SECRET"),
+        message(2, 1) | junk,
+        message(3, 2, [*as_array(stored(extra_keys=[["SECRET"], [b"SECRET"], None, None])), "SECRET"]),
+        message(4, 0, stored(cache_salt="SECRET"), topic="wrong"),
+        {"type": "note", "text": "SECRET"},
+        query(5, 16, request={"prompt": "SECRET"}, text="SECRET"),
+    ]
+    path = write(tmp_path / "c", *lines)
+    out = anonymized(path, tmp_path)
+    assert outcome(out) == outcome(path)
+    assert outcome(out)[1][0].rejected == 4
+    assert "SECRET" not in repr(contents(out))
+    assert msgspec.msgpack.encode(PROMPT[:4])[1:] not in b"".join(line["payload"] for line in contents(out))
