@@ -103,9 +103,7 @@ def _drive_another(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str
 
 
 async def _drive_own(pods: list[SimulatedPod], plan: _Plan, url: str) -> None:
-    print(
-        f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs"
-    )
+    print(f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs")
     with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
         await _drive(pods, plan, url, None)
 

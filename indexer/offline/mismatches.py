@@ -40,8 +40,7 @@ def _hint(fleet: Fleet, stream: Stream, predicted: int, engine: int) -> str:
         return f"the engine may offload chunks of several blocks: try {flag}offload_chunk_tokens=N"
     if excess < 0:
         return "the engine had more: a message may stand after the query, or its salt or adapter be left out"
-    if engine == 0:
-        return "the engine reused nothing: its cache may have been reset, or the query's salt be left out"
-    if not settings.full_reports:
-        return f"the engine had less: if requests ask for full cache reports, try {flag}full_reports=true"
-    return "the engine had less: it may have evicted blocks before it published that"
+    less = "the engine had less: an eviction or reset may be unpublished, or the query's salt left out"
+    return (
+        less if settings.full_reports else f"{less}; if requests ask for reports, try {flag}full_reports=true"
+    )

@@ -39,7 +39,9 @@ def contents(path):
 
 def leaves(value):
     if isinstance(value, dict | list):
-        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)]
+        return [
+            leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)
+        ]
     return [value]
 
 
@@ -86,7 +88,9 @@ def test_in_one_pass_a_healed_orphan_still_matches_the_other_pods_block(tmp_path
     assert [pod.duplicated_blocks for pod in outcome(path)[1]] == [2, 2]
 
 
-@pytest.mark.parametrize("name", ["vllm-server-main", "lora_salt_mm", "sglang_page16_salt", "eagle_lookahead"])
+@pytest.mark.parametrize(
+    "name", ["vllm-server-main", "lora_salt_mm", "sglang_page16_salt", "eagle_lookahead"]
+)
 def test_no_id_hash_salt_or_text_is_left(tmp_path, name):
     def values(path):
         lines = contents(path)

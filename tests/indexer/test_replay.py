@@ -142,7 +142,11 @@ def test_files_are_merged_by_time(tmp_path):
 
 
 def test_a_file_cut_at_any_byte_replays_its_whole_lines_and_says_so(tmp_path):
-    lines = [META | {"has_end": True}, message(1.5e-7, 0, stored(), replayed=True, note="é\n"), query(2.5, 16)]
+    lines = [
+        META | {"has_end": True},
+        message(1.5e-7, 0, stored(), replayed=True, note="é\n"),
+        query(2.5, 16),
+    ]
     whole = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
     for size in range(whole.index(b"\n"), len(whole) + 1):
         (tmp_path / "c").write_bytes(whole[:size])
@@ -180,7 +184,15 @@ def test_the_summary_counts_churn_gaps_rejects_and_duplication(tmp_path):
     replay = Replay([write(tmp_path / "c", *lines)])
     list(replay.run())
     assert [
-        (p.messages, p.stored_blocks, p.removed_blocks, p.clears, p.gaps, p.rejected_by_reason, p.duplicated_blocks)
+        (
+            p.messages,
+            p.stored_blocks,
+            p.removed_blocks,
+            p.clears,
+            p.gaps,
+            p.rejected_by_reason,
+            p.duplicated_blocks,
+        )
         for p in replay.summaries()
     ] == [(2, 4, 1, 0, 0, {}, 2), (3, 4, 0, 1, 1, {"event_type": 1}, 2)]
 

@@ -50,8 +50,8 @@ class Prefixes:
     def _study(self, pod: str, store: Stored) -> list[State]:
         trail = self._study_one(pod, store)
         learned = [store] if trail else []
-        while learned:
-            for engine_hash in learned.pop().hashes if self._waiting else ():
+        while learned and self._waiting:
+            for engine_hash in learned.pop().hashes:
                 if engine_hash in self._known:
                     children = self._waiting.pop(engine_hash, ())
                     learned += [child for its_pod, child in children if self._study_one(its_pod, child)]
