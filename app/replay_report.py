@@ -59,6 +59,7 @@ def _churn_row(p: PodSummary) -> tuple[object, ...]:
 def _describe(miss: Comparison) -> str:
     causes = [warning.message for warning in miss.warnings]
     if miss.cause:
-        causes += filter(None, (miss.cause.message, miss.cause.hint))
+        ending = miss.cause.code and f"our match ends with {miss.cause.code}: {miss.cause.message}"
+        causes += filter(None, (ending, miss.cause.hint))
     numbers = f"predicted {miss.predicted_tokens}, engine {miss.engine_tokens}"
     return "; ".join([f"{miss.file}, line {miss.line}, pod {miss.pod}: {numbers}", *causes])

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from indexer.explaining.explainer import explain_in_memory
 from indexer.fleet import Fleet
 from indexer.offline.capture import RecordedQuery
 from indexer.scoring.names import match_names
@@ -26,7 +27,10 @@ def find_cause(
     stream = fleet.find(pod, rank) if pod else None
     if stream is None:
         return Cause("no message of this pod and rank stands before the query")
-    return Cause(_hint(fleet, stream, predicted, record.cached_tokens) if is_certain else None)
+    is_unexplained = is_certain or predicted > record.cached_tokens  # A gap seldom raises a score.
+    hint = _hint(fleet, stream, predicted, record.cached_tokens) if is_unexplained else None
+    row = next((row for row in explain_in_memory(fleet, query) if row.dp_rank == rank), None)
+    return Cause(hint, row.cause, row.message) if row else Cause(hint)
 
 
 def _hint(fleet: Fleet, stream: Stream, predicted: int, engine: int) -> str:
