@@ -1,9 +1,11 @@
 """Gathering settings: a flag wins over a variable, and a variable over the config file."""
 
 import argparse
+import gzip
 import re
 import shlex
 import tomllib
+import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -70,18 +72,36 @@ def _split(variable: str, text: str) -> object:
 
 def _read_file(path: Path) -> dict[str, tuple[str, object]]:
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise SettingError(f"cannot read the config {path}: {getattr(error, 'strerror', error)}") from None
+        table = tomllib.loads(text := _read_text(path))
+    except (OSError, EOFError, zlib.error, ValueError, RecursionError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise SettingError(f"cannot read the config {path}: {cause}") from None
     if (version := table.pop("version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise SettingError(f"{path} has version {version!r}; this kvindex reads {CONFIG_VERSION}")
     given: dict[str, tuple[str, object]] = {}
     for key, value in table.items():
-        name = key.replace("-", "_")
+        name, place = key.replace("-", "_"), f"{path}{_line_of(key, text)}"
         if name not in _FIELDS:
-            raise SettingError(f"{path} has the unknown key {key!r}")
-        given[name] = f"{key} in {path}", _as_flag_values(value) if _FIELDS[name].default == () else value
+            raise SettingError(f"{place} has the unknown key {key!r}")
+        given[name] = f"{key} in {place}", _as_flag_values(value) if _FIELDS[name].default == () else value
     return given
+
+
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8") from None
+
+
+def _line_of(key: str, text: str) -> str:
+    """tomllib keeps no positions, so this is the first line that starts with the key."""
+    found = re.search(rf"""^[ \t\["']*{re.escape(key)}["' \t]*[=.\]]""", text, re.MULTILINE)
+    line = text.count("\n", 0, found.start()) + 1 if found else None
+    return f", line {line}," if line else ""
 
 
 def _as_flag_values(value: object) -> object:

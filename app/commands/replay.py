@@ -79,7 +79,7 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
         f"{source.meta.model}:{name}={value}"
         for source in timeline.sources
         for name, value in (source.meta.settings or {}).items()
-        if source.meta.model and name in _RECORDED_SETTINGS and value is not None
+        if name in _RECORDED_SETTINGS and value is not None and "=" not in (source.meta.model or "=")
     ]
     return msgspec.structs.replace(given, store=flags.store, model_setting=(*recorded, *given.model_setting))
 

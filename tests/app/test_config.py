@@ -1,4 +1,5 @@
 import argparse
+import gzip
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.recorded import ROOT
 @pytest.fixture
 def gather(tmp_path):
     def gather(flags="", file="", **environment):
-        (tmp_path / "k.toml").write_text(file)
+        (tmp_path / "k.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
         parser = argparse.ArgumentParser()
         add_setting_flags(parser)
         return gather_settings(
@@ -36,6 +37,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(gather):
         {"KVINDEX_ALIAS": "a=m  'b=m'"},
         {"KVINDEX_ALIAS": '["a=m", "b=m"]'},
         {"file": 'alias = ["a=m", "b=m"]'},
+        {"file": gzip.compress(b'alias = ["a=m", "b=m"]', mtime=0)},
         {"file": '\ufeffversion = 1\r\n[alias]\r\na = "m"\r\nb = "m"'},
     ],
 )
@@ -64,6 +66,10 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
         ({"KVINDEX_ALIAS": "'open"}, "KVINDEX_ALIAS"),
         ({"file": "prot = 1"}, "unknown key 'prot'"),
         ({"file": "port = 70000"}, "port in"),
+        ({"file": "# port\n\nport = -1"}, "k.toml, line 3, cannot be -1"),
+        ({"file": "port = 1\r\n[aliases]"}, "line 2, has the unknown key"),
+        ({"file": "port = 1\nhost = 'é'".encode("latin-1")}, "line 2 is not UTF-8"),
+        ({"file": gzip.compress(b"port = 1", mtime=0)[:-9]}, "ended before"),
         ({"file": "version = 2"}, "version 2"),
         ({"flags": "--port redis://:secret@h"}, "--port"),
         ({"flags": "--alias a"}, "NAME=VALUE"),

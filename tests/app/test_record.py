@@ -236,5 +236,6 @@ def test_progress_goes_to_a_terminal():
     ours, its = pty.openpty()
     subprocess.run([sys.executable, "-m", "kvindex", "replay", capture("dense")], stderr=its, check=True)
     os.close(its)
-    with open(ours, "rb", buffering=0) as terminal:
-        assert b"% of 0.1 MB" in terminal.read(4096)
+    shown = os.read(ours, 4096)
+    os.close(ours)
+    assert b"% of 0.1 MB" in shown

@@ -131,3 +131,21 @@ def test_what_is_unreadable_or_unknown_is_counted_as_before_but_not_copied(tmp_p
     assert outcome(out)[1][0].rejected == 4
     assert "SECRET" not in repr(contents(out))
     assert msgspec.msgpack.encode(PROMPT[:4])[1:] not in b"".join(line["payload"] for line in contents(out))
+
+
+@pytest.mark.parametrize(
+    "name", ["lora_salt_mm", "hybrid_swa_mixed_blocks", "sglang_bigram", "eagle_lookahead"]
+)
+def test_damaged_payloads_are_rejected_as_often_as_before(tmp_path, name):
+    rng, lines = random.Random(2), [line for line in lines_of(name) if line["type"] == "message"][:300]
+    for line in lines:
+        payload = bytearray(base64.b64decode(line["payload"]))
+        payload[rng.randrange(11, len(payload) - 1)] = rng.choice(b"\x00\x01\x90\x91\x80\xa0\xa1\xc0\xc2\xff")
+        line["payload"] = base64.b64encode(payload).decode()
+    path = write(tmp_path / "c", *lines)
+    before, after = (
+        [(pod.last_seq, pod.stored_blocks, pod.rejected_by_reason) for pod in outcome(each)[1]]
+        for each in (path, anonymized(path, tmp_path))
+    )
+    assert before == after
+    assert before[0][2]
