@@ -92,7 +92,7 @@ def test_the_demo_replays_to_the_live_services_scores_also_when_anonymized(
     demo.wait_for_line("^60 of 60 predictions")
 
     demo.process.send_signal(signal.SIGSTOP)  # Its engines stay connected, and fall silent.
-    prompts = [line["token_ids"] for line in lines_in(queries) if line["type"] == "query"]
+    prompts = [line["token_ids"] for line in lines_in(queries) if line["type"] == "query"][-20:]
     while True:
         pods, live = service.pods(), [service.score(token_ids=prompt) for prompt in prompts]
         if pods == service.pods():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import asdict
 
 from indexer.events.decode import decode_in_full
 from indexer.events.types import Batch, Cleared, Event, Reason, Rejection, Removed, Stored
@@ -31,7 +32,9 @@ class _Read(NamedTuple):
 
 
 _WIRE = msgspec.msgpack.Decoder(_Wire)
-_FIELDS = msgspec.msgpack.Decoder(dict[str, Raw] | list[Raw])
+_StoredMap = msgspec.defstruct("_StoredMap", [(name, Raw, Raw()) for name in (*_STORED_ORDER, "cache_salt")])
+"""Unlike a dict, it skips a key that is not text, as the index does."""
+_FIELDS: msgspec.msgpack.Decoder[msgspec.Struct | list[Raw]] = msgspec.msgpack.Decoder(_StoredMap | list[Raw])
 
 
 def rewrite_payload(payload: bytes, pod: str, secret: Secret, prefixes: Prefixes) -> bytes:
@@ -74,7 +77,8 @@ def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, ob
 def _stored(raw: Raw, event: Stored, trail: list[State], secret: Secret) -> object:
     """It keeps its encoding and its set of fields, from which the index learns what the engine publishes."""
     wire = _FIELDS.decode(raw)
-    given = wire if isinstance(wire, dict) else dict(zip(_STORED_ORDER, wire, strict=False))
+    pairs = zip(_STORED_ORDER, wire, strict=False) if isinstance(wire, list) else asdict(wire).items()
+    given = {name: value for name, value in pairs if len(value)}
     adapter = event.adapter if isinstance(event.adapter, str) else None
     fields: dict[str, object] = {name: value for name, value in given.items() if name in _KEPT}
     fields["block_hashes"] = [secret.engine_hash(each) for each in event.hashes]
@@ -85,7 +89,7 @@ def _stored(raw: Raw, event: Stored, trail: list[State], secret: Secret) -> obje
         fields["extra_keys"] = blocks and [each and _extras(each, adapter, secret) for each in blocks]
     if "cache_salt" in given and (salt := msgspec.msgpack.decode(given["cache_salt"])):
         fields["cache_salt"] = secret.label(salt, adapter)
-    return fields if isinstance(wire, dict) else [fields[name] for name in given]
+    return [fields[name] for name in given] if isinstance(wire, list) else fields
 
 
 def _token_fields(event: Stored, ids: list[int]) -> dict[str, object]:
