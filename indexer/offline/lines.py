@@ -1,17 +1,46 @@
 """Reading JSON Lines as people save them: plain or gzip under any name, with a BOM, CRLF or blank lines."""
 
-import gzip
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from io import BufferedReader, FileIO
+from io import BufferedReader, FileIO, RawIOBase
 from itertools import count
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any
 
 from indexer.errors import CaptureError, CutOffError
 
 MAX_LINE_BYTES = 128 * 2**20
+
+_CHUNK_BYTES = 2**16
+_GZIP_FRAMING = 16 + zlib.MAX_WBITS
+
+
+class _Unpacked(RawIOBase):
+    """As `gzip.open`, whose small steps would make a replay slower than half of live ingest."""
+
+    def __init__(self, packed: IO[bytes]) -> None:
+        self._packed = packed
+        self._member = zlib.decompressobj(_GZIP_FRAMING)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            member = self._member
+            data = member.unused_data if member.eof else member.unconsumed_tail
+            data = data or self._packed.read(_CHUNK_BYTES)
+            if member.eof:
+                while data and not data.strip(b"\0"):  # Some tools pad the end.
+                    data = self._packed.read(_CHUNK_BYTES)
+                if not data:
+                    return 0
+                member = self._member = zlib.decompressobj(_GZIP_FRAMING)
+            if text := member.decompress(data, len(buffer)):
+                buffer[: len(text)] = text
+                return len(text)
+            if not data:
+                raise EOFError
 
 
 def read_lines(
@@ -23,11 +52,10 @@ def read_lines(
     """
     number = 0
     try:
-        with ExitStack() as stack:
-            raw = stack.enter_context(BufferedReader(FileIO(path), 2**18))
+        with BufferedReader(FileIO(path), _CHUNK_BYTES) as raw:
             on_open(raw)
             is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
-            file = cast(IO[bytes], stack.enter_context(gzip.open(raw))) if is_gzip else raw
+            file = BufferedReader(_Unpacked(raw), 4 * _CHUNK_BYTES) if is_gzip else raw
             for number in count(1):
                 line = file.readline(MAX_LINE_BYTES + 1)
                 if not line:

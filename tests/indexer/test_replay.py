@@ -85,10 +85,11 @@ SMALL = "".join(json.dumps(line) + "\n" for line in (META, message(1, 0, stored(
         SMALL.replace(b"\n", b"\n \n"),
         SMALL.rstrip(),
         gzip.compress(SMALL, mtime=0),
+        gzip.compress(SMALL[:99], mtime=0) + gzip.compress(SMALL[99:], mtime=0) + bytes(9),
         SMALL.partition(b"\n")[2],
         SMALL + b'{"type": "from the future", "t": "x"}\n',
     ],
-    ids=["bom", "crlf", "blank lines", "no last newline", "gzip", "no meta", "unknown line"],
+    ids=["bom", "crlf", "blank lines", "no last newline", "gzip", "joined gzip", "no meta", "unknown line"],
 )
 def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "c.txt").write_bytes(content)
@@ -103,7 +104,7 @@ def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
         (SMALL[:-20] + b"\n", "line 3"),
         (SMALL[:100] + SMALL[-150:], "line 2"),
         (SMALL + b"the end", "line 4"),
-        (gzip.compress(SMALL, mtime=0)[:-8] + bytes(8), "CRC"),
+        (gzip.compress(SMALL, mtime=0)[:-8] + bytes(8), "incorrect data check"),
         (gzip.compress(SMALL, mtime=0)[:12] + bytes(range(200, 250)), "decompress"),
         (SMALL.decode().encode("utf-16"), "UTF-16"),
         (SMALL.replace(b'"payload": "', b'"payload": "!'), "line 2.*payload"),
