@@ -19,6 +19,7 @@ _COMMANDS = {
     "score": "ask a running service which pods hold a text",
     "doctor": "say why a running service's scores are zero or wrong, and what to change",
     "tokenizer-server": "run the tokenizer sidecar on a Unix socket",
+    "record": "write engines' live events to a capture, or anonymize a capture",
     "replay": "rebuild the index from captures, and check it against the engine's answers",
 }
 
