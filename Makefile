@@ -11,7 +11,7 @@ GO_VERSION ?= go1.27.3
 GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m harness.programs go)" -C plugins/llm-d
 
 .PHONY: run test lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
-.PHONY: plugin run-plugin test-plugin bench-plugin
+.PHONY: bench-replay plugin run-plugin test-plugin bench-plugin
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -53,13 +53,16 @@ fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
 			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
 	done
 
-bench: bench-race bench-index bench-redis bench-tokenizers bench-plugin
+bench: bench-race bench-index bench-replay bench-redis bench-tokenizers bench-plugin
 
 bench-race: $(INSTALLED)
 	$(BIN)/python -m bench.race --plot docs/race.svg
 
 bench-index: $(INSTALLED)
 	$(BIN)/python -m bench.index
+
+bench-replay: $(INSTALLED)
+	$(BIN)/python -m bench.replay
 
 bench-redis: $(INSTALLED)
 	$(BIN)/python -m bench.redis_store

@@ -22,6 +22,7 @@ from app.service import Service
 from app.settings import Settings
 from indexer import core
 from indexer.errors import SettingError
+from indexer.hosts import with_port
 
 logger = logging.getLogger("kvindex")
 
@@ -94,5 +95,4 @@ def _load_certificate(settings: Settings) -> ssl.SSLContext | None:
 
 
 def _url(listener: socket.socket, scheme: str) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{scheme}://{with_port(*listener.getsockname()[:2])}"

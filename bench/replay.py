@@ -77,14 +77,11 @@ def live_seconds(load: Workload) -> float:
 
 
 def churning(num_prompts: int) -> Workload:
-    """Two pods store prompts of 2,048 tokens, and evict the oldest, so that the live blocks stay the same.
-
-    With more pods, the shorter file would end before each one's bounded memory of evictions is full.
-    """
+    """8 pods store prompts of 2,048 tokens, and evict the oldest, so that the live blocks stay the same."""
     load = Workload(16)
     held: deque[tuple[str, list[int]]] = deque()
     for number in range(num_prompts):
-        pod = f"pod-{number % 2}"
+        pod = f"pod-{number % 8}"
         held.append((pod, load.store(pod, load.tokens(workloads.PREFILL_TOKENS))))
         if len(held) > _LIVE_PROMPTS:
             load.remove(*held.popleft())

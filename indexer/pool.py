@@ -7,6 +7,7 @@ from math import lcm
 from operator import attrgetter
 from typing import Protocol
 
+from indexer.hosts import host_of
 from indexer.layout import KeyStyle, Layout
 from indexer.status import State
 
@@ -76,20 +77,6 @@ def _dense_form(layout: Layout) -> object:
     if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
         return None
     return layout.style, layout.groups[0].block_size, layout.alignment, layout.uncacheable_tail
-
-
-def host_of(pod: str) -> str | None:
-    """The name without its port, or None if it has none.
-
-    >>> [host_of(pod) for pod in ("10.0.0.1:8000", "[fd00::1]:8000", "fd00::1", "pod-a")]
-    ['10.0.0.1', 'fd00::1', None, None]
-    """
-    host, _, port = pod.rpartition(":")
-    if not host or not port.isdecimal():
-        return None
-    if host.startswith("[") and host.endswith("]"):
-        return host[1:-1]
-    return None if ":" in host else host
 
 
 class Pool:

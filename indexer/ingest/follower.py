@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 from indexer.events.topics import Origin
 from indexer.fleet import Fleet, Message, StreamName
+from indexer.hosts import with_port
 from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES, Budget
 from indexer.ingest.presence import DEFAULT_FORGET_SECONDS, Line, Presence
 from indexer.ingest.recovery import Channel, Recovery
@@ -145,7 +146,7 @@ class Follower:
             has_moved = name in self._peers
             self.drop(name)
             self._peers[name] = peer
-            recovery = self._add(name, f"tcp://{f'[{peer}]' if ':' in peer else peer}:{port + rank}")
+            recovery = self._add(name, f"tcp://{with_port(peer, port + rank)}")
             recovery.name = name
             if has_moved:
                 recovery.interrupt()

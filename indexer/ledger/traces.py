@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from indexer.buffers import Keys, no_keys
 
-LEAST_GENERATION = 16_384
+LEAST_GENERATION = 2048
 MAX_ROOTS = 256
 
 

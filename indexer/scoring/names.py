@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 
 from indexer.errors import QueryError
-from indexer.pool import Member, Pool, host_of
+from indexer.hosts import host_of
+from indexer.pool import Member, Pool
 from indexer.roster import Roster
 from indexer.scoring.types import Target
 

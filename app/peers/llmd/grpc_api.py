@@ -12,6 +12,7 @@ from app.peers.replies import WARNING_HEADER, status_and_cause
 from app.service import Service
 from app.stages import Stages
 from indexer.errors import SettingError
+from indexer.hosts import with_port
 from tokenization.sidecar.protobuf import build_messages
 
 SERVICE = "indexer.v1.IndexerService"
@@ -53,7 +54,7 @@ class GrpcApi:
 
     async def start(self, host: str, port: int) -> int:
         """Returns the port. Raises SettingError."""
-        settings, address = self._service.settings, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        settings, address = self._service.settings, with_port(host, port)
         try:
             if settings.tls_cert and settings.tls_key:
                 pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()

@@ -1,0 +1,23 @@
+"""Hosts and ports, as they are written together."""
+
+
+def with_port(host: str, port: int) -> str:
+    """
+    >>> with_port("10.0.0.1", 80), with_port("fd00::1", 80)
+    ('10.0.0.1:80', '[fd00::1]:80')
+    """
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def host_of(pod: str) -> str | None:
+    """The name without its port, or None if it has none.
+
+    >>> [host_of(pod) for pod in ("10.0.0.1:8000", "[fd00::1]:8000", "fd00::1", "pod-a")]
+    ['10.0.0.1', 'fd00::1', None, None]
+    """
+    host, _, port = pod.rpartition(":")
+    if not host or not port.isdecimal():
+        return None
+    if host.startswith("[") and host.endswith("]"):
+        return host[1:-1]
+    return None if ":" in host else host
