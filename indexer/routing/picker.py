@@ -41,6 +41,11 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
     return max(0.0, prompt_tokens * (1 - row.score) - row.claimed_tokens)
 
 
+def cost(to_compute: float, queued_tokens: float, requests: float, settings: RouteSettings) -> float:
+    """Of sending a request to a pod, in tokens."""
+    return settings.affinity * to_compute + queued_tokens + settings.request_tokens * requests
+
+
 def claim_for(candidate: Candidate, trail: bytes, prompt_tokens: int) -> Claim:
     return Claim(*candidate.name, trail, round(prefill_tokens(candidate.row, prompt_tokens)))
 
@@ -59,7 +64,7 @@ def pick(
     """
     ranks = Counter(candidate.row.pod for candidate in candidates)
 
-    def cost(candidate: Candidate) -> float:
+    def cost_of(candidate: Candidate) -> float:
         row = candidate.row
         load, claimed = loads.get(row.pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
         queued = (
@@ -67,14 +72,10 @@ def pick(
         )
         # A burst outruns any report, so claims count even where there is one.
         requests = max(load.requests / ranks[row.pod], len(claimed.trails))
-        return (
-            settings.affinity * prefill_tokens(row, prompt_tokens)
-            + queued
-            + settings.request_tokens * requests
-        )
+        return cost(prefill_tokens(row, prompt_tokens), queued, requests, settings)
 
     usable = [candidate for candidate in candidates if candidate.row.state != "down"] or candidates
-    costs = [cost(candidate) for candidate in usable]
+    costs = [cost_of(candidate) for candidate in usable]
     least = min(costs)
     tied = [candidate for candidate, own in zip(usable, costs, strict=True) if own == least]
     return tied[0] if len(tied) == 1 else _break_tie(tied, trail)

@@ -1,0 +1,1 @@
+"""Requests through modelled engines, and through the real index and router. No I/O and no clock."""
