@@ -21,6 +21,7 @@ _COMMANDS = {
     "tokenizer-server": "run the tokenizer sidecar on a Unix socket",
     "record": "write engines' live events to a capture, or anonymize a capture",
     "replay": "rebuild the index from captures, and check it against the engine's answers",
+    "simulate": "compare routing policies on a request trace",
 }
 
 

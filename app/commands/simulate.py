@@ -1,0 +1,139 @@
+"""`kvindex simulate`."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import msgspec
+
+from app.config import add_setting_flags, gather_settings
+from app.simulation import wording
+from app.simulation.comparison import Comparison, compare
+from app.simulation.report import render_report
+from app.simulation.trace import TraceOptions, read_trace
+from app.terminal import print_table, printable
+from indexer.errors import SettingError
+from indexer.simulation.assumptions import Assumptions
+from indexer.simulation.policies import POLICIES, USUAL_POLICIES
+
+_Options = TypeVar("_Options", Assumptions, TraceOptions)
+_SETTINGS = (
+    "route_affinity",
+    "route_request_tokens",
+    "claim_seconds",
+    "tokenizer",
+    "alias",
+    "lora",
+    "model_setting",
+    "max_prompt_tokens",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "trace", metavar="TRACE", type=Path, help="JSON Lines: Mooncake's format, or OpenAI requests"
+    )
+    parser.add_argument(
+        "--policy",
+        action="append",
+        metavar="NAME[,NAME]",
+        help=f"all, or some of {', '.join(POLICIES)} (default: the first {len(USUAL_POLICIES)})",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page with plots")
+    parser.add_argument("--force", action="store_true", help="overwrite the report if it exists")
+    _add_flags(parser, "the modelled fleet", Assumptions)
+    _add_flags(parser, "the trace", TraceOptions)
+    add_setting_flags(parser, only=_SETTINGS)
+
+
+def run(flags: argparse.Namespace) -> int:
+    settings = gather_settings(flags, os.environ)
+    assumptions, options = _read_flags(flags, Assumptions), _read_flags(flags, TraceOptions)
+    policies = _read_policies(flags.policy or USUAL_POLICIES)
+    if flags.report:
+        _check_report(flags.report, flags.trace, flags.force)
+    trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
+    file = printable(flags.trace.name)
+    comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
+    if flags.json:
+        notes = {"notes": wording.assumption_notes(comparison)}
+        print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes).decode())
+    else:
+        _print(comparison)
+    if flags.report:
+        page = render_report(comparison, runs)
+        with flags.report.open("w" if flags.force else "x", encoding="utf-8") as report:
+            report.write(page)
+    return 0
+
+
+def _add_flags(parser: argparse.ArgumentParser, title: str, kind: type[_Options]) -> None:
+    group = parser.add_argument_group(title)
+    for field in msgspec.structs.fields(kind):
+        about = get_args(field.type)[-1].description
+        if field.default is None:
+            group.add_argument(_flag(field.name), help=about)
+        else:
+            group.add_argument(
+                _flag(field.name), metavar="N", help=f"{about} (default: {field.default:.10g})"
+            )
+
+
+def _read_flags(flags: argparse.Namespace, kind: type[_Options]) -> _Options:
+    given = {}
+    for field in msgspec.structs.fields(kind):
+        if (text := getattr(flags, field.name)) is not None:
+            try:
+                given[field.name] = msgspec.convert(text, field.type, strict=False)
+            except msgspec.ValidationError as error:
+                raise SettingError(f"{_flag(field.name)} cannot be {text!r}: {error}") from None
+    return kind(**given)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:
+    names = [name.strip() for text in texts for name in text.split(",")]
+    for name in names:
+        if name != "all" and name not in POLICIES:
+            raise SettingError(f"--policy cannot be {name!r}; there are {', '.join(POLICIES)} and all")
+    return list(POLICIES if "all" in names else dict.fromkeys(names))
+
+
+def _check_report(path: Path, trace: Path, may_overwrite: bool) -> None:
+    """Before the run, which may be long."""
+    is_new = not os.path.lexists(path)
+    if path.exists() and trace.exists() and path.samefile(trace):
+        raise SettingError(f"--report {path} is the trace itself")
+    if not (is_new or may_overwrite or path.is_dir()):
+        raise SettingError(f"{path} exists; give --force to overwrite it")
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise SettingError(f"cannot write {path}: {error.strerror}") from None
+    if is_new:
+        path.unlink()
+
+
+def _show_progress(policy: str) -> None:
+    if sys.stderr.isatty():
+        print(f"simulating {policy}", file=sys.stderr)
+
+
+def _print(comparison: Comparison) -> None:
+    print(f"{comparison.trace.file}: {wording.headline(comparison)}\n")
+    print_table(wording.HEADINGS, wording.table_rows(comparison))
+    policies = [f"{name}: {about}" for name, about in wording.policy_notes(comparison).items()]
+    width = min(110, max(40, shutil.get_terminal_size().columns))
+    for title, notes in (("Policies", policies), ("Assumptions", wording.assumption_notes(comparison))):
+        print(f"\n{title}")
+        for note in notes:
+            print(textwrap.fill(note, width, initial_indent="- ", subsequent_indent="  "))
