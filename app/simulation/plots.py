@@ -57,7 +57,7 @@ def load_by_pod(results: Sequence[Result]) -> Plot:
         mean = result.prefill_tokens / len(tokens)
         series[result.policy] = [(i + edge, own / mean) for i, own in enumerate(tokens) for edge in (0, 1)]
     x = _linear_axis("pods, busiest first", len(results[0].requests_by_pod), least_step=1)
-    y = _linear_axis("times the mean", max(result.load_spread for result in results))
+    y = _linear_axis("times the mean", 1.1 * max(result.load_spread for result in results))
     return _plot("Prefill by pod", "The tokens that each pod computed. Flat is even.", x, y, series)
 
 
@@ -79,16 +79,14 @@ def _plot(title: str, about: str, x: Axis, y: Axis, series: Mapping[str, _Points
 def _linear_axis(title: str, most: float, least_step: float = 0) -> Axis:
     """
     >>> [label for _, label in _linear_axis("", 3537).ticks]
-    ['0', '1,000', '2,000', '3,000', '4,000']
+    ['0', '1,000', '2,000', '3,000']
     """
     most = most or 1
-    power = 10.0 ** math.floor(math.log10(most / _MOST_TICKS))
-    step = max(
-        least_step, next(k * power for k in (1, 2, 5, 10) if k * power * (_MOST_TICKS - 1) >= most or k == 10)
-    )
-    count = math.ceil(most / step)
-    ticks = [(100 * i / count, f"{i * step:,.10g}") for i in range(count + 1)]
-    return Axis(title, lambda value: 100 * value / (count * step), ticks)
+    power = 10.0 ** math.floor(math.log10(most))
+    steps = (factor * power for factor in (0.2, 0.5, 1, 2))
+    step = max(least_step, next(step for step in steps if most / step < _MOST_TICKS))
+    ticks = [(100 * i * step / most, f"{i * step:,.10g}") for i in range(int(most / step) + 1)]
+    return Axis(title, lambda value: 100 * value / most, ticks)
 
 
 def _log_axis(title: str, values: Iterable[float]) -> Axis:

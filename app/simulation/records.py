@@ -16,13 +16,16 @@ from indexer.simulation.request import Request
 from tokenization.router import Tokenizers
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)]
+_Length = Annotated[float, Meta(ge=0, le=2**40, multiple_of=1)]
+"""A data frame may write 600 as 600.0."""
 _NULL = Raw(b"null")
+_PROMPT_FIELDS = frozenset(["body", "token_ids", "prompt", "messages"])
 
 
 class _Line(msgspec.Struct):
     timestamp: Annotated[float, Meta(ge=0, le=1e19)] | datetime | None = None
-    input_length: _Count | None = None
-    output_length: _Count | None = None
+    input_length: _Length | None = None
+    output_length: _Length | None = None
     hash_ids: list[int | str] | None = None
     body: Raw = msgspec.field(default_factory=_NULL.copy)
 
@@ -55,16 +58,16 @@ class RecordReader:
     async def read(self, text: bytes) -> Record:
         """Raises KvindexError or TokenizationError."""
         line = decode_json(text, _Line, self._settings)
-        if line.hash_ids is not None:
-            request = self._from_hashes(line.hash_ids, line.input_length)
-        elif line.input_length is not None and not _has_prompt(text, line):
-            raise QueryError("input_length needs hash_ids beside it, to say what the prompts share")
+        if line.hash_ids is not None and line.input_length is not None:
+            request = self._from_hashes(line.hash_ids, int(line.input_length))
+        elif _PROMPT_FIELDS.isdisjoint(decode_json(text, dict[str, Raw], self._settings)):
+            raise QueryError("needs input_length and hash_ids, or one of token_ids, prompt and messages")
         else:
             request = await self._from_body(text if line.body == _NULL else bytes(line.body))
         if not request.prompt_tokens:
             raise QueryError("the prompt is empty")
         if line.output_length is not None:
-            request = request._replace(output_tokens=max(1, line.output_length))
+            request = request._replace(output_tokens=max(1, int(line.output_length)))
         time = line.timestamp
         return Record(
             time.replace(tzinfo=time.tzinfo or UTC) if isinstance(time, datetime) else time, request
@@ -74,9 +77,7 @@ class RecordReader:
         if self._tokenizers:
             await self._tokenizers.close()
 
-    def _from_hashes(self, hashes: list[int | str], length: int | None) -> Request:
-        if length is None:
-            raise QueryError("hash_ids needs input_length beside it")
+    def _from_hashes(self, hashes: list[int | str], length: int) -> Request:
         if length > self._settings.max_prompt_tokens:
             raise too_many_tokens("input_length", self._settings)
         size, known = self._hash_tokens, self._token_of_hash
@@ -103,11 +104,6 @@ class RecordReader:
             raise QueryError("text needs a tokenizer, and the line names no model; give --model")
         self._tokenizers = self._tokenizers or Tokenizers(self._text)
         return (await self._tokenizers.encode(self._index.adapters.get(model, model), body)).ids
-
-
-def _has_prompt(text: bytes, line: _Line) -> bool:
-    names = msgspec.json.decode(text, type=dict[str, Raw]).keys()
-    return line.body != _NULL or not names.isdisjoint(("token_ids", "prompt", "messages"))
 
 
 def _mark_media(tokens: Tokens, fields: _Body) -> None:

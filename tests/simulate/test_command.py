@@ -85,6 +85,7 @@ def test_the_table_comes_with_its_assumptions_and_names_stay_text(tmp_path, caps
     [
         lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n"),
         lambda data: b"\n" + data.replace(b"\n", b"\n \n").strip(),
+        lambda data: data.replace(b', "output', b'.0, "output'),
         gzip.compress,
     ],
 )
@@ -145,12 +146,13 @@ def test_text_and_chat_are_tokenized(simulate, tmp_path):
     [
         ('{"timestamp": 1, "input_le', "truncated"),
         ("[1, 2]", "object"),
-        ({"timestamp": 1}, "exactly one of token_ids, prompt and messages"),
+        ({"timestamp": 1}, "one of token_ids, prompt and messages"),
         (MOONCAKE | {"hash_ids": [1]}, "needs 2 hash_ids of 512 tokens (--hash-tokens), but there are 1"),
-        (MOONCAKE | {"hash_ids": None}, "needs hash_ids"),
+        (MOONCAKE | {"hash_ids": None}, "needs input_length and hash_ids"),
         (MOONCAKE | {"input_length": None}, "needs input_length"),
         (MOONCAKE | {"input_length": 0, "hash_ids": []}, "empty"),
         (MOONCAKE | {"input_length": 10**9}, "--max-prompt-tokens"),
+        (MOONCAKE | {"input_length": 600.5}, "input_length"),
         (MOONCAKE | {"output_length": -1}, "output_length"),
         (MOONCAKE | {"output_length": 10**6}, "--cache-tokens"),
         (MOONCAKE | {"timestamp": "noon"}, "timestamp"),
