@@ -26,11 +26,13 @@ class Load(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class RouteSettings:
-    affinity: float = 4.0
+    """docs/simulation.md says how the defaults were tuned."""
+
+    affinity: float = 8.0
     """How many queued tokens are worth waiting for, to save computing one."""
-    request_tokens: float = 128.0
+    request_tokens: float = 512.0
     """How many queued tokens one running request counts as."""
-    claim_seconds: float = 2.0
+    claim_seconds: float = 4.0
 
 
 _NO_LOAD, _NO_CLAIMS = Load(), Claimed()

@@ -12,7 +12,7 @@ from indexer.simulation.assumptions import Assumptions
 from indexer.simulation.indexes import EventIndex, GuessedIndex
 from indexer.simulation.workload import Job
 
-PREFIX_WEIGHT = 2.0
+PREFIX_WEIGHT = 4.0
 """In `approximate`, what a whole match is worth, where the gap from the busiest pod to the idlest is 1."""
 
 
