@@ -61,15 +61,15 @@ def run(flags: argparse.Namespace) -> int:
     trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
     file = printable(flags.trace.name)
     comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
+    if flags.report:  # First, since `| head` ends the printing.
+        page = render_report(comparison, runs)
+        with flags.report.open("w" if flags.force else "x", encoding="utf-8") as report:
+            report.write(page)
     if flags.json:
         notes = {"notes": wording.assumption_notes(comparison)}
         print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes).decode())
     else:
         _print(comparison)
-    if flags.report:
-        page = render_report(comparison, runs)
-        with flags.report.open("w" if flags.force else "x", encoding="utf-8") as report:
-            report.write(page)
     return 0
 
 
