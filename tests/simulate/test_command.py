@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -195,3 +197,11 @@ def test_a_report_is_checked_before_the_run_and_not_overwritten_unasked(simulate
     assert report.read_text() == "mine"
     simulate([MOONCAKE], f"--report={report}", "--force")
     assert "Routing policies compared" in report.read_text()
+
+
+def test_the_report_is_written_even_if_nobody_reads_the_table(tmp_path):
+    trace, report = write(tmp_path / "trace.jsonl", [MOONCAKE]), tmp_path / "report.html"
+    command = [sys.executable, "-m", "kvindex", "simulate", trace, "--report", report]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert report.read_text().endswith("</html>")
