@@ -30,7 +30,7 @@ class RouteSettings:
 
     affinity: float = 8.0
     """How many queued tokens are worth waiting for, to save computing one."""
-    request_tokens: float = 512.0
+    request_tokens: float = 256.0
     """How many queued tokens one running request counts as."""
     claim_seconds: float = 4.0
 
