@@ -123,6 +123,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     route_request_tokens: Annotated[
         _Weight, _about("N", "queued tokens that a running request counts as")
     ] = RouteSettings.request_tokens
+    route_max_imbalance: Annotated[
+        _Weight, _about("N", "most requests that a pick may have over the idlest pod")
+    ] = RouteSettings.max_imbalance
     max_claim_bytes: Annotated[_Positive, _about("N", "size of all live claims")] = DEFAULT_MAX_CLAIM_BYTES
     max_blocks: Annotated[_Positive, _about("N", "most index entries")] = DEFAULT_MAX_BLOCKS
     max_streams: Annotated[_Positive, _about("N", "most pods, counting each rank")] = DEFAULT_MAX_STREAMS
@@ -187,7 +190,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def for_routing(self) -> RouteSettings:
-        return RouteSettings(self.route_affinity, self.route_request_tokens, self.claim_seconds)
+        return RouteSettings(
+            self.route_affinity, self.route_request_tokens, self.claim_seconds, self.route_max_imbalance
+        )
 
     def for_tokenizers(self) -> TokenizerSettings:
         urls = self._by_model("tokenizer-url", self.tokenizer_url)

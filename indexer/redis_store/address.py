@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote
 
 from indexer.errors import SettingError
+from indexer.hosts import with_port
 
 _SCHEMES = [f"{name}{end}" for end in ("", "+sentinel") for name in ("redis", "rediss", "valkey", "valkeys")]
 _URL = re.compile(
@@ -27,8 +28,7 @@ class Node(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        host = f"[{self.host}]" if self.port and ":" in self.host else self.host
-        return f"{host}:{self.port}" if self.port else host
+        return with_port(self.host, self.port) if self.port else self.host
 
 
 class Login(NamedTuple):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Annotated, TypeAlias
 
 import msgspec
@@ -33,6 +34,8 @@ class RouteSettings:
     request_tokens: float = 256.0
     """How many queued tokens one running request counts as."""
     claim_seconds: float = 4.0
+    max_imbalance: float = 64.0
+    """How many requests a pod may have over the idlest. A long prefix's saving would outweigh hundreds."""
 
 
 _NO_LOAD, _NO_CLAIMS = Load(), Claimed()
@@ -66,18 +69,23 @@ def pick(
     """
     ranks = Counter(candidate.row.pod for candidate in candidates)
 
-    def cost_of(candidate: Candidate) -> float:
-        row = candidate.row
-        load, claimed = loads.get(row.pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
-        queued = (
-            claimed.prefill_tokens if load.prefill_tokens is None else load.prefill_tokens / ranks[row.pod]
-        )
+    def work_of(candidate: Candidate) -> tuple[float, float]:
+        """Its queued tokens and its requests."""
+        pod = candidate.row.pod
+        load, claimed = loads.get(pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
+        queued = claimed.prefill_tokens if load.prefill_tokens is None else load.prefill_tokens / ranks[pod]
         # A burst outruns any report, so claims count even where there is one.
-        requests = max(load.requests / ranks[row.pod], len(claimed.trails))
-        return cost(prefill_tokens(row, prompt_tokens), queued, requests, settings)
+        return queued, max(load.requests / ranks[pod], len(claimed.trails))
 
     usable = [candidate for candidate in candidates if candidate.row.state != "down"] or candidates
-    costs = [cost_of(candidate) for candidate in usable]
+    work = [work_of(candidate) for candidate in usable]
+    most = min(requests for _, requests in work) + settings.max_imbalance
+    costs = [
+        cost(prefill_tokens(candidate.row, prompt_tokens), queued, requests, settings)
+        if requests <= most
+        else inf
+        for candidate, (queued, requests) in zip(usable, work, strict=True)
+    ]
     least = min(costs)
     tied = [candidate for candidate, own in zip(usable, costs, strict=True) if own == least]
     return tied[0] if len(tied) == 1 else _break_tie(tied, trail)

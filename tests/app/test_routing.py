@@ -146,6 +146,13 @@ def test_a_hot_prefix_spreads_over_the_fleet(start):
     assert [25 <= picks.count(pod) <= 35 for pod in PODS] == [True] * 4
 
 
+def test_no_prefix_is_long_enough_to_overload_its_pod(own):
+    fleet, prefix = Fleet(own), new_prompt(32_768)
+    fleet.hold(A, prefix)
+    picks = [fleet.route(prefix + new_prompt(9), loads={A: n})["pod"] for n in (64, 65)]
+    assert [pod == A for pod in picks] == [True, False]
+
+
 def test_a_pick_weighs_the_cache_against_reported_load(own):
     fleet = Fleet(own, None, "--route-affinity=2", "--route-request-tokens=100", "--claim-seconds=0.001")
     prompt = new_prompt(1001)
