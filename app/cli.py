@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
+from app.masking import mask_logins
 from app.terminal import printable
 from indexer.errors import KvindexError
 
@@ -27,7 +28,7 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        message = re.sub(r"(?<=://)\S*@", "***@", message)  # argparse quotes what it does not understand.
+        message = mask_logins(message)  # argparse quotes what it does not understand.
         message = re.sub(r"(password=|--api.?key[= ])\S+", r"\1***", message)
         raise KvindexError(f"{message} (see {self.prog} --help)")
 

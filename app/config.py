@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from app.masking import mask_logins
 from app.settings import Settings
 from indexer.errors import SettingError
 
@@ -57,9 +58,7 @@ def _convert(name: str, origin: str, value: object) -> Any:
         return msgspec.convert(value, _FIELDS[name].type, strict=False)
     except msgspec.ValidationError as error:
         shown = "" if name in _SECRETS else f" {value!r}"
-        message = f"{origin} cannot be{shown or ' that'}: {error}"
-        # Any URL may hold a password.
-        raise SettingError(re.sub(r"(?<=://)[^/\s]*@", "***@", message)) from None
+        raise SettingError(mask_logins(f"{origin} cannot be{shown or ' that'}: {error}")) from None
 
 
 def _split(variable: str, text: str) -> object:

@@ -72,6 +72,7 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
         ({"file": gzip.compress(b"port = 1", mtime=0)[:-9]}, "ended before"),
         ({"file": "version = 2"}, "version 2"),
         ({"flags": "--port redis://:secret@h"}, "--port"),
+        ({"flags": "--port redis://:secret/a@h"}, "--port"),
         ({"flags": "--alias a"}, "NAME=VALUE"),
         ({"flags": "--alias a=b --alias b=c"}, "itself an alias"),
         ({"flags": "--lora a=b --lora a=c"}, "two values"),
