@@ -5,7 +5,9 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import TypeVar
 
 from indexer.errors import StoreError
 from indexer.fleet import Fleet, StreamName
@@ -18,6 +20,8 @@ from indexer.redis_store.table import Table, View
 logger = logging.getLogger("kvindex")
 
 RETRY_SECONDS = 0.1
+
+_T = TypeVar("_T")
 
 
 class BehindError(Exception):
@@ -66,28 +70,27 @@ class Session:
             return await self.link.run(calls)
 
     async def run(self, *calls: Call) -> list[Reply]:
+        """Tries until the store answers, and counts among `stuck_calls` meanwhile."""
+        return await self._retry(partial(self.try_once, *calls), counts_as_stuck=True)
+
+    async def remove(self, name: StreamName) -> None:
         """Tries until the store answers."""
+        await self._retry(partial(remove_stream, self.link, self.names, name), counts_as_stuck=False)
+
+    async def _retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool) -> _T:
         is_stuck = False
         try:
             while True:
                 try:
-                    return await self.try_once(*calls)
+                    return await attempt()
                 except StoreError as error:
                     self.note_fault(error)
-                    self.stuck_calls += not is_stuck
-                    is_stuck = True
+                    if counts_as_stuck and not is_stuck:
+                        self.stuck_calls += 1
+                        is_stuck = True
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
             self.stuck_calls -= is_stuck
-
-    async def remove(self, name: StreamName) -> None:
-        """Tries until the store answers."""
-        while True:
-            try:
-                return await remove_stream(self.link, self.names, name)
-            except StoreError as error:
-                self.note_fault(error)
-            await asyncio.sleep(RETRY_SECONDS)
 
     def note_fault(self, error: StoreError) -> None:
         if self.fault is None:
