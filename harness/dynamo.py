@@ -1,6 +1,5 @@
 """NVIDIA Dynamo's standalone indexer as a child process. `python -m harness.dynamo` installs it."""
 
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Self
 
 import httpx
 
+from harness.ports import free_port
 from harness.private_network import is_private
 from harness.service import wait_for
 
@@ -35,8 +35,7 @@ class RunningDynamo:
     def __init__(self, *flags: str) -> None:
         if not is_private():
             raise RuntimeError("Dynamo listens on every address, with no key: use run_in_private_network")
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         self.url = f"http://127.0.0.1:{port}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self._log = TemporaryFile("a+")  # noqa: SIM115 - it lasts as long as the process

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import httpx
 
+from harness.ports import free_port
 from harness.programs import program
-from harness.redis_servers import free_port
 from harness.service import wait_for
 
 LABELS = {"kvindex/engine": "true"}

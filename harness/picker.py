@@ -16,6 +16,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.picker_gateway import Gateway
+from harness.ports import free_ports
 from harness.service import wait_for
 
 _ROOT = Path(__file__).parent.parent
@@ -50,7 +51,7 @@ class RunningPicker:
         binary = picker_binary()
         with ExitStack() as exits:
             self._folder = Path(exits.enter_context(TemporaryDirectory(prefix="picker-")))
-            grpc_port, health_port, metrics_port = _free_ports(3)
+            grpc_port, health_port, metrics_port = free_ports(3)
             self.process = subprocess.Popen(
                 [
                     binary,
@@ -110,9 +111,3 @@ class RunningPicker:
 
     def __exit__(self, *_: object) -> None:
         self._exits.close()
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as exits:
-        listeners = [exits.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]

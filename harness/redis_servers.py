@@ -1,6 +1,5 @@
 """Real Valkey and Redis servers on free loopback ports: alone, as a Cluster, or under Sentinels."""
 
-import socket
 import subprocess
 import time
 from contextlib import ExitStack
@@ -13,16 +12,11 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from harness.ports import free_port
 from harness.programs import program
 from harness.service import wait_for
 
 HASH_SLOTS = 16_384
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
 
 
 class _Closing:

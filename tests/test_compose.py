@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+from harness.ports import free_port
 from harness.programs import program
-from harness.redis_servers import free_port
 from harness.service import wait_for
 from indexer.events.topics import read_topic
 from tests.recorded import ROOT

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from harness.redis_servers import free_port
+from harness.ports import free_port
 from harness.service import wait_for
 from indexer.offline.engine import SimulatedEngine
 from tests.recorded import ROOT

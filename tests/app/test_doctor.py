@@ -11,8 +11,9 @@ import pytest
 
 from app.demo.vocabulary import write_tokenizer
 from harness.engine import ReplayingPublisher
+from harness.ports import free_port
 from harness.prose import prose
-from harness.redis_servers import Server, free_port
+from harness.redis_servers import Server
 from harness.service import Child, RunningService, RunningSidecar, wait_for
 from indexer.offline.publisher import Publisher
 from tests.refusal import SECRET

@@ -20,7 +20,7 @@ from app.discovery import cluster, inquiry
 from app.discovery import watch as watch_module
 from app.discovery.watch import DiscoverySettings, PodWatch
 from harness.kubernetes import SELECTOR, ApiServer, Namespace
-from harness.redis_servers import free_port
+from harness.ports import free_port
 from harness.service import Child, RunningService, wait_for
 from indexer.errors import SettingError, StoreError
 from indexer.ingest.sources import Connect

@@ -15,7 +15,7 @@ import pytest
 import zmq
 
 from harness.engine import ReplayingPublisher
-from harness.redis_servers import free_port
+from harness.ports import free_port
 from harness.service import RunningService, wait_for
 from indexer.ingest import presence, sockets
 from indexer.ingest.subscriber import TICK_SECONDS

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from harness.engine import ReplayingPublisher
-from harness.redis_servers import free_port
+from harness.ports import free_port
 from harness.service import RunningService, wait_for
 from indexer.errors import SavedStateError
 from indexer.snapshot import SnapshotReader, write_snapshot

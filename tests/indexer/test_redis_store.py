@@ -9,7 +9,8 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from harness.redis_servers import Cluster, Server, free_port
+from harness.ports import free_port
+from harness.redis_servers import Cluster, Server
 from indexer.errors import SettingError, StoreError
 from indexer.redis_store import mirror, nodes, writer
 from indexer.redis_store.address import parse_address
