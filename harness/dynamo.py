@@ -4,10 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Self
 
 import httpx
 
+from harness.closing import Closing
 from harness.ports import free_port
 from harness.private_network import is_private
 from harness.service import wait_for
@@ -29,7 +29,7 @@ def install_dynamo() -> Path:
     return python
 
 
-class RunningDynamo:
+class RunningDynamo(Closing):
     """`flags` are those of `python -m dynamo.indexer`. It has `process`, `url` and `http`."""
 
     def __init__(self, *flags: str) -> None:
@@ -61,12 +61,6 @@ class RunningDynamo:
         self.process.wait()
         self.http.close()
         self._log.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _answers(self) -> bool:
         if self.process.poll() is not None:

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import httpx
 
+from harness.closing import Closing
 from harness.ports import free_port
 from harness.programs import program
 from harness.service import wait_for
@@ -20,7 +21,7 @@ LABELS = {"kvindex/engine": "true"}
 SELECTOR = "kvindex/engine=true"
 
 
-class ApiServer:
+class ApiServer(Closing):
     def __init__(self) -> None:
         with ExitStack() as self._exits:
             self._folder = Path(self._exits.enter_context(TemporaryDirectory(prefix="kvindex-")))
@@ -104,12 +105,6 @@ class ApiServer:
         self._exits.callback(process.wait)
         self._exits.callback(process.kill)
         return process
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
 
 
 class Namespace:

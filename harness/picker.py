@@ -9,12 +9,13 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import httpx
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.closing import Closing
 from harness.picker_gateway import Gateway
 from harness.ports import free_ports
 from harness.service import wait_for
@@ -39,7 +40,7 @@ def shipped_config(name: str, **parameters: object) -> dict[str, Any]:
     return config
 
 
-class RunningPicker:
+class RunningPicker(Closing):
     """Finds `endpoints` by file discovery. Raises RuntimeError, with its log, if it does not start."""
 
     def __init__(
@@ -105,9 +106,3 @@ class RunningPicker:
             raise RuntimeError(f"the picker ended with status {self.process.returncode}:\n{self.log}")
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()

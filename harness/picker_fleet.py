@@ -5,8 +5,9 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from harness.closing import Closing
 from harness.picker import RunningPicker
 from harness.service import RunningService, wait_for
 from indexer.offline.engine import SimulatedEngine, WireEvent
@@ -71,7 +72,7 @@ class SimulatedPod:
         self.load.server_close()
 
 
-class Fleet:
+class Fleet(Closing):
     """A kvindex, and a pod for each role."""
 
     def __init__(self, roles: Sequence[str], *flags: str) -> None:
@@ -121,9 +122,3 @@ class Fleet:
             else:
                 exchange.respond("application/json", [reply])
         return Turn(exchange.pod, exchange.prefill_pod, len(ids), cached_tokens)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()

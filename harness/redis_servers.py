@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from harness.closing import Closing
 from harness.ports import free_port
 from harness.programs import program
 from harness.service import wait_for
@@ -19,25 +20,11 @@ from harness.service import wait_for
 HASH_SLOTS = 16_384
 
 
-class _Closing:
-    def __init__(self) -> None:
-        self._exits = ExitStack()
-
-    def close(self) -> None:
-        self._exits.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class Server(_Closing):
+class Server(Closing):
     """`lines` are added to its config file."""
 
     def __init__(self, *lines: str, name: str = "valkey-server", is_sentinel: bool = False) -> None:
-        super().__init__()
+        self._exits = ExitStack()
         self.folder = Path(self._exits.enter_context(TemporaryDirectory(prefix="kvindex-")))
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
@@ -74,9 +61,9 @@ class Server(_Closing):
             return False
 
 
-class Cluster(_Closing):
+class Cluster(Closing):
     def __init__(self, size: int = 3) -> None:
-        super().__init__()
+        self._exits = ExitStack()
         buses = [free_port() for _ in range(size)]
         self.nodes = [
             self._exits.enter_context(Server("cluster-enabled yes", f"cluster-port {bus}")) for bus in buses
@@ -107,11 +94,11 @@ class Cluster(_Closing):
             node.ask("CLUSTER", "SETSLOT", slot, "NODE", target_id)
 
 
-class Sentinels(_Closing):
+class Sentinels(Closing):
     """A master, its replica and three Sentinels."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self._exits = ExitStack()
         self.master = self._exits.enter_context(Server())
         self.replica = self._exits.enter_context(Server(f"replicaof 127.0.0.1 {self.master.port}"))
         wait_for(lambda: self.replica.ask("ROLE")[3] == b"connected", "the replica", pause=0.02)

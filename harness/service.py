@@ -9,11 +9,12 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 
 from app.client import client_options
+from harness.closing import Closing
 from indexer.offline.publisher import Publisher
 
 _T = TypeVar("_T")
@@ -29,7 +30,7 @@ def wait_for(condition: Callable[[], _T | None], what: str, seconds: float = 60,
     return result
 
 
-class Child:
+class Child(Closing):
     """A `kvindex` command, with its output in a file."""
 
     def __init__(self, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
@@ -70,12 +71,6 @@ class Child:
         finally:
             self.process.kill()
             self._folder.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class RunningSidecar(Child):
