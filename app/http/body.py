@@ -21,6 +21,8 @@ from tokenization.truncation import Truncation
 
 MAX_VALUES = 1_000_000
 """A decoder makes them all before it checks any, and holds the GIL meanwhile."""
+LONG_BODY_BYTES = 2 * 2**20
+"""Reading one would hold up the event loop for milliseconds, so a thread does."""
 MAX_CANDIDATES = 65_536
 MAX_MEDIA_ITEMS = 16_384
 

@@ -63,7 +63,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._site.connections.discard(self)
-        self._reader.ready.clear()
+        self._reader.close()
         self.lost.set()
         self._writable.set()
 
@@ -91,8 +91,6 @@ class Connection(asyncio.Protocol):
             framing = b"content-length: %d\r\ncontent-type: %b\r\n" % (len(body), reply.content_type)
         if not transport.is_closing():
             transport.write(self._head(request, reply, framing) + (b"" if request.method == "HEAD" else body))
-        if request.is_last:
-            transport.close()
 
     def start_stream(self, request: Request, reply: Reply) -> Callable[[bytes], Awaitable[None]]:
         """Returns what sends each chunk, the last being empty."""
@@ -103,11 +101,11 @@ class Connection(asyncio.Protocol):
                 await self.lost.wait()
                 return
             self.idle_ticks = 0
-            self.transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
-            if request.is_last and not chunk:
-                self.transport.close()
+            self.transport.write(chunk if request.is_old else b"%x\r\n%b\r\n" % (len(chunk), chunk))
 
-        framing = b"transfer-encoding: chunked\r\ncontent-type: %b\r\n" % reply.content_type
+        framing = b"content-type: %b\r\n" % reply.content_type
+        if not request.is_old:
+            framing += b"transfer-encoding: chunked\r\n"
         if not self.transport.is_closing():
             self.transport.write(self._head(request, reply, framing))
         return send_chunk

@@ -23,6 +23,8 @@ class Request(msgspec.Struct, gc=False):
     query_string: bytes = b""
     is_last: bool = False
     """The connection is closed after the reply."""
+    is_old: bool = False
+    """HTTP/1.0, which has neither chunks nor interim replies."""
 
     @property
     def content_type(self) -> bytes:

@@ -15,6 +15,7 @@ Refusal: TypeAlias = Callable[[Request, int], Reply | None]
 
 CONTINUE = Reply(100, b"")
 
+_LARGE_PIECE_BYTES = 4096
 _MALFORMED = Reply(400, error_body("bad_request", "this is not an HTTP/1.1 request"))
 _LONG_HEAD = Reply(431, error_body("too_large", f"the URL and headers take more than {MAX_HEAD_BYTES} bytes"))
 
@@ -26,11 +27,12 @@ class RequestReader:
         self.ready: deque[tuple[Request, Reply | None]] = deque()
         """In order. Each is whole and has yet to be answered, or has its reply already."""
         self.has_ended = False
+        """No more will be read, so the connection can close once `ready` is answered."""
         self._refusal = refusal
         self._unfinished_head = b""
         self._request: Request | None = None
         self._chunked: ChunkedBody | None = None
-        self._pieces: list[bytes | memoryview] = []
+        self._pieces: list[bytes | bytearray | memoryview] = []
         self._missing = 0
         self._is_refused = False
 
@@ -45,6 +47,9 @@ class RequestReader:
                     if end < 4:
                         self._keep_head(data[at:])
                         return
+                    if end == at + 4:  # Blank lines may come before a request.
+                        at = end
+                        continue
                     request, at = self._begin(data[at:end]), end
                 at = self._go_on(request, data, at)
         except MalformedError:
@@ -58,6 +63,10 @@ class RequestReader:
             last.is_last = True
         return last is not None
 
+    def close(self) -> None:
+        self.ready.clear()
+        self._pieces.clear()
+
     def _keep_head(self, start: bytes) -> None:
         if len(start) >= MAX_HEAD_BYTES:
             self._end_with(_LONG_HEAD)
@@ -69,10 +78,10 @@ class RequestReader:
         request, size = read_head(head)
         self._request, self._missing = request, size or 0
         if size is None:
-            self._chunked = ChunkedBody(self._pieces)
+            self._chunked = ChunkedBody(self._add_piece)
         if refusal := self._refusal(request, self._missing):
             self._refuse(request, refusal)
-        elif b"expect" in request.headers:
+        elif b"expect" in request.headers and not request.is_old:
             self.ready.append((request, CONTINUE))
         return request
 
@@ -87,7 +96,7 @@ class RequestReader:
             is_whole = chunked.is_whole
         else:
             end = min(end, at + self._missing)
-            pieces.append(memoryview(data)[at:end])
+            (self._add_piece if pieces else pieces.append)(memoryview(data)[at:end])
             self._missing -= end - at
             is_whole = not self._missing
         if is_whole and not self._is_refused:
@@ -97,11 +106,23 @@ class RequestReader:
             pieces.clear()
         if is_whole:
             self._request = self._chunked = None
-            self._is_refused, self.has_ended = False, request.is_last
+            self._is_refused = False
+            self.has_ended |= request.is_last
         return end
 
+    def _add_piece(self, piece: bytes | memoryview) -> None:
+        """Small ones are joined at once, since an object for each would take many times their size."""
+        pieces = self._pieces
+        if len(piece) >= _LARGE_PIECE_BYTES:
+            pieces.append(piece)
+        elif pieces and isinstance(pieces[-1], bytearray):
+            pieces[-1] += piece
+        else:
+            pieces.append(bytearray(piece))
+
     def _refuse(self, request: Request, refusal: Reply) -> None:
-        request.is_last |= b"expect" in request.headers  # Its body may never come.
+        if b"expect" in request.headers:  # Its body may never come.
+            request.is_last = self.has_ended = True
         self._is_refused = True
         self.ready.append((request, refusal))
 

@@ -6,7 +6,15 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
-from app.http.body import Body, ParsedBody, ScoreBody, parse_body, parse_packed_body, too_many_tokens
+from app.http.body import (
+    LONG_BODY_BYTES,
+    Body,
+    ParsedBody,
+    ScoreBody,
+    parse_body,
+    parse_packed_body,
+    too_many_tokens,
+)
 from app.http.errors import WrongRoleError
 from app.http.exchange import Request
 from app.service import Service
@@ -20,8 +28,7 @@ from tokenization.backend import Encoded
 from tokenization.errors import NoTokenizerError
 from tokenization.request import parse_request
 
-# Past these sizes, reading a body or writing ids would hold up the event loop for milliseconds.
-_LONG_BODY_BYTES = 2 * 2**20
+# Writing more ids than this at once would hold up the event loop for milliseconds.
 _LONG_IDS = 65_536
 
 _UNKNOWN_LENGTH = "truncate_prompt_tokens: -1 cannot be applied without --model-setting MODEL:max_model_len=N"
@@ -52,7 +59,7 @@ class Handlers:
 
     def score(self, request: Request, stages: Stages) -> bytes | Awaitable[bytes]:
         """Ids that are to be looked up in memory as they stand wait for nothing, and so need no task."""
-        if not self._memory or len(request.body) >= _LONG_BODY_BYTES:
+        if not self._memory or len(request.body) >= LONG_BODY_BYTES:
             return self._score_later(request, stages)
         service = self._service
         parsed = fields, tokens = _parse(request, ScoreBody, service.settings)
@@ -151,7 +158,7 @@ class Handlers:
         self, request: Request, stages: Stages, kind: type[Body], parsed: ParsedBody[Body] | None = None
     ) -> tuple[Body, "Tokens | None", Target]:
         service = self._service
-        if parsed is None and len(request.body) < _LONG_BODY_BYTES:
+        if parsed is None and len(request.body) < LONG_BODY_BYTES:
             parsed = _parse(request, kind, service.settings)
         elif parsed is None:
             parsed = await asyncio.to_thread(lambda: _parse(request, kind, service.settings))

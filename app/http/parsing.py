@@ -1,5 +1,6 @@
 """Request heads and chunked bodies, read by httptools."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import unquote
@@ -39,12 +40,12 @@ def check_start(start: bytes) -> None:
 
 
 class ChunkedBody:
-    def __init__(self, pieces: list[bytes | memoryview]) -> None:
+    def __init__(self, on_piece: Callable[[bytes], None]) -> None:
         self.size = 0
         self.is_whole = False
         self.is_overrun = False
         """Another request has begun. The parser does not say where, so that one cannot be answered."""
-        self._pieces = pieces
+        self._on_piece = on_piece
         self._framing_bytes = 0
         self._parser = httptools.HttpRequestParser(self)
         self._parser.feed_data(b"POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n")
@@ -52,14 +53,19 @@ class ChunkedBody:
     def feed(self, data: bytes) -> None:
         """Raises MalformedError."""
         self._framing_bytes += len(data)
-        _feed(self._parser, data)
-        if self._framing_bytes > _MAX_FRAMING_BYTES:
+        try:
+            _feed(self._parser, data)
+        except MalformedError:
+            if not self.is_whole:
+                raise
+            self.is_overrun = True
+        if self._framing_bytes > _MAX_FRAMING_BYTES and not self.is_whole:
             raise MalformedError
 
     def on_body(self, piece: bytes) -> None:
         if not self.is_whole:
             self.size, self._framing_bytes = self.size + len(piece), 0
-            self._pieces.append(piece)
+            self._on_piece(piece)
 
     def on_message_begin(self) -> None:
         self.is_overrun = self.is_whole
@@ -79,15 +85,19 @@ class _Head:
         self.url += url
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.lower()] = value
+        name = name.lower()
+        is_repeated = name == b"transfer-encoding" and name in self.headers
+        self.headers[name] = self.headers[name] + b"," + value if is_repeated else value
 
     def on_headers_complete(self) -> None:
         parser, (path, _, query) = self.parser, self.url.partition(b"?")
         if not path.startswith(b"/") and b"://" in path:
             path = httptools.parse_url(self.url).path or b"/"
-        is_last = not parser.should_keep_alive() or parser.get_http_version() != "1.1"
-        method = parser.get_method().decode()
-        self.request = Request(b"", self.headers, method, unquote(path.decode("latin-1")), query, is_last)
+        method, name = parser.get_method().decode(), unquote(path.decode("latin-1"))
+        is_old = parser.get_http_version() != "1.1"
+        self.request = Request(
+            b"", self.headers, method, name, query, is_old or not parser.should_keep_alive(), is_old
+        )
 
 
 @lru_cache(256)
@@ -101,7 +111,9 @@ def _parse(text: bytes) -> tuple[Request, int | None]:
     coding = head.headers.get(b"transfer-encoding")
     if head.request is None or (coding is not None and coding.strip().lower() != b"chunked"):
         raise MalformedError
-    return head.request, None if coding else int(head.headers.get(b"content-length", 0))
+    return head.request, None if coding else int(
+        head.headers.get(b"content-length", b"").strip().lstrip(b"0") or 0
+    )
 
 
 def _feed(parser: httptools.HttpRequestParser, data: bytes) -> None:

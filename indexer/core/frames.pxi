@@ -49,7 +49,7 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
                     continue
                 if errno == EAGAIN:
                     break
-                raise OSError(errno, "a ZMQ socket could not be read")
+                raise sys.modules["zmq"].ZMQError(errno)
             if not frames:
                 descriptor = LIBZMQ.get(&frame, ZMQ_SRCFD)
             size = LIBZMQ.size(&frame)

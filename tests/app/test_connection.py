@@ -3,14 +3,20 @@
 import json
 import signal
 import socket
+import tracemalloc
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 import pytest
 
+from app.http.framing import RequestReader
 from harness.service import RunningService
 
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
+CHUNKED = (
+    b"POST /v1/score HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
+    b'7\r\n{"token\r\nc\r\n_ids":[1,2]}\r\n0\r\nX-Trailer: 1\r\n\r\n'
+)
 
 
 def score(count, *headers, path=b"/v1/score"):
@@ -81,12 +87,10 @@ def test_requests_with_like_heads_are_each_checked(wire):
 
 
 def test_a_chunked_body_is_read(wire):
-    head = b"POST /v1/score HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
-    request = head + b'7\r\n{"token\r\nc\r\n_ids":[1,2]}\r\n0\r\nX-Trailer: 1\r\n\r\n'
     for _ in range(2):
-        wire.send(request)
+        wire.send(CHUNKED)
         assert wire.reply() == (200, 2)
-    wire.send(request + score(5))  # What is pipelined behind it gets no answer, and the client is told so.
+    wire.send(CHUNKED + score(5))  # What is pipelined behind it gets no answer, and the client is told so.
     assert (wire.reply(), wire.read()) == ((200, 2), b"")
 
 
@@ -128,9 +132,14 @@ def test_a_client_that_has_shut_its_side_is_still_answered(wire):
         (b"\x16\x03\x01 no HTTP", (400, "bad_request")),
         (score(2, b"Content-Length: 1"), (400, "bad_request")),
         (score(2, b"Transfer-Encoding: chunked"), (400, "bad_request")),
+        (score(4_000_000, b"Connection: close"), (413, "too_large")),
+        (b"\r\n\r\n" + score(2, b"Connection: close").replace(b"th: ", b"th: " + b"0" * 5000), (200, 2)),
+        (score(2, b"Expect: 100-continue").replace(b"1.1", b"1.0"), (200, 2)),
+        (CHUNKED.replace(b"Transfer", b"Transfer-Encoding: gzip\r\nTransfer"), (400, "bad_request")),
+        (CHUNKED + b"\x00 junk", (200, 2)),
         (b"GET / HTTP/1.1\r\nX: " + b"x" * 66_000, (431, "too_large")),
     ],
-    ids=range(6),
+    ids=range(11),
 )
 def test_these_end_the_connection(wire, sent, reply):
     wire.send(sent)
@@ -150,3 +159,21 @@ def test_a_stop_closes_idle_connections_and_awaits_a_request_that_has_begun(serv
         assert idle.read() == b""
         busy.send(request[-3:])
         assert (busy.reply(), busy.read(), service.process.wait(20)) == ((200, 2), b"", 0)
+
+
+def test_an_old_client_gets_a_stream_without_chunks(shared, wire):
+    wire.send(b"GET /v1/snapshot HTTP/1.0\r\n\r\n")
+    assert wire.read().partition(b"\r\n\r\n")[2] == shared.http.get("/v1/snapshot").content
+
+
+def test_tiny_chunks_take_no_more_room_than_their_bytes_and_go_with_the_connection():
+    reader = RequestReader(lambda request, size: None)
+    tracemalloc.start()
+    reader.feed(CHUNKED.partition(b"7")[0])
+    for _ in range(100):
+        reader.feed(b"2\r\nab\r\n" * 1000)
+    held = tracemalloc.get_traced_memory()[0]
+    reader.close()
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert (200_000 < held < 300_000, left < 50_000) == (True, True)

@@ -6,6 +6,7 @@ from functools import partial
 import msgspec
 
 from app.access import Access
+from app.http.body import LONG_BODY_BYTES
 from app.http.exchange import Reply, Request, Route
 from app.peers.dynamo.bodies import RegisterBody, UnregisterBody, read_body, read_query
 from app.peers.dynamo.errors import UnsupportedError, refuse
@@ -18,7 +19,6 @@ from app.stages import Stages
 
 _GET, _POST = ("GET", "HEAD"), ("POST",)
 _OK = b'{"status":"ok"}'
-_LONG_BODY_BYTES = 2 * 2**20
 _FOR_PEERS = "start a replica with --snapshot-peer, or share one --store"
 
 UNSUPPORTED = {
@@ -39,7 +39,7 @@ class _Answers:
         self._overlaps = Overlaps(service, self._registry)
 
     async def query(self, request: Request, stages: Stages) -> Reply:
-        if len(request.body) < _LONG_BODY_BYTES:
+        if len(request.body) < LONG_BODY_BYTES:
             body, tokens = read_query(request, self._settings)
         else:
             body, tokens = await asyncio.to_thread(read_query, request, self._settings)
