@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from indexer.buffers import Keys
 from indexer.explaining.gaps import Gap, probe, why_missing
-from indexer.explaining.rules import Reason, by_rule, held_anywhere, unbroken_tokens
+from indexer.explaining.rules import Reason, by_rule, held_anywhere, missing_block_size, unbroken_tokens
 from indexer.explaining.types import Explanation, PodExplanation
 from indexer.fleet import Fleet, StreamName
 from indexer.layout import KeyStyle
@@ -74,10 +74,12 @@ def _reason_or_gap(
     held = unbroken_tokens(layout, spans)
     if reason := by_rule(layout, row.cached_tokens, held, len(query.tokens or ())):
         return reason
-    end = (max(held, row.cached_tokens) // layout.alignment + 1) * layout.alignment
+    size = missing_block_size(layout, spans, held)
+    end = (max(held, row.cached_tokens) // size + 1) * size
     later = [edge for group in layout.groups for edge in held_anywhere(layout, spans, group.number)]
     own = fleet.find(stream.pod, stream.rank)
-    return Gap(stream, layout, end, max(later, default=0) > end, own.ledger.holdings.traces if own else None)
+    traces = own.ledger.holdings.traces if own else None
+    return Gap(stream, layout, end - size, end, max(later, default=0) > end, traces)
 
 
 def _explained(row: PodScore, reason: Reason) -> PodExplanation:

@@ -21,8 +21,9 @@ MAX_TOKENS_HASHED = 8 * 2**20
 class Gap:
     stream: Member
     layout: Layout
+    start: int
     end: int
-    """The token at which the missing block ends."""
+    """The tokens at which the missing block starts and ends."""
     has_later_blocks: bool
     traces: Traces | None
     """None if another replica applies the stream's events."""
@@ -70,7 +71,7 @@ def _each_keys_holders(runs: Runs) -> Iterable[int]:
 
 def why_missing(gap: Gap, query: Query) -> Reason:
     """What is known for certain comes first."""
-    block, traces = f"tokens {gap.end - gap.layout.alignment} to {gap.end - 1}", gap.traces
+    block, traces = f"tokens {gap.start} to {gap.end - 1}", gap.traces
     is_partial = gap.stream.state == "partial"
     if traces and traces.was_evicted(gap.key):
         return Reason("evicted", f"The pod had {block}, and has evicted them")
@@ -90,6 +91,6 @@ def why_missing(gap: Gap, query: Query) -> Reason:
         message = f"The pod never had {block}, or has evicted them. Only the replica that writes it can tell"
         return Reason("not_held", message)
     if traces.has_forgotten:
-        message = f"The pod lacks {block}, and they are not among its last {traces.num_evicted} evictions"
-        return Reason("never_seen", message)
+        when = "in a cache reset, or longer ago than kvindex remembers"
+        return Reason("never_seen", f"The pod never had {block} after this prefix, or lost them {when}")
     return Reason("never_seen", f"The pod has not had {block} after this prefix since its cache was empty")

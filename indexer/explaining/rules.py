@@ -1,5 +1,6 @@
 """Matches that end by one of the engine's rules, although the pod has the tokens."""
 
+from math import gcd
 from typing import NamedTuple
 
 from indexer.explaining.types import Cause
@@ -32,6 +33,16 @@ def unbroken_tokens(layout: Layout, spans: dict[int, Spans]) -> int:
     )
 
 
+def missing_block_size(layout: Layout, spans: dict[int, Spans], held: int) -> int:
+    """Full attention's blocks may be shorter than a hit's steps, and are evicted one by one."""
+    ending = (
+        group.block_size
+        for group in layout.groups
+        if group.lookback is None and end_of_span_at(held_anywhere(layout, spans, group.number), 0) == held
+    )
+    return gcd(layout.alignment, next(ending, 0))
+
+
 def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason | None:
     """None if the match ends for want of a block, which is the one after `held` tokens."""
     size, left = layout.alignment, num_tokens - cached
@@ -39,9 +50,8 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason |
     if not left:
         return Reason("whole_prompt", "The whole prompt is cached")
     if left < size:
-        return Reason(
-            "partial_block", f"The last {left} tokens do not fill a block of {size}, so no pod can cache them"
-        )
+        rest = "token does" if left == 1 else f"{left} tokens do"
+        return Reason("partial_block", f"The last {rest} not fill one of the pod's blocks of {size}")
     if cached >= most:
         return Reason(
             "last_token", "The engine always computes a prompt's last token, and so the block that it is in"
@@ -49,7 +59,8 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason |
     usable = min(held // size * size, most)
     if usable <= cached:
         return None
-    if any(group.lookback is not None for group in layout.groups):
+    dropped = size if layout.drops_last_block else 0
+    if usable > cached + dropped and any(group.lookback is not None for group in layout.groups):
         message = (
             f"The pod has {usable} tokens, but not the window or Mamba state that a longer match would need"
         )
@@ -61,6 +72,5 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason |
         )
     if layout.drops_last_block:
         return None
-    return Reason(
-        "offload_chunk", f"The pod has {usable} tokens, but the engine loads only whole offloaded chunks"
-    )
+    rule = "the engine loads only whole offloaded chunks, and uses no GPU block after them"
+    return Reason("offload_chunk", f"The pod has {usable} tokens, but {rule}")

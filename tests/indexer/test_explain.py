@@ -9,8 +9,9 @@ from indexer.ledger.traces import LEAST_GENERATION, Traces
 from indexer.offline import replay
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import Query
+from tests.local_fleet import LocalFleet
 from tests.recorded import ROOT
-from tests.wire import HASHES, PROMPT, blocks, removed, stored, tokenless
+from tests.wire import CLEARED, HASHES, PROMPT, blocks, removed, stored, tokenless
 
 FULL = {"group_idx": 0, "kv_cache_spec_kind": "full_attention"}
 WINDOW = {"group_idx": 1, "kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 5}
@@ -58,6 +59,35 @@ def test_the_engines_own_rules_are_named(new_fleet):
     eagle.send(stored(), pod="all")
     eagle.send(blocks(0, 2), pod="short")
     assert eagle.explain() == {"all": (12, "eagle_drop"), "short": (4, "never_seen")}
+
+
+def test_eagle_on_a_hybrid_model_is_not_taken_for_a_missing_window(new_fleet):
+    fleet = new_fleet({"eagle_drop": True})
+    fleet.send(stored(**FULL), stored(**WINDOW), pod="all")
+    fleet.send(blocks(0, 3, **FULL), blocks(0, 3, **WINDOW), pod="short")
+    fleet.send(stored(**FULL), stored(**WINDOW), removed(*HASHES[2:], group_idx=1), pod="no window")
+    assert fleet.explain() == {
+        "all": (12, "eagle_drop"),
+        "short": (8, "never_seen"),
+        "no window": (4, "missing_window"),
+    }
+
+
+def test_an_eviction_is_found_where_groups_have_blocks_of_different_sizes(fleet):
+    window = stored([1, 2], PROMPT[:16], size=8, **WINDOW)
+    fleet.send(stored(**FULL), window, removed(HASHES[2], group_idx=0), pod="hole")
+    fleet.send(
+        blocks(0, 3, **FULL), stored([1], size=8, **WINDOW), removed(HASHES[2], group_idx=0), pod="tail"
+    )
+    fleet.send(blocks(0, 3, **FULL), stored([1], size=8, **WINDOW), pod="short")
+    assert fleet.explain() == {"hole": (8, "evicted"), "tail": (8, "evicted"), "short": (8, "never_seen")}
+
+
+def test_a_reset_is_named_as_a_way_to_have_lost_the_blocks():
+    fleet = LocalFleet()
+    fleet.send(stored(), CLEARED)
+    (row,) = explain_in_memory(fleet.fleet, Query(fleet._target("m", None), array("I", PROMPT)))
+    assert "in a cache reset" in row.message
 
 
 def test_a_scorer_without_the_ledger_says_only_what_it_can_tell(redis_fleet):
