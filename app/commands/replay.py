@@ -17,17 +17,18 @@ from app.recorded import RecordedState
 from app.replay_report import Report, print_report
 from app.settings import MEMORY, Settings
 from app.terminal import printable
-from indexer.errors import KvindexError, SettingError
+from indexer.errors import CaptureError, KvindexError, SettingError
 from indexer.offline.replay import Replay
-from indexer.offline.timeline import Timeline
+from indexer.offline.timeline import Source, Timeline
 from indexer.settings import MODEL_SETTING_NAMES
+from tokenization.settings import TextSettings
 
 _SETTINGS = (
     *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
     *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
     *("tokenizer", "tokenizer_socket", "tokenizer_url", "max_body_bytes", "max_prompt_tokens"),
 )
-_RECORDED_SETTINGS = (*MODEL_SETTING_NAMES, "add_bos_token", "add_eos_token", "max_model_len")
+_TEXT_SETTINGS = ("add_bos_token", "add_eos_token", "max_model_len")
 """Not `chat_template`, which as a setting names a file: a capture must not make us read one."""
 
 
@@ -78,10 +79,20 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
     recorded = [
         f"{source.meta.model}:{name}={value}"
         for source in timeline.sources
-        for name, value in (source.meta.settings or {}).items()
-        if name in _RECORDED_SETTINGS and value is not None and "=" not in (source.meta.model or "=")
+        for name, value in _recorded_settings(source, flags.serve).items()
+        if value is not None and "=" not in (source.meta.model or "=")
     ]
     return msgspec.structs.replace(given, store=flags.store, model_setting=(*recorded, *given.model_setting))
+
+
+def _recorded_settings(source: Source, reads_text: bool) -> dict[str, object]:
+    given = source.meta.settings or {}
+    text = {name: given[name] for name in _TEXT_SETTINGS if name in given and reads_text}
+    try:
+        msgspec.convert(text, TextSettings, strict=False)
+    except msgspec.ValidationError as error:
+        raise CaptureError(f"{source.path}: a setting in the meta line is wrong: {error}") from None
+    return {name: given[name] for name in MODEL_SETTING_NAMES if name in given} | text
 
 
 def _moment(text: str | None, started: float | None) -> float:

@@ -1,6 +1,6 @@
 """The lines of capture files: engine messages and queries. docs/captures.md defines the format."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal, TypeAlias, get_args
 
@@ -101,6 +101,10 @@ Record: TypeAlias = Meta | End | Timed
 _TYPE = msgspec.json.Decoder(_Typed)
 _RECORD: msgspec.json.Decoder[Record] = msgspec.json.Decoder(Record)
 _TYPES = {kind.__struct_config__.tag for kind in get_args(Record)}
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_RECORDERS_TYPES = frozenset(["rejected", "dropped", "end"])
+_RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end"])
+"""Version 1 let other writers use these names in ways of their own, and they change no answer."""
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -122,8 +126,11 @@ def read_capture(
         try:
             record = _RECORD.decode(line)
         except _UNREADABLE as error:
-            _pass_unknown(f"{path}, line {number}", line, error)
-            continue
+            if awaits_end or (plain := _without_marks(line)) is None:
+                known = _TYPES if awaits_end else _TYPES - _RECORDERS_TYPES
+                _pass_unknown(f"{path}, line {number}", line, error, known)
+                continue
+            record = plain
         if isinstance(record, Meta):
             if record.format != FORMAT_VERSION:
                 raise CaptureError(f"{path} has format {record.format}; this kvindex reads {FORMAT_VERSION}")
@@ -138,10 +145,18 @@ def read_capture(
         raise CutOffError(f"{path}, line {number + 1}: the file is cut off")
 
 
-def _pass_unknown(place: str, line: bytes, error: Exception) -> None:
+def _without_marks(line: bytes) -> Record | None:
+    try:
+        fields = {name: value for name, value in _FIELDS.decode(line).items() if name not in _RECORDERS_MARKS}
+        return _RECORD.decode(msgspec.json.encode(fields))
+    except _UNREADABLE:
+        return None
+
+
+def _pass_unknown(place: str, line: bytes, error: Exception, known: Container[str]) -> None:
     """Raises unless the line is only of a type that we do not know."""
     try:
-        if _TYPE.decode(line).type not in _TYPES:
+        if _TYPE.decode(line).type not in known:
             return
     except msgspec.ValidationError:
         pass

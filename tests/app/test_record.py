@@ -232,6 +232,13 @@ def test_a_flag_overrides_a_captures_setting():
     assert (result.returncode, "try --model-setting model-name:eagle_drop=true" in result.stdout) == (1, True)
 
 
+@pytest.mark.parametrize("value", ["", "maybe"])
+def test_a_bad_tokenizer_setting_in_a_capture_matters_only_to_serve_and_names_the_file(tmp_path, value):
+    path = write(tmp_path / "c", META | {"settings": {"add_bos_token": value}}, message(1, 0, stored()))
+    assert report_of(path)["pods"][0]["blocks"] == {"gpu": 4}
+    assert_refused(kvindex("replay", path, "--serve", "--port=0"), f"{path}: a setting")
+
+
 def test_progress_goes_to_a_terminal():
     ours, its = pty.openpty()
     subprocess.run([sys.executable, "-m", "kvindex", "replay", capture("dense")], stderr=its, check=True)

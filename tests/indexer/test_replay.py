@@ -122,6 +122,15 @@ def test_a_damaged_capture_names_the_place_and_the_cause(tmp_path, content, caus
         answers(tmp_path / "c")
 
 
+def test_another_writer_may_use_the_recorders_names_in_its_own_way(tmp_path):
+    foreign = [{"type": "dropped", "count": 3}, {"type": "rejected"}, {"type": "end", "t": "noon"}]
+    lines = [message(1, 0, stored(), replayed=1), query(2, 16)]
+    assert answers(write(tmp_path / "c", META | {"anonymized": "no"}, *lines, *foreign)) == [(16, 16)]
+    for line in (*foreign, lines[0]):
+        with pytest.raises(CaptureError, match="line 2"):
+            answers(write(tmp_path / "c", META | {"has_end": True}, line))
+
+
 def test_overrides_ranks_and_connections_are_followed(tmp_path):
     down = {"type": "stream", "t": 4, "pod": "a", "dp_rank": 1, "event": "down"}
     lines = [
