@@ -39,7 +39,7 @@ class Source:
         return self._file.tell() if self._file and not self._file.closed else self.size
 
     def entries(self, offset: float, until: float, report: Callable[[], None]) -> Iterator[Entry]:
-        next_report = 0
+        next_report, own_offset = 0, offset
         try:
             for line, record in self._records:
                 if line > next_report:
@@ -50,7 +50,9 @@ class Source:
                         raise CaptureError(
                             f"{self.path}, line {line}: a second meta line names other settings"
                         )
-                elif (time := offset + record.t) > until:
+                    if record.started is not None and self.meta.started is not None:
+                        own_offset = offset + (record.started - self.meta.started)  # Files were joined.
+                elif (time := own_offset + record.t) > until:
                     return
                 elif not isinstance(record, End):
                     yield time, self, line, record

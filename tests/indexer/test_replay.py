@@ -182,6 +182,14 @@ def test_until_includes_its_moment_and_counts_from_the_earliest_start(tmp_path, 
     assert [pod.blocks["gpu"] for pod in replay.summaries()] == blocks
 
 
+@pytest.mark.parametrize(("until", "blocks"), [(50, 4), (102, 3)])
+def test_in_joined_captures_each_part_counts_from_its_own_start(tmp_path, until, blocks):
+    first = META | {"started": 100}, message(1, 0, stored())
+    replay = Replay([write(tmp_path / "c", *first, META | {"started": 200}, message(2, 1, removed(14)))])
+    list(replay.run(until))
+    assert replay.summaries()[0].blocks == {"gpu": blocks}
+
+
 def test_the_summary_counts_churn_gaps_rejects_and_duplication(tmp_path):
     lines = [
         message(1, 0, stored()),
