@@ -25,6 +25,7 @@ _Options = TypeVar("_Options", Assumptions, TraceOptions)
 _SETTINGS = (
     "route_affinity",
     "route_request_tokens",
+    "route_max_imbalance",
     "claim_seconds",
     "tokenizer",
     "alias",
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    settings = gather_settings(flags, os.environ)
+    settings = gather_settings(flags, os.environ, _SETTINGS)
     assumptions, options = _read_flags(flags, Assumptions), _read_flags(flags, TraceOptions)
     policies = _read_policies(flags.policy or USUAL_POLICIES)
     if flags.report:

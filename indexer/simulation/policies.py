@@ -90,7 +90,7 @@ class Approximate(Policy):
 
 
 class ApproximateCost(Approximate):
-    about = "The approximate index, with the cost and the loads of route. The two differ only in the index."
+    about = "The approximate index, with the cost and loads of route, but no claims or bound on imbalance."
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
         terms = zip(to_compute, in_flight.prefill_tokens, in_flight.requests, strict=True)

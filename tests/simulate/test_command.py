@@ -205,3 +205,19 @@ def test_the_report_is_written_even_if_nobody_reads_the_table(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         process.stdout.close()
     assert report.read_text().endswith("</html>")
+
+
+def test_the_bound_on_imbalance_can_be_set_and_is_stated(simulate):
+    lines = [{"timestamp": 0, "prompt": list(range(20_000))}] * 8
+    usual, strict = (
+        simulate(lines, "--pods=2", "--policy=route", *flags) for flags in ([], ["--route-max-imbalance=1"])
+    )
+    assert [max(each["policies"][0]["requests_by_pod"]) for each in (usual, strict)] == [8, 4]
+    assert "more than 64 requests" in usual["notes"][-1]
+
+
+def test_a_services_other_variables_are_ignored(simulate, monkeypatch, tmp_path):
+    write_tokenizer(tmp_path)
+    monkeypatch.setenv("KVINDEX_PORT", "not a port")
+    monkeypatch.setenv("KVINDEX_TOKENIZER_SOCKET", str(tmp_path / "none"))
+    assert simulate([{"prompt": "hello"}], f"--tokenizer=m={tmp_path}")["trace"]["requests"] == 1
