@@ -68,6 +68,13 @@ _REPLAY_TOO_SHORT = Finding(
     "The replay socket answers, but no longer held the messages that kvindex had missed.",
     f"Raise buffer_steps in the engine's --kv-events-config, and give kvindex a --snapshot. {_HEAL}",
 )
+_REPLAY_UNSURE = Finding(
+    "replay_failing",
+    "warning",
+    "Messages stayed lost. The replay socket has both answered and failed to, or no longer held them.",
+    "Check that kvindex can reach the engine's replay_endpoint. If it can, raise buffer_steps in the "
+    f"engine's --kv-events-config. {_HEAL}",
+)
 _DRIFT_CURE = (
     "If it is BOS, set --model-setting MODEL:add_bos_token=true or false. Otherwise give --tokenizer the "
     "engine's own files, or let the engine tokenize with --tokenizer-url MODEL=URL."
@@ -112,20 +119,20 @@ def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Itera
         yield Finding("tokenizer_drift", "error", f"Tokenizer drift: {doubts.pop()}.", _DRIFT_CURE)
     if BEHIND in doubts:
         yield _BEHIND
-    if faults.has_grown(FAILED_REPLAYS, moment, report):
+    if fails_now := faults.has_grown(FAILED_REPLAYS, moment, report):
         yield _REPLAY_FAILS
     for reason, (what, cure) in _REJECTIONS.items():
         still_hurts = reason in report.rejected and _LOSS_BY_REJECTION.get(reason) in doubts
         if still_hurts or faults.has_grown(reason, moment, report):
             yield Finding("rejected_events", "warning", f"kvindex skipped {what}.", cure)
-    yield from _of_doubts(report, doubts)
+    yield from _of_doubts(report, doubts, fails_now)
 
 
-def _of_doubts(report: StreamReport, doubts: list[str]) -> Iterator[Finding]:
+def _of_doubts(report: StreamReport, doubts: list[str], replay_fails_now: bool) -> Iterator[Finding]:
     """Missing history brings other doubts with it, so it is reported alone."""
     if LATE_JOIN in doubts or MESSAGES_LOST in doubts:
-        if report.failed_replays > 0 and not report.replayed:
-            yield _REPLAY_FAILS
+        if report.failed_replays > 0:
+            yield _REPLAY_FAILS if replay_fails_now or not report.replayed else _REPLAY_UNSURE
         elif report.replays or report.replayed:
             yield _REPLAY_TOO_SHORT
         else:

@@ -299,3 +299,18 @@ def test_a_service_that_cannot_be_asked_is_one_line_and_status_2():
         }.items():
             (line,) = result.stderr.splitlines()
             assert (result.returncode, result.stdout, named in line) == (2, "", True)
+
+
+def test_a_replay_socket_that_worked_once_and_then_fails_is_not_said_to_answer(own):
+    engine = own(closing(ReplayingPublisher("kv@a@m")))
+    engine.publish([stored()])
+    service = own(RunningService(engine.flag))
+    engine.wait_for_subscriber()
+    service.wait_for_pod("a", last_seq=0, state="live")
+    engine.answers = False
+    engine.next_seq += 1
+    engine.publish([])
+    service.wait_for_pod("a", gaps=1)
+    for since in (300, 0):
+        (finding,) = findings(service, since=since)
+        assert (finding["code"], "buffer_steps" in finding["cure"]) == ("replay_failing", since == 0)
