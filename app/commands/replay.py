@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
@@ -60,6 +61,7 @@ def run(flags: argparse.Namespace) -> int:
         _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
         if not flags.serve:
             _fill_store(settings, replay)
+    report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or settings.store != MEMORY)
     for warning in report.warnings:
         print(printable(f"kvindex: warning: {warning}"), file=sys.stderr)
     if flags.json:
@@ -132,6 +134,14 @@ def _replay(replay: Replay, until: float, check: bool) -> Report:
             raise KvindexError(f"there is nothing to check: the capture has no query lines{where}")
         report.queries, report.exact, report.mismatches = queries, exact, mismatches
     return report
+
+
+def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
+    for path in (source.path for source in timeline.sources if source.meta.anonymized):
+        if len(timeline.sources) > 1:
+            yield f"{path} was anonymized on its own, so its prompts match those of no other file"
+        if is_asked:
+            yield f"{path} is anonymized, so only its own token ids match: text and real ids score 0"
 
 
 # The server and the Redis client are imported only if they are needed.

@@ -239,6 +239,15 @@ def test_a_bad_tokenizer_setting_in_a_capture_matters_only_to_serve_and_names_th
     assert_refused(kvindex("replay", path, "--serve", "--port=0"), f"{path}: a setting")
 
 
+def test_an_anonymized_capture_warns_where_nothing_else_can_match_it(tmp_path, serve_replay):
+    safe = write(tmp_path / "safe", META | {"anonymized": True}, message(1, 0, stored()))
+    plain = write(tmp_path / "plain", META, message(1, 0, stored(), pod="b"))
+    assert "warnings" not in report_of(safe)
+    (warning,) = report_of(safe, plain)["warnings"]
+    assert warning.startswith(f"{safe} was anonymized on its own")
+    assert "text and real ids score 0" in serve_replay(safe)[0].log
+
+
 def test_progress_goes_to_a_terminal():
     ours, its = pty.openpty()
     subprocess.run([sys.executable, "-m", "kvindex", "replay", capture("dense")], stderr=its, check=True)
