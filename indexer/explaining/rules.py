@@ -47,6 +47,8 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason |
     """None if the match ends for want of a block, which is the one after `held` tokens."""
     size, left = layout.alignment, num_tokens - cached
     most = max(0, num_tokens - layout.uncacheable_tail) // size * size
+    if not num_tokens:
+        return Reason("partial_block", "The prompt is empty")
     if not left:
         return Reason("whole_prompt", "The whole prompt is cached")
     if left < size:

@@ -33,6 +33,7 @@ def test_each_pod_has_a_cause_of_its_own(fleet):
     }
     assert fleet.explain(PROMPT[:16], pods=["all", "x"]) == {"all": (12, "last_token"), "x": (0, "no_events")}
     assert fleet.explain(PROMPT[:3], pods=["all"]) == {"all": (0, "partial_block")}
+    assert fleet.explain([], pods=["all"]) == {"all": (0, "partial_block")}
     assert fleet.explain(pods=["all"], bypasses_cache=True) == {"all": (0, "cache_bypassed")}
     assert fleet.explain(model="other", pods=["all"]) == {"all": (0, "no_events")}
 
