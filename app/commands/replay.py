@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from functools import partial
@@ -17,17 +18,18 @@ from app.recorded import RecordedState
 from app.replay_report import Report, print_report
 from app.settings import MEMORY, Settings
 from app.terminal import printable
-from indexer.errors import KvindexError, SettingError
+from indexer.errors import CaptureError, KvindexError, SettingError
 from indexer.offline.replay import Replay
-from indexer.offline.timeline import Timeline
+from indexer.offline.timeline import Source, Timeline
 from indexer.settings import MODEL_SETTING_NAMES
+from tokenization.settings import TextSettings
 
 _SETTINGS = (
     *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
     *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
     *("tokenizer", "tokenizer_socket", "tokenizer_url", "max_body_bytes", "max_prompt_tokens"),
 )
-_RECORDED_SETTINGS = (*MODEL_SETTING_NAMES, "add_bos_token", "add_eos_token", "max_model_len")
+_TEXT_SETTINGS = ("add_bos_token", "add_eos_token", "max_model_len")
 """Not `chat_template`, which as a setting names a file: a capture must not make us read one."""
 
 
@@ -59,6 +61,7 @@ def run(flags: argparse.Namespace) -> int:
         _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
         if not flags.serve:
             _fill_store(settings, replay)
+    report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or settings.store != MEMORY)
     for warning in report.warnings:
         print(printable(f"kvindex: warning: {warning}"), file=sys.stderr)
     if flags.json:
@@ -78,10 +81,20 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
     recorded = [
         f"{source.meta.model}:{name}={value}"
         for source in timeline.sources
-        for name, value in (source.meta.settings or {}).items()
-        if name in _RECORDED_SETTINGS and value is not None and "=" not in (source.meta.model or "=")
+        for name, value in _recorded_settings(source, flags.serve).items()
+        if value is not None and "=" not in (source.meta.model or "=")
     ]
     return msgspec.structs.replace(given, store=flags.store, model_setting=(*recorded, *given.model_setting))
+
+
+def _recorded_settings(source: Source, reads_text: bool) -> dict[str, object]:
+    given = source.meta.settings or {}
+    text = {name: given[name] for name in _TEXT_SETTINGS if name in given and reads_text}
+    try:
+        msgspec.convert(text, TextSettings, strict=False)
+    except msgspec.ValidationError as error:
+        raise CaptureError(f"{source.path}: a setting in the meta line is wrong: {error}") from None
+    return {name: given[name] for name in MODEL_SETTING_NAMES if name in given} | text
 
 
 def _moment(text: str | None, started: float | None) -> float:
@@ -121,6 +134,14 @@ def _replay(replay: Replay, until: float, check: bool) -> Report:
             raise KvindexError(f"there is nothing to check: the capture has no query lines{where}")
         report.queries, report.exact, report.mismatches = queries, exact, mismatches
     return report
+
+
+def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
+    for path in (source.path for source in timeline.sources if source.meta.anonymized):
+        if len(timeline.sources) > 1:
+            yield f"{path} was anonymized on its own, so its prompts match those of no other file"
+        if is_asked:
+            yield f"{path} is anonymized, so only its own token ids match: text and real ids score 0"
 
 
 # The server and the Redis client are imported only if they are needed.

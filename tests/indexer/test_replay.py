@@ -122,6 +122,15 @@ def test_a_damaged_capture_names_the_place_and_the_cause(tmp_path, content, caus
         answers(tmp_path / "c")
 
 
+def test_another_writer_may_use_the_recorders_names_in_its_own_way(tmp_path):
+    foreign = [{"type": "dropped", "count": 3}, {"type": "rejected"}, {"type": "end", "t": "noon"}]
+    lines = [message(1, 0, stored(), replayed=1), query(2, 16)]
+    assert answers(write(tmp_path / "c", META | {"anonymized": "no"}, *lines, *foreign)) == [(16, 16)]
+    for line in (*foreign, lines[0]):
+        with pytest.raises(CaptureError, match="line 2"):
+            answers(write(tmp_path / "c", META | {"has_end": True}, line))
+
+
 def test_overrides_ranks_and_connections_are_followed(tmp_path):
     down = {"type": "stream", "t": 4, "pod": "a", "dp_rank": 1, "event": "down"}
     lines = [
@@ -171,6 +180,14 @@ def test_until_includes_its_moment_and_counts_from_the_earliest_start(tmp_path, 
     replay = Replay([second, first])
     list(replay.run(until))
     assert [pod.blocks["gpu"] for pod in replay.summaries()] == blocks
+
+
+@pytest.mark.parametrize(("until", "blocks"), [(50, 4), (102, 3)])
+def test_in_joined_captures_each_part_counts_from_its_own_start(tmp_path, until, blocks):
+    first = META | {"started": 100}, message(1, 0, stored())
+    replay = Replay([write(tmp_path / "c", *first, META | {"started": 200}, message(2, 1, removed(14)))])
+    list(replay.run(until))
+    assert replay.summaries()[0].blocks == {"gpu": blocks}
 
 
 def test_the_summary_counts_churn_gaps_rejects_and_duplication(tmp_path):
