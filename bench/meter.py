@@ -12,7 +12,6 @@ from urllib.parse import urlsplit
 
 import psutil
 
-_LEAST_CPU_SECONDS = 0.5
 _JSON = "application/json"
 
 
@@ -73,11 +72,13 @@ class Meter:
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in self._processes]
         return sum(1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) for status in statuses)
 
-    def seconds_per_request(self, url: str, bodies: Sequence[bytes], kind: str = _JSON) -> float:
-        """Post the bodies in turn, one at a time, until enough CPU time has passed to measure."""
+    def seconds_per_request(
+        self, url: str, bodies: Sequence[bytes], kind: str = _JSON, least: float = 1.0
+    ) -> float:
+        """Post the bodies in turn, one at a time, for at least that many CPU seconds."""
         with Connection(url, kind) as connection:
             endless, count, before = cycle(bodies), 0, self.cpu_seconds()
-            while (spent := self.cpu_seconds() - before) < _LEAST_CPU_SECONDS:
+            while (spent := self.cpu_seconds() - before) < least:
                 for body in islice(endless, 20):
                     connection.time_request(body)
                     count += 1

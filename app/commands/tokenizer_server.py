@@ -4,14 +4,13 @@ import argparse
 import asyncio
 import logging
 import os
-import signal
 import socket
 from pathlib import Path
 
 import uvloop
 
 from app.config import add_setting_flags, gather_settings
-from app.process import prepare_process
+from app.process import on_stop_signals, prepare_process
 from indexer.errors import SettingError
 from indexer.ingest.sockets import why_not_replaceable
 from tokenization.settings import TokenizerSettings
@@ -58,8 +57,7 @@ def _check_socket(path: Path) -> None:
 
 async def _serve(settings: TokenizerSettings, path: str) -> None:
     stopping = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    on_stop_signals(stopping.set)
     sidecar = Sidecar(settings)
     await sidecar.start(path)
     logger.info("tokenizing on %s", path)

@@ -4,7 +4,9 @@ import re
 import secrets
 import sys
 from array import array
-from typing import Annotated, TypeAlias, TypeVar
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -67,6 +69,7 @@ _IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
 _BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
 _TEXT_START = re.compile(rb'"|\[\s*"')
 _SEARCHED_BYTES = 65_536
+_REMEMBERED_BYTES = 16_384
 _STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
 _RAW_STAND_IN = Raw(_STAND_IN)
 
@@ -74,7 +77,7 @@ _RAW_STAND_IN = Raw(_STAND_IN)
 def parse_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
     if parsed := _parse_ids_in_place(body, kind, settings):
         return parsed
-    fields = _decode(body, kind, settings)
+    fields = _decode(body, kind, settings.max_nesting)
     if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
         return fields, None
     name = "prompt" if fields.prompt != _NULL else "token_ids"
@@ -86,7 +89,7 @@ def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> Pars
     start = body.find(b"\n") + 1
     if not start:
         raise QueryError("body: a packed body is a JSON object, a line feed, and then the ids")
-    fields = _decode(body[:start], kind, settings, num_prompts=0)
+    fields = _decode(body[:start], kind, settings.max_nesting, num_prompts=0)
     count, odd_bytes = divmod(len(body) - start, 4)
     if odd_bytes:
         raise QueryError(f"body: packed ids take 4 bytes each, but {len(body) - start} follow the first line")
@@ -109,27 +112,41 @@ def _parse_ids_in_place(body: bytes, kind: type[Body], settings: Settings) -> Pa
     if not match:
         return None
     try:
-        tokens, end = core.parse_json_ids(body, match.end(), settings.max_prompt_tokens)
-        fields = _decode(body[: match.end()] + _STAND_IN + body[end:], kind, settings)
-    except (ValueError, OverflowError, QueryError):
+        tokens, end = core.parse_json_ids(body, start := match.end(), settings.max_prompt_tokens)
+    except (ValueError, OverflowError):
         return None
-    return (fields, tokens) if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
+    rest = body[:start] + _STAND_IN + body[end:]
+    decode = _decode_rest if len(rest) > _REMEMBERED_BYTES else _decode_usual_rest
+    fields: Body | None = decode(rest, kind, settings.max_nesting)
+    return None if fields is None else (fields, tokens)
 
 
-def decode_json(body: bytes, kind: type[_T], settings: Settings) -> _T:
+def _decode_rest(rest: bytes, kind: type[Body], max_nesting: int) -> Body | None:
+    try:
+        fields = _decode(rest, kind, max_nesting)
+    except QueryError:
+        return None
+    return fields if _RAW_STAND_IN in (fields.token_ids, fields.prompt) else None
+
+
+_decode_usual_rest: Callable[..., Any] = lru_cache(64)(_decode_rest)
+"""A scheduler's bodies seldom differ in more than their ids. Nothing may change these shared fields."""
+
+
+def decode_json(body: bytes, kind: type[_T], max_nesting: int) -> _T:
     depth, values = core.measure_json(body)
     if values > MAX_VALUES:
         raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
-    if depth > settings.max_nesting:
-        raise TooLargeError(f"body: nested more than {settings.max_nesting} levels deep (--max-nesting)")
+    if depth > max_nesting:
+        raise TooLargeError(f"body: nested more than {max_nesting} levels deep (--max-nesting)")
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise QueryError(describe_decode_error(error)) from None
 
 
-def _decode(body: bytes, kind: type[Body], settings: Settings, num_prompts: int = 1) -> Body:
-    fields = decode_json(body, kind, settings)
+def _decode(body: bytes, kind: type[Body], max_nesting: int, num_prompts: int = 1) -> Body:
+    fields = decode_json(body, kind, max_nesting)
     if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + (fields.messages != _NULL) != num_prompts:
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
         raise QueryError(f"body: {rule} of token_ids, prompt and messages")

@@ -6,17 +6,14 @@ An ASGI server starts a task for each request and copies it into dictionaries, w
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Protocol, cast
 
-from app.http.exchange import Reply, Request
+from app.http.exchange import Headers, Reply, Request
 from app.http.framing import CONTINUE, RequestReader
 
 logger = logging.getLogger("kvindex")
-
-_STATUS_LINES: dict[int, bytes] = {
-    status: b"HTTP/1.1 %d %b\r\n" % (status, status.phrase.encode()) for status in HTTPStatus
-}
 
 
 class Answerer(Protocol):
@@ -85,12 +82,10 @@ class Connection(asyncio.Protocol):
         self._go_on()
 
     def send(self, request: Request, reply: Reply) -> None:
-        body, transport = reply.body, self.transport
-        framing = b"content-length: 0\r\n"
-        if body:
-            framing = b"content-length: %d\r\ncontent-type: %b\r\n" % (len(body), reply.content_type)
-        if not transport.is_closing():
-            transport.write(self._head(request, reply, framing) + (b"" if request.method == "HEAD" else body))
+        body = reply.body
+        head = self._head(request, reply, b"content-length: %d\r\n" % len(body), bool(body))
+        if not self.transport.is_closing():
+            self.transport.write(head if request.method == "HEAD" else head + body)
 
     def start_stream(self, request: Request, reply: Reply) -> Callable[[bytes], Awaitable[None]]:
         """Returns what sends each chunk, the last being empty."""
@@ -103,18 +98,16 @@ class Connection(asyncio.Protocol):
             self.idle_ticks = 0
             self.transport.write(chunk if request.is_old else b"%x\r\n%b\r\n" % (len(chunk), chunk))
 
-        framing = b"content-type: %b\r\n" % reply.content_type
-        if not request.is_old:
-            framing += b"transfer-encoding: chunked\r\n"
+        framing = b"" if request.is_old else b"transfer-encoding: chunked\r\n"
         if not self.transport.is_closing():
-            self.transport.write(self._head(request, reply, framing))
+            self.transport.write(self._head(request, reply, framing, True))
         return send_chunk
 
-    def _head(self, request: Request, reply: Reply, framing: bytes) -> bytes:
-        for header in reply.headers:
-            framing += b"%b: %b\r\n" % header
-        ending = b"connection: close\r\n\r\n" if request.is_last else b"\r\n"
-        return _STATUS_LINES[reply.status] + self._site.date_line + framing + ending
+    def _head(self, request: Request, reply: Reply, framing: bytes, has_body: bool) -> bytes:
+        lines = _fixed_lines(
+            reply.status, reply.content_type if has_body else None, reply.headers, request.is_last
+        )
+        return b"%b%b%b\r\n" % (lines, self._site.date_line, framing)
 
     def _go_on(self) -> None:
         """Answer what has been read. While anything has to wait, no more is read."""
@@ -146,3 +139,11 @@ class Connection(asyncio.Protocol):
             )
             self.transport.abort()
         self._go_on()
+
+
+@lru_cache(64)
+def _fixed_lines(status: int, content_type: bytes | None, headers: Headers, is_last: bool) -> bytes:
+    headers += ((b"content-type", content_type),) if content_type else ()
+    headers += ((b"connection", b"close"),) if is_last else ()
+    status_line = b"HTTP/1.1 %d %b\r\n" % (status, HTTPStatus(status).phrase.encode())
+    return status_line + b"".join(b"%b: %b\r\n" % header for header in headers)

@@ -1,7 +1,7 @@
 """A request, its reply, and a route that is answered without FastAPI."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgspec
 
@@ -12,6 +12,8 @@ JSON = b"application/json"
 TEXT = b"text/plain; charset=utf-8"
 PACKED = b"application/vnd.kvindex.packed"
 BOM = b"\xef\xbb\xbf"
+
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 
 class Request(msgspec.Struct, gc=False):
@@ -37,14 +39,14 @@ class Request(msgspec.Struct, gc=False):
 
     @property
     def is_packed(self) -> bool:
-        return self.content_type.lower().startswith(PACKED)
+        return self.headers.get(b"content-type", b"").lower().startswith(PACKED)
 
 
 class Reply(msgspec.Struct, frozen=True, gc=False):
     status: int
     body: bytes
     content_type: bytes = JSON
-    headers: tuple[tuple[bytes, bytes], ...] = ()
+    headers: Headers = ()
 
 
 class WrongMethodError(Exception):

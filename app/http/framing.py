@@ -42,16 +42,15 @@ class RequestReader:
         at, size = 0, len(data)
         try:
             while at < size and not self.has_ended:
-                if (request := self._request) is None:
-                    end = data.find(b"\r\n\r\n", at, at + MAX_HEAD_BYTES) + 4
-                    if end < 4:
-                        self._keep_head(data[at:])
-                        return
-                    if end == at + 4:  # Blank lines may come before a request.
-                        at = end
-                        continue
-                    request, at = self._begin(data[at:end]), end
-                at = self._go_on(request, data, at)
+                if self._request:
+                    at = self._go_on(self._request, data, at)
+                elif (end := data.find(b"\r\n\r\n", at, at + MAX_HEAD_BYTES)) > at:
+                    at = self._begin(data[at : end + 4], data, end + 4)
+                elif end == at:  # Blank lines may come before a request.
+                    at += 4
+                else:
+                    self._keep_head(data[at:])
+                    return
         except MalformedError:
             self._end_with(_MALFORMED)
 
@@ -74,16 +73,22 @@ class RequestReader:
             check_start(start)
             self._unfinished_head = start
 
-    def _begin(self, head: bytes) -> Request:
+    def _begin(self, head: bytes, data: bytes, at: int) -> int:
+        """Its body starts at `data[at]`. Returns where to read on."""
         request, size = read_head(head)
+        refusal = self._refusal(request, size or 0)
+        if size is not None and not refusal and (end := at + size) <= len(data):
+            request.body, self.has_ended = data[at:end], request.is_last
+            self.ready.append((request, None))
+            return end
         self._request, self._missing = request, size or 0
         if size is None:
             self._chunked = ChunkedBody(self._add_piece)
-        if refusal := self._refusal(request, self._missing):
+        if refusal:
             self._refuse(request, refusal)
         elif b"expect" in request.headers and not request.is_old:
             self.ready.append((request, CONTINUE))
-        return request
+        return self._go_on(request, data, at)
 
     def _go_on(self, request: Request, data: bytes, at: int) -> int:
         """Take what belongs to the body. Returns where that ends."""

@@ -13,13 +13,12 @@ from app.http.exchange import PACKED
 from app.http.handlers import DetokenizeReply, ScoreReply, TokenizeReply
 from app.http.routing import ClaimBody, ClaimReply, FeedbackReply, RouteBody, RouteReply
 from app.http.state_routes import EngineBody
-from app.peers.openapi import describe_peers
+from app.peers.openapi import TOKEN_IDS, describe_peers
 from indexer.explaining.types import Explanation
 from indexer.status import PodStatus
 from tokenization.backend import ModelInfo
 from tokenization.request import TextRequest
 
-_TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
 _SCORE_BODIES = "ScoreBody", "ClaimBody", "RouteBody"
 _PACKED = {
     "type": "string",
@@ -76,15 +75,15 @@ def describe_api(api: FastAPI) -> None:
     _, schemas = msgspec.json.schema_components(types, ref_template="#/components/schemas/{name}")
     # Raw fields are read elsewhere: ids by the core, and text by the tokenizer.
     text_fields = schemas.pop("TextRequest")["properties"]
-    text_fields["prompt"]["anyOf"].append(_TOKEN_IDS)
+    text_fields["prompt"]["anyOf"].append(TOKEN_IDS)
     for name in _SCORE_BODIES:
         schemas[name]["properties"] |= text_fields
     for name in (*_SCORE_BODIES, "ScoreReply", "RouteReply"):
-        schemas[name]["properties"]["token_ids"] = {"anyOf": [_TOKEN_IDS, {"type": "null"}]}
-    schemas["TokenizeReply"]["properties"]["token_ids"] = _TOKEN_IDS
+        schemas[name]["properties"]["token_ids"] = {"anyOf": [TOKEN_IDS, {"type": "null"}]}
+    schemas["TokenizeReply"]["properties"]["token_ids"] = TOKEN_IDS
     schemas["DetokenizeBody"] = {
         "type": "object",
-        "properties": {"model": schemas["ScoreBody"]["properties"]["model"], "token_ids": _TOKEN_IDS},
+        "properties": {"model": schemas["ScoreBody"]["properties"]["model"], "token_ids": TOKEN_IDS},
         "required": ["token_ids"],
     }
 

@@ -87,7 +87,7 @@ class Routing:
 
     async def feedback(self, request: Request, stages: Stages) -> bytes:
         service = self._service
-        report = decode_json(request.body, FeedbackBody, service.settings)
+        report = decode_json(request.body, FeedbackBody, service.settings.max_nesting)
         return msgspec.json.encode(FeedbackReply(service.agreement.note(service.keeper.roster, report)))
 
     def _every_pod(self, fields: RouteBody, query: Query) -> None:

@@ -10,7 +10,7 @@ from app.peers.dynamo.routes import UNSUPPORTED
 from app.peers.dynamo.workers import WorkerInfo
 from app.peers.replies import WARNING_HEADER
 
-_TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
+TOKEN_IDS = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
 _WARNINGS = {WARNING_HEADER: {"description": "The codes of any warnings", "schema": {"type": "string"}}}
 _LLMD_ERRORS = {
     "400": "Plain text: a field is wrong",
@@ -53,7 +53,7 @@ def _llmd_paths() -> dict[str, Any]:
 
 def _dynamo_paths() -> dict[str, Any]:
     query, done, errors = _schema(QueryBody), _answer(dict[str, str]), _errors(_FORM_ERRORS)
-    query["properties"]["token_ids"] = _TOKEN_IDS
+    query["properties"]["token_ids"] = TOKEN_IDS
     filters = [
         {"name": name, "in": "query", "schema": _schema(str)} for name in ("model_name", "routing_group")
     ]

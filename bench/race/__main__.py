@@ -11,7 +11,7 @@ from bench.meter import spread
 from bench.race import exactness, floor, paced, replicas
 from bench.race.contenders import Dynamo, Kvindex
 from bench.race.plot import Bar, plot
-from bench.race.rounds import INGEST, MEMORY, Figures, race
+from bench.race.rounds import INGEST, MEMORY, PACKED_SCORE, Figures, race
 from harness.dynamo import install_dynamo
 from harness.private_network import is_private, run_in_private_network
 
@@ -20,7 +20,7 @@ TARGETS = {
     MEMORY: 1.3,
     "score 8k, µs": 1.5,
     "score 128k, µs": 2,
-    "score 128k, our ids packed, µs": 10,
+    PACKED_SCORE: 10,
 }
 """On the main workload. Every other figure's is 1."""
 MAX_STALL_MILLISECONDS = 10

@@ -6,6 +6,8 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import mean
 from typing import TypeAlias
 
 from app.http.exchange import PACKED
@@ -13,8 +15,11 @@ from bench.race.contenders import Contender, Dynamo, Kvindex, running
 from bench.workloads import MODEL, Probe, Workload
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
+PACKED_SCORE = "score 128k, our ids packed, µs"
 SETTLE_SECONDS = 2.0
 """Both get this long to give back what their sockets' queues took. Its CPU time counts as ingest."""
+
+_TURNS, _TURN_SECONDS = 6, 0.1
 
 Figures: TypeAlias = defaultdict[str, defaultdict[str, list[float]]]
 """Figure → contender → each round's value."""
@@ -37,8 +42,7 @@ def race(load: Workload, rounds: int) -> Figures:
                 figures[INGEST][contender.name].append(1e6 * seconds / load.blocks)
                 figures[MEMORY][contender.name].append(growth / load.entries)
             for name, probe in load.probes.items():
-                for contender in contenders:
-                    _score(contender, name, probe, figures)
+                _score(contenders, name, probe, figures)
     return figures
 
 
@@ -63,20 +67,33 @@ def fill(contender: Contender, load: Workload, marker: Sequence[int]) -> tuple[f
     return meter.cpu_seconds() - seconds, meter.resident_bytes() - memory
 
 
-def _score(contender: Contender, name: str, probe: Probe, figures: Figures) -> None:
+def _score(contenders: Sequence[Contender], name: str, probe: Probe, figures: Figures) -> None:
+    """In short turns, since the machine's speed changes from one second to the next."""
+    turns = []
+    for contender in contenders:
+        _check(contender, name, probe)
+        turn = partial(contender.meter.seconds_per_request, contender.url, least=_TURN_SECONDS)
+        by_json = partial(turn, [contender.body(prompt) for prompt in probe.prompts])
+        turns.append((f"score {name}, µs", contender.name, by_json))
+        if name == "128k":  # Dynamo has only JSON.
+            packed = partial(turn, [packed_body(prompt) for prompt in probe.prompts], PACKED.decode())
+            turns.append(
+                (PACKED_SCORE, contender.name, packed if isinstance(contender, Kvindex) else by_json)
+            )
+    seconds = [[take() for _, _, take in turns] for _ in range(_TURNS)]
+    for (figure, who, _), own in zip(turns, zip(*seconds, strict=True), strict=True):
+        figures[figure][who].append(1e6 * mean(own))
+
+
+def _check(contender: Contender, name: str, probe: Probe) -> None:
     for prompt in probe.prompts:
-        # Dynamo counts the last block of a cached prompt, which the engine computes again.
-        expected = (
-            dict.fromkeys(probe.expected, len(prompt)) if isinstance(contender, Dynamo) else probe.expected
-        )
-        if contender.holders(prompt) != expected:
+        if isinstance(contender, Kvindex):
+            is_right = (
+                contender.holders(prompt)
+                == contender.holders_of_packed(packed_body(prompt))
+                == probe.expected
+            )
+        else:  # It counts the last block of a cached prompt, which the engine computes again.
+            is_right = contender.holders(prompt) == dict.fromkeys(probe.expected, len(prompt))
+        if not is_right:
             sys.exit(f"{contender.name} answered the {name} prompt wrongly")
-    seconds = contender.meter.seconds_per_request(contender.url, [contender.body(p) for p in probe.prompts])
-    figures[f"score {name}, µs"][contender.name].append(1e6 * seconds)
-    if name == "128k":
-        if isinstance(contender, Kvindex):  # Dynamo has only JSON.
-            bodies = [packed_body(prompt) for prompt in probe.prompts]
-            if contender.holders_of_packed(bodies[0]) != probe.expected:
-                sys.exit("kvindex answered the packed prompt wrongly")
-            seconds = contender.meter.seconds_per_request(contender.url, bodies, PACKED.decode())
-        figures["score 128k, our ids packed, µs"][contender.name].append(1e6 * seconds)

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 MAX_NAME_LENGTH = 512
+MAX_TOPIC_BYTES = 8192
+MAX_REMEMBERED_TOPICS = 16_384
 
 
 class Origin(NamedTuple):

@@ -8,7 +8,7 @@ import zmq
 
 from indexer import core
 from indexer.errors import SettingError
-from indexer.events.topics import Origin, read_topic
+from indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
 from indexer.ingest.delivery import Delivery
 from indexer.ingest.follower import Follower
 from indexer.ingest.presence import Line
@@ -18,8 +18,6 @@ from indexer.ingest.sources import Connect
 
 UNNAMED_MODEL = "default"
 
-_MAX_TOPIC_BYTES = 8192
-_MAX_REMEMBERED_TOPICS = 16_384
 _REDIAL_SECONDS = 1.0
 _LEFTOVER_SECONDS = 5.0
 
@@ -27,7 +25,7 @@ _LEFTOVER_SECONDS = 5.0
 def origin_at(source: Connect, topic: bytes) -> Origin:
     """Any topic will do for an engine that we dial."""
     unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
-    named = read_topic(topic[:_MAX_TOPIC_BYTES].decode(errors="replace"), source.pod, source.model)
+    named = read_topic(topic[:MAX_TOPIC_BYTES].decode(errors="replace"), source.pod, source.model)
     return (named or unnamed)._replace(endpoint=source.endpoint, rank=source.rank)
 
 
@@ -74,8 +72,8 @@ class DialledInbox(_Inbox):
         if messages and not self._line.is_open and self._monitor:
             self._monitor.read()
         for frames, _ in messages:
-            if (origin := self._origins.get(topic := frames[0][:_MAX_TOPIC_BYTES])) is None:
-                if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
+            if (origin := self._origins.get(topic := frames[0][:MAX_TOPIC_BYTES])) is None:
+                if len(self._origins) >= MAX_REMEMBERED_TOPICS:
                     self._origins.clear()
                 origin = self._origins[topic] = origin_at(self.source, topic)
             self.topic = topic
@@ -145,7 +143,7 @@ class BoundInbox(_Inbox):
     def _receive(self, most: int) -> list[Received]:
         run = []
         for frames, descriptor in core.receive_messages(self._socket, most, RUN_BYTES):
-            topic = frames[0] = frames[0][:_MAX_TOPIC_BYTES]
+            topic = frames[0] = frames[0][:MAX_TOPIC_BYTES]
             connection = self._open.get(descriptor)
             if self._closed or connection is None or topic not in connection.origins:
                 connection = self._connection_for(descriptor, topic)
@@ -167,7 +165,7 @@ class BoundInbox(_Inbox):
             return old
         connection = connection or old or _Connection(Line("", is_dialled=False))
         if topic not in connection.origins:
-            if len(connection.origins) >= _MAX_REMEMBERED_TOPICS:
+            if len(connection.origins) >= MAX_REMEMBERED_TOPICS:
                 connection.origins.clear()
             origin = read_topic(topic.decode(errors="replace"))
             connection.origins[topic] = origin and origin._replace(peer=connection.line.address)

@@ -21,10 +21,15 @@ class Meta(msgspec.Struct, tag="meta"):
     model: str | None = None
     started: float | None = None
     settings: dict[str, Any] | None = None
-    chat_template: str | None = None
+    chat_template: Any = None
+    """Text. Anything else is ignored."""
     anonymized: bool | None = None
     has_end: bool | None = None
     """Whether its writer closes the file with an `end` line."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chat_template, str):
+            self.chat_template = None
 
 
 class _Timed(msgspec.Struct, kw_only=True, gc=False):

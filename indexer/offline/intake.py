@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from indexer.events.decode import decode_batch
-from indexer.events.topics import Origin, read_topic
+from indexer.events.topics import MAX_REMEMBERED_TOPICS, Origin, read_topic
 from indexer.events.types import Batch, Cleared, Event, Removed, Stored
 from indexer.fleet import Fleet, StreamName
 from indexer.fleet import Message as Decoded
@@ -12,7 +12,6 @@ from indexer.offline.capture import Message
 from indexer.stream import Stream
 
 _RUN_BYTES = 65_536
-_MAX_REMEMBERED_TOPICS = 16_384
 
 
 @dataclass(slots=True)
@@ -57,7 +56,7 @@ class Intake:
     def take(self, message: Message) -> None:
         names = message.topic, message.pod, message.model
         if (origin := self._origins.get(names)) is None:
-            if len(self._origins) >= _MAX_REMEMBERED_TOPICS:
+            if len(self._origins) >= MAX_REMEMBERED_TOPICS:
                 self._origins.clear()
             origin = self._origins[names] = read_topic(*names)
         batch = decode_batch(message.payload)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from indexer import fleet
-from indexer.events.topics import Origin, read_topic
+from indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
 from indexer.events.types import Rejection
 from indexer.fleet import Fleet, StreamName
 from indexer.ingest.follower import IngestSettings
@@ -13,9 +13,6 @@ from indexer.ingest.subscriber import Subscriber
 from indexer.offline.capture import Connection, Dropped, Message, Rejected, Timed
 from indexer.settings import IndexSettings
 from indexer.stream import Contact, Stream
-
-_MAX_TOPIC_BYTES = 8192
-_MAX_REMEMBERED_TOPICS = 16_384
 
 
 class Recorder:
@@ -63,9 +60,9 @@ class _WitnessedFleet(Fleet):
     def overhear(self, run: list[Received]) -> None:
         for received in run:
             frames, origin = received.frames, received.origin
-            topic = frames[0][:_MAX_TOPIC_BYTES].decode(errors="replace")
+            topic = frames[0][:MAX_TOPIC_BYTES].decode(errors="replace")
             if origin:
-                if len(self._topics) >= _MAX_REMEMBERED_TOPICS:
+                if len(self._topics) >= MAX_REMEMBERED_TOPICS:
                     self._topics.clear()
                 self._topics[origin.pod, origin.model] = topic
             elif len(frames) == 3 and len(frames[1]) == 8:
