@@ -57,10 +57,10 @@ class RecordReader:
 
     async def read(self, text: bytes) -> Record:
         """Raises KvindexError or TokenizationError."""
-        line = decode_json(text, _Line, self._settings)
+        line = decode_json(text, _Line, self._settings.max_nesting)
         if line.hash_ids is not None and line.input_length is not None:
             request = self._from_hashes(line.hash_ids, int(line.input_length))
-        elif _PROMPT_FIELDS.isdisjoint(decode_json(text, dict[str, Raw], self._settings)):
+        elif _PROMPT_FIELDS.isdisjoint(decode_json(text, dict[str, Raw], self._settings.max_nesting)):
             raise QueryError("needs input_length and hash_ids, or one of token_ids, prompt and messages")
         else:
             request = await self._from_body(text if line.body == _NULL else bytes(line.body))

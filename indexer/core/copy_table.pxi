@@ -5,7 +5,7 @@ cdef class CopyTable:
     cdef readonly Py_ssize_t unnamed
 
     def __cinit__(self):
-        open_table(&self.table, 6, WIDE)
+        open_table(&self.table, 8, WIDE)
 
     def __dealloc__(self):
         close_table(&self.table)

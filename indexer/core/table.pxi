@@ -4,6 +4,7 @@
 cdef enum:
     NARROW = 12  # A cell without its `key`.
     WIDE = 20
+    STAGGERED = 256
     AHEAD = 16  # How many ids ahead of a loop its cells are prefetched.
 
 cdef packed struct Cell:
@@ -145,8 +146,11 @@ cdef inline Cell* find_or_vacancy(Table* table, uint64_t id, uint64_t place) exc
     cdef Segment* segment = segment_of(table, place)
     cdef size_t capacity = segment.capacity
     if 4 * (segment.used + 1) > 3 * capacity:
-        # Segments start at different sizes, so they do not all grow at the same moment.
         capacity = capacity * 3 // 2 if capacity else 8 + (segment - table.segments) % 4
+        if segment.capacity < STAGGERED <= capacity:
+            # From here on each segment has a size of its own, so that no two grow at the same moment.
+            capacity = STAGGERED + STAGGERED // 2 * (segment - table.segments) // table.segment_count
+            capacity = max(capacity, 4 * segment.used // 3 + 2)
         if not resize(table, segment, capacity):
             raise MemoryError()
     return probe(table, segment, id, place)

@@ -17,15 +17,15 @@ from indexer.ingest.sockets import QUEUED_MESSAGES, Context, Socket, open_socket
 
 logger = logging.getLogger("kvindex")
 
-SLICE_SECONDS = 0.001
+SLICE_SECONDS = 0.00025
 RELIEF_SECONDS = 1.0
-RUN_BYTES = 65_536
+RUN_BYTES = 32_768
 
 _MESSAGE_BYTES = 300
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
-_SWEEP_REST_SECONDS = 0.004
-"""A score takes several turns of the loop, and should not wait for a slice at each."""
+_SWEEP_REST_SECONDS = 0.002
+"""A score by text takes several turns of the loop, and should not wait for a slice at each."""
 
 
 class Received(msgspec.Struct, gc=False):
