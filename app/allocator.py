@@ -6,10 +6,14 @@ import mmap
 import time
 from pathlib import Path
 
+from indexer.store import MemoryStore
+
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 4 * 2**20
 _LOOK_SECONDS = 0.5
+_MOST_ENTRIES = 2_000_000
+"""Releasing walks the whole heap. Beside a larger index it would stall scores, and gain a smaller share."""
 
 
 def keep_large_buffers() -> None:
@@ -19,7 +23,7 @@ def keep_large_buffers() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
-async def release_after_bursts() -> None:
+async def release_after_bursts(store: MemoryStore) -> None:
     """A burst of events fills ZMQ's queues, and the allocator would keep that memory for ever."""
     if not hasattr(_LIBC, "malloc_trim"):
         return
@@ -28,7 +32,7 @@ async def release_after_bursts() -> None:
         before = time.process_time()
         await asyncio.sleep(_LOOK_SECONDS)
         is_calm = time.process_time() - before < _LOOK_SECONDS / 2
-        if is_calm and _resident_bytes() > settled + 2 * _KEPT_BYTES:
+        if is_calm and store.entries <= _MOST_ENTRIES and _resident_bytes() > settled + 2 * _KEPT_BYTES:
             _LIBC.malloc_trim(0)
             settled = _resident_bytes()
 

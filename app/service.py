@@ -96,7 +96,7 @@ class Service:
         subscriber.start()
         self._started = time.monotonic()
         self._run_beside(self.drift.run())
-        self._run_beside(release_after_bursts())
+        self._run_beside(release_after_bursts(self.fleet.store))
         self._run_beside(self.faults.run())
         if self.discovery:
             self._run_beside(self.discovery.run())

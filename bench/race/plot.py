@@ -23,7 +23,7 @@ def _x(ratio: float) -> float:
 def plot(bars: Sequence[Bar]) -> str:
     bottom = _TOP + _ROW * len(bars)
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 12}" height="{bottom + 12}" width="{_WIDTH}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {bottom + 12}" width="{_WIDTH}" '
         'font-family="sans-serif" font-size="13" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
         '<text x="12" y="22" font-size="15">Dynamo\'s cost over kvindex\'s. Right of 1x, kvindex leads; '
