@@ -70,7 +70,8 @@ def find_prefixes(
     scheme, stride = style.scheme, size // style.scheme.step
     marks = marks_for(query, style) if query.media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
-    end = (len(tokens) - max(scheme.lookahead, dense.layout.uncacheable_tail)) // size * size
+    tail = dense.layout.uncacheable_tail if query.rule == "engine" else 0
+    end = (len(tokens) - max(scheme.lookahead, tail)) // size * size
     window, widest = _first_and_widest(windows, scheme.step, size, end)
     prefixes, going_on, position = [], dense.holders & wanted, 0
     while going_on and position < end:

@@ -62,7 +62,7 @@ class Scorer:
             hits: dict[Member, _Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
-            elif (dense := pool.dense) and query.rule == "engine":
+            elif dense := pool.dense:
                 prefixes = yield from find_prefixes(dense, target.model, query, tokens, wanted, windows)
                 hits = self._dense_hits(dense, prefixes, len(tokens))
             else:
