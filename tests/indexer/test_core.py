@@ -172,7 +172,7 @@ def test_copy_tables_agree_as_they_grow_and_shrink(seed):
             for t, k in zip(tables, filled, strict=True)
         ]
         assert states[0] == states[1]
-    drained = [sorted(key for _ in range(64) for key in table.pop_keys()) for table in tables]
+    drained = [sorted(key for _ in range(256) for key in table.pop_keys()) for table in tables]
     assert drained[0] == drained[1] != []
     assert [(len(table), table.unnamed) for table in tables] == [(0, 0), (0, 0)]
 

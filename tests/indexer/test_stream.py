@@ -94,10 +94,10 @@ def test_a_reused_slot_inherits_nothing(fleet):
     fleet.send(stored(range(20_000), many))
     fleet.send(CLEARED)
     assert fleet.fleet.store.needs_sweep
-    for i in range(80):
+    for i in range(300):
         fleet.send(blocks(0, 1), pod=f"new-{i}")
         assert fleet.cached(many) == {}
-    assert (fleet.fleet.store.entries, fleet.fleet.store.distinct_keys) == (80, 1)
+    assert (fleet.fleet.store.entries, fleet.fleet.store.distinct_keys) == (300, 1)
 
 
 def test_a_full_index_refuses_stores_and_says_so(new_fleet):
