@@ -54,8 +54,8 @@ def _other_races() -> tuple[list[Bar], float]:
     bars += _rows("256 pods", race(wide, _OTHER_ROUNDS))
     bars += _rows("during ingest", paced.latency_during_ingest(_OTHER_ROUNDS))
     large = workloads.shared_prompts(16, 32, long_prompt=False, entries=10 * workloads.ENTRIES)
-    bars += _rows("10 M entries", race(large, _OTHER_ROUNDS))
-    return bars, paced.slowest_score_while_growing(large)
+    stall = paced.slowest_score_while_growing(large)  # First: a virtual machine pauses after large exits.
+    return bars + _rows("10 M entries", race(large, _OTHER_ROUNDS)), stall
 
 
 def _exactness() -> bool:
