@@ -111,6 +111,7 @@ def shared_prompts(
         load.probes["128k"] = everywhere([prompt])
     while load.entries < entries:
         parents, tokens = load.rng.choice(ends), load.tokens(PREFILL_TOKENS)
+        tokens[0] = len(load.messages) % VOCABULARY  # Or two might share a first block of one token.
         for pod in load.rng.sample(pods, 2):
             load.store(pod, tokens, parents[pod])
     return load
