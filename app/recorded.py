@@ -14,6 +14,9 @@ from indexer.offline.replay import Replay
 from tokenization.settings import TokenizerSettings
 
 _POLL_SECONDS = 0.02
+_ANONYMIZED = (
+    "the pod comes from an anonymized capture, so no text and no real token ids can match its blocks"
+)
 
 
 class _Progress(NamedTuple):
@@ -26,6 +29,7 @@ class _Progress(NamedTuple):
 class RecordedState:
     fleet: Fleet
     chat_templates: Mapping[str, str]
+    is_anonymized: bool
 
     @classmethod
     def of(cls, replay: Replay) -> Self:
@@ -33,7 +37,10 @@ class RecordedState:
         templates = {
             canonical(meta.model): meta.chat_template for meta in metas if meta.model and meta.chat_template
         }
-        return cls(replay.fleet, templates)
+        is_anonymized = any(meta.anonymized for meta in metas)
+        for stream in replay.fleet.streams() if is_anonymized else ():
+            stream.samples.clear()  # No tokenizer can judge stand-ins, so the drift watch must not try.
+        return cls(replay.fleet, templates, is_anonymized)
 
     def with_templates(self, text: TokenizerSettings) -> TokenizerSettings:
         """A template that was given as a setting wins."""
@@ -48,6 +55,8 @@ class RecordedState:
         """Have a shared store's keeper write every stream, until scores see all. Raises StoreError."""
         streams = self.fleet.streams()
         for stream in streams:
+            if self.is_anonymized:
+                stream.drift = _ANONYMIZED
             self.fleet.changed(stream)
         wanted = {_Progress(stream.pod, stream.rank, stream.last_seq) for stream in streams}
         while not await _has_written(keeper, wanted):

@@ -1,17 +1,19 @@
 """A recorder joined to its sources and its file."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
 
 from app.settings import Settings
+from indexer.errors import CaptureError
 from indexer.ingest.sources import Bind
 from indexer.offline.anonymizing.anonymizer import Anonymizer
 from indexer.offline.capture import Meta
 from indexer.offline.recorder import Recorder
-from indexer.offline.writer import CaptureWriter, check_vacant
+from indexer.offline.writer import CaptureWriter, own_capture
+from indexer.scoring.names import listed
 
 FLUSH_SECONDS = 0.25
 
@@ -27,27 +29,51 @@ class Recording(NamedTuple):
 
 @asynccontextmanager
 async def recording(
-    settings: Settings, out: Path, *, force: bool = False, anonymize: bool = False
+    settings: Settings,
+    out: Path,
+    *,
+    force: bool = False,
+    anonymize: bool = False,
+    is_cut: Callable[[], bool] = lambda: False,
 ) -> AsyncIterator[Recording]:
-    """The file is made only once the sockets are open. Raises KvindexError, on leaving too."""
-    if not force:
-        check_vacant(out)
+    """A recording, whose file is made only once the sockets are open. Leaving drains it, until `is_cut`.
+
+    Raises KvindexError, on leaving too: the file could not be written, or messages were lost.
+    """
     sources, anonymizer = settings.sources(), Anonymizer()
-    with closing(Recorder(settings.for_index(), settings.for_ingest())) as recorder:
+    with (
+        closing(own_capture(out, force=force)) as file,
+        closing(Recorder(settings.for_index(), settings.for_ingest())) as recorder,
+    ):
         bound = [recorder.subscriber.listen(source) for source in sources if isinstance(source, Bind)]
         for source in sources:
             if not isinstance(source, Bind):
                 recorder.subscriber.follow(source)
-        meta = Meta(started=recorder.started, anonymized=anonymize or None)
-        with closing(CaptureWriter(out, meta, force=force)) as writer:
+        writer = CaptureWriter(out, Meta(started=recorder.started, anonymized=anonymize or None), file=file)
+        recorder.start(lambda record: writer.write(anonymizer.rewrite(record) if anonymize else record))
+        flushing = asyncio.create_task(_keep_flushing(writer))
+        try:
             writer.flush()
-            recorder.start(lambda record: writer.write(anonymizer.rewrite(record) if anonymize else record))
-            flushing = asyncio.create_task(_keep_flushing(writer))
+            yield Recording(recorder, writer, bound, flushing)
+        finally:
             try:
-                yield Recording(recorder, writer, bound, flushing)
+                await recorder.drain(lambda: flushing.done() or is_cut())
             finally:
                 if not flushing.cancel():
                     flushing.exception()  # Closing the file raises it again.
+                _finish(recorder, writer)
+
+
+def _finish(recorder: Recorder, writer: CaptureWriter) -> None:
+    lost, is_drained = recorder.finish(), recorder.is_drained
+    writer.close(is_whole=is_drained, may_replace=is_drained and not lost)
+    if not is_drained:
+        pods = f" of {listed(lost)}" if lost else ""
+        raise CaptureError(
+            f"the drain was cut short, so the last messages{pods} may be lost; {writer.remains}"
+        )
+    if lost:
+        raise CaptureError(f"messages of {listed(lost)} were lost; {writer.remains}")
 
 
 async def _keep_flushing(writer: CaptureWriter) -> None:

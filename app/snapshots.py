@@ -6,15 +6,16 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import httpx
 
 from app.client import client_options
 from app.engines import Engines
 from indexer.errors import SavedStateError, SettingError
+from indexer.files import OwnedFile
 from indexer.fleet import Fleet
 from indexer.snapshot import SnapshotReader, write_snapshot
 
@@ -33,6 +34,7 @@ class Snapshots:
         self._fleet = fleet
         self._engines = engines
         self._path = Path(os.path.realpath(os.path.expanduser(path))) if path else None  # noqa: PTH111
+        self._file: OwnedFile | None = None
         self._thread = ThreadPoolExecutor(
             1
         )  # So that a save which was cancelled ends before the next begins.
@@ -43,16 +45,20 @@ class Snapshots:
             await asyncio.sleep(0)
 
     async def load_file(self) -> None:
-        """Raises KvindexError if the file cannot be used, or could not be replaced. It is left as it is."""
+        """The start of this replica's ownership of the file, which lasts until `close`.
+
+        Raises KvindexError, and leaves the file as it is, if it is another's or cannot be used or replaced.
+        """
         if (path := self._path) is None:
             return
         try:
-            _open_draft(path).close()
-            _draft_of(path).unlink()
+            if path.exists() and not path.is_file():
+                raise SavedStateError("it is not a file")
+            self._file = OwnedFile(path, force=True)
             if path.exists():
-                if not path.is_file():
-                    raise SavedStateError("it is not a file")
                 await self._load(str(path), _chunks_of(path))
+            self._file.open()
+            self._file.discard()
         except OSError as error:
             raise SettingError(f"cannot use the snapshot {path}: {error.strerror or error}") from None
         except SavedStateError as error:
@@ -83,21 +89,26 @@ class Snapshots:
 
     async def save(self) -> None:
         """The file is replaced whole or not at all."""
-        if (path := self._path) is None:
+        if (file := self._file) is None:
             return
         try:
-            draft = await self._off_loop(_open_draft, path)
             try:
+                await self._off_loop(file.open)
                 async for chunk in self.chunks():
-                    await self._off_loop(draft.write, chunk)
-                await self._off_loop(_replace, draft, path)
+                    await self._off_loop(file.write, chunk)
+                await self._off_loop(file.commit)
             finally:
-                await self._off_loop(_discard, draft, path)
+                await self._off_loop(file.discard)
         except OSError as error:
             self.failures += 1
-            logger.error("cannot save the snapshot %s: %s", path, error.strerror or error)
+            logger.error("cannot save the snapshot %s: %s", file.path, error.strerror or error)
         else:
             self.last_saved = time.time()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        if self._file:
+            self._file.close()
 
     async def _load(self, origin: str, chunks: AsyncIterator[bytes]) -> None:
         with closing(SnapshotReader(self._fleet)) as reader:
@@ -120,25 +131,3 @@ async def _chunks_of(path: Path) -> AsyncIterator[bytes]:
         while chunk := file.read(_CHUNK_BYTES):
             yield chunk
             await asyncio.sleep(0)
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.draft")
-
-
-def _open_draft(path: Path) -> BinaryIO:
-    """Only its owner may read it, since stores that wait for a parent hold token ids."""
-    _draft_of(path).unlink(missing_ok=True)
-    return os.fdopen(os.open(_draft_of(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
-
-
-def _replace(draft: BinaryIO, path: Path) -> None:
-    draft.flush()
-    os.fsync(draft.fileno())
-    _draft_of(path).replace(path)
-
-
-def _discard(draft: BinaryIO, path: Path) -> None:
-    with suppress(OSError):
-        draft.close()
-    _draft_of(path).unlink(missing_ok=True)

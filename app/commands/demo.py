@@ -5,7 +5,6 @@ import asyncio
 import json
 import os
 import shlex
-import signal
 import time
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
@@ -20,6 +19,7 @@ from app.config import add_setting_flags, gather_settings
 from app.demo.chats import SYSTEM_PROMPTS
 from app.demo.traffic import MODEL, SimulatedPod, Traffic
 from app.demo.vocabulary import write_tokenizer
+from app.process import on_stop_signals
 from app.recording import recording
 from app.server import run_server
 from app.settings import Settings
@@ -27,6 +27,7 @@ from indexer import core
 from indexer.errors import KvindexError, SettingError
 from indexer.ingest.sources import parse_connect
 from indexer.offline.recorder import Recorder
+from kvindex._masking import mask
 
 _PODS = ("pod-a", "pod-b", "pod-c", "pod-d")
 _WARM_UP_REQUESTS = 60
@@ -88,10 +89,14 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _drive_another(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str | None) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    async def drive() -> None:
+        # A signal ends it between two steps, so that a recording can still be drained.
+        on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
+        await _drive(pods, plan, url, api_key)
+
     try:
-        with suppress(KeyboardInterrupt):
-            asyncio.run(_drive(pods, plan, url, api_key))
+        with suppress(KeyboardInterrupt, asyncio.CancelledError):
+            asyncio.run(drive())
     except httpx.HTTPStatusError as error:
         raise KvindexError(
             f"{url} answered {error.response.status_code}: {error.response.text:.300}"
@@ -159,5 +164,5 @@ def _report(traffic: Traffic, url: str) -> None:
         f"and {tally.evicted_blocks} blocks evicted."
     )
     body = {"model": MODEL, "messages": [{"role": "system", "content": SYSTEM_PROMPTS[0]}]}
-    target, data = shlex.quote(f"{url}/v1/score"), shlex.quote(json.dumps(body))
+    target, data = shlex.quote(mask(f"{url}/v1/score")), shlex.quote(json.dumps(body))
     print(f"\nAsk it yourself:\ncurl -s {target} -H 'Content-Type: application/json' -d {data}", flush=True)

@@ -21,7 +21,6 @@ from app.settings import Settings
 from app.terminal import printable
 from indexer.errors import SettingError
 from indexer.offline.anonymizing.anonymizer import anonymize_files
-from indexer.offline.writer import check_vacant
 
 logger = logging.getLogger("kvindex")
 
@@ -35,8 +34,8 @@ _TICK_SECONDS = 0.1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="FILE", type=Path, help="the capture; gzip if it ends in .gz")
-    add("--force", action="store_true", help="overwrite it if it exists")
-    add("--seconds", type=float, metavar="S", help="stop after this long (default: at Ctrl-C)")
+    add("--force", action="store_true", help="replace it, once the new one has ended well, and any old draft")
+    add("--seconds", type=float, metavar="S", help="drain and stop after this long (default: at Ctrl-C)")
     add("--anonymize", action="store_true", help="replace token ids, hashes, salts and media ids")
     add(
         "--from",
@@ -66,8 +65,6 @@ def _anonymize(flags: argparse.Namespace) -> None:
         raise SettingError("--from needs --anonymize")
     if flags.zmq_bind or flags.connect or flags.seconds is not None:
         raise SettingError("--from does not go with --zmq-bind, --connect or --seconds")
-    if not flags.force:
-        check_vacant(flags.out)
     with closing(ProgressLine()) as progress:
         show = partial(progress.show_share, "anonymizing, in two passes")
         cuts = anonymize_files(flags.captures, flags.out, flags.force, show)
@@ -76,14 +73,19 @@ def _anonymize(flags: argparse.Namespace) -> None:
 
 
 async def _record(settings: Settings, flags: argparse.Namespace) -> None:
-    stop = asyncio.Event()
+    stop, cut = asyncio.Event(), asyncio.Event()
     on_stop_signals(stop.set)
     name = printable(str(flags.out))
-    async with recording(settings, flags.out, force=flags.force, anonymize=flags.anonymize) as live:
+    async with recording(
+        settings, flags.out, force=flags.force, anonymize=flags.anonymize, is_cut=cut.is_set
+    ) as live:
         for endpoint in live.bound:
             logger.info("engines can publish to %s", endpoint)
         logger.info("recording to %s", name)
         await _watch(live, stop, time.monotonic() + (flags.seconds or math.inf))
+        on_stop_signals(lambda: (cut if stop.is_set() else stop).set())
+        if not live.flushing.done():
+            logger.info("draining what the engines have sent; a second signal cuts this short")
     logger.info("wrote %s to %s", _describe(live), name)
     if not live.writer.num_lines:
         logger.warning("no message came; an engine publishes only while it serves requests")

@@ -40,8 +40,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--until", metavar="T", help="stop after this moment: seconds as in `t`, or 2026-01-31T12:00:00Z")
     add("--json", action="store_true", help="print one JSON object")
     add("--serve", action="store_true", help="then answer HTTP from that state, until Ctrl-C")
-    add("--store", metavar="URL", default=MEMORY, help="then write that state to this Redis or Valkey")
-    add("--force", action="store_true", help="with --store: replace pods of the same names there")
+    add(
+        "--store",
+        metavar="URL",
+        default=MEMORY,
+        help="then write that state to this Redis or Valkey, under a prefix that no replica writes to",
+    )
+    add(
+        "--force",
+        action="store_true",
+        help="with --store: use a prefix that holds pods, and replace those of the same names",
+    )
     add_setting_flags(parser, only=_SETTINGS)
 
 
@@ -53,9 +62,7 @@ def run(flags: argparse.Namespace) -> int:
         settings.check()
         settings.for_tokenizers()
     if settings.store != MEMORY:
-        _make_room(
-            settings, set(), flags.force
-        )  # A store that does not answer should not cost a long replay.
+        _make_room(settings, set(), flags.force)  # A refusal should not cost a long replay.
     report = _replay(replay, until, flags.check)
     if settings.store != MEMORY:
         _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
@@ -141,7 +148,7 @@ def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
         if len(timeline.sources) > 1:
             yield f"{path} was anonymized on its own, so its prompts match those of no other file"
         if is_asked:
-            yield f"{path} is anonymized, so only its own token ids match: text and real ids score 0"
+            yield f"{path} is anonymized, so only its own token ids can match, and no text or real ids"
 
 
 # The server and the Redis client are imported only if they are needed.

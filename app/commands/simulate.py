@@ -6,6 +6,8 @@ import os
 import shutil
 import sys
 import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -18,6 +20,7 @@ from app.simulation.report import render_report
 from app.simulation.trace import TraceOptions, read_trace
 from app.terminal import print_table, printable
 from indexer.errors import SettingError
+from indexer.files import OwnedFile
 from indexer.simulation.assumptions import Assumptions
 from indexer.simulation.policies import POLICIES, USUAL_POLICIES
 
@@ -47,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page with plots")
-    parser.add_argument("--force", action="store_true", help="overwrite the report if it exists")
+    parser.add_argument(
+        "--force", action="store_true", help="replace an old report, once the new one is complete"
+    )
     _add_flags(parser, "the modelled fleet", Assumptions)
     _add_flags(parser, "the trace", TraceOptions)
     add_setting_flags(parser, only=_SETTINGS)
@@ -57,15 +62,21 @@ def run(flags: argparse.Namespace) -> int:
     settings = gather_settings(flags, os.environ, _SETTINGS)
     assumptions, options = _read_flags(flags, Assumptions), _read_flags(flags, TraceOptions)
     policies = _read_policies(flags.policy or USUAL_POLICIES)
-    if flags.report:
-        _check_report(flags.report, flags.trace, flags.force)
-    trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
-    file = printable(flags.trace.name)
-    comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
-    if flags.report:  # First, since `| head` ends the printing.
-        page = render_report(comparison, runs)
-        with flags.report.open("w" if flags.force else "x", encoding="utf-8") as report:
-            report.write(page)
+    with ExitStack() as exits:
+        if flags.report:  # Before the run, which may be long.
+            with _writing(flags.report):
+                report = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
+                if report.would_destroy(flags.trace):
+                    raise SettingError(f"--report {flags.report} would overwrite the trace itself")
+        trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
+        file = printable(flags.trace.name)
+        comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
+        if flags.report:  # First, since `| head` ends the printing.
+            page = render_report(comparison, runs).encode()
+            with _writing(flags.report):
+                report.open(is_private=False)
+                report.write(page)
+                report.commit()
     if flags.json:
         notes = {"notes": wording.assumption_notes(comparison)}
         print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes).decode())
@@ -109,19 +120,12 @@ def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:
     return list(POLICIES if "all" in names else dict.fromkeys(names))
 
 
-def _check_report(path: Path, trace: Path, may_overwrite: bool) -> None:
-    """Before the run, which may be long."""
-    is_new = not os.path.lexists(path)
-    if path.exists() and trace.exists() and path.samefile(trace):
-        raise SettingError(f"--report {path} is the trace itself")
-    if not (is_new or may_overwrite or path.is_dir()):
-        raise SettingError(f"{path} exists; give --force to overwrite it")
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        path.open("a").close()
+        yield
     except OSError as error:
         raise SettingError(f"cannot write {path}: {error.strerror}") from None
-    if is_new:
-        path.unlink()
 
 
 def _show_progress(policy: str) -> None:

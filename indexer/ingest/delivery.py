@@ -17,7 +17,7 @@ from indexer.stream import Stream
 
 logger = logging.getLogger("kvindex")
 
-_RUN_MESSAGES = 64
+RUN_MESSAGES = 64
 _BAD_FRAMES = Rejection(Reason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
 
 
@@ -32,7 +32,7 @@ class Delivery:
     def tap(self, receive: Callable[[int], list[Received]], num_connections: Callable[[], int]) -> Tap:
         """For a socket of live messages."""
         lateness = Lateness(self._fleet)
-        return Tap(receive, partial(self._live, lateness), _RUN_MESSAGES, num_connections, lateness.drained)
+        return Tap(receive, partial(self._live, lateness), RUN_MESSAGES, num_connections, lateness.drained)
 
     def _live(self, lateness: Lateness, run: list[Received]) -> None:
         """A message that simply follows the one before it needs none of the checks that the first has had."""

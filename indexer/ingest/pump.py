@@ -78,6 +78,11 @@ class Pump:
     def has_set_aside(self) -> bool:
         return any(tap.set_aside for tap in self._taps.values())
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether every socket was empty at its last turn, with nothing set aside."""
+        return not self._ready
+
     def open(self, kind: int, endpoint: str, tap: Tap) -> Socket:
         socket = open_socket(self._context, kind, endpoint, self._max_frame_bytes)
         self._taps[socket] = tap

@@ -5,13 +5,15 @@ from collections.abc import Callable
 
 from indexer import fleet
 from indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
-from indexer.events.types import Rejection
+from indexer.events.types import Reason, Rejection
 from indexer.fleet import Fleet, StreamName
 from indexer.ingest.follower import IngestSettings
 from indexer.ingest.pump import Received
 from indexer.ingest.subscriber import Subscriber
 from indexer.offline.capture import Connection, Dropped, Message, Rejected, Timed
+from indexer.offline.draining import Drain
 from indexer.settings import IndexSettings
+from indexer.status import LATE_JOIN
 from indexer.stream import Contact, Stream
 
 
@@ -20,6 +22,7 @@ class Recorder:
 
     def __init__(self, index: IndexSettings, ingest: IngestSettings) -> None:
         self.started = time.time()
+        self.is_drained = False
         self._origin_of_time = time.monotonic()
         self._sink: Callable[[Timed], None] = lambda record: None
         self.fleet = _WitnessedFleet(index, self.write)
@@ -42,6 +45,30 @@ class Recorder:
         stream = self.fleet.find(pod, rank)
         return stream.last_seq if stream else -1
 
+    async def drain(self, is_cut: Callable[[], bool]) -> None:
+        """A wait until all that was published so far is written, or `is_cut`, or the drain's time is up."""
+        self.fleet.drain = drain = Drain(self.subscriber)
+        self.is_drained = await drain.run(lambda: len(self.fleet.streams()), is_cut)
+
+    def finish(self) -> set[str]:
+        """The end of the recording. Returns the pods that have lost messages, or may have.
+
+        A gap shows by its numbers. For a loss at a stream's end, its next message is written as rejected.
+        """
+        fleet, lost = self.fleet, set(self.fleet.pods_with_gaps)
+        passed = fleet.drain.passed if fleet.drain else set()
+        unread = [
+            (stream, stream.last_seq + 1)
+            for stream in fleet.streams()
+            if (stream.pod, stream.rank) not in passed
+            and (not self.is_drained or (stream.history.dropped_while_held and stream.history.suspicion))
+        ]
+        for stream, seq in unread:
+            self.write(Rejected(Reason.LIMIT, stream.pod, stream.model, seq))
+            lost.add(stream.pod)
+        self._sink = lambda record: None
+        return lost | (fleet.dropped_from - fleet.written_pods)
+
     def close(self) -> None:
         self.subscriber.close()
 
@@ -51,6 +78,11 @@ class _WitnessedFleet(Fleet):
 
     def __init__(self, settings: IndexSettings, write: Callable[[Timed], None]) -> None:
         super().__init__(settings)
+        self.drain: Drain | None = None
+        self.written_pods: set[str] = set()
+        self.pods_with_gaps: set[str] = set()
+        self.dropped_from: set[str] = set()
+        """The pods of which a full queue has dropped a message."""
         self._write = write
         self._topics: dict[tuple[str, str], str] = {}
         self._num_replayed: dict[StreamName, int] = {}
@@ -82,6 +114,18 @@ class _WitnessedFleet(Fleet):
             line.replayed, self._num_replayed[name] = True, stream.history.replayed
         self._write(line)
         super().apply(message)
+        if stream := self.find(*name):
+            history = stream.history
+            self.written_pods.add(stream.pod)
+            was_dropped = history.dropped_while_held or stream.pod in self.dropped_from
+            if history.gaps or (was_dropped and history.messages == 1 and history.lost == LATE_JOIN):
+                self.pods_with_gaps.add(stream.pod)
+            if self.drain:
+                self.drain.note(stream, message)
+
+    def note_dropped(self, pod: str) -> None:
+        self.dropped_from.add(pod)
+        super().note_dropped(pod)
 
     def open_stream(self, origin: Origin, rank: int) -> Stream | None:
         if stream := super().open_stream(origin, rank):

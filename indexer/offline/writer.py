@@ -1,13 +1,14 @@
 """Writing a capture so that whatever was flushed can be read, however the process ends."""
 
-import os
-import stat
 import zlib
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
 from indexer.errors import CaptureError
+from indexer.files import OwnedFile
 from indexer.offline.capture import End, Meta, Timed, encode_line
 
 _BUFFER_BYTES = 2**18
@@ -16,17 +17,38 @@ _GZIP_LEVEL = 1
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 
-def check_vacant(path: Path) -> None:
-    """Raises CaptureError if writing there would replace a file."""
-    if path.is_file():
-        raise CaptureError(f"{path} exists; --force overwrites it")
+def own_capture(path: Path, *, force: bool, sources: Sequence[Path] = ()) -> OwnedFile:
+    """The right to write a capture, which the caller closes. Raises CaptureError.
+
+    A live recording to a new name is written in place. One that is made from `sources` never is.
+    """
+    try:
+        file = OwnedFile(path, force=force, in_place_if_new=not sources)
+    except OSError as error:
+        raise CaptureError(f"cannot write {path}: {error.strerror}") from None
+    if clash := next(filter(file.would_destroy, sources), None):
+        file.close()
+        raise CaptureError(f"{clash} cannot be both read and written; give --out another name")
+    return file
 
 
 class CaptureWriter:
-    """The file is gzip if its name ends in .gz, and only its owner may read it."""
+    """A capture being written. It is gzip if its name ends in .gz, and only its owner may read it."""
 
-    def __init__(self, path: Path, meta: Meta, *, force: bool = False) -> None:
-        """Raises CaptureError."""
+    def __init__(
+        self,
+        path: Path,
+        meta: Meta,
+        *,
+        force: bool = False,
+        file: OwnedFile | None = None,
+        keeps_draft: bool = True,
+    ) -> None:
+        """`file` is the right to write it, if the caller has that already. Raises CaptureError.
+
+        `keeps_draft` leaves the draft on the disk after a bad end, for what cannot be had again.
+        """
+        self._keeps_draft = keeps_draft
         self.path = path
         self.num_lines = 0
         self._compressor = (
@@ -35,7 +57,12 @@ class CaptureWriter:
         self._buffer = bytearray(encode_line(msgspec.structs.replace(meta, has_end=True)))
         self._fault: OSError | None = None
         self._time = 0.0
-        self._descriptor = _create(path, force)
+        self._file = file or own_capture(path, force=force)
+        try:
+            self._file.open()
+        except OSError as error:
+            self._file.close()
+            raise CaptureError(f"cannot write {path}: {error.strerror}") from None
         self._drain(zlib.Z_SYNC_FLUSH)
 
     def write(self, record: Timed) -> None:
@@ -51,41 +78,42 @@ class CaptureWriter:
         if self._buffer:
             self._drain(zlib.Z_SYNC_FLUSH)
         if self._fault:
-            raise CaptureError(f"cannot write {self.path}: {self._fault.strerror}; the capture is cut off")
+            raise CaptureError(f"cannot write {self.path}: {self._fault.strerror}; {self.remains}")
 
-    def close(self, *, is_whole: bool = True) -> None:
-        """Raises CaptureError. A capture that is not whole gets no `end` line, so that a replay warns."""
+    @property
+    def remains(self) -> str:
+        """What is on the disk after a bad end, in words."""
+        if self._file.target == self._file.path:
+            return "the capture is cut off" if self._fault else f"the rest is in {self.path}"
+        draft = f", and what was recorded is in {self._file.target}" if self._keeps_draft else ""
+        return f"{self.path} is unchanged{draft}"
+
+    def close(self, *, is_whole: bool = True, may_replace: bool = True) -> None:
+        """Raises CaptureError. A capture that is not whole gets no `end` line, so that a replay warns.
+
+        After a failure, or without `may_replace`, an old file stays.
+        """
         if is_whole:
             self._buffer += encode_line(End(t=self._time))
         self._drain(zlib.Z_FINISH)
         try:
-            os.close(self._descriptor)
+            if may_replace and not self._fault:
+                self._file.commit()
         except OSError as error:
-            self._fault = self._fault or error
+            self._fault = error
+        if self._keeps_draft:
+            with suppress(OSError):
+                self._file.keep()
+        self._file.close()
         self.flush()
 
     def _drain(self, mode: int) -> None:
         data, self._buffer = bytes(self._buffer), bytearray()
         if self._fault:
             return
-        rest = memoryview(
-            self._compressor.compress(data) + self._compressor.flush(mode) if self._compressor else data
-        )
         try:
-            while rest:
-                rest = rest[os.write(self._descriptor, rest) :]
+            self._file.write(
+                self._compressor.compress(data) + self._compressor.flush(mode) if self._compressor else data
+            )
         except OSError as error:
             self._fault = error
-
-
-def _create(path: Path, force: bool) -> int:
-    if not force:
-        check_vacant(path)
-    try:
-        may_exist = force or path.exists()  # A pipe or a device holds nothing to overwrite.
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if may_exist else os.O_EXCL), 0o600)
-        if stat.S_ISREG(os.fstat(descriptor).st_mode):
-            os.fchmod(descriptor, 0o600)
-    except OSError as error:
-        raise CaptureError(f"cannot write {path}: {error.strerror}") from None
-    return descriptor

@@ -161,8 +161,7 @@ def test_an_engine_that_restarts_and_stays_idle_loses_its_blocks_in_a_replay_too
 def test_a_killed_recorder_leaves_a_private_file_that_replays_with_a_warning(
     tmp_path, record, publisher, name
 ):
-    (path := tmp_path / name).write_text("old " * 1000)
-    recorder = record(path, ANYWHERE, "--force")
+    recorder = record(path := tmp_path / name, ANYWHERE)
     publisher(recorder, "a wrong topic").publish([stored()])
     wait_for_record(path, topic="a wrong topic")
     wait_for_record(path, topic="kv@a@m", seq=publisher(recorder).publish([stored()]))
@@ -222,7 +221,35 @@ def test_store_fills_redis_for_scorers_and_replaces_nothing_unasked(tmp_path, va
     assert_refused(kvindex("replay", path, *store), "--force")
     serve_replay(path, *store, "--force", "--until=1")
     assert answer() == ([(16, "live")], set())
-    assert_refused(kvindex("replay", path, *store, "--force"), "a running replica writes a")
+    assert_refused(kvindex("replay", path, *store, "--force"), "a running replica writes")
+
+
+@pytest.mark.parametrize("flags", [[], ["--force"]])
+def test_store_refuses_the_prefix_of_a_live_service_that_has_no_pods_yet(tmp_path, valkey, own, flags):
+    store = f"--store={valkey.url}", f"--store-prefix={tmp_path.name}"
+    service = own(RunningService(*store))
+    path = write(tmp_path / "c", META, message(1, 0, stored()))
+    assert_refused(kvindex("replay", path, *store, *flags), "a running replica writes")
+    assert service.pods() == []
+
+
+def test_store_needs_force_beside_pods_of_other_names(tmp_path, valkey):
+    store = f"--store={valkey.url}", f"--store-prefix={tmp_path.name}"
+    first, second = (write(tmp_path / pod, META, message(1, 0, stored(), pod=pod)) for pod in "ab")
+    kvindex("replay", first, *store).check_returncode()
+    assert_refused(kvindex("replay", second, *store), "already holds a")
+    assert kvindex("replay", second, *store, "--force").returncode == 0
+
+
+def test_scorers_warn_of_a_store_that_was_filled_from_an_anonymized_capture(tmp_path, valkey, own):
+    store = f"--store={valkey.url}", f"--store-prefix={tmp_path.name}"
+    write_tokenizer(tmp_path)
+    path = write(tmp_path / "c", META | {"anonymized": True}, message(1, 0, stored()))
+    kvindex("replay", path, *store).check_returncode()
+    scorer = own(RunningService(*store, "--role=score", f"--tokenizer=m={tmp_path}"))
+    assert "anonymized capture" in str(
+        scorer.score(prompt="Some text of a few blocks", model="m")["warnings"]
+    )
 
 
 def test_a_flag_overrides_a_captures_setting():
@@ -245,7 +272,7 @@ def test_an_anonymized_capture_warns_where_nothing_else_can_match_it(tmp_path, s
     assert "warnings" not in report_of(safe)
     (warning,) = report_of(safe, plain)["warnings"]
     assert warning.startswith(f"{safe} was anonymized on its own")
-    assert "text and real ids score 0" in serve_replay(safe)[0].log
+    assert "only its own token ids can match" in serve_replay(safe)[0].log
 
 
 def test_progress_goes_to_a_terminal():

@@ -178,6 +178,15 @@ def test_a_bad_snapshot_is_kept_and_named_in_one_line(tmp_path, data, cause):
     )
 
 
+@pytest.mark.parametrize("name", ["index", "link"])
+def test_a_second_replica_with_the_same_snapshot_does_not_start(tmp_path, name):
+    (tmp_path / "link").symlink_to("index")
+    with RunningService(f"--snapshot={tmp_path}/index"):
+        (draft := tmp_path / "index.draft").write_text("being saved")
+        assert f"{tmp_path}/index: another running command" in refusal(f"--snapshot={tmp_path}/{name}")
+        assert draft.read_text() == "being saved"
+
+
 def test_a_snapshot_that_cannot_be_written_is_refused_at_the_start_and_counted_later(tmp_path):
     folder = tmp_path / "folder"
     assert "No such file" in refusal(f"--snapshot={folder}/index")

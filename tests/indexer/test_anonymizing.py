@@ -15,7 +15,7 @@ from indexer.offline.timeline import Timeline
 from indexer.offline.writer import CaptureWriter
 from tests.indexer.test_replay import META, message, query, write
 from tests.recorded import CAPTURES, capture, lines_of
-from tests.wire import PROMPT, as_array, blocks, stored
+from tests.wire import PROMPT, as_array, as_sglang, blocks, stored
 
 ALL = sorted(path.name.removesuffix(".jsonl.gz") for path in CAPTURES.rglob("*.jsonl.gz"))
 
@@ -106,6 +106,74 @@ def test_no_id_hash_salt_or_text_is_left(tmp_path, name):
     assert not [value for value in common if isinstance(value, int) and abs(value) >= 2**32]
     prompts = [[line["token_ids"] for line in lines if line["type"] == "query"] for lines in (old, new)]
     assert not any(a == b for pair in zip(*prompts, strict=True) for a, b in zip(*pair, strict=True))
+
+
+def live(path, folder):
+    writer, anonymizer = CaptureWriter(folder / "out", Meta()), Anonymizer()
+    for *_, record in Timeline([path]).entries():
+        writer.write(anonymizer.rewrite(record))
+    writer.close()
+    return writer.path
+
+
+def tenants_events(kind, salt, first):
+    """What one engine publishes of PROMPT under a salt. Its hashes start at `first`."""
+    hashes = list(range(first, first + 4))
+    extras = {"extra_keys": [salt and [salt], None]}
+    root, child = stored(hashes[:2], **extras), stored(hashes[2:], PROMPT[8:16], hashes[1])
+    offloaded = stored(hashes[:2], medium="CPU", extra_keys=None)
+    image = [["cat", 1], b"embedding"]
+    return {
+        "child": [root, child],
+        "child first": [child, root],
+        "orphan": [child],
+        "offload": [root, offloaded, child | {"medium": "CPU"}],
+        "offload first": [offloaded, root],
+        "offload alone": [offloaded],
+        "sglang": [as_sglang(each | {"cache_salt": salt}) for each in (stored(hashes[:2]), child)],
+        "sparse": [root, stored(hashes[1:2], PROMPT[:8], group_idx=1, kv_cache_spec_kind="mamba")],
+        "lookahead": [root | {"lookahead_token_ids": [PROMPT[4:5], PROMPT[8:9]]}],
+        "media": [root, child | {"extra_keys": [image, None]}],
+    }[kind]
+
+
+def stand_ins_of(line):
+    if line["type"] == "query":
+        return {*line["token_ids"], *(item["id"] for item in line["request"]["mm_items"])}
+    (_, events, _), names = msgspec.msgpack.decode(line["payload"]), ("token_ids", "lookahead_token_ids")
+    extras = leaves([event.get("extra_keys") for event in events])
+    ids = leaves([event.get(name, []) for event in events for name in names])
+    return {*ids, *(each for each in extras if isinstance(each, str | bytes))}
+
+
+@pytest.mark.parametrize("anonymize", [anonymized, live])
+@pytest.mark.parametrize("other_salt", ["b", None])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *("child", "child first", "orphan", "offload", "offload first", "offload alone"),
+        *("sglang", "sparse", "lookahead", "media"),
+    ],
+)
+def test_one_prompt_under_two_salts_shares_no_stand_in(tmp_path, kind, other_salt, anonymize):
+    lines = []
+    for seq, salt in enumerate(["a", other_salt]):
+        request = {"cache_salt": salt, "mm_items": [{"id": "cat", "offset": 9, "length": 2}]}
+        lines += [
+            query(seq, 0, request=request),
+            message(seq, seq, *tenants_events(kind, salt, 10 * seq + 1)),
+        ]
+    _, *lines, _ = contents(anonymize(write(tmp_path / "c", META, *lines), tmp_path))
+    first, second = (stand_ins_of(asked) | stand_ins_of(told) for asked, told in (lines[:2], lines[2:]))
+    assert not first & second
+
+
+@pytest.mark.parametrize("name", ["offload_described", "lora_salt_mm", "sglang_page16_salt"])
+def test_salted_prompts_keep_their_answers_in_one_pass(tmp_path, name):
+    path = write(tmp_path / "c", *lines_of(name))
+    out = live(path, tmp_path)
+    out.write_text(json.dumps(lines_of(name)[0]) + "\n" + out.read_text().partition("\n")[2])
+    assert outcome(out)[1] == outcome(path)[1]
 
 
 def test_a_repeated_token_gets_another_id_at_each_place_and_in_each_run(tmp_path):

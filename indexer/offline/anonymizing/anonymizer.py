@@ -1,6 +1,7 @@
 """Anonymizing records as they come, or whole captures."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -15,13 +16,13 @@ from indexer.offline.anonymizing.prefixes import Prefixes
 from indexer.offline.anonymizing.secret import Secret, chain, stand_ins
 from indexer.offline.capture import Message, Meta, RecordedQuery, Timed
 from indexer.offline.timeline import Timeline
-from indexer.offline.writer import CaptureWriter
+from indexer.offline.writer import CaptureWriter, own_capture
 
 
 class Anonymizer:
-    """A token's stand-in depends on the key and on every token up to it.
+    """A token's stand-in depends on the key, on the salt and on every token up to it.
 
-    So prompts agree afterwards exactly as far as they did before, and a word has another id at each place.
+    So prompts of one salt agree exactly as far as they did before, and a word has another id at each place.
     """
 
     def __init__(self) -> None:
@@ -47,11 +48,12 @@ class Anonymizer:
     def _query(self, query: RecordedQuery) -> RecordedQuery:
         secret, request = self._secret, query.request
         adapter = request.lora or (request.model if request.model in self._adapters else None)
-        media = [replace(item, id=secret.label(item.id, adapter)) for item in request.mm_items or ()]
-        salt = request.cache_salt and secret.label(request.cache_salt, adapter)
+        root = secret.root(request.cache_salt)
+        media = [replace(item, id=secret.label(item.id, adapter, root)) for item in request.mm_items or ()]
+        salt = request.cache_salt and secret.label(request.cache_salt, adapter, root)
         return replace(
             query,
-            token_ids=stand_ins(chain(secret.root, query.token_ids)),
+            token_ids=stand_ins(chain(root, query.token_ids)),
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
 
@@ -63,23 +65,19 @@ def anonymize_files(
     for path in paths:
         if path.exists() and not path.is_file():
             raise CaptureError(f"{path} is read twice, so it must be a regular file")
-        if path.exists() and out.exists() and path.samefile(out):
-            raise CaptureError(f"{out} cannot be both read and written")
-    first, second, anonymizer = Timeline(paths), Timeline(paths), Anonymizer()
-    first.on_progress = lambda done, total: on_progress(done, 2 * total)
-    second.on_progress = lambda done, total: on_progress(total + done, 2 * total)
-    meta = _merged_meta(first)
-    anonymizer.study(first)
-    writer, is_whole = CaptureWriter(out, meta, force=force), False
-    try:
+    with closing(own_capture(out, force=force, sources=paths)) as file:
+        first, second, anonymizer = Timeline(paths), Timeline(paths), Anonymizer()
+        first.on_progress = lambda done, total: on_progress(done, 2 * total)
+        second.on_progress = lambda done, total: on_progress(total + done, 2 * total)
+        meta = _merged_meta(first)
+        anonymizer.study(first)
+        writer = CaptureWriter(out, meta, file=file, keeps_draft=False)
         for time, source, _, record in second.entries():
             record.t = time
             if isinstance(record, RecordedQuery):
                 record.request.model = record.request.model or source.meta.model
             writer.write(anonymizer.rewrite(record))
-        is_whole = not second.cuts
-    finally:
-        writer.close(is_whole=is_whole)
+        writer.close(is_whole=not second.cuts)
     return second.cuts
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from indexer.events.decode import decode_in_full
 from indexer.events.types import Batch, Cleared, Event, Reason, Rejection, Removed, Stored
 from indexer.offline.anonymizing.prefixes import Prefixes
-from indexer.offline.anonymizing.secret import Secret, State, stand_ins
+from indexer.offline.anonymizing.secret import Secret, State, root_of, stand_ins
 
 _NOT_MSGPACK = b"\xc1"
 _STORED_ORDER = (
@@ -86,9 +86,13 @@ def _stored(raw: Raw, event: Stored, trail: list[State], secret: Secret) -> obje
     fields |= _token_fields(event, stand_ins(trail))
     if "extra_keys" in given:
         blocks = msgspec.msgpack.decode(given["extra_keys"]) if event.dense else None
-        fields["extra_keys"] = blocks and [each and _extras(each, adapter, secret) for each in blocks]
+        starts = trail[:: event.form.block_size or 1]
+        fields["extra_keys"] = blocks and [
+            each and _extras(each, adapter, secret, root_of(starts[number]))
+            for number, each in enumerate(blocks)
+        ]
     if "cache_salt" in given and (salt := msgspec.msgpack.decode(given["cache_salt"])):
-        fields["cache_salt"] = secret.label(salt, adapter)
+        fields["cache_salt"] = secret.label(salt, adapter, secret.root(salt))
     return [fields[name] for name in given] if isinstance(wire, list) else fields
 
 
@@ -105,13 +109,13 @@ def _token_fields(event: Stored, ids: list[int]) -> dict[str, object]:
     }
 
 
-def _extras(elements: list[Any], adapter: str | None, secret: Secret) -> list[object]:
+def _extras(elements: list[Any], adapter: str | None, secret: Secret, root: State) -> list[object]:
     written: list[object] = [adapter] if elements[0] == adapter else []
     for element in elements[len(written) :]:
         if isinstance(element, str):
-            written.append(secret.label(element, adapter))
+            written.append(secret.label(element, adapter, root))
         elif isinstance(element, bytes):
-            written.append(secret.digest(b"embedding", element))
+            written.append(secret.digest(b"embedding", root + element))
         else:
-            written.append([secret.label(element[0], adapter), element[1]])
+            written.append([secret.label(element[0], adapter, root), element[1]])
     return written

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from indexer.events.types import Stored
-from indexer.offline.anonymizing.secret import Secret, State, chain
+from indexer.events.types import GPU, Stored
+from indexer.ledger.shape import SGLANG_HOST
+from indexer.offline.anonymizing.secret import Secret, State, chain, root_of
 
 
 class Prefixes:
@@ -34,7 +35,9 @@ class Prefixes:
 
     def trails(self, pod: str, stores: Sequence[Stored]) -> list[list[State]]:
         """For each store of a batch, the state after each of its tokens."""
-        trails = [self._follow(pod, store) if store.dense else self._unplaced(store) for store in stores]
+        hashes = b"".join(store.hashes.tobytes() for store in stores)
+        batch = State(self._secret.digest(b"unplaced", hashes))
+        trails = [self._follow(pod, store) if store.dense else _unplaced(store, batch) for store in stores]
         self._place_sparse(pod, stores, trails)
         return trails
 
@@ -59,9 +62,9 @@ class Prefixes:
 
     def _study_one(self, pod: str, store: Stored) -> list[State]:
         """The states from the first known place on."""
-        state = self._secret.root if store.parent is None else self._find(pod, store.parent)
-        if state is None and store.parent is not None:
-            self._waiting[store.parent].append((pod, store))
+        state = self._root(pod, store) if store.parent is None else self._find(pod, store.parent)
+        if state is None:
+            self._waiting[store.hashes[0] if store.parent is None else store.parent].append((pod, store))
         size, trail = store.form.block_size, []
         for number, engine_hash in enumerate(store.hashes):
             if state is None:
@@ -72,7 +75,7 @@ class Prefixes:
         return trail
 
     def _follow(self, pod: str, store: Stored) -> list[State]:
-        state, is_made_up = self._start(pod, store.parent)
+        state, is_made_up = self._start(pod, store)
         size, trail = store.form.block_size, []
         for number, engine_hash in enumerate(store.hashes):
             trail += chain(state, store.tokens[number * size : (number + 1) * size])
@@ -87,16 +90,25 @@ class Prefixes:
                 self._made_up[engine_hash] = state
         return trail + chain(state, store.tokens[len(trail) :])
 
-    def _start(self, pod: str, parent: int | None) -> tuple[State, bool]:
-        if parent is None:
-            return self._secret.root, False
+    def _start(self, pod: str, store: Stored) -> tuple[State, bool]:
+        """The state before a store, and whether it is made up."""
+        if (parent := store.parent) is None:
+            root = self._root(pod, store)
+            return (root, False) if root else (self._secret.after_unknown(store.hashes[0]), True)
         if known := self._find(pod, parent):
             return known, False
         return self._made_up.setdefault(parent, self._secret.after_unknown(parent)), True
 
-    def _unplaced(self, store: Stored) -> list[State]:
-        """The index uses only the number of such a store's tokens."""
-        return chain(self._secret.after_unknown(store.parent or 0), range(len(store.tokens)))
+    def _root(self, pod: str, store: Stored) -> State | None:
+        """The state before a store that has no parent. None if its salt is not known.
+
+        An offload event may leave the salt out, so it takes that of the GPU's event for the same blocks.
+        """
+        if store.salt or store.form.medium == GPU:
+            return self._secret.root(store.salt)
+        if known := next(filter(None, (self._find(pod, each) for each in store.hashes)), None):
+            return root_of(known)
+        return self._secret.root(None) if store.form.medium == SGLANG_HOST else None
 
     def _place_sparse(self, pod: str, stores: Sequence[Stored], trails: list[list[State]]) -> list[int]:
         """As the ledger does: a sparse group's unknown hash lies one block before the next in its list."""
@@ -112,3 +124,8 @@ class Prefixes:
                     placed.append(engine_hash)
                 later = state
         return placed
+
+
+def _unplaced(store: Stored, batch: State) -> list[State]:
+    """Filler that follows from the batch's hashes. The index only counts such a store's tokens."""
+    return chain(batch, range(len(store.tokens)))
