@@ -1,10 +1,14 @@
 """Who may ask what: the API key, and what is refused without one."""
 
-import ipaddress
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from ipaddress import ip_address
 
 OPEN_PATHS = ("/healthz", "/readyz")
+PAGE_PATHS = ("/", "/docs")
+"""Another site may link to these. They hold no data, and cannot be framed or read by it."""
+
+_PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
 
 
 class UnauthorizedError(Exception):
@@ -12,10 +16,14 @@ class UnauthorizedError(Exception):
 
 
 class Access:
-    def __init__(self, api_key: str | None, listener_host: str) -> None:
+    """Decides whether a request may be answered. Headers are by lower-case name."""
+
+    def __init__(self, api_key: str | None, listener_host: str, allowed_hosts: Collection[str] = ()) -> None:
         self.has_key = api_key is not None
         self._key = (api_key or "").encode()
-        self._is_loopback = ipaddress.ip_address(listener_host.partition("%")[0]).is_loopback
+        self._is_loopback = ip_address(listener_host.partition("%")[0]).is_loopback
+        self._allowed_origins = {host.lower().encode() for host in allowed_hosts}
+        self._allowed_hosts = set(map(_host_of, self._allowed_origins))
 
     def check_key(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
         for name, value in headers:
@@ -25,11 +33,59 @@ class Access:
                     return
         raise UnauthorizedError("this service needs the header Authorization: Bearer KEY, with its --api-key")
 
-    def check_privilege(self, origin: str | None) -> None:
-        """For the routes that change or export state. `origin` is the header that browsers add."""
+    def check_not_a_foreign_page(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+        """For a service without a key, which a browser would otherwise call for any page that it shows.
+
+        A browser names the page's origin in every POST and DELETE, so one without it is a program's.
+        A page can also point its own host name at us, and its GETs then show only in that name.
+        """
+        origin, site = headers.get(b"origin"), headers.get(b"sec-fetch-site")
+        is_read = method in ("GET", "HEAD")
+        if origin is None and not is_read:
+            return
+        # Beyond loopback, programs too ask by name. A page can change a browser's headers, but not drop them.
+        is_browser = b"accept-language" in headers or b"Mozilla" in headers.get(b"user-agent", b"")
+        if origin is not None or self._is_loopback or is_browser:
+            self._check_host(headers)
+        if origin is not None:
+            address = origin.partition(b"://")[2]
+            # A proxy in front of the dashboard may have rewritten `Host`.
+            is_own = address == headers.get(b"host") or address in self._allowed_origins
+            is_own |= site == b"same-origin" and self._is_own_name(_host_of(address))
+        else:
+            is_link = headers.get(b"sec-fetch-dest") == b"document" and path in PAGE_PATHS
+            is_own = site in (None, b"none", b"same-origin") or is_link
+        if not is_own:
+            raise UnauthorizedError("without --api-key, this service answers no web page but its own")
+
+    def check_privilege(self, headers: Mapping[bytes, bytes]) -> None:
+        """For the routes that change or export state."""
         if self.has_key:
             return
         if not self._is_loopback:
             raise UnauthorizedError("this route needs --api-key, since the service listens beyond loopback")
-        if origin:
+        if b"origin" in headers:
             raise UnauthorizedError("this route needs --api-key to be used from a web page")
+        self._check_host(headers)
+
+    def _check_host(self, headers: Mapping[bytes, bytes]) -> None:
+        if not self._is_own_name(host := _host_of(headers.get(b"host", b""))):
+            raise UnauthorizedError(
+                f"the host name {host!r:.300} could be a web page's; give --allowed-host or --api-key"
+            )
+
+    def _is_own_name(self, host: str) -> bool:
+        """Whether no stranger can have registered the name: an address, a single word or a private name."""
+        is_address = ":" in host or host.replace(".", "").isdecimal()
+        return (
+            is_address or "." not in host or host.endswith(_PRIVATE_SUFFIXES) or host in self._allowed_hosts
+        )
+
+
+def _host_of(address: bytes) -> str:
+    """
+    >>> _host_of(b"Page.Example.:80"), _host_of(b"[::1]:80")
+    ('page.example.', '::1')
+    """
+    text = address.decode("latin-1").lower()
+    return text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0]

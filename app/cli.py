@@ -4,14 +4,16 @@ import argparse
 import os
 import re
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
-from app.masking import mask_logins
+from app.logs import mask_log_records
 from app.terminal import printable
 from indexer.errors import KvindexError
+from kvindex._masking import mask
 
 # Each module is imported only when its command runs, so that `score` need not wait for the server's imports.
 _COMMANDS = {
@@ -28,19 +30,21 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        message = mask_logins(message)  # argparse quotes what it does not understand.
-        message = re.sub(r"(password=|--api.?key[= ])\S+", r"\1***", message)
+        # argparse quotes what it does not understand, such as a mistyped flag and the key after it.
+        if message.startswith("unrecognized"):
+            message = re.sub(r"(--\S*key)[= ]\S+", r"\1 ***", message)
         raise KvindexError(f"{message} (see {self.prog} --help)")
 
 
 def run(arguments: Sequence[str]) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start an idle thread for each core.
+    mask_log_records()
     try:
         flags = _parser(arguments[0] if arguments else None).parse_args(arguments)
         status: int = flags.run(flags)
         sys.stdout.flush()
     except KvindexError as error:
-        print(f"kvindex: {printable(str(error))}", file=sys.stderr)
+        print(f"kvindex: {printable(mask(str(error)))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -48,8 +52,11 @@ def run(arguments: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it ends.
         if isinstance(error, BrokenPipeError):
             return 141
-        print(f"kvindex: {printable(str(error))}", file=sys.stderr)
+        print(f"kvindex: {printable(mask(str(error)))}", file=sys.stderr)
         return 2
+    except Exception:
+        print(mask(traceback.format_exc()), end="", file=sys.stderr)
+        return 1
     return status
 
 

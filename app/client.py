@@ -1,5 +1,6 @@
 """Asking a running service, and printing what it says."""
 
+import os
 import re
 import ssl
 from collections.abc import Mapping
@@ -11,9 +12,18 @@ import msgspec
 from app.terminal import describe_tiers, print_table, printable, score_bar
 from indexer.errors import KvindexError
 from indexer.scoring.types import Ranking
+from kvindex._masking import mask
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT = httpx.Timeout(90, connect=5)
+
+
+def given_key(flag: str | None) -> str | None:
+    """The key for a command that asks a service: the flag's, or else the variable's."""
+    key = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
+    if key is not None and not key.strip():
+        raise KvindexError(f"{'KVINDEX_API_KEY' if flag is None else '--api-key'} is empty")
+    return key and key.strip()
 
 
 def client_options(api_key: str | None) -> dict[str, Any]:
@@ -40,7 +50,7 @@ def _ask(method: str, url: str, route: str, body: Mapping[str, object] | None, a
             method, url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **client_options(api_key)
         )
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise KvindexError(f"cannot ask {url}: {error}") from None
+        raise KvindexError(mask(f"cannot ask {url}: {error}", url)) from None
     if response.is_success:
         return response.content
     try:

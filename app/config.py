@@ -8,17 +8,18 @@ import tomllib
 import zlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
-from app.masking import mask_logins
 from app.settings import Settings
 from indexer.errors import SettingError
 
 CONFIG_VERSION = 1
 
 _SECRETS = ("store", "api_key")
+_NEVER_EMPTY = ("api_key", "tls_cert", "tls_key")
+"""An empty variable is otherwise taken as not set. For these, an empty Secret would turn a guard off."""
 _FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 
@@ -48,17 +49,22 @@ def gather_settings(
         variable = f"KVINDEX_{name.upper()}"
         if (value := getattr(flags, name, None)) is not None:
             given[name] = f"--{name.replace('_', '-')}", value
+        elif name in only and name in _NEVER_EMPTY and not environment.get(variable, "-").strip():
+            raise SettingError(f"{variable} is empty; give it a value, or unset it")
         elif text := environment.get(variable, "").strip():
             given[name] = variable, _split(variable, text) if _FIELDS[name].default == () else text
     return Settings(**{name: _convert(name, *given[name]) for name in given if name in only})
 
 
 def _convert(name: str, origin: str, value: object) -> Any:
+    kind = get_args(_FIELDS[name].type)[0]
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
     try:
-        return msgspec.convert(value, _FIELDS[name].type, strict=False)
+        return msgspec.convert(str(value).lower() if choices else value, _FIELDS[name].type, strict=False)
     except msgspec.ValidationError as error:
-        shown = "" if name in _SECRETS else f" {value!r}"
-        raise SettingError(mask_logins(f"{origin} cannot be{shown or ' that'}: {error}")) from None
+        shown = "that" if name in _SECRETS else repr(value)
+        cause = f"the choices are {', '.join(choices)}" if choices else error
+        raise SettingError(f"{origin} cannot be {shown}: {cause}") from None
 
 
 def _split(variable: str, text: str) -> object:

@@ -10,7 +10,7 @@ class Engines:
         self._subscriber = subscriber
         self._keeper = keeper
         self._by_hand: dict[str, Connect] = {}
-        subscriber.follower.presence.on_gone = keeper.on_removed = self._note_gone
+        keeper.on_removed = self._note_deleted
 
     @property
     def added_by_hand(self) -> list[Connect]:
@@ -30,7 +30,7 @@ class Engines:
         self._subscriber.follow(checked(source))
 
     def add_by_hand(self, source: Connect, *, unless_followed: bool = False) -> None:
-        """Unlike a flag's, such an engine is dialled no more once it is forgotten."""
+        """Such an engine is dialled until it is deleted, however long it is away."""
         is_configured = self._subscriber.follows(source.endpoint) and source.endpoint not in self._by_hand
         if not (is_configured and unless_followed):
             self.follow(source)
@@ -49,8 +49,8 @@ class Engines:
         self.set_ready(pod, True)
         return had_streams or bool(endpoints)
 
-    def _note_gone(self, pod: str, endpoint: str | None) -> None:
-        """Its stream has been dropped: after its time, or on another replica."""
+    def _note_deleted(self, pod: str, endpoint: str | None) -> None:
+        """The pod has been deleted on another replica."""
         if endpoint and endpoint in self._by_hand and self._subscriber.may_speak_for(endpoint, pod):
             self._unfollow(endpoint)
 

@@ -48,7 +48,9 @@ async def _serve(
     # A signal ends the start between two steps, never within one. Later it must not cut short the last save.
     on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
     host = listener.getsockname()[0]
-    access = Access(settings.api_key, host)
+    access = Access(
+        settings.api_key, host, (with_port(settings.host, listener.getsockname()[1]), *settings.allowed_host)
+    )
     async with aclosing(Service(settings, recorded)) as service, AsyncExitStack() as exits:
         tls = _load_certificate(settings)
         await service.start()

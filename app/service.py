@@ -52,6 +52,7 @@ class Service:
         """The streams that this process applies. On a shared store, scores do not come from it."""
         self.metrics = Metrics()
         self.discovery: PodWatch | None = None
+        self.is_anonymized = bool(recorded and recorded.is_anonymized)
         self._recorded = recorded
         self._sources = [] if recorded else settings.sources()
         # In this order, so that the keeper sees a message first. It may leave it to another replica.
@@ -68,6 +69,7 @@ class Service:
         self._started = 0.0
         self._has_caught_up = False
         self._exits = AsyncExitStack()
+        self._exits.callback(self.snapshots.close)
         self._exits.push_async_callback(self.tokenizers.close)
         self._exits.push_async_callback(self.keeper.close)
         self._exits.callback(self._subscriber.close)

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from app.capacity import default_max_blocks
 from app.setting_values import (
     check_engine,
     check_url,
@@ -22,7 +23,6 @@ from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from indexer.routing.picker import RouteSettings
 from indexer.settings import (
     DEFAULT_LEASE_SECONDS,
-    DEFAULT_MAX_BLOCKS,
     DEFAULT_MAX_CLAIM_BYTES,
     DEFAULT_MAX_STREAMS,
     DEFAULT_PREFIX,
@@ -63,6 +63,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None,
         _about("KEY", "the bearer token that callers must send"),
     ] = None
+    allowed_host: Annotated[
+        _Several, _about("HOST[:PORT]", "a public name by which a service without a key is reached")
+    ] = ()
     tls_cert: Annotated[_Text | None, _about("FILE", "serve HTTP and gRPC over TLS, with this chain")] = None
     tls_key: Annotated[_Text | None, _about("FILE", "its private key")] = None
     zmq_bind: Annotated[
@@ -127,7 +130,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         _Weight, _about("N", "most requests that a pick may have over the idlest pod")
     ] = RouteSettings.max_imbalance
     max_claim_bytes: Annotated[_Positive, _about("N", "size of all live claims")] = DEFAULT_MAX_CLAIM_BYTES
-    max_blocks: Annotated[_Positive, _about("N", "most index entries")] = DEFAULT_MAX_BLOCKS
+    max_blocks: Annotated[_Positive, _about("N", "most index entries; by default, what fits in memory")] = (
+        default_max_blocks()
+    )
     max_streams: Annotated[_Positive, _about("N", "most pods, counting each rank")] = DEFAULT_MAX_STREAMS
     max_body_bytes: Annotated[_Positive, _about("N", "largest request body")] = 64 * 2**20
     max_frame_bytes: Annotated[_Positive, _about("N", "largest event batch")] = DEFAULT_MAX_FRAME_BYTES

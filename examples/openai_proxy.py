@@ -29,6 +29,9 @@ TAIL_BYTES = 16_384
 """An answer's usage comes at its end."""
 
 key = os.environ.get("KVINDEX_API_KEY")
+if key is not None and not (key := key.strip()):
+    parser.error("KVINDEX_API_KEY is empty")
+
 kvindex = httpx.AsyncClient(
     base_url=options.kvindex,
     headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -84,7 +87,11 @@ async def pick(body: bytes, pods: list[str]) -> dict[str, Any] | None:
         reply = await kvindex.post("/v1/route", content=json.dumps(question))
         route: dict[str, Any] = reply.raise_for_status().json()
     except (ValueError, TypeError, RecursionError, httpx.HTTPError) as error:
-        logger.warning("routing by load alone: %s", str(error).partition("\n")[0] or type(error).__name__)
+        # Not the error's text, which quotes the URL and so any password in it.
+        cause = (
+            error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
+        )
+        logger.warning("routing by load alone: %s", cause)
         return None
     return route
 

@@ -17,13 +17,13 @@ _STAY_OFFLINE = [
 
 
 @contextmanager
-def browser() -> Iterator[Browser]:
+def browser(*flags: str) -> Iterator[Browser]:
     """Playwright runs an event loop on this thread meanwhile, so `asyncio.run` cannot be used inside."""
     path = program("chromium")
     with (
         sync_playwright() as playwright,
         closing(
-            playwright.chromium.launch(executable_path=path, args=["--disable-gpu", *_STAY_OFFLINE])
+            playwright.chromium.launch(executable_path=path, args=["--disable-gpu", *_STAY_OFFLINE, *flags])
         ) as opened,
     ):
         yield opened

@@ -1,8 +1,13 @@
 """The errors that the indexer raises."""
 
+from kvindex._masking import mask
+
 
 class KvindexError(Exception):
-    """Input that kvindex cannot use. The message names the cause."""
+    """Input that kvindex cannot use. The message names the cause, and holds no credential."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(mask(str(message)))
 
 
 class QueryError(KvindexError):

@@ -12,7 +12,17 @@ from indexer.events.decode import MAX_GROUP, MAX_LABEL_LENGTH, MAX_RANK
 from indexer.events.topics import is_name
 from indexer.fleet import Fleet
 from indexer.ledger.ledger import MAX_HOLDERS
-from indexer.ledger.records import Adapters, Added, Place, Record, Seen, Waits, read_piece, write_pieces
+from indexer.ledger.records import (
+    Adapters,
+    Added,
+    Piece,
+    Place,
+    Record,
+    Seen,
+    Waits,
+    read_piece,
+    write_pieces,
+)
 from indexer.ledger.shape import Shape
 from indexer.stream import MAX_ADAPTERS, History, Stream
 
@@ -41,7 +51,7 @@ class Head(msgspec.Struct, array_like=True):
 
 class SavedStream(NamedTuple):
     head: bytes
-    pieces: Iterator[bytes]
+    pieces: Iterator[Piece]
     keys: dict[Place, Keys]
 
 
@@ -101,6 +111,8 @@ class Restoration:
     def __init__(self, fleet: Fleet, head: Head) -> None:
         self.is_cut_short = False
         """Whether blocks were left out, because the index is full."""
+        self.has_token_ids = False
+        """Whether any record held token ids, which may be of no use any more."""
         self._fleet = fleet
         self._stream = stream = Stream(head.pod, head.rank, head.model, fleet.settings, fleet.store)
         stream.endpoint, stream.history, stream.ledger.shape = head.endpoint, head.history, head.shape
@@ -119,6 +131,7 @@ class Restoration:
     def finish(self) -> Stream:
         try:
             self._stream.ledger.update_layout()
+            self._stream.ledger.holdings.trim_waiting()
             self._stream.ledger.holdings.waiting.dropped = 0  # The history has counted them.
         except _MALFORMED as error:
             raise SavedStateError(f"the layout of {self._stream} is malformed: {error!r:.200}") from None
@@ -129,6 +142,7 @@ class Restoration:
 
     def _restore(self, record: Record) -> None:
         stream = self._stream
+        self.has_token_ids |= isinstance(record, Waits)
         if isinstance(record, Seen):
             stream.cursor.recall(record.numbers, record.digests)
         elif isinstance(record, Adapters):

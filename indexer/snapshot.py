@@ -34,13 +34,12 @@ def write_snapshot(fleet: Fleet, sources: Sequence[Connect]) -> Iterator[bytes]:
 
 
 def _frames(fleet: Fleet, sources: Sequence[Connect]) -> Iterator[tuple[bytes, bytes]]:
-    # Without the later fields where they say nothing, so that the first release can load it too.
-    yield _SOURCES, msgspec.msgpack.encode([s[:4] if s == Connect(*s[:4]) else s for s in sources])
+    yield _SOURCES, msgspec.msgpack.encode(sources)
     for pod, rank in [(stream.pod, stream.rank) for stream in fleet.streams()]:
         if (stream := fleet.find(pod, rank)) and stream.history.messages:
             head, pieces, _ = save_stream(stream)
             yield _STREAM, head
-            yield from ((_PIECE, piece) for piece in pieces)
+            yield from ((_PIECE, piece.data) for piece in pieces)
     yield _END, b""
 
 

@@ -6,8 +6,9 @@ from itertools import count
 import msgspec
 
 from indexer.events.topics import Origin
-from indexer.explaining.explainer import explain_in_memory
+from indexer.explaining.explainer import explain
 from indexer.fleet import Fleet
+from indexer.scoring.lookup import run_in_memory
 from indexer.scoring.names import find_target
 from indexer.scoring.scorer import Scorer
 from indexer.scoring.types import MediaItem, Query
@@ -78,4 +79,4 @@ class LocalFleet:
         return self._scorer.rank(self.fleet, query)
 
     def _explain(self, query):
-        return explain_in_memory(self.fleet, query)
+        return run_in_memory(explain(self.fleet, query, self.fleet, None), self.fleet.store).pods

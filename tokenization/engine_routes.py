@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import httpx
 import msgspec
 
+from kvindex._masking import mask
 from tokenization.backend import Backend, Encoded, Ids, Media, ModelInfo, ModelSpec, Verdict
 from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
 from tokenization.request import TextRequest, parse_request
@@ -53,8 +54,8 @@ class EngineRoutes:
 
     def __init__(self, url: str, with_files: Backend) -> None:
         """An engine does not tell its EOS ids, so `with_files` describes the model."""
-        url = url.rstrip("/").removesuffix("/v1")
-        self._shown = httpx.URL(url).copy_with(userinfo=b"")
+        self._url = url = url.rstrip("/").removesuffix("/v1")
+        self._shown = mask(url)
         timeout = httpx.Timeout(TIMEOUT_SECONDS, connect=5)
         # vLLM closes idle connections after 5 s.
         self._http = httpx.AsyncClient(
@@ -130,7 +131,9 @@ class EngineRoutes:
         status = response.status_code
         if status != 200:
             errors = {400: InvalidTextError, 422: InvalidTextError, 404: NoTokenizerError, 429: BusyError}
-            message = f"the engine at {self._shown} answered {status}: {_message(response):.500}"
+            message = (
+                f"the engine at {self._shown} answered {status}: {mask(_message(response), self._url):.500}"
+            )
             raise errors.get(status, UnavailableError)(message)
         try:
             return msgspec.json.decode(response.content, type=kind)

@@ -1,8 +1,13 @@
 """Why a text could not be turned into token ids. A template's or an engine's message may quote it."""
 
+from kvindex._masking import mask
+
 
 class TokenizationError(Exception):
-    pass
+    """Any failure to tokenize. The message holds no credential."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(mask(str(message)))
 
 
 class InvalidTextError(TokenizationError):

@@ -50,6 +50,7 @@ class ChatMessage(msgspec.Struct, omit_defaults=True, gc=False):
 class TextRequest(msgspec.Struct):
     prompt: str | Annotated[list[str], Meta(min_length=1, max_length=1)] | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
+    cache_salt: str | None = None
     tools: list[Tool] | None = None
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: str | None = None

@@ -1,5 +1,6 @@
 """Caching the ids of a chat's turns, which come back with each later request."""
 
+import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ _LARGEST_SHARE = 16
 _LONG_PART = 4096
 
 _Key: TypeAlias = tuple[bytes, str]
-"""The vocabulary's digest, and the segment's text."""
+"""A digest of the vocabulary and any cache salt, and the segment's text."""
 
 
 def is_safe_marker(token: Added, added: Sequence[Added]) -> bool:
@@ -53,9 +54,15 @@ class SegmentCache:
         self._entries: OrderedDict[_Key, bytes] = OrderedDict()
         self._lock = threading.Lock()
 
-    def append_ids(self, ids: Ids, encoder: Encoder, marker: str | None, parts: list[str]) -> None:
-        """Extend `ids` by what `encoder.encode` would give for the parts joined."""
-        digest, entries = encoder.digest, self._entries
+    def append_ids(
+        self, ids: Ids, encoder: Encoder, marker: str | None, parts: list[str], salt: str | None = None
+    ) -> None:
+        """Extend `ids` by what `encoder.encode` would give for the parts joined.
+
+        Salts share nothing, since a quick answer would tell that someone else has sent the same text.
+        """
+        digest = hashlib.sha256(encoder.digest + salt.encode()).digest() if salt else encoder.digest
+        entries = self._entries
         keys = [(digest, text) for text in (_segments(parts, marker) if marker else ["".join(parts)]) if text]
         with self._lock:
             found = list(map(entries.get, keys))

@@ -55,7 +55,7 @@ class ModelTokenizer:
         ids = self.before[:] if request.adds_special_tokens else array("I")
         try:
             for chunk in self.encoder.chunks(parts):
-                self._cache.append_ids(ids, self.encoder, self.marker, chunk)
+                self._cache.append_ids(ids, self.encoder, self.marker, chunk, request.cache_salt)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None
         if request.adds_special_tokens:

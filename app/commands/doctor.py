@@ -2,14 +2,13 @@
 
 import argparse
 import math
-import os
 import shutil
 import sys
 import textwrap
 
 import msgspec
 
-from app.client import DEFAULT_URL, get
+from app.client import DEFAULT_URL, get, given_key
 from app.doctor.finding import DEFAULT_SINCE_SECONDS, Diagnosis, Finding
 from app.terminal import printable
 from indexer.errors import KvindexError
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     if not 0 <= flags.since < math.inf:
         raise KvindexError("--since needs a number of seconds, 0 or more")
-    api_key = flags.api_key or os.environ.get("KVINDEX_API_KEY", "").strip()
+    api_key = given_key(flags.api_key)
     reply = get(flags.url, f"/v1/overview?since={flags.since:f}", api_key)
     try:
         overview = msgspec.json.decode(reply, type=_Overview)

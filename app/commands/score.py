@@ -1,10 +1,9 @@
 """`kvindex score`."""
 
 import argparse
-import os
 import sys
 
-from app.client import DEFAULT_URL, post, print_ranking, read_ranking
+from app.client import DEFAULT_URL, given_key, post, print_ranking, read_ranking
 from indexer.errors import KvindexError
 
 
@@ -25,7 +24,7 @@ def run(flags: argparse.Namespace) -> int:
     except UnicodeError:
         raise KvindexError("the text is not UTF-8") from None
     prompt = {"messages": [{"role": "user", "content": text}]} if flags.chat else {"prompt": text}
-    api_key = flags.api_key or os.environ.get("KVINDEX_API_KEY", "").strip()
+    api_key = given_key(flags.api_key)
     reply = post(flags.url, "/v1/score", {"model": flags.model, **prompt}, api_key)
     ranking = read_ranking(reply)
     if flags.json:

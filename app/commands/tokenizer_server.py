@@ -25,16 +25,18 @@ _SETTINGS = (
     "tokenizer_cache_bytes",
     "max_tokenizers",
     "max_tokenizer_queue",
+    "log_level",
+    "log_format",
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--socket", metavar="PATH", required=True, help="the Unix socket to listen on")
-    add_setting_flags(parser, only=(*_SETTINGS, "log_level", "log_format"))
+    add_setting_flags(parser, only=_SETTINGS)
 
 
 def run(flags: argparse.Namespace) -> int:
-    settings = gather_settings(flags, os.environ)
+    settings = gather_settings(flags, os.environ, _SETTINGS)
     for_tokenizers = settings.for_tokenizers()
     _check_socket(Path(flags.socket).absolute())
     prepare_process(settings)

@@ -12,6 +12,7 @@ from lightkube.resources.core_v1 import Pod
 from app.discovery.pods import EnginePod, read_pod
 from app.discovery.settings import DiscoverySettings
 from indexer.errors import SettingError
+from kvindex._masking import mask
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PAGE_SIZE = 100
@@ -61,7 +62,7 @@ class Cluster:
 def describe(error: Exception) -> str:
     """One line. The client passes on the errors of HTTP, TLS, YAML and the API."""
     # A YAML error quotes the file, which holds credentials, after its first line.
-    text = str(error).partition("\n")[0][:300]
+    text = mask(str(error).partition("\n")[0])[:300]
     response = getattr(error, "response", None)
     if response is not None and response.status_code in (401, 403):
         return f"{response.status_code} {response.reason_phrase}: the account needs to list and watch pods"

@@ -36,12 +36,16 @@ class Application:
     def refusal(self, request: Request, size: int) -> Reply | None:
         route = self._routes.get(request.path)
         refuse = route.refuse if route else refuse_as_kvindex
-        if self._access.has_key and request.path not in OPEN_PATHS:
+        if request.path not in OPEN_PATHS:
+            has_key = self._access.has_key
             try:
-                self._access.check_key(request.headers.items())
+                if has_key:
+                    self._access.check_key(request.headers.items())
+                else:
+                    self._access.check_not_a_foreign_page(request.method, request.path, request.headers)
             except UnauthorizedError as error:
                 self._service.metrics.unauthorized += 1
-                reply = replace(page(), status=401) if _wants_page(request) else refuse(error)
+                reply = replace(page(), status=401) if has_key and _wants_page(request) else refuse(error)
                 return replace(reply, headers=(*reply.headers, (b"www-authenticate", b"Bearer")))
         if route is None:
             is_small = size <= MAX_OTHER_BODY_BYTES

@@ -33,11 +33,6 @@ class Request(msgspec.Struct, gc=False):
         return self.headers.get(b"content-type", b"")
 
     @property
-    def origin(self) -> str | None:
-        """The header that browsers add."""
-        return self.headers.get(b"origin", b"").decode("latin-1") or None
-
-    @property
     def is_packed(self) -> bool:
         return self.headers.get(b"content-type", b"").lower().startswith(PACKED)
 

@@ -94,6 +94,11 @@ class Handlers:
         if service.settings.role == "ingest":
             raise WrongRoleError("this replica has --role ingest; ask one with --role score")
         fields, tokens, target = await self._read(request, stages, kind, parsed)
+        if tokens is None and service.is_anonymized:
+            raise QueryError(
+                f"{'messages' if fields.is_chat else 'prompt'}: the capture is anonymized, so no text "
+                "can match it; send token_ids from its own lines"
+            )
         roster = service.keeper.roster
         query = _query(fields, tokens, target)
         load_failure = []

@@ -23,7 +23,7 @@ class EngineBody(msgspec.Struct):
 
 def add_state_routes(api: FastAPI, service: Service, access: Access) -> None:
     async def check_privilege(request: Request) -> None:
-        access.check_privilege(request.headers.get("origin"))
+        access.check_privilege(dict(request.headers.raw))
 
     privileged = [Depends(check_privilege)]
 

@@ -65,6 +65,8 @@ spec:
             - --k8s-selector=kvindex/engine=true
             - --replay-port=5657
             - --tokenizer-socket=/run/kvindex/tokenizer.sock
+            # What fits in the 4 GiB below. It is given, since a sandboxed runtime may hide that limit.
+            - --max-blocks=25000000
             - --snapshot=/var/lib/kvindex/snapshot
             - --snapshot-peer=http://kvindex:8080
             - --log-format=json

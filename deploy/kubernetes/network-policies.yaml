@@ -1,4 +1,7 @@
 # The event and replay ports give the token ids of every prompt to whoever connects.
+#
+# A selected pod refuses whatever no rule allows, and every rule opens what it names. So these policies let in
+# only kvindex, and the pods of this namespace to which you give the label kvindex/client: "true".
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -11,11 +14,14 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: kvindex}
-      # Rank r adds r to both ports.
+      # Rank r adds r to the event and replay ports. Over HTTP, kvindex asks for those ports and the model.
       ports:
         - {port: 5557, endPort: 5756}
-    # A selected pod refuses whatever no rule allows, so its HTTP port needs one.
-    - ports:
+        - {port: 8000}
+    - from:
+        - podSelector:
+            matchLabels: {kvindex/client: "true"}
+      ports:
         - {port: 8000}
 ---
 apiVersion: networking.k8s.io/v1
@@ -28,6 +34,10 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from:
-        - namespaceSelector: {}
+        # A new replica asks another for its snapshot.
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: kvindex}
+        - podSelector:
+            matchLabels: {kvindex/client: "true"}
       ports:
         - {port: 8080}

@@ -27,11 +27,12 @@ _BYPASSED = Reason("cache_bypassed", CACHE_BYPASSED.message.capitalize())
 
 
 def explain_in_memory(fleet: Fleet, query: Query) -> list[PodExplanation]:
-    return run_in_memory(explain(fleet, query, fleet, None), fleet.store).pods
+    """For whoever holds a capture, and so every salt's prompts. A service must not answer with this."""
+    return run_in_memory(explain(fleet, query, fleet, None, reveals_salts=True), fleet.store).pods
 
 
 def explain(
-    fleet: Fleet, query: Query, roster: Roster, windows: Windows | None
+    fleet: Fleet, query: Query, roster: Roster, windows: Windows | None, *, reveals_salts: bool = False
 ) -> Generator[list[Keys], list[Runs], Explanation]:
     """As `Scorer.steps`, with a row for every pod. `fleet` has the streams that this process applies."""
     model, tokens = query.target.model or "", query.tokens
@@ -52,7 +53,7 @@ def explain(
             else:
                 reasons[name] = found
         for style, alike in gaps.items():
-            yield from probe(list(alike.values()), style, query, tokens)
+            yield from probe(list(alike.values()), style, query, tokens, reveals_salts)
             reasons |= {name: why_missing(gap, query) for name, gap in alike.items()}
     rows = [_explained(row, reasons.get((row.pod, row.dp_rank), _NO_EVENTS)) for row in ranking.pods]
     return Explanation(ranking.model, ranking.prompt_tokens, rows, ranking.warnings)

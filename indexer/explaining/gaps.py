@@ -32,10 +32,10 @@ class Gap:
 
 
 def probe(
-    gaps: Sequence[Gap], style: KeyStyle, query: Query, tokens: Tokens
+    gaps: Sequence[Gap], style: KeyStyle, query: Query, tokens: Tokens, reveals_salts: bool
 ) -> Generator[list[Keys], list[Runs], None]:
-    """Give each gap its key, and look for that block under the other roots that are known."""
-    scheme, model, salt = style.scheme, query.target.model or "", query.salt if style.shows_salt else None
+    """Give each gap its key, and look for that block under other adapters and, if allowed, other salts."""
+    scheme, model, salt = style.scheme, query.target.model or "", query.salt
     marks, furthest = marks_for(query, style), max(gap.end for gap in gaps)
 
     def keys_under(root: int) -> Keys:
@@ -52,9 +52,9 @@ def probe(
     roots = {
         root_key(scheme, model, adapter, each): Root(adapter, bool(each))
         for adapter in islice(adapters, MAX_ROOTS)
-        for each in (salt, None)
+        for each in ((salt, None) if reveals_salts else (salt,))
     }
-    for gap in gaps:
+    for gap in gaps if reveals_salts else ():
         roots |= dict(reversed(gap.traces.roots.items())) if gap.traces and len(roots) < 4 * MAX_ROOTS else {}
     del roots[own]
     tried = list(roots)[: MAX_TOKENS_HASHED // (furthest + 16 * len(gaps))]
@@ -87,6 +87,8 @@ def why_missing(gap: Gap, query: Query) -> Reason:
         return Reason(
             "lost_history", f"The pod may have {block} unknown to kvindex: {'; '.join(gap.stream.doubts)}"
         )
+    if query.salt and not gap.layout.style.shows_salt:
+        return Reason("not_held", "The engine does not publish cache salts, so no salted request is matched")
     if traces is None:
         message = f"The pod never had {block}, or has evicted them. Only the replica that writes it can tell"
         return Reason("not_held", message)

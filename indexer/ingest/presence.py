@@ -53,7 +53,6 @@ class Presence:
     def __init__(self, fleet: Fleet, clock: Callable[[], float], forget_seconds: float) -> None:
         self.on_lost: Callable[[Stream], None] = lambda stream: None
         self.on_regained: Callable[[Stream], None] = lambda stream: None
-        self.on_gone: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self._fleet = fleet
         self._clock = clock
         self._forget_seconds = forget_seconds
@@ -154,7 +153,6 @@ class Presence:
         if contact is None:
             logger.warning("%s is forgotten, after %g s without a connection", stream, self._forget_seconds)
             self._fleet.remove(*name)
-            self.on_gone(stream.pod, stream.endpoint)
             return
         if contact == "heard" and name in self._lost:
             self._lost.remove(name)

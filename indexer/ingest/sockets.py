@@ -34,6 +34,8 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     # libzmq answers a frame past its own limit by hanging up, before it buffers any. That loses the
     # messages behind it too, so frames a little past our limit are read, and counted.
     opened.maxmsgsize = max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
+    # With a ZAP domain, libzmq refuses ZMTP 1.0, as which it would read any bytes: a web page's POST too.
+    opened.zap_domain = b"kvindex"
     opened.ipv6 = "[" in endpoint
     opened.rcvhwm = QUEUED_MESSAGES
     opened.reconnect_ivl_max = 500

@@ -7,7 +7,7 @@ from indexer.errors import SettingError
 from indexer.events.decode import MAX_RANK
 from indexer.events.topics import MAX_NAME_LENGTH, is_name
 
-_TCP = re.compile(r"tcp://(?P<host>[^/\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
+_TCP = re.compile(r"tcp://(?P<host>[^/@\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
 
 
 class Bind(NamedTuple):

@@ -39,6 +39,10 @@ class Subscriber:
         return self.follower.is_caught_up and not self._pump.has_set_aside
 
     @property
+    def is_idle(self) -> bool:
+        return self._pump.is_idle
+
+    @property
     def followed(self) -> list[Connect]:
         return [inbox.source for inbox in self._dialled.values()]
 
@@ -90,7 +94,9 @@ class Subscriber:
     def endpoints_of(self, pod: str) -> set[str]:
         """Those that we dial for a pod, whether or not they have spoken."""
         named = {
-            endpoint for endpoint, inbox in self._dialled.items() if origin_at(inbox.source, b"").pod == pod
+            endpoint
+            for endpoint, inbox in self._dialled.items()
+            if pod in (origin_at(inbox.source, b"").pod, origin_at(inbox.source, inbox.topic or b"").pod)
         }
         streams = [self._fleet.find(pod, rank) for rank in self._fleet.ranks_of(pod)]
         return named | {s.endpoint for s in streams if s and s.endpoint and s.endpoint in self._dialled}

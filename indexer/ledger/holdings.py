@@ -1,8 +1,7 @@
 """A ledger's tables. Each change to them goes to the store, and to the journal if one is kept."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 from indexer import core
@@ -35,7 +34,7 @@ class Checkpoint(NamedTuple):
 class Holdings:
     def __init__(self, store: MemoryStore) -> None:
         self.holders: dict[Place, Holder] = {}
-        self.waiting = WaitingStores()
+        self.waiting = WaitingStores(self._note_shortened)
         self.traces = Traces()
         self.journal: Journal | None = None
         self._store = store
@@ -84,9 +83,13 @@ class Holdings:
                 self.journal.empty(holder.place)
 
     def wait(self, store: Waits) -> None:
-        self.waiting.add(store)
         if self.journal:
             self.journal.note(store, size_of(store))
+        self.waiting.add(store)
+
+    def trim_waiting(self, hashes: Iterable[int] | None = None) -> None:
+        """Forget the token ids that can name no block any more, now that these blocks, or any, have gone."""
+        self.waiting.trim(self._is_orphan, hashes)
 
     def release(self, parents: Collection[int]) -> list[Waits]:
         """Take out the stores that waited for these parents."""
@@ -119,7 +122,7 @@ class Holdings:
     def checkpoint(self) -> Checkpoint:
         dumps = {place: holder.blocks.dump() for place, holder in self.holders.items()}
         departed = [table.dump() for table in reversed(self._departed.tables)] if self._departed else []
-        waiting = list(chain.from_iterable(self.waiting.by_parent.values()))
+        waiting = list(self.waiting)
 
         def written() -> Iterator[Change]:
             for place, (hashes, keys, repeated, counts) in dumps.items():
@@ -159,6 +162,13 @@ class Holdings:
         self.traces.note_evicted(lost, before)
         if self.journal:
             self.journal.dropped(holder.place, hashes, lost)
+
+    def _is_orphan(self, engine_hash: int) -> bool:
+        return any(engine_hash in h.blocks and not h.blocks.get(engine_hash) for h in self.holders.values())
+
+    def _note_shortened(self, store: Waits, rest: Waits | None) -> None:
+        if self.journal:
+            self.journal.shortened.append((store, rest))
 
     def _tables(self) -> list[core.CopyTable]:
         tables = [holder.blocks for holder in self.holders.values()]

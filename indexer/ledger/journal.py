@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import TypeAlias
 
 from indexer.buffers import EngineHashes, Keys
-from indexer.ledger.records import Added, Change, Departed, Dropped, Emptied, Named, Place, in_slices
+from indexer.ledger.records import Added, Change, Departed, Dropped, Emptied, Named, Place, Waits, in_slices
 
 KeyChanges: TypeAlias = list[tuple[bool, Keys]]
 """In order: whether the holder has gained or lost them, and the keys."""
@@ -19,6 +19,8 @@ class Journal:
         self.keys: defaultdict[Place, KeyChanges] = defaultdict(list)
         """For a copy of the store. Those of an emptied holder start at its emptying."""
         self.emptied: set[Place] = set()
+        self.shortened: list[tuple[Waits, Waits | None]] = []
+        """Waiting stores, and what is left of each. A saved copy must erase the token ids that have gone."""
         self.size = 0
         """About how many bytes all this takes."""
 

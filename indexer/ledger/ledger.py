@@ -76,7 +76,7 @@ class Ledger:
         end. So while a child is held, the whole prefix up to the parent is too, although we never saw it.
         """
         holdings = self.holdings
-        children = holdings.waiting.by_parent.get(parent, ())
+        children = holdings.waiting.by_parent.get(parent, {}).values()
         if not children or not self._store.has_room(1):
             return False
         hashes, keys = EngineHashes(array("Q", [parent])), array("Q", [key])
@@ -128,6 +128,10 @@ class Ledger:
                 self._cleared()
         if self._unplaced:
             self._place_between_blocks()
+        if self.holdings.waiting.by_parent:
+            is_cleared = any(isinstance(event, Cleared) for event in events)
+            touched = (h for event in events if not isinstance(event, Cleared) for h in event.hashes)
+            self.holdings.trim_waiting(None if is_cleared else touched)
         return refused
 
     def _choose_scheme(self, events: Sequence[Event]) -> None:
@@ -227,8 +231,8 @@ class Ledger:
             return block_keys(event, scheme, seed)
         # Offload events leave out salts and media, so what the GPU's events said of a hash comes first.
         keys = self.holdings.known_keys(event.hashes)
-        if self.shape.has_extras and event.form.medium not in (GPU, SGLANG_HOST):
-            return keys  # On this stream, tokens alone might name another block.
+        if (self.shape.has_extras or self._is_partial) and event.form.medium not in (GPU, SGLANG_HOST):
+            return keys  # The block may have a salt or media, and tokens alone would then name another.
         if 0 in keys:
             complete_keys(event, scheme, keys, seed)
         if event.parent is not None and 0 in keys:

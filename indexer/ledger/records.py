@@ -7,7 +7,7 @@ Hashes, keys and counts are packed little-endian 64-bit numbers, and token ids 3
 
 from array import array
 from collections.abc import Iterable, Iterator
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -130,19 +130,28 @@ def unpack_columns(hashes: bytes, values: bytes) -> tuple[EngineHashes, Keys]:
     return unpack_hashes(hashes), unpack_keys(values)
 
 
-def write_pieces(records: Iterable[Record]) -> Iterator[bytes]:
-    """Msgpack arrays of records, each small enough to send and to apply without a pause."""
-    group: list[msgspec.Raw] = []
+class Piece(NamedTuple):
+    """Some records, and the msgpack array of them."""
+
+    data: bytes
+    records: list[Record]
+
+
+def write_pieces(records: Iterable[Record]) -> Iterator[Piece]:
+    """Group records into pieces, each small enough to send and to apply without a pause."""
+    group: list[Record] = []
+    encodings: list[msgspec.Raw] = []
     size = 0
     for record in records:
         encoded = _ENCODER.encode(record)
         if group and size + len(encoded) > _PIECE_BYTES:
-            yield _ENCODER.encode(group)
-            group, size = [], 0
-        group.append(msgspec.Raw(encoded))
+            yield Piece(_ENCODER.encode(encodings), group)
+            group, encodings, size = [], [], 0
+        group.append(record)
+        encodings.append(msgspec.Raw(encoded))
         size += len(encoded)
     if group:
-        yield _ENCODER.encode(group)
+        yield Piece(_ENCODER.encode(encodings), group)
 
 
 def read_piece(piece: bytes) -> list[Record]:

@@ -58,11 +58,6 @@ class Address:
         nodes = ",".join(map(str, self.nodes))
         return f"{self.master} (by the Sentinels at {nodes})" if self.master else nodes
 
-    def masked(self, text: str) -> str:
-        for password in filter(None, (self.login.password, self.sentinel_login.password)):
-            text = text.replace(password, "***")
-        return text
-
 
 def parse_address(url: str) -> Address:
     """

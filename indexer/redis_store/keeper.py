@@ -101,7 +101,7 @@ class RedisKeeper:
         for name in names:
             is_ours = writer and view.owners[name].writer == writer.session.writer
             if everywhere or is_ours or not view.lease_of(name):
-                await remove_stream(link, self._names, name)
+                await remove_stream(link, self._names, name, forgets=False)
         if writer:
             writer.session.view = None  # A stream of that name must not be judged by the table as it was.
         return bool(names)

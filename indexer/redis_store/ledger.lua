@@ -10,6 +10,11 @@ if verb == 'take' then
   end
   if not format or tonumber(state[1]) <= fence then
     redis.call('HSET', key, 'fence', ARGV[2], 'step', 0)
+    -- Pieces that never got their head may hold token ids.
+    local unfinished = tonumber(state[5] or 0)
+    while redis.call('HDEL', key, unfinished) == 1 do
+      unfinished = unfinished + 1
+    end
   end
   return redis.call('HMGET', key, 'fence', 'first', 'next', 'head')
 end
@@ -18,7 +23,7 @@ if verb == 'erase' then
   return format and tonumber(state[1]) <= fence and redis.call('UNLINK', key)
 end
 
--- Adds a piece. With a head, it also says which pieces now count. Returns nothing if a step is missing.
+-- Adds a piece, or replaces one. With a head, it also says which pieces now count. Returns nothing if a step is missing.
 local step, number, piece, head, first = tonumber(ARGV[3]), tonumber(ARGV[4]), ARGV[5], ARGV[6], ARGV[7]
 if tonumber(state[1]) ~= fence or tonumber(state[2]) < step - 1 then
   return false

@@ -12,6 +12,7 @@ from indexer.redis_store.address import Address, Node
 from indexer.redis_store.calls import Call, Reply, pack
 from indexer.redis_store.nodes import Connections
 from indexer.redis_store.schema import unknown_format
+from kvindex._masking import mask
 
 TIMEOUT_SECONDS = 2.0
 MAX_CONNECTIONS = 64
@@ -150,7 +151,9 @@ class Link:
         raise failure
 
     def _translate(self, error: Exception) -> StoreError:
-        store, text = f"the store at {self.address}", self.address.masked(str(error))[:300]
+        address = self.address
+        store = f"the store at {address}"
+        text = mask(str(error), address.login.password, address.sentinel_login.password)[:300]
         if isinstance(error, _REFUSED_LOGIN):
             return StoreRefusedError(f"{store} refused the login: the user or password is wrong, or missing")
         if text.startswith(("FORMAT", "WRONGTYPE")):

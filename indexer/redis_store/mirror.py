@@ -8,7 +8,7 @@ import msgspec
 from indexer.fleet import StreamName
 from indexer.ledger.journal import Journal, KeyChanges
 from indexer.ledger.ledger import Ledger
-from indexer.ledger.records import Adapters, Place, Record, Seen, write_pieces
+from indexer.ledger.records import Adapters, Piece, Place, Record, Seen, Waits, write_pieces
 from indexer.redis_store.schema import Card, LedgerHead, Owner, Progress
 from indexer.redis_store.session import BehindError, Session, checked
 from indexer.redis_store.slots import Slots
@@ -31,8 +31,9 @@ class _Cut(NamedTuple):
 
     new_places: list[Place]
     changes: Mapping[Place, KeyChanges]
-    pieces: Iterator[bytes]
+    pieces: Iterator[Piece]
     is_checkpoint: bool
+    shortened: list[tuple[Waits, Waits | None]]
     head: bytes
     local_slots: dict[Place, int]
     card: Card
@@ -110,9 +111,11 @@ class Mirror:
         stream: Stream,
         new_places: list[Place],
         changes: Mapping[Place, KeyChanges],
-        pieces: Iterator[bytes],
+        pieces: Iterator[Piece],
         is_checkpoint: bool,
     ) -> _Cut:
+        journal = stream.ledger.holdings.journal
+        shortened = journal.shortened if journal and not is_checkpoint else []
         self.follow(stream)
         self.are_slots_lost = self.needs_checkpoint = False
         model = stream.model if stream.history.messages else None
@@ -126,7 +129,9 @@ class Mirror:
             )
         )
         slots = {place: holder.slot for place, holder in stream.ledger.holdings.holders.items()}
-        return _Cut(new_places, changes, pieces, is_checkpoint, save_head(stream), slots, card, progress)
+        return _Cut(
+            new_places, changes, pieces, is_checkpoint, shortened, save_head(stream), slots, card, progress
+        )
 
     async def _write(self, cut: _Cut) -> None:
         slots = self.slots
@@ -141,6 +146,7 @@ class Mirror:
         head = LedgerHead(msgspec.Raw(cut.head), list(slots.by_place.values()), slots.digest)
         try:
             await self.stored.append(cut.pieces, msgspec.msgpack.encode(head), cut.is_checkpoint)
+            await self.stored.erase_token_ids(cut.shortened)
         except BehindError:
             self.needs_checkpoint = True
             raise

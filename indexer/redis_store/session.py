@@ -75,7 +75,9 @@ class Session:
 
     async def remove(self, name: StreamName) -> None:
         """Tries until the store answers."""
+        self.view = None  # A stream of that name must not be judged by the table as it was.
         await self._retry(partial(remove_stream, self.link, self.names, name), counts_as_stuck=False)
+        self.view = None
 
     async def _retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool) -> _T:
         is_stuck = False

@@ -40,7 +40,7 @@ class Standby:
     def judge(self, view: View) -> Verdict:
         session, owner = self._session, view.owners.get(self._name)
         if owner and not owner.writer and self._had_owner:
-            return Verdict.REMOVED
+            return Verdict.LEAVE if view.forgotten.get(self._name) == owner else Verdict.REMOVED
         self._had_owner |= bool(owner and owner.writer)
         progress, lease = view.progress_of(self._name), view.lease_of(self._name)
         self._note_setback(owner, progress)

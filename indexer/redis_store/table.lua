@@ -62,6 +62,9 @@ if verb == 'claim' then
     owner = digits(math.max(now, least_fence)) .. ' ' .. writer
     if writer == '' then
       redis.call('HDEL', key, 'p' .. stream, 'c' .. stream)
+      if ARGV[8] == '1' then
+        redis.call('HSET', key, 'forgotten' .. stream, owner)
+      end
     elseif ARGV[7] ~= '' then
       redis.call('HSET', key, 'c' .. stream, ARGV[7])
     end
@@ -71,5 +74,5 @@ if verb == 'claim' then
 end
 
 if verb == 'erase' and owner == expected then
-  return redis.call('HDEL', key, 'o' .. stream, 'p' .. stream, 'c' .. stream)
+  return redis.call('HDEL', key, 'o' .. stream, 'p' .. stream, 'c' .. stream, 'forgotten' .. stream)
 end

@@ -55,6 +55,8 @@ class View:
     owners: dict[StreamName, Owner] = field(default_factory=dict)
     cards: dict[StreamName, bytes] = field(default_factory=dict)
     progress: dict[StreamName, bytes] = field(default_factory=dict)
+    forgotten: dict[StreamName, Owner] = field(default_factory=dict)
+    """The removals that nobody asked for. An engine that was added by hand is still dialled after one."""
     _decoded: dict[StreamName, Progress] = field(default_factory=dict)
 
     def lease_of(self, name: StreamName) -> Lease | None:
@@ -103,7 +105,9 @@ class Table:
         view = View(self._pulse(fields, clock))
         try:
             for name, value in fields.items():
-                if name[1:2].isdigit():
+                if name.startswith(b"forgotten"):
+                    view.forgotten[stream_name(name.removeprefix(b"forgotten"))] = Owner.decode(value)
+                elif name[1:2].isdigit():
                     if name.startswith(b"o"):
                         view.owners[stream_name(name[1:])] = Owner.decode(value)
                     else:
@@ -120,11 +124,18 @@ class Table:
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
     def claim(
-        self, name: StreamName, expected: Owner | None, writer: str, above: int, card: bytes = b""
+        self,
+        name: StreamName,
+        expected: Owner | None,
+        writer: str,
+        above: int,
+        card: bytes = b"",
+        *,
+        forgets: bool = False,
     ) -> Call:
         least = max(above, expected.fence if expected else 0) + 1
         return self._call(
-            "claim", stream_id(name), expected.encode() if expected else "", writer, least, card
+            "claim", stream_id(name), expected.encode() if expected else "", writer, least, card, int(forgets)
         )
 
     def publish(self, name: StreamName, owner: Owner, progress: bytes, card: bytes) -> Call:

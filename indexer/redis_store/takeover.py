@@ -32,6 +32,7 @@ async def restore(fleet: Fleet, mirror: Mirror, head: bytes) -> Stream:
         restoration.abandon()
         raise
     mirror.follow(stream)
+    mirror.needs_checkpoint |= restoration.has_token_ids
     return stream
 
 

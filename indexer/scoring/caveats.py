@@ -24,7 +24,7 @@ def request_doubts(layout: Layout, query: Query) -> tuple[str, ...]:
     style = layout.style
     doubts = [query.doubt] if query.doubt else []
     if query.salt and not style.shows_salt:
-        doubts.append("the engine does not publish cache salts")
+        doubts.append("the engine does not publish cache salts, so no salted request is matched")
     if query.media and not style.shows_media:
         doubts.append("the engine does not publish media items")
     if any(item.offset < style.bare_media_block for item in query.media):

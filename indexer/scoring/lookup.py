@@ -69,7 +69,7 @@ def find_prefixes(
     style, size = dense.layout.style, dense.layout.alignment
     scheme, stride = style.scheme, size // style.scheme.step
     marks = marks_for(query, style) if query.media else ()
-    seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
+    seed = root_key(scheme, model, query.target.adapter, query.salt)
     tail = dense.layout.uncacheable_tail if query.rule == "engine" else 0
     end = (len(tokens) - max(scheme.lookahead, tail)) // size * size
     window, widest = _first_and_widest(windows, scheme.step, size, end)
@@ -107,7 +107,7 @@ def _search(
     style = cohort.style
     scheme = style.scheme
     marks = marks_for(query, style) if query.media else ()
-    seed = root_key(scheme, model, query.target.adapter, query.salt if style.shows_salt else None)
+    seed = root_key(scheme, model, query.target.adapter, query.salt)
     end = (len(tokens) - scheme.lookahead) // scheme.step * scheme.step
     open_holders = dict.fromkeys(cohort.holders_by_size, 0)
     start = 0

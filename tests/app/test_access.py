@@ -55,7 +55,7 @@ def test_the_key_guards_every_route_but_the_probes():
         assert SECRET not in service.log + service.http.get("/metrics").text
 
 
-def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypatch):
+def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypatch, smol_folder):
     cert, key = certificate
     monkeypatch.setenv("SSL_CERT_FILE", str(cert))
     with RunningService(
@@ -63,7 +63,7 @@ def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypa
         f"--tls-cert={cert}",
         f"--tls-key={key}",
         "--grpc-port=0",
-        f"--tokenizer={SMOL}={SMOL}",
+        f"--tokenizer={SMOL}={smol_folder}",
     ) as service:
         assert service.url.startswith("https://")
         ids = service.http.post("/v1/tokenize", json={"prompt": TEXT}).json()["token_ids"]
@@ -91,9 +91,9 @@ def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypa
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.0.0.1"])
 def test_beyond_loopback_state_needs_a_key(host):
-    Access("key", host).check_privilege(None)
+    Access("key", host).check_privilege({})
     with pytest.raises(UnauthorizedError, match="beyond loopback"):
-        Access(None, host).check_privilege(None)
+        Access(None, host).check_privilege({})
 
 
 def test_the_routes_that_change_or_export_state_are_the_privileged_ones(service):
@@ -102,7 +102,8 @@ def test_the_routes_that_change_or_export_state_are_the_privileged_ones(service)
         return [service.http.request(*each, headers=headers).status_code for each in asked]
 
     assert statuses() == [400, 404, 200, 200]
-    assert statuses(origin="https://example.com") == [401, 401, 401, 200]
+    assert statuses(origin="https://example.com") == [401] * 4
+    assert statuses(origin=service.url) == [401, 401, 401, 200]
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,10 @@ def test_model_settings_reach_the_index_and_the_tokenizer_under_the_real_name(ga
     assert settings.for_tokenizers().of_model("org/m:v1").add_bos_token is False
 
 
+def test_a_choice_may_be_in_any_case(gather):
+    assert gather("--log-format JSON", KVINDEX_LOG_LEVEL="INFO").log_level == "info"
+
+
 def test_the_default_bind_gives_way_to_any_other_source(gather):
     assert gather().sources() == [Bind("tcp://127.0.0.1:5557")]
     assert gather("--connect tcp://h:1,pod=p,replay=tcp://h:2").sources() == [
@@ -63,6 +67,8 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
     ("source", "cause"),
     [
         ({"KVINDEX_PORT": "tcp://10.0.0.1:80"}, "KVINDEX_PORT"),
+        ({"KVINDEX_LOG_LEVEL": "loud"}, "debug, info, warning, error"),
+        ({"file": 'api-key = ""'}, "api-key"),
         ({"KVINDEX_ALIAS": "'open"}, "KVINDEX_ALIAS"),
         ({"file": "prot = 1"}, "unknown key 'prot'"),
         ({"file": "port = 70000"}, "port in"),

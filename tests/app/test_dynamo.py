@@ -109,7 +109,7 @@ def test_warnings_come_in_a_header_and_are_counted(service, register):
     assert service.metric("kvindex_warnings_total") == 1
 
 
-def test_a_worker_that_is_down_gets_no_credit_and_then_lapses(own):
+def test_a_worker_that_is_down_gets_no_credit_and_stays_registered(own):
     service = own(RunningService("--forget-seconds=6"))
     with closing(ReplayingPublisher("")) as engine:
         service.http.post("/register", json=NOWHERE | {"endpoint": engine.endpoint})
@@ -120,7 +120,8 @@ def test_a_worker_that_is_down_gets_no_credit_and_then_lapses(own):
         lambda: (r := query(service)).headers.get("kvindex-warning") == "pod_down" and r, "a warning"
     )
     assert down.json()["instances"] == {}
-    wait_for(lambda: service.http.get("/workers").json() == [], "it to be forgotten", pause=0.1)
+    wait_for(lambda: service.pods() == [], "its blocks to be forgotten", pause=0.1)
+    assert len(service.http.get("/workers").json()) == 1
 
 
 def test_registering_is_privileged(service):

@@ -14,6 +14,7 @@ import uvloop
 import yaml
 import zmq
 
+from app.capacity import blocks_that_fit
 from app.commands import serve, tokenizer_server
 from app.config import gather_settings
 from app.discovery import cluster, inquiry
@@ -641,11 +642,21 @@ def test_the_containers_arguments_parse_and_fit_the_other_manifests():
 
     policy = MANIFESTS["NetworkPolicy", "kvindex-engines"]["spec"]
     assert [settings.k8s_selector] == list(map("=".join, policy["podSelector"]["matchLabels"].items()))
-    private, public = policy["ingress"]
+    private, _ = policy["ingress"]
     assert private["from"] == [{"podSelector": {"matchLabels": POD["metadata"]["labels"]}}]
-    (ports,) = private["ports"]
-    assert ports["port"] <= settings.k8s_events_port < settings.replay_port <= ports["endPort"]
-    assert public == {"ports": [{"port": settings.k8s_http_port}]}
+    events, http = private["ports"]
+    assert events["port"] <= settings.k8s_events_port < settings.replay_port <= events["endPort"]
+    assert http == {"port": settings.k8s_http_port}
+    assert main["resources"]["limits"]["memory"] == "4Gi"
+    assert settings.max_blocks <= blocks_that_fit(4 * 2**30)
+
+
+@pytest.mark.parametrize("name", ["kvindex-engines", "kvindex"])
+def test_a_network_policy_lets_in_only_pods_that_were_labelled_for_it(name):
+    ours = [POD["metadata"]["labels"], {"kvindex/client": "true"}]
+    for rule in MANIFESTS["NetworkPolicy", name]["spec"]["ingress"]:
+        assert rule["from"]
+        assert all(peer in [{"podSelector": {"matchLabels": each}} for each in ours] for peer in rule["from"])
 
 
 def cached_tokens(service, pod):

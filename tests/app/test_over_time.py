@@ -265,6 +265,22 @@ def test_a_pod_that_takes_over_an_address_outlasts_the_one_that_had_it(serve, en
     assert service.wait_for_pod("b", last_seq=new.publish([]))["state"] == "live"
 
 
+def test_an_added_engine_is_dialled_until_it_is_deleted(serve, engine):
+    service, old = serve("--forget-seconds=0.3"), engine()
+    service.http.post("/v1/pods", json={"endpoint": old.endpoint}).raise_for_status()
+
+    def come_and_go(publisher):
+        publisher.wait_for_subscriber()
+        service.wait_for_pod("a", last_seq=publisher.publish([stored()]))
+        publisher.close()
+        wait_for(lambda: service.pods() == [], "the pod to be forgotten", pause=0.05)
+
+    come_and_go(old)
+    come_and_go(restart(engine, old))
+    assert service.http.delete("/v1/pods/a").status_code == 200
+    assert service.http.delete("/v1/pods/a").status_code == 404
+
+
 def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine):
     service, a = serve(), engine()
     a.lose([stored()])

@@ -13,6 +13,7 @@ from harness.engine import ReplayingPublisher
 from harness.redis_servers import Cluster, Sentinels, Server
 from harness.service import RunningService, wait_for
 from indexer.redis_store.schema import KeyNames
+from indexer.redis_store.writer import AUDIT_SECONDS
 from tests.traffic import Traffic
 from tests.wire import PROMPT, blocks, removed, stored
 
@@ -261,3 +262,21 @@ def test_a_pod_that_nobody_takes_over_is_forgotten(own, replica):
     second.wait_for_pod("a", last_seq=first.publisher("kv@a@m").publish([stored()]))
     first.process.kill()
     assert wait_for(lambda: not second.pods(), "the pod to be forgotten", pause=0.1)
+
+
+def test_a_standby_goes_on_dialling_an_added_engine_that_its_writer_forgets(own, replica):
+    store, engine = own(Server()), own(closing(ReplayingPublisher("kv@a@m")))
+    writer = replica(store, "all", f"--connect={engine.endpoint}", "--forget-seconds=0.3")
+    engine.wait_for_subscriber()
+    writer.wait_for_pod("a", last_seq=engine.publish([stored()]))
+    standby = replica(store, "all")
+    standby.http.post("/v1/pods", json={"endpoint": engine.endpoint}).raise_for_status()
+    engine.wait_for_subscriber()
+    standby.wait_for_pod("a", last_seq=engine.publish([]))
+    engine.close()
+    wait_for(lambda: standby.pods() == [], "the pod to be forgotten", pause=0.1)
+    writer.close()
+    time.sleep(2 * AUDIT_SECONDS)  # Nothing shows that the standby has read the removal.
+    again = own(closing(ReplayingPublisher("kv@a@m", bind=engine.endpoint)))
+    again.wait_for_subscriber()
+    standby.wait_for_pod("a", last_seq=again.publish([stored()]), state="live")

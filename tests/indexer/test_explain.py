@@ -38,18 +38,25 @@ def test_each_pod_has_a_cause_of_its_own(fleet):
     assert fleet.explain(model="other", pods=["all"]) == {"all": (0, "no_events")}
 
 
-def test_another_salt_or_adapter_is_found(fleet):
+def test_another_adapter_is_found_but_not_another_salt(fleet):
     fleet.send(stored(), pod="plain")
     fleet.send(stored([1], PROMPT[:4]), stored(extra_keys=[["pepper"], None, None, None]), pod="salted")
     fleet.send(stored(lora_name="sql", extra_keys=[["sql"]] * 4), pod="sql")
     assert fleet.explain() == {
         "plain": (16, "partial_block"),
-        "salted": (4, "other_salt"),
+        "salted": (4, "never_seen"),
         "sql": (0, "other_adapter"),
     }
-    assert fleet.explain(salt="sea")["plain"] == (0, "other_salt")
+    assert fleet.explain(salt="sea")["plain"] == (0, "never_seen")
     assert fleet.explain(lora="sql")["plain"] == (0, "other_adapter")
     assert set(fleet.explain([9] * 9, salt="sea").values()) == {(0, "never_seen")}
+
+
+def test_the_reader_of_a_capture_is_told_of_another_salt():
+    fleet = LocalFleet()
+    fleet.send(stored(extra_keys=[["pepper"], None, None, None]))
+    (row,) = explain_in_memory(fleet.fleet, Query(fleet._target("m", None), array("I", PROMPT)))
+    assert row.cause == "other_salt"
 
 
 def test_the_engines_own_rules_are_named(new_fleet):

@@ -49,12 +49,12 @@ class _Answers:
         return warned_reply(query_reply(ranking.pods), ranking.warnings)
 
     async def register(self, request: Request, stages: Stages) -> Reply:
-        self._access.check_privilege(request.origin)
+        self._access.check_privilege(request.headers)
         self._registry.register(read_body(request, RegisterBody))
         return Reply(201, _OK)
 
     async def unregister(self, request: Request, stages: Stages) -> bytes:
-        self._access.check_privilege(request.origin)
+        self._access.check_privilege(request.headers)
         await self._registry.unregister(read_body(request, UnregisterBody))
         return _OK
 

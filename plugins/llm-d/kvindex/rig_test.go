@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"sync"
 	"testing"
@@ -55,7 +56,8 @@ func answering(status int, reply string) http.HandlerFunc {
 func silent(_ http.ResponseWriter, request *http.Request) { <-request.Context().Done() }
 
 func newRig(t *testing.T, answer http.HandlerFunc, changes ...func(*Settings)) *rig {
-	t.Setenv(keyVariable, "")
+	t.Setenv(keyVariable, "") // So that it is restored afterwards.
+	require.NoError(t, os.Unsetenv(keyVariable))
 	r := &rig{calls: make(chan call, 4*outboxCapacity)}
 	r.server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		content, _ := io.ReadAll(request.Body)

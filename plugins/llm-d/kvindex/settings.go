@@ -57,7 +57,11 @@ func (s Settings) timeout() (time.Duration, error) {
 }
 
 func (s Settings) apiKey() (string, error) {
-	source, key := keyVariable, strings.TrimSpace(os.Getenv(keyVariable))
+	given, isSet := os.LookupEnv(keyVariable)
+	source, key := keyVariable, strings.TrimSpace(given)
+	if s.APIKeyFile == "" && isSet && key == "" {
+		return "", errors.New(keyVariable + " is empty; give it a value, or unset it")
+	}
 	if s.APIKeyFile != "" {
 		content, err := os.ReadFile(s.APIKeyFile)
 		if err != nil {

@@ -41,6 +41,14 @@ func TestBadSettingsNameTheCauseAndNoSecret(t *testing.T) {
 	}
 }
 
+func TestAnEmptyKeyVariableIsRefused(t *testing.T) {
+	t.Setenv(keyVariable, " ")
+	settings := DefaultSettings()
+	settings.URL = "http://127.0.0.1"
+	_, err := NewAdvisor(t.Context(), settings, prometheus.NewRegistry(), logr.Discard())
+	require.ErrorContains(t, err, keyVariable+" is empty")
+}
+
 func TestTLSTrustsOnlyTheGivenAuthorityAndTheKeyFileWins(t *testing.T) {
 	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
 		if request.Header.Get("Authorization") != "Bearer from-file" || request.URL.Path != "/index/v1/score" {
