@@ -8,7 +8,7 @@ FUZZ_TARGETS ?= ids events snapshots
 FUZZ_SECONDS ?= 600
 # llm-d needs Go 1.27.2. Any Go since 1.21 fetches the version named here, like a module.
 GO_VERSION ?= go1.27.3
-GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m harness.programs go)" -C plugins/llm-d
+GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m tests.support.programs go)" -C plugins/llm-d
 
 .PHONY: run test lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
 .PHONY: bench-replay plugin run-plugin test-plugin bench-plugin
@@ -17,7 +17,7 @@ run: $(INSTALLED)
 	$(BIN)/kvindex demo
 
 test: lint test-plugin $(REFERENCE)
-	$(BIN)/python -m harness.programs
+	$(BIN)/python -m tests.support.programs
 	$(BIN)/pytest
 
 lint: $(INSTALLED)
@@ -30,7 +30,7 @@ plugin: $(INSTALLED)
 	$(GO) build -o $(CURDIR)/build/kvindex-epp ./cmd/kvindex-epp
 
 run-plugin: plugin
-	$(BIN)/python -m harness.picker_demo
+	$(BIN)/python -m tests.support.picker_demo
 
 # The race detector needs cgo, and so a build of its own. Only the package with goroutines gets one.
 test-plugin: plugin
@@ -42,8 +42,8 @@ test-plugin: plugin
 # Needs clang and its runtime (libclang-rt-dev). The sanitized core goes into a copy of the package.
 # A preloaded libFuzzer silently ignores our mutator, unless the hook for it is preloaded too.
 fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
-	rm -rf $(FUZZ)/indexer && cp -r indexer $(FUZZ) && rm -f $(FUZZ)/indexer/core/*.so
-	cp $(FUZZ)/compiled.so $(FUZZ)/indexer/core
+	rm -rf $(FUZZ)/kvindex && cp -rL kvindex $(FUZZ) && rm -f $(FUZZ)/kvindex/indexer/core/*.so
+	cp $(FUZZ)/compiled.so $(FUZZ)/kvindex/indexer/core
 	for target in $(FUZZ_TARGETS); do \
 		mkdir -p $(FUZZ)/corpus/$$target && \
 		LD_PRELOAD="$$(echo $(FUZZ_SITE)/asan_with_fuzzer.so $(FUZZ_SITE)/atheris/custom_mutator.*.so)" \
@@ -108,6 +108,6 @@ $(FUZZ)/installed: pyproject.toml
 	touch $@
 
 $(FUZZ)/compiled.so: $(FUZZ)/installed $(wildcard indexer/core/*.pyx indexer/core/*.pxi)
-	$(FUZZ)/bin/cython indexer/core/compiled.pyx -o $(FUZZ)/compiled.c
+	$(FUZZ)/bin/cython --module-name kvindex.indexer.core.compiled indexer/core/compiled.pyx -o $(FUZZ)/compiled.c
 	clang -shared -fPIC -g -O1 -fno-strict-aliasing -fsanitize=address,fuzzer-no-link $(FUZZ)/compiled.c -o $@ \
 		-I$$($(FUZZ)/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')

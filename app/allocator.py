@@ -6,7 +6,7 @@ import mmap
 import time
 from pathlib import Path
 
-from indexer.store import MemoryStore
+from kvindex.indexer.index.table import BlockTable
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -23,7 +23,7 @@ def keep_large_buffers() -> None:
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
-async def release_after_bursts(store: MemoryStore) -> None:
+async def release_after_bursts(store: BlockTable) -> None:
     """A burst of events fills ZMQ's queues, and the allocator would keep that memory for ever."""
     if not hasattr(_LIBC, "malloc_trim"):
         return

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-from indexer.settings import DEFAULT_MAX_BLOCKS
+from kvindex.indexer.settings import DEFAULT_MAX_BLOCKS
 
 ENTRY_BYTES = 100
 """The most that an entry takes: on a Redis writer, just after its tables have grown."""

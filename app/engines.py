@@ -1,16 +1,16 @@
 """Adding and removing engines while the service runs: by hand, or as Kubernetes lists them."""
 
-from indexer.ingest.sources import Connect, checked
-from indexer.ingest.subscriber import Subscriber
-from indexer.keeper import Keeper
+from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.ingest.sources import Connect, checked
+from kvindex.indexer.ingest.subscriber import Subscriber
 
 
 class Engines:
-    def __init__(self, subscriber: Subscriber, keeper: Keeper) -> None:
+    def __init__(self, subscriber: Subscriber, backend: IndexBackend) -> None:
         self._subscriber = subscriber
-        self._keeper = keeper
+        self._backend = backend
         self._by_hand: dict[str, Connect] = {}
-        keeper.on_removed = self._note_deleted
+        backend.on_removed = self._note_deleted
 
     @property
     def added_by_hand(self) -> list[Connect]:
@@ -45,7 +45,7 @@ class Engines:
         endpoints = self._subscriber.endpoints_of(pod)
         for endpoint in endpoints:
             self._unfollow(endpoint)
-        had_streams = await self._keeper.remove(pod, everywhere)
+        had_streams = await self._backend.remove(pod, everywhere)
         self.set_ready(pod, True)
         return had_streams or bool(endpoints)
 

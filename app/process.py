@@ -7,9 +7,9 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from app.allocator import keep_large_buffers
-from app.logs import set_up_logging
-from app.settings import Settings
+from kvindex.app.allocator import keep_large_buffers
+from kvindex.app.monitoring.logs import set_up_logging
+from kvindex.app.settings import Settings
 
 
 def prepare_process(settings: Settings) -> None:

@@ -13,16 +13,16 @@ from typing import Any
 
 import uvloop
 
-from app.access import Access
-from app.http.application import Application
-from app.http.listener import Listener
-from app.process import on_stop_signals, prepare_process
-from app.recorded import RecordedState
-from app.service import Service
-from app.settings import Settings
-from indexer import core
-from indexer.errors import SettingError
-from indexer.hosts import with_port
+from kvindex.app.api.access import Access
+from kvindex.app.api.application import Application
+from kvindex.app.api.listener import Listener
+from kvindex.app.process import on_stop_signals, prepare_process
+from kvindex.app.runtime import Runtime
+from kvindex.app.settings import Settings
+from kvindex.app.tools.captures.recorded import RecordedState
+from kvindex.errors import SettingError
+from kvindex.indexer import core
+from kvindex.indexer.hosts import with_port
 
 logger = logging.getLogger("kvindex")
 
@@ -51,11 +51,11 @@ async def _serve(
     access = Access(
         settings.api_key, host, (with_port(settings.host, listener.getsockname()[1]), *settings.allowed_host)
     )
-    async with aclosing(Service(settings, recorded)) as service, AsyncExitStack() as exits:
+    async with aclosing(Runtime(settings, recorded)) as service, AsyncExitStack() as exits:
         tls = _load_certificate(settings)
         await service.start()
         if settings.grpc_port is not None:
-            from app.peers.llmd.grpc_api import GrpcApi
+            from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
 
             _listen(host, settings.grpc_port).close()  # gRPC would report a taken port in many lines.
             grpc_api = await exits.enter_async_context(aclosing(GrpcApi(service, access)))

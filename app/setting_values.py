@@ -7,11 +7,10 @@ from pathlib import Path
 import httpx
 import msgspec
 
-from indexer.errors import SettingError
-from indexer.settings import ModelSettings
-from tokenization.errors import TokenizationError
-from tokenization.files import read_text
-from tokenization.settings import TextSettings
+from kvindex.errors import SettingError, TokenizationError
+from kvindex.indexer.settings import ModelSettings
+from kvindex.tokenization.files import read_text
+from kvindex.tokenization.settings import TextSettings
 
 
 def with_template_text(settings: TextSettings) -> TextSettings:

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
-from app.capacity import default_max_blocks
-from app.setting_values import (
+from kvindex.app.capacity import default_max_blocks
+from kvindex.app.setting_values import (
     check_engine,
     check_url,
     read_model_setting,
@@ -15,13 +15,13 @@ from app.setting_values import (
     read_weights,
     with_template_text,
 )
-from indexer.errors import SettingError
-from indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
-from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
-from indexer.ingest.presence import DEFAULT_FORGET_SECONDS
-from indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
-from indexer.routing.picker import RouteSettings
-from indexer.settings import (
+from kvindex.errors import SettingError
+from kvindex.indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
+from kvindex.indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
+from kvindex.indexer.ingest.liveness import DEFAULT_FORGET_SECONDS
+from kvindex.indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
+from kvindex.indexer.routing.picker import RouteSettings
+from kvindex.indexer.settings import (
     DEFAULT_LEASE_SECONDS,
     DEFAULT_MAX_CLAIM_BYTES,
     DEFAULT_MAX_STREAMS,
@@ -29,7 +29,7 @@ from indexer.settings import (
     IndexSettings,
     ModelSettings,
 )
-from tokenization.settings import (
+from kvindex.tokenization.settings import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_MAX_LOADED,
     DEFAULT_MAX_WAITING,

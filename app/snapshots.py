@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import httpx
 
-from app.client import client_options
-from app.engines import Engines
-from indexer.errors import SavedStateError, SettingError
-from indexer.files import OwnedFile
-from indexer.fleet import Fleet
-from indexer.snapshot import SnapshotReader, write_snapshot
+from kvindex.app.cli.client import client_options
+from kvindex.app.engines import Engines
+from kvindex.app.files import OwnedFile
+from kvindex.errors import SavedStateError, SettingError
+from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
+from kvindex.indexer.index.local import LocalIndex
 
 logger = logging.getLogger("kvindex")
 
@@ -27,11 +27,11 @@ _PEER_TIMEOUT = httpx.Timeout(10, connect=2)
 
 
 class Snapshots:
-    def __init__(self, fleet: Fleet, engines: Engines, path: str | None) -> None:
+    def __init__(self, index: LocalIndex, engines: Engines, path: str | None) -> None:
         self.last_saved: float | None = None
         """Unix time."""
         self.failures = 0
-        self._fleet = fleet
+        self._index = index
         self._engines = engines
         self._path = Path(os.path.realpath(os.path.expanduser(path))) if path else None  # noqa: PTH111
         self._file: OwnedFile | None = None
@@ -40,7 +40,7 @@ class Snapshots:
         )  # So that a save which was cancelled ends before the next begins.
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        for chunk in write_snapshot(self._fleet, self._engines.added_by_hand):
+        for chunk in write_snapshot(self._index, self._engines.added_by_hand):
             yield chunk
             await asyncio.sleep(0)
 
@@ -111,7 +111,7 @@ class Snapshots:
             self._file.close()
 
     async def _load(self, origin: str, chunks: AsyncIterator[bytes]) -> None:
-        with closing(SnapshotReader(self._fleet)) as reader:
+        with closing(SnapshotReader(self._index)) as reader:
             async for chunk in chunks:
                 reader.feed(chunk)
             streams, sources = reader.finish()

@@ -15,7 +15,7 @@ import msgspec
 from bench import workloads
 from bench.meter import Meter, spread
 from bench.workloads import MODEL, Workload
-from harness.service import RunningService, wait_for
+from tests.support.service import RunningService, wait_for
 
 CORES = ("compiled", "python")
 INGEST, MEMORY = "ingest, µs a block", "bytes an entry"

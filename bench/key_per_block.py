@@ -9,10 +9,10 @@ from itertools import takewhile
 import redis
 
 from bench.workloads import MODEL, Message
-from indexer.buffers import Tokens
-from indexer.events.decode import decode_batch
-from indexer.events.types import Batch, Stored
-from indexer.keys import Scheme, root_key, step_keys
+from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.types import Batch, Stored
+from kvindex.indexer.keys import Scheme, root_key, step_keys
 
 _SCHEME = Scheme(16, 0)
 _ROOT = root_key(_SCHEME, MODEL, None, None)

@@ -15,8 +15,8 @@ from statistics import median, quantiles
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from harness.picker import RunningPicker, picker_binary, shipped_config
-from harness.picker_fleet import MODEL, Fleet
+from tests.support.picker import RunningPicker, picker_binary, shipped_config
+from tests.support.picker_fleet import MODEL, Fleet
 
 _PROMPT_TOKENS = 8192
 _NEW_TOKENS = 256

@@ -17,8 +17,8 @@ from bench import workloads
 from bench.key_per_block import KeyPerBlock
 from bench.meter import Meter, spread
 from bench.workloads import MODEL, Workload
-from harness.redis_servers import Server
-from harness.service import RunningService, wait_for
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService, wait_for
 
 INGEST, MEMORY, SCORE = "ingest, µs a block", "server bytes an entry", "score 8k, µs"
 TARGETS = {INGEST: 3, MEMORY: 2, SCORE: 5}

@@ -17,9 +17,9 @@ import msgspec
 from bench import workloads
 from bench.meter import Meter, spread
 from bench.workloads import Workload
-from harness.service import RunningService, wait_for
-from indexer.offline.capture import Message, Meta
-from indexer.offline.writer import CaptureWriter
+from kvindex.app.tools.captures.capture import MessageLine, Meta
+from kvindex.app.tools.captures.writer import CaptureWriter
+from tests.support.service import RunningService, wait_for
 
 LEAST_SPEED = 0.5
 MOST_GROWTH = 1.05
@@ -33,7 +33,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
 # A child's `ru_maxrss` starts from its parent's, so the child reads its own peak.
 _REPLAY = """
 import sys
-from app.cli import run
+from kvindex.app.cli.main import run
 status = run(["replay", "--json", sys.argv[1]])
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 sys.exit(status)
@@ -48,7 +48,7 @@ class Cost(NamedTuple):
 def write_capture(load: Workload, path: Path) -> Path:
     writer = CaptureWriter(path, Meta(), force=True)
     for number, message in enumerate(load.messages):
-        writer.write(Message(message.seq, message.payload, message.frames[0].decode(), t=number / 1000))
+        writer.write(MessageLine(message.seq, message.payload, message.frames[0].decode(), t=number / 1000))
     writer.close()
     return path
 

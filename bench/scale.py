@@ -15,8 +15,8 @@ from bench import workloads
 from bench.index import MEMORY, measure
 from bench.meter import Connection, spread
 from bench.workloads import ENTRIES, MODEL, PREFILL_TOKENS, Workload
-from harness.redis_servers import Server
-from harness.service import RunningService, wait_for
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService, wait_for
 
 ROUNDS = 3
 MOST_GROWTH = 1.5

@@ -14,10 +14,10 @@ from tempfile import TemporaryDirectory
 
 from bench.meter import Meter
 from bench.workloads import MODEL, VOCABULARY
-from harness.engine import ReplayingPublisher
-from harness.service import RunningService
-from indexer.offline.engine import stored_event
-from indexer.offline.publisher import Publisher
+from kvindex.app.tools.engine import stored_event
+from kvindex.app.tools.publisher import Publisher
+from tests.support.engine import ReplayingPublisher
+from tests.support.service import RunningService
 
 PODS = 200
 PROMPT_BLOCKS = 32

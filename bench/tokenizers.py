@@ -15,16 +15,16 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from bench.meter import Connection, Meter
-from harness.prose import chat, prose
-from harness.reference import ask_transformers
-from harness.service import RunningService, RunningSidecar
-from tokenization.backend import ModelSpec
-from tokenization.hub import find_folder
-from tokenization.request import parse_request
-from tokenization.router import Tokenizers
-from tokenization.segments import SegmentCache
-from tokenization.settings import DEFAULT_CACHE_BYTES, TokenizerSettings
-from tokenization.tokenizer import ModelTokenizer
+from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.router import Tokenizers
+from kvindex.tokenization.segments import SegmentCache
+from kvindex.tokenization.settings import DEFAULT_CACHE_BYTES, TokenizerSettings
+from kvindex.tokenization.tokenizer import ModelTokenizer
+from tests.support.prose import chat, prose
+from tests.support.reference import ask_transformers
+from tests.support.service import RunningService, RunningSidecar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 40

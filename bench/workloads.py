@@ -10,8 +10,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from indexer import core
-from indexer.offline.engine import WireEvent, stored_event
+from kvindex.app.tools.engine import WireEvent, stored_event
+from kvindex.indexer import core
 
 MODEL = "bench"
 VOCABULARY = 128_000

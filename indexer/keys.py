@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from xxhash import xxh64_intdigest
 
-from indexer import core
-from indexer.buffers import Keys, Tokens, no_keys
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Keys, Tokens, no_keys
 
 MAX_STEP = 16
 

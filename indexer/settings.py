@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from indexer.errors import SettingError
-from indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.errors import SettingError
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 DEFAULT_TIER_WEIGHTS = {"gpu": 1.0, "cpu": 0.8}
 OTHER_TIER_WEIGHT = 0.5

@@ -8,16 +8,16 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import settings
 
-from harness.programs import program
-from harness.redis_servers import Server
-from harness.service import RunningService
-from indexer import core as active_core
-from indexer.core import plain
-from indexer.redis_store import duty
+from kvindex.indexer import core as active_core
+from kvindex.indexer.backends.redis import stream_writer as duty
+from kvindex.indexer.core import plain
+from kvindex.tokenization.hub import find_folder
 from tests.local_fleet import LocalFleet
 from tests.recorded import SMOL
 from tests.redis_fleet import RedisFleet
-from tokenization.hub import find_folder
+from tests.support.programs import program
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService
 
 pytest.register_assert_rewrite("tests.traffic")
 
@@ -38,7 +38,7 @@ def use_core(monkeypatch):
     """Switches the core under the code in this process. A missing compiled core is a failure."""
 
     def use(name):
-        module = plain if name == "python" else importlib.import_module("indexer.core.compiled")
+        module = plain if name == "python" else importlib.import_module("kvindex.indexer.core.compiled")
         for primitive in vars(module).keys() & vars(active_core).keys():
             if not primitive.startswith("_") and primitive not in ("os", "plain"):
                 monkeypatch.setattr(active_core, primitive, getattr(module, primitive))

@@ -21,19 +21,19 @@ import msgspec
 from msgspec.msgpack import Ext, encode
 from xxhash import xxh3_64
 
-from app.http.body import ScoreBody, parse_body
-from app.http.errors import TooLargeError
-from app.settings import Settings
-from indexer import core
-from indexer.core import plain
-from indexer.errors import QueryError, SavedStateError
-from indexer.events.decode import decode_batch, decode_in_full
-from indexer.events.topics import Origin, is_name
-from indexer.ingest.sources import Connect
-from indexer.ledger import records
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.types import MediaItem, Query, Target
-from indexer.snapshot import MAGIC, VERSION, SnapshotReader, write_snapshot
+from kvindex.app.api.body import ScoreBody, parse_body
+from kvindex.app.api.errors import TooLargeError
+from kvindex.app.settings import Settings
+from kvindex.errors import QueryError, SavedStateError
+from kvindex.indexer import core
+from kvindex.indexer.backends.snapshot import MAGIC, VERSION, SnapshotReader, write_snapshot
+from kvindex.indexer.core import plain
+from kvindex.indexer.events.decode import decode_batch, decode_in_full
+from kvindex.indexer.events.topics import Origin, is_name
+from kvindex.indexer.index.ledger import records
+from kvindex.indexer.ingest.sources import Connect
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import MediaItem, Query, Target
 from tests.local_fleet import LocalFleet
 from tests.recorded import COMPLETE, lines_of
 from tests.saved_streams import send_before
@@ -145,7 +145,7 @@ def load(fleet, snapshot, chunk_size=2**20):
 
 
 def _assert_round_trip(fleet, flags):
-    copy = _fleet(flags).fleet
+    copy = _fleet(flags).index
     load(copy, _use(fleet))
     saved = [stream for stream in fleet.streams() if stream.history.messages]
     assert [(s.pod, s.rank, s.last_seq) for s in saved] == [
@@ -159,17 +159,17 @@ def _assert_round_trip(fleet, flags):
 
 
 def _waiting(stream):
-    return set(stream.ledger.holdings.waiting.by_parent)
+    return set(stream.ledger.tables.waiting.by_parent)
 
 
 def _assert_nothing_is_left(local):
     local.sweep()
-    assert (local.statuses(), local.fleet.store.entries, local.fleet.store.distinct_keys) == ([], 0, 0)
+    assert (local.statuses(), local.index.table.entries, local.index.table.distinct_keys) == ([], 0, 0)
 
 
 def _assert_all_can_go(local):
-    for stream in local.fleet.streams():
-        local.fleet.forget(stream.pod, stream.rank)
+    for stream in local.index.streams():
+        local.index.forget(stream.pod, stream.rank)
     _assert_nothing_is_left(local)
 
 
@@ -180,8 +180,8 @@ def fuzz_events(data):
         pod, model = "abca"[part[0] & 3], "other" if part[0] >> 5 == 7 else "m"
         seq = last.get(pod, -1)
         seq = last[pod] = [seq + 1, seq + 1, seq + 1, seq + 3, seq, seq - 2, 0, -1][part[0] >> 2 & 7] % 2**64
-        local.fleet.receive(Origin(pod, model), seq, part[1:])
-    _assert_round_trip(local.fleet, flags)
+        local.index.receive(Origin(pod, model), seq, part[1:])
+    _assert_round_trip(local.index, flags)
     _assert_all_can_go(local)
 
 
@@ -242,7 +242,7 @@ def frames_of(fleet, sources=()):
 def fuzz_snapshots(data):
     flags, parts = _split(data)
     local = _fleet(flags)
-    fleet = local.fleet
+    fleet = local.index
     try:
         streams = load(fleet, framed(parts) if parts else data, 61 if flags & 64 else 2**20)
     except SavedStateError:
@@ -268,11 +268,11 @@ def snapshot_seeds():
     for local, story in zip(fleets[1:], _stories(), strict=True):
         for seq, events in enumerate(story[:2], 1):
             local.send(*events, seq=seq)
-    inputs = [frames_of(local.fleet) for local in fleets]
+    inputs = [frames_of(local.index) for local in fleets]
     place, words = ("GPU", 0), array("Q", [11, 12]).tobytes()
     log = [records.Copied(place, words, words), records.Named(place, words, words)]
     log += [records.Dropped(place, words), records.Released([12]), records.Emptied(place)]
-    frames = frames_of(fleets[3].fleet, [Connect("tcp://127.0.0.1:1", "ipc://replay", "a", "m")])
+    frames = frames_of(fleets[3].index, [Connect("tcp://127.0.0.1:1", "ipc://replay", "a", "m")])
     inputs.append([*frames[:-1], b"P" + encode(log), frames[-1]])
     return [*(SEPARATOR.join([b"\0", *parts]) for parts in inputs), framed(inputs[1]), framed(inputs[-1])]
 
@@ -367,7 +367,7 @@ def main(name, seconds, *options):
     seeds = make_seeds()
     for function in gc.get_objects():
         if type(function) is FunctionType and str(function.__module__).startswith(
-            ("indexer", "app.http.body")
+            ("kvindex.indexer", "kvindex.app.api.body")
         ):
             atheris.instrument_func(function)
 

@@ -5,21 +5,23 @@ from itertools import count
 
 import msgspec
 
-from indexer.events.topics import Origin
-from indexer.explaining.explainer import explain
-from indexer.fleet import Fleet
-from indexer.scoring.lookup import run_in_memory
-from indexer.scoring.names import find_target
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.types import MediaItem, Query
-from indexer.settings import IndexSettings, ModelSettings
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.explaining.explainer import explain
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.scoring.lookup import run_in_memory
+from kvindex.indexer.scoring.names import find_target
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import MediaItem, Query
+from kvindex.indexer.settings import IndexSettings, ModelSettings
 from tests.wire import PROMPT
 
 
 class LocalFleet:
     def __init__(self, model_settings=None, **settings):
-        self.fleet = Fleet(IndexSettings(models={"m": ModelSettings(**model_settings or {})}, **settings))
-        self._scorer = Scorer(self.fleet.settings)
+        self.index = LocalIndex(
+            IndexSettings(models={"m": ModelSettings(**model_settings or {})}, **settings)
+        )
+        self._scorer = Scorer(self.index.settings)
         self._next_seq = {}
         self._clock = count(1000)
 
@@ -33,7 +35,7 @@ class LocalFleet:
         self._next_seq[pod, rank] = seq + 1
 
         def deliver():
-            self.call(self.fleet.receive, Origin(pod, model, f"tcp://{pod}"), seq, payload)
+            self.call(self.index.receive, Origin(pod, model, f"tcp://{pod}"), seq, payload)
 
         deliver()
         return deliver
@@ -62,21 +64,21 @@ class LocalFleet:
         return status
 
     def sweep(self):
-        while self.fleet.store.needs_sweep:
-            self.fleet.store.sweep()
+        while self.index.table.needs_sweep:
+            self.index.table.sweep()
 
     def call(self, function, *arguments):
         """Change the fleet, and wait until scores can see it."""
         function(*arguments)
 
     def statuses(self):
-        return self.fleet.statuses()
+        return self.index.statuses()
 
     def _target(self, model, lora):
-        return find_target(self.fleet, model, lora)
+        return find_target(self.index, model, lora)
 
     def _rank(self, query):
-        return self._scorer.rank(self.fleet, query)
+        return self._scorer.rank(self.index, query)
 
     def _explain(self, query):
-        return run_in_memory(explain(self.fleet, query, self.fleet, None), self.fleet.store).pods
+        return run_in_memory(explain(self.index, query, self.index, None), self.index.table).pods

@@ -5,10 +5,10 @@ import secrets
 
 import uvloop
 
-from indexer.fleet import Fleet
-from indexer.redis_store.keeper import RedisKeeper
-from indexer.redis_store.writer import Times
-from indexer.scoring.names import find_target
+from kvindex.indexer.backends.redis.backend import RedisBackend
+from kvindex.indexer.backends.redis.replicator import Times
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.scoring.names import find_target
 from tests.local_fleet import LocalFleet
 
 
@@ -20,7 +20,7 @@ class RedisFleet(LocalFleet):
         """Whether a change waits until scores can see it."""
         self._lease_seconds = lease_seconds
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self.scorer = RedisKeeper(url, self.prefix, Fleet(self.fleet.settings), None, lambda _: False)
+        self.scorer = RedisBackend(url, self.prefix, LocalIndex(self.index.settings), None, lambda _: False)
         self._start_writer()
         self.run(self.scorer.start())
 
@@ -32,7 +32,7 @@ class RedisFleet(LocalFleet):
             function(*arguments)
             if self.level:
                 await self.keeper.writer.until_level()
-            if self.fleet.stray:
+            if self.index.stray:
                 await self.keeper.writer.tick()
 
         self.run(calling())
@@ -41,7 +41,7 @@ class RedisFleet(LocalFleet):
         """Stop the writer, and start one that has only the store to go by."""
         self.run(self.keeper.close())
         meanwhile()
-        self.fleet = Fleet(self.fleet.settings)
+        self.index = LocalIndex(self.index.settings)
         self._start_writer()
 
     def until(self, condition):
@@ -62,14 +62,14 @@ class RedisFleet(LocalFleet):
             self._runner = None
 
     def _start_writer(self):
-        self.keeper = RedisKeeper(
-            self.url, self.prefix, self.fleet, Times(self._lease_seconds, 600), lambda _: True
+        self.keeper = RedisBackend(
+            self.url, self.prefix, self.index, Times(self._lease_seconds, 600), lambda _: True
         )
         self.run(self.keeper.start())
 
     def _target(self, model, lora):
         self.run(self.scorer.check())
-        return find_target(self.scorer.roster, model, lora)
+        return find_target(self.scorer.view, model, lora)
 
     def _rank(self, query):
         return self.run(self.scorer.rank(query))

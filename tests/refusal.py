@@ -1,4 +1,4 @@
-from harness.service import Child
+from tests.support.service import Child
 
 SECRET = "hunter2"
 

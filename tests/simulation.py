@@ -17,19 +17,19 @@ from itertools import count
 
 import msgspec
 
-from indexer.events.cursor import Arrival
-from indexer.events.decode import decode_batch
-from indexer.events.topics import Origin
-from indexer.fleet import Fleet, Message
-from indexer.ingest.follower import Follower, IngestSettings
-from indexer.ingest.presence import Line
-from indexer.ingest.recovery import IDLE_SECONDS
-from indexer.ingest.sources import Connect
-from indexer.offline.engine import SimulatedEngine
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.types import Query, Target
-from indexer.settings import IndexSettings
-from indexer.snapshot import SnapshotReader, write_snapshot
+from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
+from kvindex.indexer.events.cursor import Arrival
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.ingest.follower import Follower, IngestSettings
+from kvindex.indexer.ingest.liveness import Connection
+from kvindex.indexer.ingest.recovery import IDLE_SECONDS
+from kvindex.indexer.ingest.sources import Connect
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import Query, Target
+from kvindex.indexer.settings import IndexSettings
 
 REPLAY_PORT = 5558
 LONGEST_DELAY = 0.5
@@ -112,20 +112,20 @@ class World:
         self.now = end
 
     def start_indexer(self):
-        self.fleet, self.channels = Fleet(IndexSettings()), set()
+        self.index, self.channels = LocalIndex(IndexSettings()), set()
         settings = IngestSettings(
             replay_port=REPLAY_PORT if self.bound_ones_replay else None,
             max_held_bytes=self.rng.choice([2000, 2**20]),
         )
-        self.fleet.apply = partial(self._apply, self.fleet.apply)
-        self.follower = follower = Follower(self.fleet, settings, lambda: self.now, self._open_channel)
+        self.index.apply = partial(self._apply, self.index.apply)
+        self.follower = follower = Follower(self.index, settings, lambda: self.now, self._open_channel)
         for engine in self.engines.values():
             if engine.is_dialled:
                 follower.follow(Connect(engine.pod, engine.replay))
         self.applied, self.blind = {}, set()
         if self.snapshot and self.rng.random() < 0.8:
             data, self.applied, self.blind = self.snapshot[0], dict(self.snapshot[1]), set(self.snapshot[2])
-            with closing(SnapshotReader(self.fleet)) as reader:
+            with closing(SnapshotReader(self.index)) as reader:
                 reader.feed(data)
                 reader.finish()
         for engine in self.engines.values():
@@ -144,8 +144,8 @@ class World:
     def _apply(self, apply, message):
         """Notes the one case that nobody could tell: a restart that is first heard at the next number."""
         pod, life = message.origin.pod, self.lives[message.origin.pod, message.payload]
-        stream = self.fleet.find(pod, 0)
-        arrival = self.fleet.arrival(stream, message) if stream else Arrival.RESTART
+        stream = self.index.find(pod, 0)
+        arrival = self.index.arrival(stream, message) if stream else Arrival.RESTART
         if arrival is Arrival.RESTART or stream.last_seq < 0:
             self.blind.discard(pod)
         elif (
@@ -158,7 +158,7 @@ class World:
 
     def connect(self, engine):
         if self.follower and engine.is_up and not engine.line:
-            engine.line = Line(engine.pod, engine.is_dialled)
+            engine.line = Connection(engine.pod, engine.is_dialled)
             self.follower.opened(engine.line)
 
     def disconnect(self, engine):
@@ -198,7 +198,7 @@ class World:
             self.after(pause, partial(engine.start, rng))
             self.after(pause + rng.uniform(0, 1.5), partial(self.connect, engine))
         elif action == "save" and self.follower:
-            self.snapshot = b"".join(write_snapshot(self.fleet, [])), dict(self.applied), set(self.blind)
+            self.snapshot = b"".join(write_snapshot(self.index, [])), dict(self.applied), set(self.blind)
         elif action == "crash" and self.follower:
             self.follower = None
             for each in self.engines.values():
@@ -216,12 +216,12 @@ class World:
         self.run_for(IDLE_SECONDS + 10)
 
     def is_exact(self, engine):
-        scorer = Scorer(self.fleet.settings)
+        scorer = Scorer(self.index.settings)
         for prompt in self.prompts[-60:]:
             query = Query(Target("m", "m", None), array("I", prompt), pods=[engine.pod])
-            if scorer.rank(self.fleet, query).pods[0].cached_tokens != engine.cache.cached_tokens(prompt):
+            if scorer.rank(self.index, query).pods[0].cached_tokens != engine.cache.cached_tokens(prompt):
                 return False
-        return self.fleet.find(engine.pod, 0).status().blocks["gpu"] == engine.cache.num_hashes
+        return self.index.find(engine.pod, 0).status().blocks["gpu"] == engine.cache.num_hashes
 
 
 def run_schedule(seed):
@@ -231,7 +231,7 @@ def run_schedule(seed):
         world.step()
     world.settle()
     for engine in world.engines.values():
-        stream = world.fleet.find(engine.pod, 0)
+        stream = world.index.find(engine.pod, 0)
         state = stream.state if stream else "unheard"
         if state == "live" and not world.is_exact(engine):
             assert engine.pod in world.blind, f"seed {seed}: pod {engine.pod} says live, and is not exact"

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from harness.ports import free_port
-from harness.programs import program
-from harness.service import wait_for
-from indexer.events.topics import read_topic
+from kvindex.indexer.events.topics import read_topic
 from tests.recorded import ROOT
+from tests.support.ports import free_port
+from tests.support.programs import program
+from tests.support.service import wait_for
 
 
 def services(*flags):

@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from harness.ports import free_port
-from harness.service import wait_for
-from indexer.offline.engine import SimulatedEngine
+from kvindex.app.tools.engine import SimulatedEngine
 from tests.recorded import ROOT
+from tests.support.ports import free_port
+from tests.support.service import wait_for
 
 
 class Completions(BaseHTTPRequestHandler):

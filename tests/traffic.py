@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import msgspec
 
-from harness.service import wait_for
-from indexer.offline.engine import SimulatedEngine
-from indexer.offline.publisher import Publisher
 from kvindex import Index
+from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.app.tools.publisher import Publisher
+from tests.support.service import wait_for
 
 
 class Traffic:

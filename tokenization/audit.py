@@ -10,8 +10,8 @@ from collections import Counter
 from difflib import SequenceMatcher
 from itertools import groupby
 
-from tokenization.backend import Ids, Verdict
-from tokenization.tokenizer import ModelTokenizer
+from kvindex.tokenization.backend import Ids, SampleVerdict
+from kvindex.tokenization.tokenizer import ModelTokenizer
 
 _LEAST_TOKENS = 24
 _EDGE = 4
@@ -26,20 +26,20 @@ _LEAST_LETTERS = 60
 _CONTENT = "content-goes-here"
 
 
-def judge(tokenizer: ModelTokenizer, ids: Ids, at_start: bool) -> Verdict:
+def judge(tokenizer: ModelTokenizer, ids: Ids, at_start: bool) -> SampleVerdict:
     if len(ids) < _LEAST_TOKENS or max(ids) >= _MEDIA_IDS or not _repeats_like_text(ids):
-        return Verdict()
+        return SampleVerdict()
     if (text := _as_text(tokenizer, ids)) is None:
         # A text in another vocabulary, unless the ids are drawn from a small range or go wrong only late.
         is_foreign = (
             max(ids) - min(ids) > _SMALL_RANGE and _as_text(tokenizer, ids[: 2 * _LEAST_TOKENS]) is None
         )
-        return Verdict(pieces_agree=False) if is_foreign else Verdict()
+        return SampleVerdict(pieces_agree=False) if is_foreign else SampleVerdict()
     differences = _differences(ids, tokenizer.encoder.encode(text))
     differing = [i for stretch in differences for i in stretch]
     is_broad = len(differing) >= _BROAD_SHARE * (len(ids) - 2 * _EDGE) and differing[0] < _LEAST_TOKENS
     pieces = [ids[stretch.start : stretch.stop] for stretch in differences]
-    return Verdict(
+    return SampleVerdict(
         pieces_agree=not is_broad and not _lost_its_spaces(tokenizer, text),
         start_agrees=_start_agrees(tokenizer, ids) if at_start else None,
         quirks=frozenset(

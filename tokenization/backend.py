@@ -48,7 +48,7 @@ class ModelInfo(msgspec.Struct, frozen=True):
     backend: str
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class SampleVerdict(msgspec.Struct, frozen=True):
     """Whether a sample of an engine's ids is what we would have made. None where it cannot tell."""
 
     pieces_agree: bool | None = None
@@ -68,7 +68,7 @@ class Backend(Protocol):
 
     async def describe(self, spec: ModelSpec) -> ModelInfo: ...
 
-    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
         """`ids` are from a prompt that an engine tokenized, and `at_start` if they begin it."""
 
     async def close(self) -> None: ...

@@ -8,10 +8,10 @@ from typing import Annotated, Any, TypeVar
 import httpx
 import msgspec
 
-from kvindex._masking import mask
-from tokenization.backend import Backend, Encoded, Ids, Media, ModelInfo, ModelSpec, Verdict
-from tokenization.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
-from tokenization.request import TextRequest, parse_request
+from kvindex.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
+from kvindex.masking import mask
+from kvindex.tokenization.backend import Backend, Encoded, Ids, Media, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.request import TextRequest, parse_request
 
 TIMEOUT_SECONDS = 60
 _RETRY_RENDER_SECONDS = 60
@@ -87,8 +87,8 @@ class EngineRoutes:
     async def describe(self, spec: ModelSpec) -> ModelInfo:
         return await self._with_files.describe(spec)
 
-    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
-        return Verdict()  # The engine is the reference.
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
+        return SampleVerdict()  # The engine is the reference.
 
     async def close(self) -> None:
         await self._http.aclose()

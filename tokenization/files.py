@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenization.errors import NoTokenizerError
+from kvindex.errors import NoTokenizerError
 
 _OWN_RENDERERS = ("DeepseekV32", "DeepseekV4", "KimiK3")
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kvindex._masking import mask
-from tokenization.errors import NoTokenizerError
+from kvindex.errors import NoTokenizerError
+from kvindex.masking import mask
 
 _FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

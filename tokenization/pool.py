@@ -9,15 +9,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from tokenization.audit import judge
-from tokenization.backend import Encoded, Ids, ModelInfo, ModelSpec, Verdict
-from tokenization.errors import NoTokenizerError, TokenizationError, UnavailableError
-from tokenization.hub import find_folder
-from tokenization.request import parse_request
-from tokenization.segments import SegmentCache
-from tokenization.settings import TokenizerSettings
-from tokenization.tokenizer import ModelTokenizer
-from tokenization.worker import Worker
+from kvindex.errors import NoTokenizerError, TokenizationError, UnavailableError
+from kvindex.tokenization.audit import judge
+from kvindex.tokenization.backend import Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.segments import SegmentCache
+from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.tokenizer import ModelTokenizer
+from kvindex.tokenization.worker import Worker
 
 logger = logging.getLogger("kvindex")
 
@@ -66,7 +66,7 @@ class TokenizerPool:
         tokenizer = await self._tokenizer(spec)
         return ModelInfo(spec.model, tokenizer.eos_ids, tokenizer.bos_id, tokenizer.fingerprint, self.name)
 
-    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
         return await self.run(spec, 4 * len(ids), lambda tokenizer: judge(tokenizer, ids, at_start))
 
     async def run(self, spec: ModelSpec, size: int, job: Callable[[ModelTokenizer], _T]) -> _T:

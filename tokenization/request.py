@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from tokenization.errors import InvalidTextError
+from kvindex.errors import InvalidTextError
 
 TEXT_FIELDS = {
     "text": "text",

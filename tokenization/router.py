@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import msgspec
 
-from tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, Verdict
-from tokenization.engine_routes import EngineRoutes
-from tokenization.errors import BusyError, InvalidTextError, TokenizationError
-from tokenization.pool import TokenizerPool
-from tokenization.settings import TokenizerSettings
+from kvindex.errors import BusyError, InvalidTextError, TokenizationError
+from kvindex.tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.engine_routes import EngineRoutes
+from kvindex.tokenization.pool import TokenizerPool
+from kvindex.tokenization.settings import TokenizerSettings
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ class Tokenizers:
         self._pool = pool = TokenizerPool(settings)
         self._default: Backend = pool
         if settings.socket:
-            from tokenization.sidecar.client import SidecarClient  # gRPC is slow to import.
+            from kvindex.tokenization.sidecar.client import SidecarClient  # gRPC is slow to import.
 
             self._default = SidecarClient(settings.socket, pool)
         else:
@@ -59,7 +59,7 @@ class Tokenizers:
         info = await self._call(model, lambda backend, spec: backend.describe(spec))
         return msgspec.structs.replace(info, backend=self._backend(model).name)
 
-    async def audit(self, model: str, ids: Ids, at_start: bool) -> Verdict:
+    async def audit(self, model: str, ids: Ids, at_start: bool) -> SampleVerdict:
         return await self._call(model, lambda backend, spec: backend.audit(spec, ids, at_start))
 
     async def close(self) -> None:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tokenization.backend import Ids
-from tokenization.encoders.base import Added, Encoder
+from kvindex.tokenization.backend import Ids
+from kvindex.tokenization.encoders.base import AddedTokenSpec, Encoder
 
 _ENTRY_BYTES = 250
 _MAX_SEGMENTS = 16_384
@@ -23,7 +23,7 @@ _Key: TypeAlias = tuple[bytes, str]
 """A digest of the vocabulary and any cache salt, and the segment's text."""
 
 
-def is_safe_marker(token: Added, added: Sequence[Added]) -> bool:
+def is_safe_marker(token: AddedTokenSpec, added: Sequence[AddedTokenSpec]) -> bool:
     """Whether cutting a text before each occurrence of the token leaves its ids unchanged.
 
     An encoder cuts there itself, provided that the token always matches, takes nothing from its left,
@@ -39,7 +39,7 @@ def is_safe_marker(token: Added, added: Sequence[Added]) -> bool:
     )
 
 
-def choose_marker(added: Sequence[Added], sample: str) -> str | None:
+def choose_marker(added: Sequence[AddedTokenSpec], sample: str) -> str | None:
     """The safe token that is most frequent in a sample chat, which is the one that frames its turns."""
     frequent = sorted((token for token in added if token.text in sample), key=lambda t: -sample.count(t.text))
     return next((token.text for token in frequent if is_safe_marker(token, added)), None)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import msgspec
 
-from tokenization.backend import ModelSpec
+from kvindex.tokenization.backend import ModelSpec
 
 DEFAULT_CACHE_BYTES = 32 * 2**20
 DEFAULT_MAX_LOADED = 16

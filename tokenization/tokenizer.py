@@ -6,15 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from tokenization.backend import ENGINE_CAN, Ids, ModelSpec
-from tokenization.chat.renderer import ChatRenderer
-from tokenization.encoders.base import Encoder
-from tokenization.encoders.tiktoken_ranks import TiktokenEncoder
-from tokenization.encoders.tokenizer_json import JsonEncoder
-from tokenization.errors import InvalidTextError, NoTokenizerError
-from tokenization.files import ModelFiles
-from tokenization.request import TextRequest
-from tokenization.segments import SegmentCache, choose_marker
+from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, Ids, ModelSpec
+from kvindex.tokenization.chat.renderer import ChatRenderer
+from kvindex.tokenization.encoders.base import Encoder
+from kvindex.tokenization.encoders.tiktoken_ranks import TiktokenEncoder
+from kvindex.tokenization.encoders.tokenizer_json import JsonEncoder
+from kvindex.tokenization.files import ModelFiles
+from kvindex.tokenization.request import TextRequest
+from kvindex.tokenization.segments import SegmentCache, choose_marker
 
 
 class ModelTokenizer:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from tokenization.backend import Ids
+from kvindex.tokenization.backend import Ids
 
 
 class Truncation(msgspec.Struct, gc=False):

@@ -12,11 +12,12 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from tokenization.backend import Ids, ModelSpec
-from tokenization.errors import TokenizationError, UnavailableError
-from tokenization.request import parse_request
-from tokenization.segments import SegmentCache
-from tokenization.tokenizer import ModelTokenizer
+from kvindex import errors
+from kvindex.errors import TokenizationError, UnavailableError
+from kvindex.tokenization.backend import Ids, ModelSpec
+from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.segments import SegmentCache
+from kvindex.tokenization.tokenizer import ModelTokenizer
 
 
 class Worker:
@@ -51,7 +52,7 @@ class Worker:
             self._process.wait()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        path = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        path = [str(Path(errors.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         return subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, str(self._cache_bytes)],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from app.discovery.settings import MAX_PORT, MAX_RANKS
-from indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 PREFIX = "kvindex/"
 _MAXIMA = {"http-port": MAX_PORT, "events-port": MAX_PORT, "replay-port": MAX_PORT, "ranks": MAX_RANKS}

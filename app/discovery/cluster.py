@@ -9,10 +9,10 @@ from typing import NamedTuple
 from lightkube import ApiError, AsyncClient, KubeConfig
 from lightkube.resources.core_v1 import Pod
 
-from app.discovery.pods import EnginePod, read_pod
-from app.discovery.settings import DiscoverySettings
-from indexer.errors import SettingError
-from kvindex._masking import mask
+from kvindex.app.discovery.pods import EnginePod, read_pod
+from kvindex.app.discovery.settings import DiscoverySettings
+from kvindex.errors import SettingError
+from kvindex.masking import mask
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PAGE_SIZE = 100

@@ -5,12 +5,12 @@ import logging
 from contextlib import suppress
 from typing import Protocol
 
-from app.discovery.inquiry import Report, inquire
-from app.discovery.plan import make_plan, needs_report
-from app.discovery.pods import EnginePod
-from app.discovery.settings import DiscoverySettings
-from indexer.errors import SettingError, StoreError
-from indexer.ingest.sources import Connect
+from kvindex.app.discovery.inquiry import EngineReport, inquire
+from kvindex.app.discovery.plan import make_plan, needs_report
+from kvindex.app.discovery.pods import EnginePod
+from kvindex.app.discovery.settings import DiscoverySettings
+from kvindex.errors import SettingError, StoreError
+from kvindex.indexer.ingest.sources import Connect
 
 logger = logging.getLogger("kvindex")
 
@@ -22,7 +22,7 @@ SPACING_SECONDS = 0.005
 """Between the starts of any two inquiries. A whole fleet's at once would stall scores, and time out."""
 
 
-class Engines(Protocol):
+class EngineRegistry(Protocol):
     def follow(self, source: Connect) -> None:
         """Follow one rank. Other values for the same endpoint replace its own, and keep its blocks."""
 
@@ -33,17 +33,19 @@ class Engines(Protocol):
         """Stop following all its ranks and drop its blocks. Raises StoreError while the store is away."""
 
 
-class Follower:
+class PodFollower:
     """One task for each name, so that a pod is always forgotten before its successor is followed."""
 
-    def __init__(self, name: str, settings: DiscoverySettings, engines: Engines, turns: asyncio.Lock) -> None:
+    def __init__(
+        self, name: str, settings: DiscoverySettings, engines: EngineRegistry, turns: asyncio.Lock
+    ) -> None:
         self._name = name
         self._settings = settings
         self._engines = engines
         self._turns = turns
         self._pod: EnginePod | None = None
         self._changed = asyncio.Event()
-        self._report = Report()
+        self._report = EngineReport()
         self._must_ask = True
         self._must_forget = False
         self._followed: dict[str, Connect] = {}
@@ -56,7 +58,7 @@ class Follower:
         if pod == old:
             return
         if old and (not pod or pod.uid != old.uid):
-            self._must_forget, self._report = True, Report()
+            self._must_forget, self._report = True, EngineReport()
             self._complaints.clear()
         # An engine that has restarted may have other ports.
         self._must_ask |= bool(pod and (not old or _life(pod) != _life(old)))

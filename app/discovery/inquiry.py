@@ -10,9 +10,9 @@ from typing import Annotated, NamedTuple, TypeVar
 import httpx
 import msgspec
 
-from app.discovery.pods import EnginePod
-from app.discovery.settings import MAX_PORT, MAX_RANKS
-from indexer.events.topics import is_name
+from kvindex.app.discovery.pods import EnginePod
+from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
+from kvindex.indexer.events.topics import is_name
 
 TIMEOUT_SECONDS = 3.0
 MAX_REPLY_BYTES = 2**20
@@ -30,7 +30,7 @@ class Ports(NamedTuple):
     replay: int | None
 
 
-class Report(NamedTuple):
+class EngineReport(NamedTuple):
     ranks: Mapping[int, Ports] = {}
     model: str | None = None
     complaints: tuple[str, ...] = ()
@@ -58,7 +58,7 @@ _PUBLISHERS: msgspec.json.Decoder[dict[int, _Publisher]] = msgspec.json.Decoder(
 _MODELS = msgspec.json.Decoder(_ModelList)
 
 
-async def inquire(pod: EnginePod, known: Report) -> tuple[Report, str | None]:
+async def inquire(pod: EnginePod, known: EngineReport) -> tuple[EngineReport, str | None]:
     """What the engine says, and why it must be asked again. `known` stands in for a route that is away."""
     async with httpx.AsyncClient(
         base_url=f"http://{pod.name}",
@@ -101,9 +101,9 @@ def _base_model(models: _ModelList | None) -> str | None:
     return next((card.id for card in cards if card.parent is None and is_name(card.id)), None)
 
 
-def _read_publishers(publishers: Mapping[int, _Publisher] | None, host: str) -> Report:
+def _read_publishers(publishers: Mapping[int, _Publisher] | None, host: str) -> EngineReport:
     if publishers == {}:
-        return Report(complaints=("its engine reports no event publisher; see --kv-events-config",))
+        return EngineReport(complaints=("its engine reports no event publisher; see --kv-events-config",))
     ranks = {}
     complaints = []
     for rank, publisher in sorted((publishers or {}).items()):
@@ -112,7 +112,7 @@ def _read_publishers(publishers: Mapping[int, _Publisher] | None, host: str) -> 
         ranks[rank] = Ports(events, _own_port(publisher.replay_endpoint or "", host, ("*", "::", "0.0.0.0")))
         if events is None:
             complaints.append(f"rank {rank} publishes to {publisher.endpoint[:80]!r}, not at the pod's IP")
-    return Report(ranks, complaints=tuple(complaints))
+    return EngineReport(ranks, complaints=tuple(complaints))
 
 
 def _own_port(endpoint: str, host: str, wildcards: tuple[str, ...]) -> int | None:

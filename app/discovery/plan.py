@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from app.discovery.inquiry import Ports, Report
-from app.discovery.pods import EnginePod
-from app.discovery.settings import MAX_PORT, DiscoverySettings
-from indexer.ingest.sources import Connect
+from kvindex.app.discovery.inquiry import EngineReport, Ports
+from kvindex.app.discovery.pods import EnginePod
+from kvindex.app.discovery.settings import MAX_PORT, DiscoverySettings
+from kvindex.indexer.ingest.sources import Connect
 
 
 class Plan(NamedTuple):
@@ -18,7 +18,7 @@ def needs_report(pod: EnginePod) -> bool:
     return None in (given.events_port, given.replay_port, given.ranks, given.model)
 
 
-def make_plan(pod: EnginePod, report: Report, settings: DiscoverySettings) -> Plan:
+def make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings) -> Plan:
     given = pod.annotations
     model = given.model or report.model or settings.model
     plan = Plan([], [*given.complaints, *(() if given.events_port else report.complaints)])
@@ -35,7 +35,7 @@ def make_plan(pod: EnginePod, report: Report, settings: DiscoverySettings) -> Pl
     return plan
 
 
-def _ranks(num_annotated: int | None, report: Report, settings: DiscoverySettings) -> list[int]:
+def _ranks(num_annotated: int | None, report: EngineReport, settings: DiscoverySettings) -> list[int]:
     """Where data-parallel ranks span several pods, a pod's first rank is not 0."""
     if num_annotated:
         first = min(report.ranks, default=0)
@@ -43,7 +43,7 @@ def _ranks(num_annotated: int | None, report: Report, settings: DiscoverySetting
     return list(report.ranks or range(settings.ranks))
 
 
-def _ports(rank: int, report: Report, settings: DiscoverySettings) -> Ports:
+def _ports(rank: int, report: EngineReport, settings: DiscoverySettings) -> Ports:
     if rank in report.ranks:
         return report.ranks[rank]
     first = min(report.ranks, default=0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightkube.resources.core_v1 import Pod
 
-from app.discovery.annotations import Annotations, read_annotations
+from kvindex.app.discovery.annotations import Annotations, read_annotations
 
 
 class EnginePod(NamedTuple):

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from indexer.errors import SettingError
-from indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.errors import SettingError
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 MAX_PORT = 65_535
 MAX_RANKS = 1024

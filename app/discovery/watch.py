@@ -6,12 +6,12 @@ import random
 from collections.abc import Iterable
 from contextlib import suppress
 
-from app.discovery.cluster import Cluster, ExpiredError, describe
-from app.discovery.follower import Engines, Follower
-from app.discovery.pods import Addresses
-from app.discovery.settings import DiscoverySettings
+from kvindex.app.discovery.cluster import Cluster, ExpiredError, describe
+from kvindex.app.discovery.follower import EngineRegistry, PodFollower
+from kvindex.app.discovery.pods import Addresses
+from kvindex.app.discovery.settings import DiscoverySettings
 
-__all__ = ["DiscoverySettings", "Engines", "PodWatch"]
+__all__ = ["DiscoverySettings", "EngineRegistry", "PodWatch"]
 
 logger = logging.getLogger("kvindex")
 
@@ -24,7 +24,7 @@ STEADY_SECONDS = 1.0
 
 
 class PodWatch:
-    def __init__(self, settings: DiscoverySettings, engines: Engines) -> None:
+    def __init__(self, settings: DiscoverySettings, engines: EngineRegistry) -> None:
         settings.check()
         self.is_synced = False
         """The first list is done, and each ready pod in it has been followed or tried."""
@@ -34,7 +34,7 @@ class PodWatch:
         self._engines = engines
         self._cluster = Cluster(settings)
         self._addresses = Addresses()
-        self._followers: dict[str, Follower] = {}
+        self._followers: dict[str, PodFollower] = {}
         self._tasks = asyncio.TaskGroup()
         self._turns = asyncio.Lock()
         self._pause = FIRST_PAUSE_SECONDS
@@ -90,7 +90,7 @@ class PodWatch:
             logger.info("watching pods again")
         self.fault, self._pause = None, FIRST_PAUSE_SECONDS
 
-    async def _sync(self, followers: Iterable[Follower]) -> None:
+    async def _sync(self, followers: Iterable[PodFollower]) -> None:
         for follower in followers:
             await follower.has_tried.wait()
         self.is_synced = True
@@ -98,7 +98,7 @@ class PodWatch:
     def _update(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self._followers:
-                self._followers[name] = Follower(name, self._settings, self._engines, self._turns)
+                self._followers[name] = PodFollower(name, self._settings, self._engines, self._turns)
                 self._tasks.create_task(self._follow(name))
             self._followers[name].want(self._addresses.holder(name))
 

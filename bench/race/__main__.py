@@ -12,8 +12,8 @@ from bench.race import exactness, floor, paced, replicas
 from bench.race.contenders import Dynamo, Kvindex
 from bench.race.plot import Bar, plot
 from bench.race.rounds import INGEST, MEMORY, PACKED_SCORE, Figures, race
-from harness.dynamo import install_dynamo
-from harness.private_network import is_private, run_in_private_network
+from tests.support.dynamo import install_dynamo
+from tests.support.private_network import is_private, run_in_private_network
 
 TARGETS = {
     INGEST: 2,

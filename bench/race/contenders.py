@@ -7,12 +7,12 @@ from typing import Any
 import httpx
 import msgspec
 
-from app.http.exchange import PACKED
 from bench.meter import Meter
 from bench.workloads import MODEL, Message, Workload
-from harness.dynamo import RunningDynamo
-from harness.service import RunningService, wait_for
-from indexer.offline.publisher import Publisher
+from kvindex.app.api.exchange import PACKED
+from kvindex.app.tools.publisher import Publisher
+from tests.support.dynamo import RunningDynamo
+from tests.support.service import RunningService, wait_for
 
 _POLL_SECONDS = 0.1
 

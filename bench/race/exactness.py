@@ -9,12 +9,12 @@ from typing import Any
 
 import msgspec
 
-from harness.dynamo import RunningDynamo
-from harness.service import wait_for
-from indexer.offline.capture import Message, RecordedQuery, read_capture
-from indexer.offline.lines import read_lines
-from indexer.offline.publisher import Publisher
-from indexer.offline.replay import Replay
+from kvindex.app.tools.captures.capture import MessageLine, QueryLine, read_capture
+from kvindex.app.tools.captures.lines import read_lines
+from kvindex.app.tools.captures.replay import Replay
+from kvindex.app.tools.publisher import Publisher
+from tests.support.dynamo import RunningDynamo
+from tests.support.service import wait_for
 
 CAPTURES = Path(__file__).parents[2] / "tests" / "captures"
 
@@ -31,7 +31,7 @@ def dynamos_exact(path: Path) -> int:
     """In its favour, its answer counts with or without the last-token rule, and no restart is shown."""
     meta = json.loads(next(read_lines(path))[1])
     records = [record for _, record in read_capture(path)]
-    pods = list(dict.fromkeys(record.pod for record in records if isinstance(record, RecordedQuery)))
+    pods = list(dict.fromkeys(record.pod for record in records if isinstance(record, QueryLine)))
     size, exact = meta["block_size"], 0
     with ExitStack() as exits:
         engines = {pod: exits.enter_context(closing(Publisher(""))) for pod in pods}
@@ -40,9 +40,9 @@ def dynamos_exact(path: Path) -> int:
         for engine in engines.values():
             engine.wait_for_subscriber()
         for record in records:
-            if isinstance(record, Message):
+            if isinstance(record, MessageLine):
                 engines[record.pod or record.topic.split("@")[1]].publish_payload(record.payload)
-            elif isinstance(record, RecordedQuery):
+            elif isinstance(record, QueryLine):
                 _catch_up(dynamo, engines[record.pod], size)
                 request, ids = record.request, record.token_ids
                 adapter = request.lora or (

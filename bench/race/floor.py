@@ -9,11 +9,11 @@ from typing import cast
 
 import uvloop
 
-from app.allocator import keep_large_buffers
 from bench.meter import Meter
 from bench.race.rounds import packed_body
 from bench.workloads import Probe
-from indexer import core
+from kvindex.app.allocator import keep_large_buffers
+from kvindex.indexer import core
 
 
 class _Hasher(asyncio.Protocol):

@@ -10,9 +10,9 @@ from functools import partial
 from statistics import mean
 from typing import TypeAlias
 
-from app.http.exchange import PACKED
 from bench.race.contenders import Contender, Dynamo, Kvindex, running
 from bench.workloads import MODEL, Probe, Workload
+from kvindex.app.api.exchange import PACKED
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
 PACKED_SCORE = "score 128k, our ids packed, µs"

@@ -8,8 +8,8 @@ import os
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from indexer.core import plain
-from indexer.errors import SettingError
+from kvindex.errors import SettingError
+from kvindex.indexer.core import plain
 
 
 def _choose(wanted: str) -> ModuleType:
@@ -18,7 +18,7 @@ def _choose(wanted: str) -> ModuleType:
     if wanted == "python":
         return plain
     try:
-        return importlib.import_module("indexer.core.compiled")
+        return importlib.import_module("kvindex.indexer.core.compiled")
     except ImportError as error:
         if wanted:
             raise SettingError(f"KVINDEX_CORE is compiled, but that core did not load: {error}") from error
@@ -26,7 +26,7 @@ def _choose(wanted: str) -> ModuleType:
 
 
 if TYPE_CHECKING:
-    from indexer.core import plain as _chosen
+    from kvindex.indexer.core import plain as _chosen
 else:
     _chosen = _choose(os.environ.get("KVINDEX_CORE", ""))
 

@@ -12,7 +12,7 @@ import array
 import os
 import sys
 
-from indexer.core import plain
+from kvindex.indexer.core import plain
 
 cdef extern from *:
     """

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from xxhash import xxh64_intdigest
 
-from indexer.buffers import EngineHashes, Keys, SplitEvent, Tokens
+from kvindex.indexer.buffers import EngineHashes, Keys, SplitEvent, Tokens
 
 if TYPE_CHECKING:
     import zmq

@@ -7,11 +7,21 @@ import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 from xxhash import xxh64_intdigest
 
-from indexer import core
-from indexer.buffers import Tokens
-from indexer.events.extra_keys import BlockExtras, Extras, read_extras
-from indexer.events.templates import Templates
-from indexer.events.types import GPU, Batch, Cleared, Event, Form, Reason, Rejection, Removed, Stored
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.events.extra_keys import BlockExtras, Extras, read_extras
+from kvindex.indexer.events.templates import Templates
+from kvindex.indexer.events.types import (
+    GPU,
+    Batch,
+    Cleared,
+    Event,
+    Form,
+    Rejection,
+    RejectReason,
+    Removed,
+    Stored,
+)
 
 MAX_EVENTS = 131_072
 MAX_REJECTIONS = 1000
@@ -119,10 +129,10 @@ def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
 def decode_in_full(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
     try:
         if len(payload) > MAX_EVENTS and (count := _count_events(payload)) > MAX_EVENTS:
-            return Rejection(Reason.LIMIT, f"a batch of {count} events; the limit is {MAX_EVENTS}")
+            return Rejection(RejectReason.LIMIT, f"a batch of {count} events; the limit is {MAX_EVENTS}")
         wire = _BATCH.decode(payload)
     except _UNREADABLE as error:
-        return Rejection(Reason.PAYLOAD, f"not a msgpack event batch: {error}")
+        return Rejection(RejectReason.PAYLOAD, f"not a msgpack event batch: {error}")
     return Batch(
         wire.timestamp, default_rank if wire.rank is None else wire.rank, *_decode_events(wire.events)
     )
@@ -153,7 +163,7 @@ def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
             rejections.append(_rejection(raw, is_map, error))
             if len(rejections) >= MAX_REJECTIONS:
                 rejections.append(
-                    Rejection(Reason.LIMIT, f"the rest of a batch with {MAX_REJECTIONS} bad events")
+                    Rejection(RejectReason.LIMIT, f"the rest of a batch with {MAX_REJECTIONS} bad events")
                 )
                 break
     return events, rejections
@@ -163,10 +173,10 @@ def _rejection(raw: Raw, is_map: bool, error: Exception) -> Rejection:
     try:
         name = msgspec.msgpack.decode(raw, type=_TypeMap if is_map else _TypeArray).type
     except _UNREADABLE:
-        return Rejection(Reason.EVENT, "an event with no type")
+        return Rejection(RejectReason.EVENT, "an event with no type")
     if name in _KNOWN_TYPES:
-        return Rejection(Reason.EVENT, f"a malformed {name}: {error}")
-    return Rejection(Reason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
+        return Rejection(RejectReason.EVENT, f"a malformed {name}: {error}")
+    return Rejection(RejectReason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
 
 
 def _token_ids(raw: Raw) -> tuple[Tokens, bool]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from indexer.keys import Mark, embedding_mark, media_mark
+from kvindex.indexer.keys import Mark, embedding_mark, media_mark
 
 _MAX_OFFSET = 2**31
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from indexer.buffers import SplitEvent
-from indexer.events.types import Event, Form, Removed, Stored
+from kvindex.indexer.buffers import SplitEvent
+from kvindex.indexer.events.types import Event, Form, Removed, Stored
 
 MAX_TEMPLATES = 4096
 

@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeAlias
 
 import msgspec
 
-from indexer.buffers import EngineHashes, Tokens
-from indexer.keys import Mark
+from kvindex.indexer.buffers import EngineHashes, Tokens
+from kvindex.indexer.keys import Mark
 
 GPU = "GPU"
 
 
-class Reason(StrEnum):
+class RejectReason(StrEnum):
     """Why a message or an event was skipped."""
 
     FRAMES = "frames"
@@ -27,7 +27,7 @@ class Reason(StrEnum):
 class Rejection(NamedTuple):
     """`detail` is logged, so it never holds token ids."""
 
-    reason: Reason
+    reason: RejectReason
     detail: str
 
 

@@ -6,48 +6,54 @@ from dataclasses import replace as with_fields
 
 from msgspec.structs import replace
 
-from indexer.buffers import Keys
-from indexer.explaining.gaps import Gap, probe, why_missing
-from indexer.explaining.rules import Reason, by_rule, held_anywhere, missing_block_size, unbroken_tokens
-from indexer.explaining.types import Explanation, PodExplanation
-from indexer.fleet import Fleet, StreamName
-from indexer.layout import KeyStyle
-from indexer.pool import Member, Pool
-from indexer.roster import Roster
-from indexer.scoring.caveats import CACHE_BYPASSED
-from indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans, run_in_memory
-from indexer.scoring.names import find_candidates
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.spans import Spans
-from indexer.scoring.types import PodScore, Query
+from kvindex.indexer.buffers import Keys
+from kvindex.indexer.explaining.gaps import Gap, probe, why_missing
+from kvindex.indexer.explaining.rules import (
+    MatchEnd,
+    by_rule,
+    held_anywhere,
+    missing_block_size,
+    unbroken_tokens,
+)
+from kvindex.indexer.explaining.types import Explanation, PodExplanation
+from kvindex.indexer.index.layout import KeyStyle
+from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.scoring.caveats import CACHE_BYPASSED
+from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans, run_in_memory
+from kvindex.indexer.scoring.names import find_candidates
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.spans import Spans
+from kvindex.indexer.scoring.types import PodScore, Query
 
-_NO_EVENTS = Reason("no_events", "The pod has announced no block of this model")
-_DOWN = Reason("pod_down", "The engine is down or not ready, so its blocks get no credit")
-_BYPASSED = Reason("cache_bypassed", CACHE_BYPASSED.message.capitalize())
+_NO_EVENTS = MatchEnd("no_events", "The pod has announced no block of this model")
+_DOWN = MatchEnd("pod_down", "The engine is down or not ready, so its blocks get no credit")
+_BYPASSED = MatchEnd("cache_bypassed", CACHE_BYPASSED.message.capitalize())
 
 
-def explain_in_memory(fleet: Fleet, query: Query) -> list[PodExplanation]:
+def explain_in_memory(index: LocalIndex, query: Query) -> list[PodExplanation]:
     """For whoever holds a capture, and so every salt's prompts. A service must not answer with this."""
-    return run_in_memory(explain(fleet, query, fleet, None, reveals_salts=True), fleet.store).pods
+    return run_in_memory(explain(index, query, index, None, reveals_salts=True), index.table).pods
 
 
 def explain(
-    fleet: Fleet, query: Query, roster: Roster, windows: Windows | None, *, reveals_salts: bool = False
+    index: LocalIndex, query: Query, view: IndexView, windows: Windows | None, *, reveals_salts: bool = False
 ) -> Generator[list[Keys], list[Runs], Explanation]:
     """As `Scorer.steps`, with a row for every pod. `fleet` has the streams that this process applies."""
     model, tokens = query.target.model or "", query.tokens
-    pool = roster.by_model.get(model) or Pool()
+    pool = view.by_model.get(model) or PodTable()
     query = replace(query, pods=list(pool.by_pod) if query.pods is None else query.pods)
-    ranking = yield from Scorer(roster.settings).steps(roster, query, windows)
+    ranking = yield from Scorer(view.settings).steps(view, query, windows)
     streams = {(name, stream.rank): stream for name, stream in find_candidates(pool, query.pods or ())[0]}
-    reasons: dict[StreamName, Reason] = {}
+    reasons: dict[StreamName, MatchEnd] = {}
     if tokens is not None and streams:
         to_the_end = [with_fields(cohort, unbounded=EVERY_HOLDER) for cohort in pool.cohorts]
         spans = yield from find_spans(to_the_end, model, query, tokens, EVERY_HOLDER, windows)
         gaps: defaultdict[KeyStyle, dict[StreamName, Gap]] = defaultdict(dict)
         for row in ranking.pods:
             name = row.pod, row.dp_rank
-            found = _reason_or_gap(fleet, streams.get(name), row, query, spans)
+            found = _reason_or_gap(index, streams.get(name), row, query, spans)
             if isinstance(found, Gap):
                 gaps[found.layout.style][name] = found
             else:
@@ -60,15 +66,15 @@ def explain(
 
 
 def _reason_or_gap(
-    fleet: Fleet, stream: Member | None, row: PodScore, query: Query, spans: dict[int, Spans]
-) -> Reason | Gap:
+    index: LocalIndex, stream: StreamInfo | None, row: PodScore, query: Query, spans: dict[int, Spans]
+) -> MatchEnd | Gap:
     if stream and not stream.connected:
         return _DOWN
     if query.bypasses_cache:
         return _BYPASSED
     if not stream or not (layout := stream.layout):
         return (
-            Reason("lost_history", "; ".join(stream.doubts).capitalize())
+            MatchEnd("lost_history", "; ".join(stream.doubts).capitalize())
             if stream and stream.doubts
             else _NO_EVENTS
         )
@@ -78,12 +84,12 @@ def _reason_or_gap(
     size = missing_block_size(layout, spans, held)
     end = (max(held, row.cached_tokens) // size + 1) * size
     later = [edge for group in layout.groups for edge in held_anywhere(layout, spans, group.number)]
-    own = fleet.find(stream.pod, stream.rank)
-    traces = own.ledger.holdings.traces if own else None
-    return Gap(stream, layout, end - size, end, max(later, default=0) > end, traces)
+    own = index.find(stream.pod, stream.rank)
+    evictions = own.ledger.tables.evictions if own else None
+    return Gap(stream, layout, end - size, end, max(later, default=0) > end, evictions)
 
 
-def _explained(row: PodScore, reason: Reason) -> PodExplanation:
+def _explained(row: PodScore, reason: MatchEnd) -> PodExplanation:
     cached = row.cached_tokens
     return PodExplanation(
         row.pod, row.dp_rank, row.score, cached, row.tiers, row.state, row.exact, cached, *reason

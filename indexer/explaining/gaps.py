@@ -4,14 +4,14 @@ from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
 
-from indexer.buffers import Keys, Tokens, no_keys
-from indexer.explaining.rules import Reason
-from indexer.keys import root_key, step_keys
-from indexer.layout import KeyStyle, Layout
-from indexer.ledger.traces import MAX_ROOTS, Root, Traces
-from indexer.pool import Member
-from indexer.scoring.lookup import Runs, marks_for
-from indexer.scoring.types import Query
+from kvindex.indexer.buffers import Keys, Tokens, no_keys
+from kvindex.indexer.explaining.rules import MatchEnd
+from kvindex.indexer.index.layout import KeyStyle, Layout
+from kvindex.indexer.index.ledger.evictions import MAX_ROOTS, EvictionHistory, Root
+from kvindex.indexer.index.pods import StreamInfo
+from kvindex.indexer.keys import root_key, step_keys
+from kvindex.indexer.scoring.lookup import Runs, marks_for
+from kvindex.indexer.scoring.types import Query
 
 MAX_TOKENS_HASHED = 8 * 2**20
 """In the search for another salt or adapter, so that it delays no score for long."""
@@ -19,13 +19,13 @@ MAX_TOKENS_HASHED = 8 * 2**20
 
 @dataclass
 class Gap:
-    stream: Member
+    stream: StreamInfo
     layout: Layout
     start: int
     end: int
     """The tokens at which the missing block starts and ends."""
     has_later_blocks: bool
-    traces: Traces | None
+    evictions: EvictionHistory | None
     """None if another replica applies the stream's events."""
     key: int = 0
     found_under: Root | None = None
@@ -55,7 +55,11 @@ def probe(
         for each in ((salt, None) if reveals_salts else (salt,))
     }
     for gap in gaps if reveals_salts else ():
-        roots |= dict(reversed(gap.traces.roots.items())) if gap.traces and len(roots) < 4 * MAX_ROOTS else {}
+        roots |= (
+            dict(reversed(gap.evictions.roots.items()))
+            if gap.evictions and len(roots) < 4 * MAX_ROOTS
+            else {}
+        )
     del roots[own]
     tried = list(roots)[: MAX_TOKENS_HASHED // (furthest + 16 * len(gaps))]
     answers = (yield [keys_under(root) for root in tried]) if tried else []
@@ -69,30 +73,34 @@ def _each_keys_holders(runs: Runs) -> Iterable[int]:
     return chain.from_iterable(repeat(holders, count) for count, holders in runs)
 
 
-def why_missing(gap: Gap, query: Query) -> Reason:
+def why_missing(gap: Gap, query: Query) -> MatchEnd:
     """What is known for certain comes first."""
-    block, traces = f"tokens {gap.start} to {gap.end - 1}", gap.traces
+    block, evictions = f"tokens {gap.start} to {gap.end - 1}", gap.evictions
     is_partial = gap.stream.state == "partial"
-    if traces and traces.was_evicted(gap.key):
-        return Reason("evicted", f"The pod had {block}, and has evicted them")
+    if evictions and evictions.was_evicted(gap.key):
+        return MatchEnd("evicted", f"The pod had {block}, and has evicted them")
     if gap.has_later_blocks and not is_partial:
-        return Reason("evicted", f"The pod has evicted {block}, although it has later blocks of this prompt")
+        return MatchEnd(
+            "evicted", f"The pod has evicted {block}, although it has later blocks of this prompt"
+        )
     if other := gap.found_under:
         if other.adapter != query.target.adapter:
             owner = "the base model" if other.adapter is None else f"the adapter {other.adapter!r}"
-            return Reason("other_adapter", f"The pod has {block} only for {owner}")
+            return MatchEnd("other_adapter", f"The pod has {block} only for {owner}")
         salt = "no" if not other.is_salted else "another" if query.salt else "a"
-        return Reason("other_salt", f"The pod has {block} only for requests with {salt} cache_salt")
+        return MatchEnd("other_salt", f"The pod has {block} only for requests with {salt} cache_salt")
     if is_partial:
-        return Reason(
+        return MatchEnd(
             "lost_history", f"The pod may have {block} unknown to kvindex: {'; '.join(gap.stream.doubts)}"
         )
     if query.salt and not gap.layout.style.shows_salt:
-        return Reason("not_held", "The engine does not publish cache salts, so no salted request is matched")
-    if traces is None:
+        return MatchEnd(
+            "not_held", "The engine does not publish cache salts, so no salted request is matched"
+        )
+    if evictions is None:
         message = f"The pod never had {block}, or has evicted them. Only the replica that writes it can tell"
-        return Reason("not_held", message)
-    if traces.has_forgotten:
+        return MatchEnd("not_held", message)
+    if evictions.has_forgotten:
         when = "in a cache reset, or longer ago than kvindex remembers"
-        return Reason("never_seen", f"The pod never had {block} after this prefix, or lost them {when}")
-    return Reason("never_seen", f"The pod has not had {block} after this prefix since its cache was empty")
+        return MatchEnd("never_seen", f"The pod never had {block} after this prefix, or lost them {when}")
+    return MatchEnd("never_seen", f"The pod has not had {block} after this prefix since its cache was empty")

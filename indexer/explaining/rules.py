@@ -3,12 +3,12 @@
 from math import gcd
 from typing import NamedTuple
 
-from indexer.explaining.types import Cause
-from indexer.layout import Layout
-from indexer.scoring.spans import Spans, end_of_span_at, union
+from kvindex.indexer.explaining.types import Cause
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.scoring.spans import Spans, end_of_span_at, union
 
 
-class Reason(NamedTuple):
+class MatchEnd(NamedTuple):
     cause: Cause
     message: str
 
@@ -43,19 +43,19 @@ def missing_block_size(layout: Layout, spans: dict[int, Spans], held: int) -> in
     return gcd(layout.alignment, next(ending, 0))
 
 
-def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason | None:
+def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd | None:
     """None if the match ends for want of a block, which is the one after `held` tokens."""
     size, left = layout.alignment, num_tokens - cached
     most = max(0, num_tokens - layout.uncacheable_tail) // size * size
     if not num_tokens:
-        return Reason("partial_block", "The prompt is empty")
+        return MatchEnd("partial_block", "The prompt is empty")
     if not left:
-        return Reason("whole_prompt", "The whole prompt is cached")
+        return MatchEnd("whole_prompt", "The whole prompt is cached")
     if left < size:
         rest = "token does" if left == 1 else f"{left} tokens do"
-        return Reason("partial_block", f"The last {rest} not fill one of the pod's blocks of {size}")
+        return MatchEnd("partial_block", f"The last {rest} not fill one of the pod's blocks of {size}")
     if cached >= most:
-        return Reason(
+        return MatchEnd(
             "last_token", "The engine always computes a prompt's last token, and so the block that it is in"
         )
     usable = min(held // size * size, most)
@@ -66,13 +66,13 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> Reason |
         message = (
             f"The pod has {usable} tokens, but not the window or Mamba state that a longer match would need"
         )
-        return Reason("missing_window", message)
+        return MatchEnd("missing_window", message)
     if layout.drops_last_block and (held >= most or usable > cached + size):
-        return Reason(
+        return MatchEnd(
             "eagle_drop",
             f"The pod has {held} tokens, but with EAGLE it computes the last block of a hit again",
         )
     if layout.drops_last_block:
         return None
     rule = "the engine loads only whole offloaded chunks, and uses no GPU block after them"
-    return Reason("offload_chunk", f"The pod has {usable} tokens, but {rule}")
+    return MatchEnd("offload_chunk", f"The pod has {usable} tokens, but {rule}")

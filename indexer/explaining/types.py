@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from indexer.scoring.types import Caveat
+from kvindex.indexer.scoring.types import Caveat
 
 Cause: TypeAlias = Literal[
     "whole_prompt",

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from indexer.events.topics import Origin
-from indexer.fleet import Fleet, Message, StreamName
-from indexer.hosts import with_port
-from indexer.ingest.held import DEFAULT_MAX_HELD_BYTES, Budget
-from indexer.ingest.presence import DEFAULT_FORGET_SECONDS, Line, Presence
-from indexer.ingest.recovery import Channel, Recovery
-from indexer.ingest.sources import Connect
-from indexer.stream import Stream
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.hosts import with_port
+from kvindex.indexer.index.local import LocalIndex, Message, StreamName
+from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.ingest.held import DEFAULT_MAX_HELD_BYTES, Budget
+from kvindex.indexer.ingest.liveness import DEFAULT_FORGET_SECONDS, Connection, LivenessTracker
+from kvindex.indexer.ingest.recovery import Recovery, ReplayChannel
+from kvindex.indexer.ingest.sources import Connect
 
 DEFAULT_MAX_FRAME_BYTES = 64 * 2**20
 FIRST_CONTACT_SECONDS = 3.0
@@ -37,22 +37,22 @@ class Follower:
 
     def __init__(
         self,
-        fleet: Fleet,
+        index: LocalIndex,
         settings: IngestSettings,
         clock: Callable[[], float],
-        open_channel: Callable[[Key, str], Channel],
+        open_channel: Callable[[Key, str], ReplayChannel],
     ) -> None:
-        self.presence = presence = Presence(fleet, clock, settings.forget_seconds)
+        self.presence = presence = LivenessTracker(index, clock, settings.forget_seconds)
         self.recoveries: dict[Key, Recovery] = {}
-        self._fleet = fleet
+        self._index = index
         self._settings = settings
         self._clock = clock
         self._open_channel = open_channel
         self._budget = Budget(settings.max_held_bytes)
-        self._dialled: dict[str, Line] = {}
+        self._dialled: dict[str, Connection] = {}
         self._peers: dict[StreamName, str] = {}
         self._last_added = clock()
-        fleet.intake, fleet.on_stream = self._take, self._meet
+        index.intake, index.on_stream = self._take, self._meet
         presence.on_lost, presence.on_regained = self._interrupt, self._verify
 
     @property
@@ -67,8 +67,8 @@ class Follower:
         self.drop(source.endpoint)
         if source.replay:
             recovery = self._add(source.endpoint, source.replay)
-            recovery.is_listed = lambda: self._fleet.is_listed(source.endpoint)
-            for stream in self._fleet.streams_at(source.endpoint):
+            recovery.is_listed = lambda: self._index.is_listed(source.endpoint)
+            for stream in self._index.streams_at(source.endpoint):
                 recovery.name = stream.pod, stream.rank
                 recovery.interrupt()
             if source.endpoint in self._dialled:
@@ -80,33 +80,33 @@ class Follower:
         if not isinstance(key, str):
             self._peers.pop(key, None)
 
-    def opened(self, line: Line) -> None:
+    def opened(self, line: Connection) -> None:
         if line.is_dialled:
             self._dialled[line.address] = line
         self.presence.opened(line)
         if line.is_dialled and (recovery := self.recoveries.get(line.address)):
             recovery.verify()
 
-    def closed(self, line: Line) -> None:
+    def closed(self, line: Connection) -> None:
         if line.is_dialled:
             self._dialled.pop(line.address, None)
             if recovery := self.recoveries.get(line.address):
                 recovery.interrupt()
         self.presence.closed(line)
 
-    def receive(self, line: Line, origin: Origin | None, seq: int, payload: bytes) -> Message | None:
-        if message := self._fleet.receive(origin, seq, payload):
+    def receive(self, line: Connection, origin: Origin | None, seq: int, payload: bytes) -> Message | None:
+        if message := self._index.receive(origin, seq, payload):
             self.presence.heard((message.origin.pod, message.batch.rank), line)
         return message
 
     def is_steady(self, stream: Stream, message: Message) -> bool:
         """Whether that message was applied at once, and so would the next on its line be."""
-        if self._fleet.intake != self._take or stream.cursor.seq != message.seq or not stream.is_simple:
+        if self._index.intake != self._take or stream.cursor.seq != message.seq or not stream.is_simple:
             return False
-        store = self._fleet.store  # A refused store must be judged before a later message's clear.
+        store = self._index.table  # A refused store must be judged before a later message's clear.
         if store.entries + _ROOM_FOR_A_RUN > store.max_entries:
             return False
-        if self._fleet.settings.canonical(message.origin.model) != stream.model:
+        if self._index.settings.canonical(message.origin.model) != stream.model:
             return False
         recovery = self._of(stream)
         return (stream.endpoint, stream.peer) == message.origin[2:4] and (not recovery or recovery.is_idle)
@@ -118,13 +118,13 @@ class Follower:
                 recovery.replayed(message)
             return
         recovery.replayed(message)
-        if (stream := self._fleet.find(*name)) and recovery.name == name and (line := self._dialled.get(key)):
+        if (stream := self._index.find(*name)) and recovery.name == name and (line := self._dialled.get(key)):
             stream.endpoint, stream.peer = key, None
             self.presence.heard(name, line)
 
     def tick(self) -> None:
         self.presence.tick()
-        for name in [name for name in self._peers if not self._fleet.find(*name)]:
+        for name in [name for name in self._peers if not self._index.find(*name)]:
             self.drop(name)
         for recovery in list(self.recoveries.values()):
             recovery.tick()
@@ -134,7 +134,7 @@ class Follower:
         if recovery := self._recovery(origin.pod, message.batch.rank, origin.endpoint, origin.peer):
             recovery.live(message)
         else:
-            self._fleet.apply(message)
+            self._index.apply(message)
 
     def _recovery(self, pod: str, rank: int, endpoint: str | None, peer: str | None) -> Recovery | None:
         if endpoint:
@@ -156,7 +156,7 @@ class Follower:
     def _add(self, key: Key, endpoint: str) -> Recovery:
         self._last_added = self._clock()
         self.recoveries[key] = Recovery(
-            self._fleet, self._open_channel(key, endpoint), self._clock, self._budget
+            self._index, self._open_channel(key, endpoint), self._clock, self._budget
         )
         return self.recoveries[key]
 
@@ -168,7 +168,7 @@ class Follower:
         if recovery:
             recovery.close()
             if recovery.name and recovery.name != (stream.pod, stream.rank):
-                self._fleet.remove(*recovery.name)
+                self._index.remove(*recovery.name)
             recovery.name = stream.pod, stream.rank
             recovery.interrupt()
         self.presence.meet(stream)

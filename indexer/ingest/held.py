@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from indexer.fleet import Message
+from kvindex.indexer.index.local import Message
 
 DEFAULT_MAX_HELD_BYTES = 256 * 2**20
 _MESSAGE_BYTES, _EVENT_BYTES = 250, 250

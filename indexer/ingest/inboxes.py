@@ -6,15 +6,15 @@ from contextlib import suppress
 
 import zmq
 
-from indexer import core
-from indexer.errors import SettingError
-from indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
-from indexer.ingest.delivery import Delivery
-from indexer.ingest.follower import Follower
-from indexer.ingest.presence import Line
-from indexer.ingest.pump import RUN_BYTES, Pump, Received
-from indexer.ingest.sockets import Monitor, Socket, bind, peer_host
-from indexer.ingest.sources import Connect
+from kvindex.errors import SettingError
+from kvindex.indexer import core
+from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
+from kvindex.indexer.ingest.delivery import Delivery
+from kvindex.indexer.ingest.follower import Follower
+from kvindex.indexer.ingest.liveness import Connection
+from kvindex.indexer.ingest.pump import RUN_BYTES, Pump, Received
+from kvindex.indexer.ingest.sockets import Monitor, Socket, bind, peer_host
+from kvindex.indexer.ingest.sources import Connect
 
 UNNAMED_MODEL = "default"
 
@@ -56,7 +56,7 @@ class DialledInbox(_Inbox):
         self.source = source
         self.topic: bytes | None = None
         """That of the last message since it connected."""
-        self._line = Line(source.endpoint, is_dialled=True)
+        self._line = Connection(source.endpoint, is_dialled=True)
         self._origins: dict[bytes, Origin] = {}
         self._redial: asyncio.TimerHandle | None = None
         try:
@@ -96,7 +96,7 @@ class DialledInbox(_Inbox):
     def _on_event(self, event: int, descriptor: int) -> None:
         self._cancel_redial()
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self._line, self.topic = Line(self.source.endpoint, is_dialled=True), None
+            self._line, self.topic = Connection(self.source.endpoint, is_dialled=True), None
             self._follower.opened(self._line)
         elif event == zmq.EVENT_DISCONNECTED:
             if self._line.is_open:
@@ -116,7 +116,7 @@ class DialledInbox(_Inbox):
 
 
 class _Connection:
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Connection) -> None:
         self.line = line
         self.origins: dict[bytes, Origin | None] = {}
         self.closed = 0.0
@@ -163,7 +163,7 @@ class BoundInbox(_Inbox):
             del self._closed[descriptor]
         elif old and topic in old.origins:
             return old
-        connection = connection or old or _Connection(Line("", is_dialled=False))
+        connection = connection or old or _Connection(Connection("", is_dialled=False))
         if topic not in connection.origins:
             if len(connection.origins) >= MAX_REMEMBERED_TOPICS:
                 connection.origins.clear()
@@ -178,5 +178,5 @@ class BoundInbox(_Inbox):
             self._follower.closed(connection.line)
             self._pump.wake(self._socket)
         if event == zmq.EVENT_ACCEPTED:
-            self._open[descriptor] = _Connection(Line(peer_host(descriptor), is_dialled=False))
+            self._open[descriptor] = _Connection(Connection(peer_host(descriptor), is_dialled=False))
             self._follower.opened(self._open[descriptor].line)

@@ -2,8 +2,8 @@
 
 import time
 
-from indexer.fleet import Fleet
-from indexer.stream import Stream
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.stream import Stream
 
 BEHIND_SECONDS = 2.0
 
@@ -13,8 +13,8 @@ class Lateness:
     for as long. Age alone would blame an engine's clock, and a busy socket alone a pod's flooding neighbour.
     """
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, index: LocalIndex) -> None:
+        self._index = index
         self._busy_since: float | None = None
         self._behind: set[Stream] = set()
 
@@ -35,5 +35,5 @@ class Lateness:
     def _show(self, stream: Stream, is_behind: bool) -> None:
         (self._behind.add if is_behind else self._behind.discard)(stream)
         stream.set_behind(is_behind)
-        if self._fleet.find(stream.pod, stream.rank) is stream:
-            self._fleet.changed(stream)
+        if self._index.find(stream.pod, stream.rank) is stream:
+            self._index.changed(stream)

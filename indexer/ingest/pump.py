@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 import msgspec
 import zmq
 
-from indexer.events.topics import Origin
-from indexer.fleet import Fleet
-from indexer.ingest.presence import Line
-from indexer.ingest.sockets import QUEUED_MESSAGES, Context, Socket, open_socket
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.liveness import Connection
+from kvindex.indexer.ingest.sockets import QUEUED_MESSAGES, Context, Socket, open_socket
 
 logger = logging.getLogger("kvindex")
 
@@ -31,7 +31,7 @@ _SWEEP_REST_SECONDS = 0.002
 class Received(msgspec.Struct, gc=False):
     frames: list[bytes]
     origin: Origin | None = None
-    line: Line | None = None
+    line: Connection | None = None
 
 
 @dataclass(eq=False)
@@ -61,8 +61,8 @@ class Pump:
     read enough to refill, every second, even if what is read must be set aside.
     """
 
-    def __init__(self, fleet: Fleet, max_frame_bytes: int, max_aside_bytes: int) -> None:
-        self._fleet = fleet
+    def __init__(self, index: LocalIndex, max_frame_bytes: int, max_aside_bytes: int) -> None:
+        self._index = index
         self._max_frame_bytes = max_frame_bytes
         self._room = max_aside_bytes
         self._loop = asyncio.get_running_loop()
@@ -120,19 +120,19 @@ class Pump:
 
     def _run_slice(self) -> None:
         """Take a few messages from each ready socket in turn, so that a busy one cannot starve the rest."""
-        fleet, ready = self._fleet, self._ready
+        index, ready = self._index, self._ready
         deadline = time.monotonic() + SLICE_SECONDS
         while ready and time.monotonic() < deadline:
             socket = next(iter(ready))
             del ready[socket]
             if self._take_some(self._taps[socket]) and socket in self._taps:
                 ready[socket] = None
-        while fleet.store.needs_sweep and time.monotonic() < deadline:
-            fleet.store.sweep()
+        while index.table.needs_sweep and time.monotonic() < deadline:
+            index.table.sweep()
         self._next_slice = None
         if ready:
             self._next_slice = self._loop.call_soon(self._run_slice)
-        elif fleet.store.needs_sweep:
+        elif index.table.needs_sweep:
             self._next_slice = self._loop.call_later(_SWEEP_REST_SECONDS, self._run_slice)
 
     def _take_some(self, tap: Tap) -> bool:
@@ -172,5 +172,5 @@ class Pump:
                 oldest = tap.set_aside.popleft()
                 self._room += _size(oldest)
                 if oldest.origin:
-                    self._fleet.note_dropped(oldest.origin.pod)
+                    self._index.note_dropped(oldest.origin.pod)
         return wanted <= 0

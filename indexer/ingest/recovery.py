@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from indexer.events.cursor import Arrival
-from indexer.fleet import Fleet, Message, StreamName
-from indexer.ingest.held import Budget, HeldMessages
-from indexer.stream import Stream
+from kvindex.indexer.events.cursor import Arrival
+from kvindex.indexer.index.local import LocalIndex, Message, StreamName
+from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.ingest.held import Budget, HeldMessages
 
 logger = logging.getLogger("kvindex")
 
@@ -24,7 +24,7 @@ _BREAK_SECONDS = 0.5
 """A pause this long within a reply means that the rest was dropped."""
 
 
-class Channel(Protocol):
+class ReplayChannel(Protocol):
     def ask(self, start: int) -> None:
         """Request every batch from `start` on. Nothing more arrives of an earlier request."""
 
@@ -44,14 +44,16 @@ class _Request:
 class Recovery:
     """A replay starts at the cursor itself, not after it. Another batch there, or none, shows a restart."""
 
-    def __init__(self, fleet: Fleet, channel: Channel, clock: Callable[[], float], budget: Budget) -> None:
+    def __init__(
+        self, index: LocalIndex, channel: ReplayChannel, clock: Callable[[], float], budget: Budget
+    ) -> None:
         self.name: StreamName | None = None
         """None until a message has named the stream."""
         self.is_catching_up = False
         self.has_asked = False
         self.is_listed: Callable[[], bool] = lambda: False
         """Whether a shared store has a stream of this engine, which is then not ours to start."""
-        self._fleet = fleet
+        self._index = index
         self._channel = channel
         self._clock = clock
         self._held = HeldMessages(budget)
@@ -80,7 +82,7 @@ class Recovery:
             if self._request:
                 self._finish(stream)
             self._was_away = False
-            self._fleet.apply(message)
+            self._index.apply(message)
             return
         stream.history.dropped_while_held += self._held.add(message)
         if self._request:
@@ -98,22 +100,22 @@ class Recovery:
         if self._request is not request:
             self._ask(stream)
             return
-        arrival = self._fleet.arrival(stream, message)
+        arrival = self._index.arrival(stream, message)
         self._was_away = self._must_ask = False
         if arrival is Arrival.RESTART:
-            self._fleet.restart(stream, message.origin.model)
+            self._index.restart(stream, message.origin.model)
             self._floor = -math.inf
             if request.start:
                 self._ask(stream)
                 return
         while self._held and self._held.first.seq < message.seq and self._is_next(stream, self._held.first):
-            self._fleet.apply(self._held.pop())  # The engine's buffer has moved on past these.
+            self._index.apply(self._held.pop())  # The engine's buffer has moved on past these.
         self._floor = message.batch.timestamp
-        if self._fleet.arrival(stream, message) is not Arrival.REDELIVERY:
+        if self._index.arrival(stream, message) is not Arrival.REDELIVERY:
             stream.history.replayed += 1
             self._show_catching_up(stream, True)
             self._note_news(request)
-            self._fleet.apply(message)
+            self._index.apply(message)
 
     def replayed_unreadable(self, seq: int, reject: Callable[[], None]) -> None:
         if (request := self._go_on(seq)) and (self._stream is None or seq > self._stream.last_seq):
@@ -132,7 +134,7 @@ class Recovery:
             self._floor = math.nextafter(stream.cursor.timestamp, math.inf)
             self._was_away = self._must_ask = False
             self._held.clear()
-            self._fleet.restart(stream, stream.model)
+            self._index.restart(stream, stream.model)
             self._ask(stream)
         elif request.has_news and not self._held:
             self._ask(stream)  # The last batches may have been dropped, and the end marker not.
@@ -174,24 +176,24 @@ class Recovery:
 
     @property
     def _stream(self) -> Stream | None:
-        return self._fleet.find(*self.name) if self.name else None
+        return self._index.find(*self.name) if self.name else None
 
     def _stream_for(self, message: Message) -> Stream | None:
         """None if the stream is another replica's to write, or past the limit."""
         if (name := (message.origin.pod, message.batch.rank)) != self.name:
             if self.name:  # A replay socket belongs to one publisher, so the earlier one has gone.
                 self._held.clear()
-                self._fleet.remove(*self.name)
+                self._index.remove(*self.name)
                 self._floor, self._was_away, self._must_ask = -math.inf, False, False
                 self._finish(None)
             self.name = name
-        stream = self._fleet.find(*name) or self._fleet.open_stream(message.origin, message.batch.rank)
+        stream = self._index.find(*name) or self._index.open_stream(message.origin, message.batch.rank)
         if stream is None:
             self.close()
         return stream
 
     def _is_next(self, stream: Stream, message: Message) -> bool:
-        return message.batch.timestamp >= self._floor and self._fleet.arrival(stream, message) is Arrival.NEXT
+        return message.batch.timestamp >= self._floor and self._index.arrival(stream, message) is Arrival.NEXT
 
     def _go_on(self, seq: int) -> _Request | None:
         """The request, unless this reply shows that the engine's socket dropped some before it."""
@@ -208,7 +210,7 @@ class Recovery:
 
     def _drain(self, stream: Stream | None, has_news: bool) -> None:
         """Apply what is held, up to a hole that the replay socket may yet fill."""
-        held, fleet = self._held, self._fleet
+        held, index = self._held, self._index
         while held and stream:
             message = held.first
             if message.batch.timestamp < self._floor:
@@ -218,17 +220,17 @@ class Recovery:
                 stream.history.redeliveries += 1
                 held.pop()
                 continue
-            arrival = fleet.arrival(stream, message)
+            arrival = index.arrival(stream, message)
             if arrival is Arrival.RESTART:
-                fleet.restart(stream, message.origin.model)
+                index.restart(stream, message.origin.model)
                 self._was_away = self._must_ask = False
-                arrival, has_news = fleet.arrival(stream, message), True
+                arrival, has_news = index.arrival(stream, message), True
             is_hole = arrival in (Arrival.GAP, Arrival.LATE_JOIN)
             if self._must_ask or (is_hole and (has_news or held.is_first_unasked)):
                 self._catch_up(stream)
                 return
             self._was_away &= arrival is Arrival.REDELIVERY
-            fleet.apply(held.pop())
+            index.apply(held.pop())
         held.clear()
 
     def _catch_up(self, stream: Stream | None) -> None:
@@ -274,10 +276,10 @@ class Recovery:
             stream.history.replays += 1
         self._show_catching_up(stream, False)
         if stream:
-            self._fleet.changed(stream)
+            self._index.changed(stream)
 
     def _show_catching_up(self, stream: Stream | None, is_catching_up: bool) -> None:
         self.is_catching_up = is_catching_up
         if stream and stream.is_catching_up != is_catching_up:
             stream.set_catching_up(is_catching_up)
-            self._fleet.changed(stream)
+            self._index.changed(stream)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import zmq
 
-from indexer import core
-from indexer.ingest.pump import RUN_BYTES, Pump, Received, Tap
-from indexer.ingest.sockets import Socket
+from kvindex.indexer import core
+from kvindex.indexer.ingest.pump import RUN_BYTES, Pump, Received, Tap
+from kvindex.indexer.ingest.sockets import Socket
 
 logger = logging.getLogger("kvindex")
 

@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from indexer.errors import SettingError
-from indexer.events.decode import MAX_RANK
-from indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.errors import SettingError
+from kvindex.indexer.events.decode import MAX_RANK
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 
 _TCP = re.compile(r"tcp://(?P<host>[^/@\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
 

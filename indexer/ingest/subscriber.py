@@ -7,15 +7,15 @@ from functools import partial
 
 import zmq
 
-from indexer.errors import SettingError
-from indexer.events.topics import Origin, read_topic
-from indexer.fleet import Fleet
-from indexer.ingest.delivery import Delivery
-from indexer.ingest.follower import Follower, IngestSettings, Key
-from indexer.ingest.inboxes import BoundInbox, DialledInbox, origin_at
-from indexer.ingest.pump import Pump
-from indexer.ingest.replay_socket import ReplaySocket
-from indexer.ingest.sources import Bind, Connect
+from kvindex.errors import SettingError
+from kvindex.indexer.events.topics import Origin, read_topic
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.delivery import Delivery
+from kvindex.indexer.ingest.follower import Follower, IngestSettings, Key
+from kvindex.indexer.ingest.inboxes import BoundInbox, DialledInbox, origin_at
+from kvindex.indexer.ingest.pump import Pump
+from kvindex.indexer.ingest.replay_socket import ReplaySocket
+from kvindex.indexer.ingest.sources import Bind, Connect
 
 logger = logging.getLogger("kvindex")
 
@@ -25,11 +25,11 @@ TICK_SECONDS = 0.2
 class Subscriber:
     """Create, use and close it on the loop that owns the fleet. Messages queue until it is started."""
 
-    def __init__(self, fleet: Fleet, settings: IngestSettings) -> None:
-        self.follower = Follower(fleet, settings, time.monotonic, self._open_channel)
-        self._fleet = fleet
-        self._pump = Pump(fleet, settings.max_frame_bytes, settings.max_held_bytes)
-        self.delivery = Delivery(fleet, self.follower, settings.max_frame_bytes)
+    def __init__(self, index: LocalIndex, settings: IngestSettings) -> None:
+        self.follower = Follower(index, settings, time.monotonic, self._open_channel)
+        self._index = index
+        self._pump = Pump(index, settings.max_frame_bytes, settings.max_held_bytes)
+        self.delivery = Delivery(index, self.follower, settings.max_frame_bytes)
         self._bound: list[BoundInbox] = []
         self._dialled: dict[str, DialledInbox] = {}
         self._ticking: asyncio.Task[None] | None = None
@@ -58,15 +58,15 @@ class Subscriber:
         """In place of any other source at its endpoint. Raises SettingError."""
         if (old := self._dialled.get(source.endpoint)) and old.source == source:
             return
-        if not old and len(self._dialled) >= self._fleet.settings.max_streams:
-            self._fleet.refuse_stream(source.pod or source.endpoint)
+        if not old and len(self._dialled) >= self._index.settings.max_streams:
+            self._index.refuse_stream(source.pod or source.endpoint)
             raise SettingError(
                 f"{len(self._dialled)} engines are followed, which is the limit (--max-streams)"
             )
         if old:  # The connection stays, so that no message is missed.
-            for stream in self._fleet.streams_at(source.endpoint) if source.pod != old.source.pod else ():
+            for stream in self._index.streams_at(source.endpoint) if source.pod != old.source.pod else ():
                 if stream.pod != source.pod:
-                    self._fleet.remove(stream.pod, stream.rank)
+                    self._index.remove(stream.pod, stream.rank)
             old.rename(source)
             self.follower.follow(source)
             return
@@ -98,7 +98,7 @@ class Subscriber:
             for endpoint, inbox in self._dialled.items()
             if pod in (origin_at(inbox.source, b"").pod, origin_at(inbox.source, inbox.topic or b"").pod)
         }
-        streams = [self._fleet.find(pod, rank) for rank in self._fleet.ranks_of(pod)]
+        streams = [self._index.find(pod, rank) for rank in self._index.ranks_of(pod)]
         return named | {s.endpoint for s in streams if s and s.endpoint and s.endpoint in self._dialled}
 
     def start(self) -> None:
@@ -131,7 +131,7 @@ class Subscriber:
 
     def _replayed(self, key: Key, topic: bytes | None, seq: int, payload: bytes) -> None:
         recovery = self.follower.recoveries[key]
-        stream = self._fleet.find(*recovery.name) if recovery.name else None
+        stream = self._index.find(*recovery.name) if recovery.name else None
         origin = Origin(stream.pod, stream.model, stream.endpoint, stream.peer) if stream else None
         if isinstance(key, str):
             inbox = self._dialled[key]

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
-from indexer.fleet import StreamName
-from indexer.keys import Scheme, media_mark, root_key, step_keys
-from indexer.scoring.types import Query
+from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
+from kvindex.indexer.scoring.types import Query
 
 STEP = 16
 """Tokens in each key of a trail."""
@@ -19,7 +19,7 @@ LEAST_BYTES = 512
 _SCHEME = Scheme(STEP, 0)
 
 
-def trail_of(query: Query) -> bytes:
+def prefix_keys_of(query: Query) -> bytes:
     """The prompt's chained keys, end to end. Two trails agree for as long as their prompts do."""
     tokens, target = query.tokens, query.target
     if tokens is None or query.bypasses_cache:
@@ -34,40 +34,40 @@ class Claim(NamedTuple):
 
     pod: str
     rank: int
-    trail: bytes
+    prefix_keys: bytes
     prefill_tokens: int
     """What the request leaves the pod to compute."""
 
     @property
     def size(self) -> int:
-        return max(len(self.trail), LEAST_BYTES)
+        return max(len(self.prefix_keys), LEAST_BYTES)
 
 
 class Claimed:
     """One stream's live claims."""
 
     def __init__(self) -> None:
-        self.trails: list[bytes] = []
+        self.prefixes: list[bytes] = []
         """Sorted, so that the longest match of any trail is with one of its two neighbours."""
         self.prefill_tokens = 0
 
-    def reach(self, trail: bytes, past: int) -> int:
+    def reach(self, prefix_keys: bytes, past: int) -> int:
         """How many of a prompt's tokens some claim shares, if that is more than `past`. Otherwise `past`."""
-        place = bisect_left(self.trails, trail)
+        place = bisect_left(self.prefixes, prefix_keys)
         known = past // STEP
-        for other in self.trails[max(place - 1, 0) : place + 1]:
-            most = min(len(trail), len(other)) // KEY_BYTES
-            if known < most and _key(trail, known) == _key(other, known):
-                known = bisect_left(range(most), True, known, key=_differs(trail, other))
+        for other in self.prefixes[max(place - 1, 0) : place + 1]:
+            most = min(len(prefix_keys), len(other)) // KEY_BYTES
+            if known < most and _key(prefix_keys, known) == _key(other, known):
+                known = bisect_left(range(most), True, known, key=_differs(prefix_keys, other))
         return max(past, known * STEP)
 
 
-def _key(trail: bytes, number: int) -> bytes:
-    return trail[number * KEY_BYTES : (number + 1) * KEY_BYTES]
+def _key(prefix_keys: bytes, number: int) -> bytes:
+    return prefix_keys[number * KEY_BYTES : (number + 1) * KEY_BYTES]
 
 
-def _differs(trail: bytes, other: bytes) -> Callable[[int], bool]:
-    return lambda number: _key(trail, number) != _key(other, number)
+def _differs(prefix_keys: bytes, other: bytes) -> Callable[[int], bool]:
+    return lambda number: _key(prefix_keys, number) != _key(other, number)
 
 
 class ClaimBook:
@@ -90,10 +90,10 @@ class ClaimBook:
         name = claim.pod, claim.rank
         claimed = self.by_stream.get(name) or self.by_stream.setdefault(name, Claimed())
         # Replicas that race each take a new prefix for unclaimed, yet the pod computes it only once.
-        if shared := claimed.reach(claim.trail, 0):
-            rest = len(claim.trail) // KEY_BYTES * STEP - shared + STEP - 1
+        if shared := claimed.reach(claim.prefix_keys, 0):
+            rest = len(claim.prefix_keys) // KEY_BYTES * STEP - shared + STEP - 1
             claim = claim._replace(prefill_tokens=min(claim.prefill_tokens, rest))
-        insort(claimed.trails, claim.trail)
+        insort(claimed.prefixes, claim.prefix_keys)
         claimed.prefill_tokens += claim.prefill_tokens
         self._bytes += claim.size
         heapq.heappush(self._by_end, (now + seconds, next(self._serials), claim))
@@ -108,8 +108,8 @@ class ClaimBook:
     def _end_first(self) -> None:
         _, _, claim = heapq.heappop(self._by_end)
         claimed = self.by_stream[claim.pod, claim.rank]
-        del claimed.trails[bisect_left(claimed.trails, claim.trail)]
+        del claimed.prefixes[bisect_left(claimed.prefixes, claim.prefix_keys)]
         claimed.prefill_tokens -= claim.prefill_tokens
         self._bytes -= claim.size
-        if not claimed.trails:
+        if not claimed.prefixes:
             del self.by_stream[claim.pod, claim.rank]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from indexer.fleet import StreamName
-from indexer.pool import Member, Pool
-from indexer.routing.claims import STEP, ClaimBook
-from indexer.scoring.caveats import request_doubts
-from indexer.scoring.names import find_candidates
-from indexer.scoring.types import PodScore, Query
+from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.routing.claims import STEP, ClaimBook
+from kvindex.indexer.scoring.caveats import request_doubts
+from kvindex.indexer.scoring.names import find_candidates
+from kvindex.indexer.scoring.types import PodScore, Query
 
 
 class Candidate(NamedTuple):
@@ -20,7 +20,7 @@ class Candidate(NamedTuple):
 
 
 def credit(
-    book: ClaimBook, pool: Pool, query: Query, trail: bytes, rows: Sequence[PodScore]
+    book: ClaimBook, pool: PodTable, query: Query, prefix_keys: bytes, rows: Sequence[PodScore]
 ) -> list[Candidate]:
     """The rows with their `claimed_tokens`, best first. With no `pods`, a claim alone earns a row too."""
     streams = _streams_of(pool, query)
@@ -35,8 +35,8 @@ def credit(
         stream = streams.get(spelt)
         name = (stream.pod, stream.rank) if stream else spelt
         claimed = book.by_stream.get(name)
-        if claimed and trail and row.state != "down":
-            reach = _reusable(claimed.reach(trail, row.cached_tokens), stream, len(query.tokens or ()))
+        if claimed and prefix_keys and row.state != "down":
+            reach = _reusable(claimed.reach(prefix_keys, row.cached_tokens), stream, len(query.tokens or ()))
             if reach > row.cached_tokens:
                 row = replace(row, claimed_tokens=reach - row.cached_tokens)
         if row.cached_tokens or row.claimed_tokens or query.pods is not None:
@@ -44,18 +44,18 @@ def credit(
     return sorted(candidates, key=lambda c: (-c.row.score, -c.row.claimed_tokens, c.row.pod, c.row.dp_rank))
 
 
-def _streams_of(pool: Pool, query: Query) -> dict[StreamName, Member]:
+def _streams_of(pool: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
     if query.pods is None:
         return {(stream.pod, stream.rank): stream for stream in pool.streams}
     return {(name, stream.rank): stream for name, stream in find_candidates(pool, query.pods)[0]}
 
 
-def _zeros(stream: Member, query: Query) -> PodScore:
+def _zeros(stream: StreamInfo, query: Query) -> PodScore:
     has_doubts = stream.doubts or stream.drift or (stream.layout and request_doubts(stream.layout, query))
     return PodScore(stream.pod, stream.rank, 0.0, 0, {}, stream.state, not has_doubts)
 
 
-def _reusable(tokens: int, stream: Member | None, prompt_tokens: int) -> int:
+def _reusable(tokens: int, stream: StreamInfo | None, prompt_tokens: int) -> int:
     """Whole blocks, and never the prompt's last token."""
     layout = stream.layout if stream else None
     tail, size = (layout.uncacheable_tail, layout.alignment) if layout else (1, STEP)

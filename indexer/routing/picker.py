@@ -9,9 +9,9 @@ from typing import Annotated, TypeAlias
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimBook, Claimed
-from indexer.routing.credit import Candidate
-from indexer.scoring.types import PodScore
+from kvindex.indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimBook, Claimed
+from kvindex.indexer.routing.credit import Candidate
+from kvindex.indexer.scoring.types import PodScore
 
 Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
@@ -51,14 +51,14 @@ def cost(to_compute: float, queued_tokens: float, requests: float, settings: Rou
     return settings.affinity * to_compute + queued_tokens + settings.request_tokens * requests
 
 
-def claim_for(candidate: Candidate, trail: bytes, prompt_tokens: int) -> Claim:
-    return Claim(*candidate.name, trail, round(prefill_tokens(candidate.row, prompt_tokens)))
+def claim_for(candidate: Candidate, prefix_keys: bytes, prompt_tokens: int) -> Claim:
+    return Claim(*candidate.name, prefix_keys, round(prefill_tokens(candidate.row, prompt_tokens)))
 
 
 def pick(
     candidates: Sequence[Candidate],
     prompt_tokens: int,
-    trail: bytes,
+    prefix_keys: bytes,
     loads: Mapping[str, Load],
     book: ClaimBook,
     settings: RouteSettings,
@@ -75,7 +75,7 @@ def pick(
         load, claimed = loads.get(pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
         queued = claimed.prefill_tokens if load.prefill_tokens is None else load.prefill_tokens / ranks[pod]
         # A burst outruns any report, so claims count even where there is one.
-        return queued, max(load.requests / ranks[pod], len(claimed.trails))
+        return queued, max(load.requests / ranks[pod], len(claimed.prefixes))
 
     usable = [candidate for candidate in candidates if candidate.row.state != "down"] or candidates
     work = [work_of(candidate) for candidate in usable]
@@ -88,11 +88,11 @@ def pick(
     ]
     least = min(costs)
     tied = [candidate for candidate, own in zip(usable, costs, strict=True) if own == least]
-    return tied[0] if len(tied) == 1 else _break_tie(tied, trail)
+    return tied[0] if len(tied) == 1 else _break_tie(tied, prefix_keys)
 
 
-def _break_tie(tied: Sequence[Candidate], trail: bytes) -> Candidate:
+def _break_tie(tied: Sequence[Candidate], prefix_keys: bytes) -> Candidate:
     """By the prompt's first new key. So replicas that race agree, while different prompts spread."""
     start = max(c.row.cached_tokens + c.row.claimed_tokens for c in tied) // STEP * KEY_BYTES
-    key = trail[start : start + KEY_BYTES] or trail[-KEY_BYTES:]
+    key = prefix_keys[start : start + KEY_BYTES] or prefix_keys[-KEY_BYTES:]
     return min(tied, key=lambda c: xxh3_64_intdigest(b"%s%d@%s" % (key, c.name[1], c.name[0].encode())))

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from indexer.errors import NoPodError, UnknownPodError
-from indexer.pool import Pool
-from indexer.roster import Roster
-from indexer.routing.claims import Claim, ClaimBook, trail_of
-from indexer.routing.credit import Candidate, credit
-from indexer.routing.picker import Load, RouteSettings, claim_for, pick
-from indexer.scoring.names import listed, match_names
-from indexer.scoring.types import Caveat, PodScore, Query, Ranking
+from kvindex.errors import NoPodError, UnknownPodError
+from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.routing.claims import Claim, ClaimBook, prefix_keys_of
+from kvindex.indexer.routing.credit import Candidate, credit
+from kvindex.indexer.routing.picker import Load, RouteSettings, claim_for, pick
+from kvindex.indexer.scoring.names import listed, match_names
+from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking
 
-_NO_POOL = Pool()
+_NO_POOL = PodTable()
 
 
 class Choice(NamedTuple):
@@ -28,48 +28,48 @@ class Router:
         self.book = book
         self.settings = settings
 
-    def show_claims(self, roster: Roster, query: Query, ranking: Ranking, now: float) -> None:
+    def show_claims(self, view: IndexView, query: Query, ranking: Ranking, now: float) -> None:
         self.book.expire(now)
         if self.book.by_stream:
-            self._credit(roster, query, trail_of(query), ranking, now)
+            self._credit(view, query, prefix_keys_of(query), ranking, now)
 
-    def claim(self, roster: Roster, query: Query, ranking: Ranking, rank: int | None, now: float) -> Choice:
+    def claim(self, view: IndexView, query: Query, ranking: Ranking, rank: int | None, now: float) -> Choice:
         """For the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
-        trail = trail_of(query)
-        for candidate in self._credit(roster, query, trail, ranking, now):
+        prefix_keys = prefix_keys_of(query)
+        for candidate in self._credit(view, query, prefix_keys, ranking, now):
             if candidate.row.state != "unknown" and rank in (None, candidate.row.dp_rank):
-                return self._take(candidate, trail, ranking, now)
+                return self._take(candidate, prefix_keys, ranking, now)
         if ranking.pods[0].state != "unknown":
             raise UnknownPodError(f"dp_rank: no event has come from rank {rank} of {ranking.pods[0].pod!r}")
         raise UnknownPodError("pod: " + ". ".join(warning.message for warning in ranking.warnings))
 
     def route(
-        self, roster: Roster, query: Query, ranking: Ranking, loads: Mapping[str, Load], now: float
+        self, view: IndexView, query: Query, ranking: Ranking, loads: Mapping[str, Load], now: float
     ) -> Choice:
         """Among the query's pods. Raises NoPodError if there are none."""
         if not ranking.pods:
             causes = [warning.message for warning in ranking.warnings]
             raise NoPodError(". ".join(["there is no pod to pick, and `pods` names none", *causes]))
-        trail = trail_of(query)
-        candidates = self._credit(roster, query, trail, ranking, now)
+        prefix_keys = prefix_keys_of(query)
+        candidates = self._credit(view, query, prefix_keys, ranking, now)
         meant = match_names(loads, {row.pod for row in ranking.pods})
         if unused := loads.keys() - meant.keys():
             message = f"loads: ignored for {listed(unused)}, since no single candidate goes by that name"
             ranking.warnings.append(Caveat("unknown_pod", message))
         loads = {pod: loads[name] for name, pod in meant.items()}
-        best = pick(candidates, ranking.prompt_tokens or 0, trail, loads, self.book, self.settings)
-        return self._take(best, trail, ranking, now)
+        best = pick(candidates, ranking.prompt_tokens or 0, prefix_keys, loads, self.book, self.settings)
+        return self._take(best, prefix_keys, ranking, now)
 
     def _credit(
-        self, roster: Roster, query: Query, trail: bytes, ranking: Ranking, now: float
+        self, view: IndexView, query: Query, prefix_keys: bytes, ranking: Ranking, now: float
     ) -> list[Candidate]:
         self.book.expire(now)
-        pool = roster.by_model.get(query.target.model or "", _NO_POOL)
-        candidates = credit(self.book, pool, query, trail, ranking.pods)
+        pool = view.by_model.get(query.target.model or "", _NO_POOL)
+        candidates = credit(self.book, pool, query, prefix_keys, ranking.pods)
         ranking.pods = [candidate.row for candidate in candidates]
         return candidates
 
-    def _take(self, candidate: Candidate, trail: bytes, ranking: Ranking, now: float) -> Choice:
-        claim = claim_for(candidate, trail, ranking.prompt_tokens or 0)
+    def _take(self, candidate: Candidate, prefix_keys: bytes, ranking: Ranking, now: float) -> Choice:
+        claim = claim_for(candidate, prefix_keys, ranking.prompt_tokens or 0)
         self.book.add(claim, now, self.settings.claim_seconds)
         return Choice(candidate.row, claim)

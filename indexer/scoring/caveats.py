@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from indexer.events.types import Reason
-from indexer.layout import Layout
-from indexer.pool import Pool
-from indexer.roster import Roster
-from indexer.scoring.names import listed
-from indexer.scoring.types import Caveat, Query
-from indexer.status import DOWN, UNWRITTEN
+from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.status import DOWN, UNWRITTEN
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.scoring.names import listed
+from kvindex.indexer.scoring.types import Caveat, Query
 
 CACHE_BYPASSED = Caveat(
     "cache_bypassed",
@@ -52,27 +52,27 @@ def about_doubts(doubted: Iterable[tuple[str, tuple[str, ...], str | None]]) -> 
     ]
 
 
-def no_such_model(roster: Roster, name: str | None) -> Caveat:
-    if roster.by_model:
-        message = f"no pod has announced the model {name!r}; the fleet serves {listed(roster.by_model)}"
-        return Caveat("unknown_model", message + _ignored(roster))
+def no_such_model(view: IndexView, name: str | None) -> Caveat:
+    if view.by_model:
+        message = f"no pod has announced the model {name!r}; the fleet serves {listed(view.by_model)}"
+        return Caveat("unknown_model", message + _ignored(view))
     message = "no KV event has arrived yet; an engine sends its first when it serves a request"
-    return Caveat("no_events", message + _ignored(roster))
+    return Caveat("no_events", message + _ignored(view))
 
 
-def no_such_pods(roster: Roster, pool: Pool, model: str | None, names: Sequence[str]) -> Caveat:
+def no_such_pods(view: IndexView, pool: PodTable, model: str | None, names: Sequence[str]) -> Caveat:
     message = f"no single pod that serves {model!r} goes by {listed(names)}; there are {listed(pool.by_pod)}"
-    return Caveat("unknown_pod", message + _ignored(roster))
+    return Caveat("unknown_pod", message + _ignored(view))
 
 
 def no_such_adapter(adapter: str, model: str) -> Caveat:
     return Caveat("unknown_adapter", f"no pod has announced a block of the adapter {adapter!r} for {model!r}")
 
 
-def streams_refused(roster: Roster) -> Caveat:
-    return Caveat("approximate", f"pods past the limit of {roster.settings.max_streams} streams are left out")
+def streams_refused(view: IndexView) -> Caveat:
+    return Caveat("approximate", f"pods past the limit of {view.settings.max_streams} streams are left out")
 
 
-def _ignored(roster: Roster) -> str:
-    count = roster.stray[Reason.TOPIC]
+def _ignored(view: IndexView) -> str:
+    count = view.stray[RejectReason.TOPIC]
     return f". Messages ignored because their topic is not kv@POD@MODEL: {count}" if count else ""

@@ -6,8 +6,8 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from math import lcm
 from typing import NamedTuple
 
-from indexer.layout import Group, Layout
-from indexer.scoring.spans import Spans, end_of_span_at, total_length, union
+from kvindex.indexer.index.layout import Group, Layout
+from kvindex.indexer.scoring.spans import Spans, end_of_span_at, total_length, union
 
 
 class Hit(NamedTuple):

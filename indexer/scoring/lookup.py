@@ -4,13 +4,13 @@ from collections.abc import Generator
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from indexer.buffers import Keys, Tokens
-from indexer.keys import Mark, media_mark, root_key, step_keys
-from indexer.layout import KeyStyle
-from indexer.pool import Cohort, Dense
-from indexer.scoring.spans import Spans
-from indexer.scoring.types import Query
-from indexer.store import MemoryStore
+from kvindex.indexer.buffers import Keys, Tokens
+from kvindex.indexer.index.layout import KeyStyle
+from kvindex.indexer.index.pods import DenseGroup, KeyGroup
+from kvindex.indexer.index.table import BlockTable
+from kvindex.indexer.keys import Mark, media_mark, root_key, step_keys
+from kvindex.indexer.scoring.spans import Spans
+from kvindex.indexer.scoring.types import Query
 
 Runs: TypeAlias = list[tuple[int, int]]
 """(number of keys, holders) for each stretch of keys with the same holders."""
@@ -29,7 +29,7 @@ class Windows(NamedTuple):
     most_steps: int
 
 
-def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: MemoryStore) -> _T:
+def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: BlockTable) -> _T:
     """Answer each question of a lookup, and return its result."""
     try:
         asked = next(steps)
@@ -41,7 +41,7 @@ def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: MemorySto
 
 
 def find_spans(
-    cohorts: list[Cohort], model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
+    cohorts: list[KeyGroup], model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
 ) -> Generator[list[Keys], list[Runs], dict[int, Spans]]:
     """The spans of each holder in `wanted` that has any, by slot. Yields keys, and is sent their runs.
 
@@ -63,7 +63,7 @@ def find_spans(
 
 
 def find_prefixes(
-    dense: Dense, model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
+    dense: DenseGroup, model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
 ) -> Generator[list[Keys], list[Runs], list[tuple[int, int]]]:
     """As `find_spans`, for a dense pool. Returns each length of prefix, with the holders that have it."""
     style, size = dense.layout.style, dense.layout.alignment
@@ -96,7 +96,7 @@ def _first_and_widest(windows: Windows | None, step: int, block_size: int, end: 
 
 
 def _search(
-    cohort: Cohort,
+    cohort: KeyGroup,
     model: str,
     query: Query,
     tokens: Tokens,

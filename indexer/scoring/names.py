@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 
-from indexer.errors import QueryError
-from indexer.hosts import host_of
-from indexer.pool import Member, Pool
-from indexer.roster import Roster
-from indexer.scoring.types import Target
+from kvindex.errors import QueryError
+from kvindex.indexer.hosts import host_of
+from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.scoring.types import Target
 
 _MOST_LISTED = 8
 
@@ -19,31 +19,31 @@ def listed(names: Collection[str]) -> str:
 
 
 def find_target(
-    roster: Roster, name: str | None, lora: str | None, configured: Collection[str] = ()
+    view: IndexView, name: str | None, lora: str | None, configured: Collection[str] = ()
 ) -> Target:
     """`name` is a served name, an alias or an adapter. `configured` stands in while no stream is known."""
-    settings = roster.settings
+    settings = view.settings
     lora = lora or None
     if not name:
-        if lora and (base := _base_of(roster, lora)):
+        if lora and (base := _base_of(view, lora)):
             return Target(base, base, lora)
-        if len(roster.by_model) > 1:
-            raise QueryError(f"model: required, since the fleet serves {listed(roster.by_model)}")
-        models = roster.by_model or configured
+        if len(view.by_model) > 1:
+            raise QueryError(f"model: required, since the fleet serves {listed(view.by_model)}")
+        models = view.by_model or configured
         only = next(iter(models)) if len(models) == 1 else None
         return Target(only, only, lora)
     model = settings.canonical(name)
-    if model not in roster.by_model and (base := _base_of(roster, model)):
+    if model not in view.by_model and (base := _base_of(view, model)):
         if lora not in (None, model):
             raise QueryError(f"lora: {lora!r} contradicts model, which names the adapter {model!r}")
         return Target(name, base, model)
     return Target(name, model, lora)
 
 
-def _base_of(roster: Roster, adapter: str) -> str | None:
-    if adapter in roster.settings.adapters:
-        return roster.settings.canonical(roster.settings.adapters[adapter])
-    pools = roster.by_model.items()
+def _base_of(view: IndexView, adapter: str) -> str | None:
+    if adapter in view.settings.adapters:
+        return view.settings.canonical(view.settings.adapters[adapter])
+    pools = view.by_model.items()
     bases = [model for model, pool in pools if any(adapter in stream.adapters for stream in pool.streams)]
     if len(bases) > 1:
         raise QueryError(
@@ -53,12 +53,12 @@ def _base_of(roster: Roster, adapter: str) -> str | None:
     return bases[0] if bases else None
 
 
-def find_candidates(pool: Pool, names: Sequence[str]) -> tuple[list[tuple[str, Member]], list[str]]:
+def find_candidates(pool: PodTable, names: Sequence[str]) -> tuple[list[tuple[str, StreamInfo]], list[str]]:
     """Each stream that a name means, with that name, and then the names that mean none.
 
     A name matches a pod that differs only in having a port, or in having none, if only one pod fits.
     """
-    found: list[tuple[str, Member]] = []
+    found: list[tuple[str, StreamInfo]] = []
     unknown: list[str] = []
     names_on_host: Counter[str | None] | None = None
     for name in dict.fromkeys(names):

@@ -10,9 +10,9 @@ They differ from each other where a lower tier bridges a hole:
 
 from collections.abc import Iterator, Mapping, MutableMapping
 
-from indexer.layout import Layout
-from indexer.scoring.hit_rule import Hit
-from indexer.scoring.spans import Spans, end_of_span_at, total_length, union
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.scoring.hit_rule import Hit
+from kvindex.indexer.scoring.spans import Spans, end_of_span_at, total_length, union
 
 LOWEST_TIER = "disk"
 """Tier by tier, it stands for all but gpu and cpu."""

@@ -4,20 +4,27 @@ from collections.abc import Generator, Sequence
 from operator import attrgetter
 from typing import TypeAlias
 
-from indexer.buffers import Keys
-from indexer.errors import QueryError
-from indexer.events.types import Reason
-from indexer.fleet import Fleet
-from indexer.pool import Dense, Member, Pool
-from indexer.roster import Roster
-from indexer.scoring import caveats
-from indexer.scoring.hit_rule import find_hit
-from indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_prefixes, find_spans, run_in_memory
-from indexer.scoring.names import find_candidates
-from indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
-from indexer.scoring.spans import Spans
-from indexer.scoring.types import MediaItem, PodScore, Query, Ranking
-from indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
+from kvindex.errors import QueryError
+from kvindex.indexer.buffers import Keys
+from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.scoring import caveats
+from kvindex.indexer.scoring.hit_rule import find_hit
+from kvindex.indexer.scoring.lookup import (
+    EVERY_HOLDER,
+    Runs,
+    Windows,
+    find_prefixes,
+    find_spans,
+    run_in_memory,
+)
+from kvindex.indexer.scoring.names import find_candidates
+from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
+from kvindex.indexer.scoring.spans import Spans
+from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking
+from kvindex.indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
 _Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[str, ...]]
 """A hit's score, tokens, tiers and doubts."""
@@ -39,27 +46,27 @@ class Scorer:
         given = {tier.lower(): weight for tier, weight in settings.tier_weights.items()}
         self._weights = _TierWeights(DEFAULT_TIER_WEIGHTS | given)
 
-    def rank(self, fleet: Fleet, query: Query) -> Ranking:
+    def rank(self, index: LocalIndex, query: Query) -> Ranking:
         """From the fleet's own store."""
-        return run_in_memory(self.steps(fleet, query), fleet.store)
+        return run_in_memory(self.steps(index, query), index.table)
 
     def steps(
-        self, roster: Roster, query: Query, windows: Windows | None = None
+        self, view: IndexView, query: Query, windows: Windows | None = None
     ) -> Generator[list[Keys], list[Runs], Ranking]:
         """From any store: this yields keys, and must be sent their runs."""
         target, tokens = query.target, query.tokens
         ranking = Ranking(target.name, None if tokens is None else len(tokens), [], [])
         if query.media and tokens is not None:
             _check_media(query.media, len(tokens))
-        pool = roster.by_model.get(target.model or "")
+        pool = view.by_model.get(target.model or "")
         if target.model is None or pool is None or tokens is None:
-            ranking.warnings.append(caveats.no_such_model(roster, target.name))
-            if not roster.has_writer:
+            ranking.warnings.append(caveats.no_such_model(view, target.name))
+            if not view.has_writer:
                 ranking.warnings.append(caveats.NO_WRITER)
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
             candidates, unknown, wanted = _choose(pool, query.pods)
-            hits: dict[Member, _Worth] = {}
+            hits: dict[StreamInfo, _Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
             elif dense := pool.dense:
@@ -70,7 +77,7 @@ class Scorer:
                 hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
             _add_rows(candidates, hits, query, ranking)
             if unknown:
-                ranking.warnings.append(caveats.no_such_pods(roster, pool, target.model, unknown))
+                ranking.warnings.append(caveats.no_such_pods(view, pool, target.model, unknown))
             adapter = target.adapter
             if adapter and not hits and not any(adapter in stream.adapters for stream in pool.streams):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
@@ -78,14 +85,14 @@ class Scorer:
             ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
             ranking.pods.sort(key=_NAME)
         ranking.pods.sort(key=_SCORE, reverse=True)
-        if Reason.LIMIT in roster.stray:
-            ranking.warnings.append(caveats.streams_refused(roster))
+        if RejectReason.LIMIT in view.stray:
+            ranking.warnings.append(caveats.streams_refused(view))
         return ranking
 
     def _dense_hits(
-        self, dense: Dense, prefixes: list[tuple[int, int]], num_tokens: int
-    ) -> dict[Member, _Worth]:
-        hits: dict[Member, _Worth] = {}
+        self, dense: DenseGroup, prefixes: list[tuple[int, int]], num_tokens: int
+    ) -> dict[StreamInfo, _Worth]:
+        hits: dict[StreamInfo, _Worth] = {}
         for length, holders in prefixes:
             if length:
                 worth = self._weights["gpu"] * length / num_tokens, length, {"gpu": length}, ()
@@ -98,9 +105,9 @@ class Scorer:
         return hits
 
     def _hits(
-        self, candidates: list[tuple[str, Member]], spans: dict[int, Spans], query: Query, num_tokens: int
-    ) -> dict[Member, _Worth]:
-        hits: dict[Member, _Worth] = {}
+        self, candidates: list[tuple[str, StreamInfo]], spans: dict[int, Spans], query: Query, num_tokens: int
+    ) -> dict[StreamInfo, _Worth]:
+        hits: dict[StreamInfo, _Worth] = {}
         weights, rule = self._weights, _RULES[query.rule]
         for _, stream in candidates:
             if layout := stream.layout:
@@ -113,7 +120,7 @@ class Scorer:
 
 
 def _add_rows(
-    candidates: list[tuple[str, Member]], hits: dict[Member, _Worth], query: Query, ranking: Ranking
+    candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, _Worth], query: Query, ranking: Ranking
 ) -> None:
     is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
     wants_all, rows = query.pods is not None, ranking.pods
@@ -132,7 +139,9 @@ def _add_rows(
         ranking.warnings += caveats.about_doubts(doubted)
 
 
-def _choose(pool: Pool, names: Sequence[str] | None) -> tuple[list[tuple[str, Member]], list[str], int]:
+def _choose(
+    pool: PodTable, names: Sequence[str] | None
+) -> tuple[list[tuple[str, StreamInfo]], list[str], int]:
     """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
     if names is None:
         return pool.in_order, [], EVERY_HOLDER

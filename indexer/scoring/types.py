@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from indexer.buffers import Tokens
+from kvindex.indexer.buffers import Tokens
 
 
 class MediaItem(msgspec.Struct, frozen=True):

@@ -4,10 +4,10 @@ import json
 from contextlib import ExitStack, closing
 from itertools import count
 
-from harness.dynamo import RunningDynamo
-from harness.engine import ReplayingPublisher
-from harness.redis_servers import Server
-from harness.service import RunningService, wait_for
+from tests.support.dynamo import RunningDynamo
+from tests.support.engine import ReplayingPublisher
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService, wait_for
 from tests.wire import CLEARED, PROMPT, B, as_array, blocks, removed, stored
 
 JSON = {"content-type": "application/json"}

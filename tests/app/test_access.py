@@ -9,10 +9,10 @@ import grpc
 import pytest
 from google.protobuf import empty_pb2, unknown_fields
 
-from app.access import Access, UnauthorizedError
-from harness.service import RunningService
+from kvindex.app.api.access import Access, UnauthorizedError
 from tests.recorded import SMOL
 from tests.refusal import SECRET, refusal
+from tests.support.service import RunningService
 from tests.wire import stored
 
 TEXT = "The quick brown fox jumps over the lazy dog, again and again."

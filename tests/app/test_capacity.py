@@ -1,6 +1,6 @@
 import pytest
 
-from app.capacity import memory_limit
+from kvindex.app.capacity import memory_limit
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from harness.redis_servers import Cluster, Server
-from harness.service import RunningService, RunningSidecar
 from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
+from tests.support.redis_servers import Cluster, Server
+from tests.support.service import RunningService, RunningSidecar
 
 
 def play(service, lines, scorer=None):

@@ -11,8 +11,8 @@ import sys
 import httpx
 import pytest
 
-from harness.service import Child, RunningService
 from tests.recorded import capture
+from tests.support.service import Child, RunningService
 
 
 def kvindex(*arguments, stdin="", **environment):

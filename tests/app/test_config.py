@@ -3,11 +3,11 @@ import gzip
 
 import pytest
 
-from app.config import add_setting_flags, gather_settings
-from app.settings import Settings
-from indexer.errors import SettingError
-from indexer.ingest.sources import Bind, Connect
-from indexer.settings import ModelSettings
+from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.settings import Settings
+from kvindex.errors import SettingError
+from kvindex.indexer.ingest.sources import Bind, Connect
+from kvindex.indexer.settings import ModelSettings
 from tests.recorded import ROOT
 
 

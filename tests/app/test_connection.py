@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from app.http.framing import RequestReader
-from harness.service import RunningService
+from kvindex.app.api.framing import RequestReader
+from tests.support.service import RunningService
 
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
 CHUNKED = (

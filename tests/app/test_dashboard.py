@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from app.demo.chats import SYSTEM_PROMPTS
-from harness.browser import browser
-from harness.redis_servers import Server
-from harness.service import Child, RunningService
+from kvindex.app.tools.demo.chats import SYSTEM_PROMPTS
 from tests.refusal import SECRET
+from tests.support.browser import browser
+from tests.support.redis_servers import Server
+from tests.support.service import Child, RunningService
 from tests.wire import PROMPT, blocks, stored
 
 expect.set_options(timeout=30_000)

@@ -9,14 +9,14 @@ from contextlib import closing
 
 import pytest
 
-from app.demo.vocabulary import write_tokenizer
-from harness.engine import ReplayingPublisher
-from harness.ports import free_port
-from harness.prose import prose
-from harness.redis_servers import Server
-from harness.service import Child, RunningService, RunningSidecar, wait_for
-from indexer.offline.publisher import Publisher
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.app.tools.publisher import Publisher
 from tests.refusal import SECRET
+from tests.support.engine import ReplayingPublisher
+from tests.support.ports import free_port
+from tests.support.prose import prose
+from tests.support.redis_servers import Server
+from tests.support.service import Child, RunningService, RunningSidecar, wait_for
 from tests.wire import CLEARED, PROMPT, blocks, stored, tokenless
 
 

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 import msgspec
 import pytest
 
-from harness.engine import ReplayingPublisher
 from tests.app.test_record import ANYWHERE, publisher, record, report_of, stop, wait_for_record
+from tests.support.engine import ReplayingPublisher
 from tests.wire import blocks, stored
 
 __all__ = ["publisher", "record"]

@@ -8,16 +8,16 @@ from itertools import count
 
 import pytest
 
-from app.drift import DriftWatch
-from harness.prose import prose
-from harness.service import RunningService, RunningSidecar, wait_for
+from kvindex.app.monitoring.drift import DriftWatch
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.router import Tokenizers
+from kvindex.tokenization.settings import TextSettings, TokenizerSettings
 from tests.local_fleet import LocalFleet
 from tests.recorded import CAPTURES, lines_of
+from tests.support.prose import prose
+from tests.support.service import RunningService, RunningSidecar, wait_for
 from tests.tokenization.folders import DEEPSEEK_BOS_ID, deepseek_style, encoder_with
 from tests.wire import stored
-from tokenization.hub import find_folder
-from tokenization.router import Tokenizers
-from tokenization.settings import TextSettings, TokenizerSettings
 
 METASPACE = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": "first", "split": False}
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -37,7 +37,7 @@ def drift_after(folder, deliveries, **settings):
         tokenizers = Tokenizers(
             TokenizerSettings(sources={"m": str(folder)}, models={"m": TextSettings(**settings)})
         )
-        watcher = DriftWatch(fleet.fleet, tokenizers, {"m"})
+        watcher = DriftWatch(fleet.index, tokenizers, {"m"})
         for deliver in deliveries:
             deliver(fleet)
             await watcher.check_some()

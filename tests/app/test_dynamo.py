@@ -4,11 +4,11 @@ from contextlib import closing
 
 import pytest
 
-from app.peers.openapi import describe_peers
-from harness.engine import ReplayingPublisher
-from harness.redis_servers import Server
-from harness.service import RunningService, wait_for
+from kvindex.app.api.peers.openapi import describe_peers
 from tests.refusal import SECRET
+from tests.support.engine import ReplayingPublisher
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService, wait_for
 from tests.wire import PROMPT, B, blocks
 
 NOWHERE = {"instance_id": 1, "endpoint": "tcp://127.0.0.1:1", "model_name": "m", "block_size": B}

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from harness.dynamo import install_dynamo
-from harness.private_network import run_in_private_network
-from harness.programs import program
 from tests.recorded import ROOT
+from tests.support.dynamo import install_dynamo
+from tests.support.private_network import run_in_private_network
+from tests.support.programs import program
 
 DIFFERENCES = {
     "`/query_by_hash`": {"/query_by_hash": (0, "501")},

@@ -1,4 +1,4 @@
-from harness.service import RunningService
+from tests.support.service import RunningService
 from tests.wire import PROMPT, stored
 
 

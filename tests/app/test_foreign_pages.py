@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from app.access import Access, UnauthorizedError
-from harness.browser import browser
-from harness.service import RunningService
+from kvindex.app.api.access import Access, UnauthorizedError
+from tests.support.browser import browser
+from tests.support.service import RunningService
 from tests.wire import PROMPT, stored
 
 CLAIM = {"model": "m", "token_ids": PROMPT, "pod": "a"}

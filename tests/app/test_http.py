@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness.service import RunningService
+from tests.support.service import RunningService
 from tests.wire import PROMPT, removed, stored, tokenless
 
 IDS = json.dumps(PROMPT)

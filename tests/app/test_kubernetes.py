@@ -14,19 +14,19 @@ import uvloop
 import yaml
 import zmq
 
-from app.capacity import blocks_that_fit
-from app.commands import serve, tokenizer_server
-from app.config import gather_settings
-from app.discovery import cluster, inquiry
-from app.discovery import watch as watch_module
-from app.discovery.watch import DiscoverySettings, PodWatch
-from harness.kubernetes import SELECTOR, ApiServer, Namespace
-from harness.ports import free_port
-from harness.service import Child, RunningService, wait_for
-from indexer.errors import SettingError, StoreError
-from indexer.ingest.sources import Connect
-from indexer.offline.publisher import Publisher
+from kvindex.app.capacity import blocks_that_fit
+from kvindex.app.cli import serve, tokenizer_server
+from kvindex.app.cli.config import gather_settings
+from kvindex.app.discovery import cluster, inquiry
+from kvindex.app.discovery import watch as watch_module
+from kvindex.app.discovery.watch import DiscoverySettings, PodWatch
+from kvindex.app.tools.publisher import Publisher
+from kvindex.errors import SettingError, StoreError
+from kvindex.indexer.ingest.sources import Connect
 from tests.recorded import ROOT
+from tests.support.kubernetes import SELECTOR, ApiServer, Namespace
+from tests.support.ports import free_port
+from tests.support.service import Child, RunningService, wait_for
 from tests.wire import PROMPT, blocks
 
 A, B, C = "127.0.0.2", "127.0.0.3", "127.0.0.4"

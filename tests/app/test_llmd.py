@@ -8,8 +8,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from harness.redis_servers import Server
-from harness.service import RunningService
+from tests.support.redis_servers import Server
+from tests.support.service import RunningService
 from tests.tokenization.folders import BOS, bytes_with_bos
 from tests.wire import B, stored
 

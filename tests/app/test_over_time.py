@@ -14,13 +14,13 @@ import psutil
 import pytest
 import zmq
 
-from harness.engine import ReplayingPublisher
-from harness.ports import free_port
-from harness.service import RunningService, wait_for
-from indexer.ingest import presence, sockets
-from indexer.ingest.subscriber import TICK_SECONDS
-from indexer.offline.publisher import Publisher
+from kvindex.app.tools.publisher import Publisher
+from kvindex.indexer.ingest import liveness, sockets
+from kvindex.indexer.ingest.subscriber import TICK_SECONDS
 from tests.proxy import Proxy
+from tests.support.engine import ReplayingPublisher
+from tests.support.ports import free_port
+from tests.support.service import RunningService, wait_for
 from tests.wire import CLEARED, PROMPT, blocks, removed, stored
 
 BIG = 2**40
@@ -295,9 +295,9 @@ def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine):
 
 ENGINE = """
 import sys, time
-from indexer.ingest import presence, sockets
-from indexer.ingest.subscriber import TICK_SECONDS
-from indexer.offline.publisher import Publisher
+from kvindex.indexer.ingest import liveness, sockets
+from kvindex.indexer.ingest.subscriber import TICK_SECONDS
+from kvindex.app.tools.publisher import Publisher
 from tests.wire import stored
 engine = Publisher(f"kv@{sys.argv[1]}@m", **{sys.argv[2]: sys.argv[3]})
 engine.wait_for_subscriber()
@@ -333,7 +333,7 @@ def test_a_dead_engine_is_down_within_the_stated_time():
     assert (
         sockets.HEARTBEAT_SECONDS
         + sockets.HEARTBEAT_TIMEOUT_SECONDS
-        + presence.GRACE_SECONDS
+        + liveness.GRACE_SECONDS
         + 2 * TICK_SECONDS
         < 10
     )
@@ -358,7 +358,7 @@ def test_a_brief_disconnect_loses_nothing(serve, engine, own, direction):
     a.lose([removed(14)])
     proxy.mend()
     service.wait_for_pod("a", last_seq=1, state="live", gaps=0, restarts=0)
-    time.sleep(presence.GRACE_SECONDS + 0.5)
+    time.sleep(liveness.GRACE_SECONDS + 0.5)
     assert row(service) == (12, "live", True)
 
 

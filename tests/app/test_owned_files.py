@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from harness.service import RunningService
 from tests.app.test_cli import assert_refused, kvindex
 from tests.app.test_record import ANYWHERE, publisher, record, report_of, stop, wait_for_record
 from tests.recorded import capture
 from tests.simulate.test_command import MOONCAKE
 from tests.simulate.traces import write
+from tests.support.service import RunningService
 from tests.wire import stored
 
 __all__ = ["publisher", "record"]

@@ -15,14 +15,14 @@ import httpx
 import psutil
 import pytest
 
-from app.demo.traffic import MODEL
-from app.demo.vocabulary import write_tokenizer
-from harness.engine import ReplayingPublisher
-from harness.service import Child, RunningService, wait_for
-from indexer.offline.publisher import Publisher
+from kvindex.app.tools.demo.traffic import MODEL
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.app.tools.publisher import Publisher
 from tests.app.test_cli import assert_refused, kvindex
 from tests.indexer.test_replay import META, message, write
 from tests.recorded import capture
+from tests.support.engine import ReplayingPublisher
+from tests.support.service import Child, RunningService, wait_for
 from tests.wire import PROMPT, blocks, removed, stored
 
 ANYWHERE = "--zmq-bind=tcp://127.0.0.1:*"

@@ -10,8 +10,8 @@ from itertools import count, cycle
 import pytest
 import redis
 
-from harness.redis_servers import Cluster, Server
-from harness.service import RunningService, wait_for
+from tests.support.redis_servers import Cluster, Server
+from tests.support.service import RunningService, wait_for
 from tests.wire import CLEARED, stored
 
 PODS = ["10.0.0.1:8000", "10.0.0.2:8000", "10.0.0.3:8000", "10.0.0.4:8000"]

@@ -5,13 +5,13 @@ from array import array
 
 import pytest
 
-from app.demo.vocabulary import write_tokenizer
-from harness.service import RunningService
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.segments import SegmentCache
+from kvindex.tokenization.tokenizer import ModelTokenizer
+from tests.support.service import RunningService
 from tests.wire import B, as_array, removed, stored
-from tokenization.backend import ModelSpec
-from tokenization.request import parse_request
-from tokenization.segments import SegmentCache
-from tokenization.tokenizer import ModelTokenizer
 
 BLOCKS = 8
 PODS = "dynamo/default/1/0", "dynamo/default/2/0"

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from harness.service import Child, RunningService
-from kvindex._masking import mask
+from kvindex.masking import mask
 from tests.recorded import ROOT
 from tests.refusal import SECRET
+from tests.support.service import Child, RunningService
 from tests.wire import stored
 
 
@@ -59,7 +59,7 @@ def test_a_password_in_a_url_reaches_no_reply_finding_or_log(own, tmp_path, thro
 def test_a_librarys_own_log_lines_and_traces_are_masked():
     program = f"""
 import logging
-from app.logs import mask_log_records
+from kvindex.app.monitoring.logs import mask_log_records
 mask_log_records()
 logging.getLogger("library").addHandler(logging.StreamHandler())
 try:

@@ -9,11 +9,11 @@ from functools import partial
 import msgspec
 import pytest
 
-from harness.engine import ReplayingPublisher
-from harness.redis_servers import Cluster, Sentinels, Server
-from harness.service import RunningService, wait_for
-from indexer.redis_store.schema import KeyNames
-from indexer.redis_store.writer import AUDIT_SECONDS
+from kvindex.indexer.backends.redis.replicator import AUDIT_SECONDS
+from kvindex.indexer.backends.redis.schema import KeyNames
+from tests.support.engine import ReplayingPublisher
+from tests.support.redis_servers import Cluster, Sentinels, Server
+from tests.support.service import RunningService, wait_for
 from tests.traffic import Traffic
 from tests.wire import PROMPT, blocks, removed, stored
 

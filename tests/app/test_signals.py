@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from harness.programs import program
-from harness.service import RunningService
 from tests.recorded import ROOT
+from tests.support.programs import program
+from tests.support.service import RunningService
 from tests.wire import PROMPT, stored
 
 RULES = ROOT / "deploy" / "prometheus" / "alerts.yaml"

@@ -6,15 +6,15 @@ from contextlib import closing
 
 import pytest
 
-from harness.engine import ReplayingPublisher
-from harness.ports import free_port
-from harness.service import RunningService, wait_for
-from indexer.errors import SavedStateError
-from indexer.snapshot import SnapshotReader, write_snapshot
+from kvindex.errors import SavedStateError
+from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from tests.local_fleet import LocalFleet
 from tests.recorded import ROOT
 from tests.refusal import refusal
 from tests.saved_streams import assert_goes_on, send_before
+from tests.support.engine import ReplayingPublisher
+from tests.support.ports import free_port
+from tests.support.service import RunningService, wait_for
 from tests.wire import PROMPT, blocks, removed, stored
 
 FORMAT_1 = (ROOT / "tests" / "formats" / "snapshot-1").read_bytes()
@@ -46,7 +46,7 @@ def outgrow_the_buffer(engine, service):
 
 
 def load(data, fleet, step=2**20):
-    with closing(SnapshotReader(fleet.fleet)) as reader:
+    with closing(SnapshotReader(fleet.index)) as reader:
         for start in range(0, len(data), step):
             reader.feed(data[start : start + step])
         reader.finish()
@@ -57,7 +57,7 @@ def load(data, fleet, step=2**20):
 def test_a_snapshot_opens_whole_now_and_as_version_1_wrote_it(core, step):
     before = LocalFleet()
     send_before(before)
-    for data in (b"".join(write_snapshot(before.fleet, [])), FORMAT_1):
+    for data in (b"".join(write_snapshot(before.index, [])), FORMAT_1):
         assert_goes_on(load(data, LocalFleet(), step))
 
 
@@ -69,14 +69,14 @@ def test_any_damage_or_cut_is_refused_and_loads_nothing():
             fleet = LocalFleet()
             with pytest.raises(SavedStateError):
                 load(data, fleet)
-            assert (fleet.statuses(), fleet.fleet.store.entries) == ([], 0)
+            assert (fleet.statuses(), fleet.index.table.entries) == ([], 0)
 
 
 def test_streams_that_change_while_they_are_saved_are_each_saved_as_of_one_moment():
     fleet, chunks = LocalFleet(), []
     for pod in "abc":
         fleet.send(stored(range(20_000), list(range(80_000))), pod=pod)
-    for i, chunk in enumerate(write_snapshot(fleet.fleet, [])):
+    for i, chunk in enumerate(write_snapshot(fleet.index, [])):
         chunks.append(chunk)
         for pod in "abc":
             fleet.send(removed(i), pod=pod)

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from app.demo.vocabulary import write_tokenizer
-from harness.service import RunningService, wait_for
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from tests.recorded import SMOL
+from tests.support.service import RunningService, wait_for
 from tests.wire import PROMPT, stored
 
 TEXT = "The quick brown fox jumps over the lazy dog."

@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from harness.service import RunningService, wait_for
-from indexer.offline.publisher import Publisher
+from kvindex.app.tools.publisher import Publisher
+from tests.support.service import RunningService, wait_for
 from tests.wire import PROMPT, blocks, stored
 
 

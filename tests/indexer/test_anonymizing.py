@@ -8,11 +8,11 @@ from collections import Counter
 import msgspec
 import pytest
 
-from indexer.offline.anonymizing.anonymizer import Anonymizer, anonymize_files
-from indexer.offline.capture import Meta
-from indexer.offline.replay import Replay
-from indexer.offline.timeline import Timeline
-from indexer.offline.writer import CaptureWriter
+from kvindex.app.tools.captures.anonymizing.anonymizer import Anonymizer, anonymize_files
+from kvindex.app.tools.captures.capture import Meta
+from kvindex.app.tools.captures.replay import Replay
+from kvindex.app.tools.captures.timeline import Timeline
+from kvindex.app.tools.captures.writer import CaptureWriter
 from tests.indexer.test_replay import META, message, query, write
 from tests.recorded import CAPTURES, capture, lines_of
 from tests.wire import PROMPT, as_array, as_sglang, blocks, stored
@@ -28,7 +28,7 @@ def anonymized(path, folder, name="out"):
 def outcome(path):
     replay = Replay([path])
     answers = [(each.predicted_tokens, each.engine_tokens, each.warnings) for each in replay.run()]
-    return answers, replay.summaries(), replay.fleet.stray
+    return answers, replay.summaries(), replay.index.stray
 
 
 def contents(path):

@@ -5,14 +5,14 @@ from array import array
 from hypothesis import given
 from hypothesis import strategies as st
 
-from indexer.routing.claims import LEAST_BYTES, STEP, Claim, ClaimBook, trail_of
-from indexer.scoring.types import Query, Target
+from kvindex.indexer.routing.claims import LEAST_BYTES, STEP, Claim, ClaimBook, prefix_keys_of
+from kvindex.indexer.scoring.types import Query, Target
 
 prompts = st.lists(st.integers(0, 1), max_size=12).map(lambda ids: [n for n in ids for _ in range(STEP // 2)])
 
 
 def trail(prompt):
-    return trail_of(Query(Target("m", "m", None), array("I", prompt)))
+    return prefix_keys_of(Query(Target("m", "m", None), array("I", prompt)))
 
 
 @given(st.lists(st.tuples(prompts, st.integers(1, 9)), max_size=12), prompts, st.integers(0, 100))

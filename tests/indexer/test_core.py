@@ -10,8 +10,8 @@ import zmq
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from indexer.core import compiled, plain
-from indexer.events.decode import decode_batch, decode_in_full
+from kvindex.indexer.core import compiled, plain
+from kvindex.indexer.events.decode import decode_batch, decode_in_full
 from tests.wire import as_array, removed, stored
 
 IDS = st.lists(

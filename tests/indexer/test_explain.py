@@ -4,11 +4,11 @@ from array import array
 
 import pytest
 
-from indexer.explaining.explainer import explain_in_memory
-from indexer.ledger.traces import LEAST_GENERATION, Traces
-from indexer.offline import replay
-from indexer.scoring.scorer import Scorer
-from indexer.scoring.types import Query
+from kvindex.app.tools.captures import replay
+from kvindex.indexer.explaining.explainer import explain_in_memory
+from kvindex.indexer.index.ledger.evictions import LEAST_GENERATION, EvictionHistory
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import Query
 from tests.local_fleet import LocalFleet
 from tests.recorded import ROOT
 from tests.wire import CLEARED, HASHES, PROMPT, blocks, removed, stored, tokenless
@@ -23,7 +23,7 @@ def test_each_pod_has_a_cause_of_its_own(fleet):
     fleet.send(stored(), removed(*HASHES[1:]), pod="evicted")
     fleet.send(stored([1], [7] * 4), pod="late", seq=5)
     fleet.send(stored(), pod="down")
-    fleet.call(fleet.fleet.set_contact, "down", 0, "down")
+    fleet.call(fleet.index.set_contact, "down", 0, "down")
     assert fleet.explain() == {
         "all": (16, "partial_block"),
         "short": (8, "never_seen"),
@@ -55,7 +55,7 @@ def test_another_adapter_is_found_but_not_another_salt(fleet):
 def test_the_reader_of_a_capture_is_told_of_another_salt():
     fleet = LocalFleet()
     fleet.send(stored(extra_keys=[["pepper"], None, None, None]))
-    (row,) = explain_in_memory(fleet.fleet, Query(fleet._target("m", None), array("I", PROMPT)))
+    (row,) = explain_in_memory(fleet.index, Query(fleet._target("m", None), array("I", PROMPT)))
     assert row.cause == "other_salt"
 
 
@@ -94,7 +94,7 @@ def test_an_eviction_is_found_where_groups_have_blocks_of_different_sizes(fleet)
 def test_a_reset_is_named_as_a_way_to_have_lost_the_blocks():
     fleet = LocalFleet()
     fleet.send(stored(), CLEARED)
-    (row,) = explain_in_memory(fleet.fleet, Query(fleet._target("m", None), array("I", PROMPT)))
+    (row,) = explain_in_memory(fleet.index, Query(fleet._target("m", None), array("I", PROMPT)))
     assert "in a cache reset" in row.message
 
 
@@ -108,7 +108,7 @@ def test_a_scorer_without_the_ledger_says_only_what_it_can_tell(redis_fleet):
 
 
 def test_evictions_are_remembered_within_a_bound():
-    traces = Traces()
+    traces = EvictionHistory()
     for start in range(1, 10 * LEAST_GENERATION, 128):
         traces.note_evicted(array("Q", range(start << 20, (start + 128) << 20, 1 << 20)), 100)
     assert LEAST_GENERATION <= traces.num_evicted <= 2 * LEAST_GENERATION + 256

@@ -8,12 +8,12 @@ import pytest
 from msgspec import Raw
 from msgspec.msgpack import decode, encode
 
-from indexer import core
-from indexer.core import plain
-from indexer.errors import SavedStateError
-from indexer.ledger import records
-from indexer.saving import Head
-from indexer.stream import History
+from kvindex.errors import SavedStateError
+from kvindex.indexer import core
+from kvindex.indexer.core import plain
+from kvindex.indexer.index.ledger import records
+from kvindex.indexer.index.saving import Head
+from kvindex.indexer.index.stream import History
 from tests import fuzz
 from tests.local_fleet import LocalFleet
 from tests.wire import blocks, stored, tokenless
@@ -54,29 +54,29 @@ def test_any_value_in_extra_keys_costs_only_its_event(value):
 def test_the_layout_of_a_huge_window_can_be_stored():
     local = LocalFleet()
     local.send(stored(kv_cache_spec_kind="sliding_window", kv_cache_spec_sliding_window=2**64 - 1))
-    assert encode(local.fleet.find("a", 0).layout)
+    assert encode(local.index.find("a", 0).layout)
     assert local.cached() == {"a": 16}
 
 
 def test_the_layout_of_many_block_sizes_can_be_stored():
     local = LocalFleet()
     local.send(*(stored([size], [1] * size, size=size, group_idx=size) for size in range(1, 60)))
-    assert encode(local.fleet.find("a", 0).layout)
+    assert encode(local.index.find("a", 0).layout)
     assert local.cached([1] * 100) == {}
 
 
 def _frames():
     local = LocalFleet()
     local.send(stored(), tokenless(12), seq=1)
-    return fuzz.frames_of(local.fleet)
+    return fuzz.frames_of(local.index)
 
 
 def _assert_refused(frames):
     local = LocalFleet()
     with pytest.raises(SavedStateError):
-        fuzz.load(local.fleet, fuzz.framed(frames))
+        fuzz.load(local.index, fuzz.framed(frames))
     local.sweep()
-    assert (local.statuses(), local.fleet.store.entries) == ([], 0)
+    assert (local.statuses(), local.index.table.entries) == ([], 0)
 
 
 def _shape(scheme=(4, 0), groups=None, chunks=None):
@@ -91,8 +91,8 @@ def _with_head(**changes):
 def test_a_head_of_what_events_can_bring_is_loaded():
     shape = _shape((16, 64), {0: ["k" * 64, 2**64 - 1, 2**20]}, {CPU: 2**31})
     places = [GPU, CPU, records.IMPLIED, (("ΐ" * 64).upper(), 65_535)]
-    frames = _with_head(shape=shape, places=places, rank=65_535, seq=2**64 - 1, peer="", pod="p" * 512)
-    assert len(fuzz.load(LocalFleet().fleet, fuzz.framed(frames))) == 1
+    frames = _with_head(spec=shape, places=places, rank=65_535, seq=2**64 - 1, peer="", pod="p" * 512)
+    assert len(fuzz.load(LocalFleet().index, fuzz.framed(frames))) == 1
 
 
 @pytest.mark.parametrize(
@@ -112,18 +112,18 @@ def test_a_head_of_what_events_can_bring_is_loaded():
         {"history": History(messages=1, rejected={"event": 2**64 - 1})},
         {"history": History(messages=1, rejected={"\n": 1})},
         {"history": History(messages=1, lost="\x1b[2J")},
-        {"shape": _shape(scheme=(3, 0))},
-        {"shape": _shape(scheme=(4, 65))},
-        {"shape": _shape(groups={0: [None, None, 0]})},
-        {"shape": _shape(groups={0: []})},
-        {"shape": _shape(groups={0: [None, None, -4]})},
-        {"shape": _shape(groups={0: [None, None, 2**60]})},
-        {"shape": _shape(groups={0: ["sliding_window", -9, 4]})},
-        {"shape": _shape(scheme=None, groups={1: [None, None, 4]})},
-        {"shape": _shape(scheme=None, chunks={("DISK", 0): 4})},
-        {"shape": _shape(chunks={GPU: 4})},
-        {"shape": _shape(chunks={CPU: -4})},
-        {"shape": _shape(chunks={CPU: 2**64 - 1})},
+        {"spec": _shape(scheme=(3, 0))},
+        {"spec": _shape(scheme=(4, 65))},
+        {"spec": _shape(groups={0: [None, None, 0]})},
+        {"spec": _shape(groups={0: []})},
+        {"spec": _shape(groups={0: [None, None, -4]})},
+        {"spec": _shape(groups={0: [None, None, 2**60]})},
+        {"spec": _shape(groups={0: ["sliding_window", -9, 4]})},
+        {"spec": _shape(scheme=None, groups={1: [None, None, 4]})},
+        {"spec": _shape(scheme=None, chunks={("DISK", 0): 4})},
+        {"spec": _shape(chunks={GPU: 4})},
+        {"spec": _shape(chunks={CPU: -4})},
+        {"spec": _shape(chunks={CPU: 2**64 - 1})},
         {"places": [GPU, CPU, ("CPU", -1)]},
         {"places": [GPU, CPU, ("X" * 1000, 0)]},
     ],

@@ -43,7 +43,7 @@ def test_a_vouched_prefix_outlasts_its_writer_and_the_peer(redis_fleet):
     fleet.send(blocks(2, 4), seq=9)
     fleet.send(CLEARED, pod="peer")
     fleet.hand_over()
-    fleet.until(lambda: fleet.fleet.find("a", 0))
+    fleet.until(lambda: fleet.index.find("a", 0))
     fleet.send(removed(14))
     assert fleet.cached() == {"a": 12}
 

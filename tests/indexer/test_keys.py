@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from indexer.keys import Scheme, media_mark, root_key, step_keys
+from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
 from tests.recorded import ROOT
 
 PAGE = (ROOT / "docs" / "block-keys.md").read_text()

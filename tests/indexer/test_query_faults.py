@@ -2,7 +2,7 @@
 
 import pytest
 
-from indexer.errors import QueryError
+from kvindex.errors import QueryError
 from tests.wire import PROMPT, blocks, stored, tokenless
 
 

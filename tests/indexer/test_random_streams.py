@@ -6,11 +6,11 @@ from collections import Counter
 import msgspec
 import pytest
 
-from indexer import healing
-from indexer.ledger.records import IMPLIED
-from indexer.offline.engine import SimulatedEngine
-from indexer.redis_store import mirror, reader
-from indexer.scoring import lookup
+from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.indexer.backends.redis import mirror, reader
+from kvindex.indexer.index import healing
+from kvindex.indexer.index.ledger.records import IMPLIED
+from kvindex.indexer.scoring import lookup
 from tests.local_fleet import LocalFleet
 from tests.wire import CLEARED, as_array, as_sglang, removed, stored, tokenless
 
@@ -52,7 +52,7 @@ def test_simulated_engines_are_predicted_exactly(fleet, seed):
     for pod, engine in engines.items():
         fleet.send(*engine.reset(), pod=pod)
     fleet.sweep()
-    assert (fleet.fleet.store.entries, fleet.fleet.store.distinct_keys) == (0, 0)
+    assert (fleet.index.table.entries, fleet.index.table.distinct_keys) == (0, 0)
 
 
 def _announce(fleet, rng, prompt, size, keep, **fields):
@@ -146,8 +146,8 @@ def _run_chaos(seed, fleet, disturb=None):
         seen.append((ranking, [msgspec.structs.replace(status, writer=None) for status in fleet.statuses()]))
     fleet.sweep()
     held = sum(sum(status.blocks.values()) + status.orphans for status in fleet.statuses())
-    borrowed = [stream.ledger.holdings.holders.get(IMPLIED) for stream in fleet.fleet.streams()]
-    assert fleet.fleet.store.entries == held + sum(len(holder.blocks) for holder in borrowed if holder)
+    borrowed = [stream.ledger.tables.holders.get(IMPLIED) for stream in fleet.index.streams()]
+    assert fleet.index.table.entries == held + sum(len(holder.blocks) for holder in borrowed if holder)
     return seen
 
 
@@ -175,13 +175,13 @@ def test_a_successor_goes_on_as_if_it_had_heard_everything(redis_fleet, seed, ch
         monkeypatch.setattr(mirror, "_SMALL_BYTES", 0)
 
     def hand_over(fleet):
-        names = [(stream.pod, stream.rank) for stream in fleet.fleet.streams()]
+        names = [(stream.pod, stream.rank) for stream in fleet.index.streams()]
         fleet.hand_over()
-        fleet.until(lambda: all(fleet.fleet.find(*name) for name in names))
+        fleet.until(lambda: all(fleet.index.find(*name) for name in names))
         fleet.call(lambda: None)
 
     def doubt_alike(fleet):
-        for stream in fleet.fleet.streams():
+        for stream in fleet.index.streams():
             stream.doubt_until_next_message("no replica was listening for a time")
 
     fleet = redis_fleet()

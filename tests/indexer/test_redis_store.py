@@ -9,16 +9,16 @@ from contextlib import suppress
 import msgspec
 import pytest
 
-from harness.ports import free_port
-from harness.redis_servers import Cluster, Server
-from indexer.errors import SettingError, StoreError
-from indexer.redis_store import mirror, nodes, writer
-from indexer.redis_store.address import parse_address
-from indexer.redis_store.schema import KeyNames
-from indexer.scoring.types import Query, Target
+from kvindex.errors import SettingError, StoreError
+from kvindex.indexer.backends.redis import mirror, nodes, replicator
+from kvindex.indexer.backends.redis.address import parse_address
+from kvindex.indexer.backends.redis.schema import KeyNames
+from kvindex.indexer.scoring.types import Query, Target
 from tests.recorded import ROOT
 from tests.refusal import refusal
 from tests.saved_streams import assert_goes_on
+from tests.support.ports import free_port
+from tests.support.redis_servers import Cluster, Server
 from tests.wire import CLEARED, HASHES, PROMPT, blocks, removed, stored, tokenless
 
 FORMAT_1 = ROOT / "tests" / "formats" / "redis-1.msgpack"
@@ -27,8 +27,8 @@ LONG = list(range(4 * 6000 + 1))
 
 @pytest.fixture(autouse=True)
 def quick_audits(monkeypatch):
-    monkeypatch.setattr(writer, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(writer, "AUDIT_SECONDS", 0)
+    monkeypatch.setattr(replicator, "TICK_SECONDS", 0.02)
+    monkeypatch.setattr(replicator, "AUDIT_SECONDS", 0)
 
 
 def keys_of(server, fleet):
@@ -67,7 +67,7 @@ def test_dropped_blocks_stop_scoring_at_once_and_are_then_swept(redis_fleet, val
 
 
 def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, monkeypatch):
-    monkeypatch.setattr(writer, "TOMBSTONE_SECONDS", 0.5)
+    monkeypatch.setattr(replicator, "TOMBSTONE_SECONDS", 0.5)
     fleet = redis_fleet()
     fleet.send(stored(), tokenless(11))
     fleet.run(fleet.scorer.remove("a", everywhere=True))
@@ -75,7 +75,7 @@ def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, monkeypatch):
     names = KeyNames(fleet.prefix)
     fleet.until(lambda: not count_tokens(valkey, fleet) and b"o0@a" not in valkey.client.hkeys(names.table))
     assert (count_blocks(valkey, fleet), keys_of(valkey, fleet)) == (0, {names.table, *names.shards})
-    assert fleet.fleet.store.entries == 0
+    assert fleet.index.table.entries == 0
     fleet.send(blocks(0, 1), seq=0)
     assert fleet.cached() == {"a": 4}
 
@@ -106,7 +106,7 @@ def test_an_evicted_key_is_noticed_and_repaired_with_no_further_event(redis_flee
     fleet.call(lambda: None)
     fleet.hand_over()
     fleet.send(removed(5999))
-    fleet.until(lambda: fleet.fleet.find("a", 0))
+    fleet.until(lambda: fleet.index.find("a", 0))
     fleet.call(lambda: None)
     assert (fleet.cached(LONG), fleet.status().state) == ({"a": 23_996}, "live")
 
@@ -119,7 +119,7 @@ def test_a_ledger_lost_while_no_writer_runs_is_admitted(redis_fleet, valkey, dam
     fleet.hand_over(
         lambda: valkey.client.delete(key) if damage == "evicted" else valkey.client.hset(key, "0", "x")
     )
-    fleet.until(lambda: fleet.fleet.find("a", 0))
+    fleet.until(lambda: fleet.index.find("a", 0))
     fleet.send(blocks(0, 1))
     assert (fleet.cached(), fleet.status().state) == ({"a": 4}, "partial")
     assert "lost the pod's ledger" in fleet.warnings()["approximate"]
@@ -213,7 +213,7 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     standby.run(asyncio.sleep(0.1))
     for key, data in earlier.items():
         valkey.client.restore(key, 0, data, replace=True)
-    standby.until(lambda: standby.fleet.find("a", 0))
+    standby.until(lambda: standby.index.find("a", 0))
     standby.call(lambda: None)
     assert (standby.row().state, standby.row().exact) == ("partial", False)
 
@@ -222,7 +222,7 @@ def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_resto
     fleet = redis_fleet()
     fleet.send(stored(range(100_000), [7] * 100_000, size=1), stored([-1], PROMPT[:1], size=1))
     fleet.hand_over()
-    while not fleet.fleet.find("a", 0):
+    while not fleet.index.find("a", 0):
         assert fleet.run(_answer(fleet)) == [(1, "partial")]
 
 
@@ -284,7 +284,7 @@ def test_data_written_in_format_1_opens_whole(redis_fleet, valkey):
     for key, fields in msgspec.msgpack.decode(FORMAT_1.read_bytes()).items():
         valkey.client.hset(key, mapping=fields)
     fleet = redis_fleet(prefix="format-1")
-    fleet.until(lambda: len(fleet.fleet.streams()) == 3)
+    fleet.until(lambda: len(fleet.index.streams()) == 3)
     fleet.call(lambda: None)
     assert_goes_on(fleet)
     assert fleet.keeper.writer_figures.rewrites == 0

@@ -9,8 +9,8 @@ from collections import Counter
 import msgspec
 import pytest
 
-from indexer.errors import CaptureError
-from indexer.offline.replay import Replay
+from kvindex.app.tools.captures.replay import Replay
+from kvindex.errors import CaptureError
 from tests.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, capture, lines_of
 from tests.wire import CLEARED, PROMPT, removed, stored
 
@@ -31,7 +31,7 @@ def test_a_capture_is_exact_and_claims_to_be(core, name):
         line["cached_tokens"] for line in lines_of(name) if line["type"] == "query"
     ]
     assert "approximate" not in {warning.code for each in comparisons for warning in each.warnings}
-    assert {(status.state, status.orphans, status.rejected) for status in replay.fleet.statuses()} == {
+    assert {(status.state, status.orphans, status.rejected) for status in replay.index.statuses()} == {
         ("live", 0, 0)
     }
 

@@ -6,13 +6,13 @@ import time
 import msgspec
 import pytest
 
-from indexer.events.topics import Origin
-from indexer.fleet import Fleet
-from indexer.ingest.delivery import Delivery
-from indexer.ingest.follower import Follower, IngestSettings
-from indexer.ingest.presence import Line
-from indexer.ingest.pump import Received
-from indexer.settings import IndexSettings
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.delivery import Delivery
+from kvindex.indexer.ingest.follower import Follower, IngestSettings
+from kvindex.indexer.ingest.liveness import Connection
+from kvindex.indexer.ingest.pump import Received
+from kvindex.indexer.settings import IndexSettings
 from tests.wire import CLEARED, HASHES, blocks, removed, stored, tokenless
 
 ODD_EVENTS = [CLEARED, CLEARED, ["Unknown"], stored([], [1]), tokenless(11), stored(lora_name="sql")]
@@ -33,7 +33,7 @@ def traffic(rng):
 
 
 def outcome(messages, run_length, max_blocks):
-    fleet, line = Fleet(IndexSettings(max_blocks=max_blocks)), Line("engine", is_dialled=True)
+    fleet, line = LocalIndex(IndexSettings(max_blocks=max_blocks)), Connection("engine", is_dialled=True)
     follower = Follower(fleet, IngestSettings(), time.monotonic, None)
     follower.opened(line)
     tap = Delivery(fleet, follower, 2**20).tap(None, None)
@@ -46,7 +46,7 @@ def outcome(messages, run_length, max_blocks):
             s.status(),
             s.history,
             s.cursor.recent(),
-            [sorted(h.blocks.dump()[1]) for h in s.ledger.holdings.holders.values()],
+            [sorted(h.blocks.dump()[1]) for h in s.ledger.tables.holders.values()],
         )
         for s in fleet.streams()
     ]
@@ -54,8 +54,10 @@ def outcome(messages, run_length, max_blocks):
 
 @pytest.mark.parametrize("max_blocks", [7, 10**6])
 def test_runs_leave_what_single_messages_do_on_the_plain_core(use_core, max_blocks, monkeypatch):
-    apply_more, counts = Fleet.apply_more, []
-    monkeypatch.setattr(Fleet, "apply_more", lambda *given: (counts.append(given[3]), apply_more(*given)))
+    apply_more, counts = LocalIndex.apply_more, []
+    monkeypatch.setattr(
+        LocalIndex, "apply_more", lambda *given: (counts.append(given[3]), apply_more(*given))
+    )
     for seed in range(150):
         messages = list(traffic(random.Random(seed)))[: 10 + seed]
         use_core("python")

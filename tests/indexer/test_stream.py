@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from indexer.events.cursor import RECENT
-from indexer.events.decode import MAX_EVENTS
-from indexer.ingest import lateness
-from indexer.ledger import waiting
+from kvindex.indexer.events.cursor import RECENT
+from kvindex.indexer.events.decode import MAX_EVENTS
+from kvindex.indexer.index.ledger import waiting
+from kvindex.indexer.ingest import lateness
 from tests.wire import CLEARED, PROMPT, blocks, removed, stored, tokenless
 
 
@@ -83,9 +83,9 @@ def test_an_unreadable_message_is_counted_against_the_rank_that_it_follows(fleet
 
 def test_a_disconnected_stream_gets_no_credit_but_loses_nothing(fleet):
     fleet.send(stored())
-    fleet.call(fleet.fleet.set_contact, "a", 0, "down")
+    fleet.call(fleet.index.set_contact, "a", 0, "down")
     assert (fleet.row().cached_tokens, fleet.row().state) == (0, "down")
-    fleet.call(fleet.fleet.set_contact, "a", 0, "heard")
+    fleet.call(fleet.index.set_contact, "a", 0, "heard")
     assert (fleet.row().cached_tokens, fleet.row().state) == (16, "live")
 
 
@@ -93,11 +93,11 @@ def test_a_reused_slot_inherits_nothing(fleet):
     many = list(range(4 * 20_000))
     fleet.send(stored(range(20_000), many))
     fleet.send(CLEARED)
-    assert fleet.fleet.store.needs_sweep
+    assert fleet.index.table.needs_sweep
     for i in range(300):
         fleet.send(blocks(0, 1), pod=f"new-{i}")
         assert fleet.cached(many) == {}
-    assert (fleet.fleet.store.entries, fleet.fleet.store.distinct_keys) == (300, 1)
+    assert (fleet.index.table.entries, fleet.index.table.distinct_keys) == (300, 1)
 
 
 def test_a_full_index_refuses_stores_and_says_so(new_fleet):
@@ -145,7 +145,7 @@ def test_logs_hold_no_token_ids(fleet, caplog):
 
 def test_many_clears_in_one_batch_use_no_more_slots(fleet):
     fleet.send(*[stored(), CLEARED] * 500, stored())
-    assert (fleet.cached(), fleet.fleet.store.new_slot()) == ({"a": 16}, 1)
+    assert (fleet.cached(), fleet.index.table.new_slot()) == ({"a": 16}, 1)
 
 
 def test_a_full_index_has_room_again_right_after_a_clear(new_fleet):
@@ -196,7 +196,7 @@ def test_a_tier_that_shows_only_after_a_clear_is_still_missing_its_history(fleet
 def test_only_a_stream_that_is_late_on_a_busy_socket_is_behind(fleet, monkeypatch):
     for pod in ("flooding", "skewed"):
         fleet.send(stored(), pod=pod)
-    watch, (flooding, skewed) = lateness.Lateness(fleet.fleet), fleet.fleet.streams()
+    watch, (flooding, skewed) = lateness.Lateness(fleet.index), fleet.index.streams()
     for now in (100, 101, 102, 103):
         monkeypatch.setattr(lateness, "time", SimpleNamespace(time=lambda now=now: now))
         fleet.call(watch.note, flooding, 100)

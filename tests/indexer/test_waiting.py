@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from indexer.snapshot import write_snapshot
+from kvindex.indexer.backends.snapshot import write_snapshot
 from tests.wire import CLEARED, B, removed, stored, tokenless
 
 IDS = list(range(70_000, 70_000 + 6 * B + 1))
@@ -20,7 +20,7 @@ def saved(fleet, valkey):
     if hasattr(fleet, "prefix"):
         keys = valkey.client.keys(f"{fleet.prefix}:*")
         return b"".join(value for key in keys for value in valkey.client.hvals(key))
-    return b"".join(write_snapshot(fleet.fleet, []))
+    return b"".join(write_snapshot(fleet.index, []))
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
-from harness.picker import shipped_config
-from harness.picker_fleet import MODEL, Fleet
 from tests.plugins.picks import LASTING_CLAIMS
+from tests.support.picker import shipped_config
+from tests.support.picker_fleet import MODEL, Fleet
 
 
 @pytest.fixture(scope="module")

@@ -2,8 +2,8 @@
 
 import random
 
-from harness.picker_fleet import MODEL
-from harness.service import wait_for
+from tests.support.picker_fleet import MODEL
+from tests.support.service import wait_for
 
 LASTING_CLAIMS = "--claim-seconds=600"
 

@@ -4,11 +4,11 @@ import signal
 
 import pytest
 
-from harness.picker import RunningPicker, shipped_config
-from harness.picker_fleet import MODEL, Fleet
-from harness.service import wait_for
 from tests.plugins.picks import count, new_ids, pick, wait_for_count
 from tests.refusal import SECRET
+from tests.support.picker import RunningPicker, shipped_config
+from tests.support.picker_fleet import MODEL, Fleet
+from tests.support.service import wait_for
 
 _REQUESTS = 40
 

@@ -10,13 +10,13 @@ from contextlib import suppress
 
 import pytest
 
-from harness.picker import RunningPicker, shipped_config
-from harness.picker_fleet import MODEL, Fleet
-from harness.prose import chat, prose
-from harness.service import RunningService, wait_for
-from indexer.offline.engine import SimulatedEngine, stored_event
+from kvindex.app.tools.engine import SimulatedEngine, stored_event
 from tests.plugins.picks import LASTING_CLAIMS, count, new_ids, pick, wait_for_count
 from tests.recorded import ROOT
+from tests.support.picker import RunningPicker, shipped_config
+from tests.support.picker_fleet import MODEL, Fleet
+from tests.support.prose import chat, prose
+from tests.support.service import RunningService, wait_for
 
 
 def claimed_pods(fleet, **body):
@@ -223,7 +223,7 @@ def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
 
 
 def test_the_demo_keeps_each_conversation_on_one_pod():
-    command = sys.executable, "-m", "harness.picker_demo"
+    command = sys.executable, "-m", "tests.support.picker_demo"
     *turns, last = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert len(turns) == 9
     assert len({(words[1], words[4]) for words in map(str.split, turns)}) == 3

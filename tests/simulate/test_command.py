@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from app.cli import run
-from app.demo.vocabulary import write_tokenizer
+from kvindex.app.cli.main import run
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from tests.simulate.traces import chats, write
 
 MOONCAKE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}

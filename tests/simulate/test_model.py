@@ -5,14 +5,14 @@ import math
 import pytest
 from msgspec.structs import replace
 
-from indexer.offline.engine import SimulatedEngine
-from indexer.routing.picker import RouteSettings
-from indexer.simulation.assumptions import Assumptions
-from indexer.simulation.cache import BlockPool
-from indexer.simulation.policies import POLICIES, RoundRobin
-from indexer.simulation.results import summarize
-from indexer.simulation.run import run_policy
-from indexer.simulation.workload import Workload
+from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.policies import POLICIES, RoundRobin
+from kvindex.app.tools.simulator.results import summarize
+from kvindex.app.tools.simulator.run import run_policy
+from kvindex.app.tools.simulator.workload import Workload
+from kvindex.indexer.routing.picker import RouteSettings
 from tests.simulate.traces import branching_prompts, request
 
 SLOW = Assumptions(
@@ -97,7 +97,7 @@ def test_the_real_index_predicts_each_hit_from_the_events(core, block_size):
     served = run_policy(workload, policy, assumptions)
     assert [one.expected_prefill_tokens for one in served] == [one.prefill_tokens for one in served]
     assert 0 < workload.prompt_tokens - sum(one.prefill_tokens for one in served) < workload.reusable_tokens
-    statuses = policy.events.fleet.statuses()
+    statuses = policy.events.index.statuses()
     assert [(s.state, s.gaps, s.orphans, s.rejected) for s in statuses] == [("live", 0, 0, 0)] * 3
     assert all(0 < status.blocks["gpu"] <= assumptions.cache_blocks for status in statuses)
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from harness.browser import browser
 from tests.app.test_cli import kvindex
 from tests.simulate.traces import chats, write
+from tests.support.browser import browser
 
 NAME = "<img src=x onerror=alert(1)>&amp;.jsonl"
 OUTSIDE_THEIR_SECTION = """[...document.querySelectorAll("section :is(path, rect, text)")].filter(shape => {

@@ -5,7 +5,7 @@ import random
 from array import array
 from itertools import count
 
-from indexer.simulation.request import Request
+from kvindex.app.tools.simulator.request import TraceRequest
 
 
 def chats(num_requests=400, rate=6.0, seed=0):
@@ -43,7 +43,7 @@ def branching_prompts(seed, number=300):
 
 
 def request(arrival, ids, output_tokens=1, salt=None):
-    return Request(arrival, array("I", ids), len(ids), output_tokens, salt=salt)
+    return TraceRequest(arrival, array("I", ids), len(ids), output_tokens, salt=salt)
 
 
 def write(path, lines):

@@ -5,10 +5,10 @@ import json
 
 from tokenizers import Tokenizer
 
-from app.demo.vocabulary import write_tokenizer
-from tokenization.backend import ModelSpec
-from tokenization.segments import SegmentCache
-from tokenization.tokenizer import ModelTokenizer
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.segments import SegmentCache
+from kvindex.tokenization.tokenizer import ModelTokenizer
 
 BOS, EOS = 256, 257
 DEEPSEEK_BOS = "<\uff5cbegin\u2581of\u2581sentence\uff5c>"

@@ -6,17 +6,17 @@ import shutil
 
 import pytest
 
-from harness.prose import prose
-from harness.reference import ask_transformers, trl_templates
+from kvindex.errors import InvalidTextError
+from kvindex.tokenization.chat.content_format import wants_parts
+from kvindex.tokenization.chat.sandbox import SANDBOX
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.request import TextRequest, parse_request
 from tests.recorded import SMOL
+from tests.support.prose import prose
+from tests.support.reference import ask_transformers, trl_templates
 from tests.tokenization.chats import CHATS
 from tests.tokenization.folders import load
 from tests.tokenization.texts import VOCABULARIES, awkward_text
-from tokenization.chat.content_format import wants_parts
-from tokenization.chat.sandbox import SANDBOX
-from tokenization.errors import InvalidTextError
-from tokenization.hub import find_folder
-from tokenization.request import TextRequest, parse_request
 
 
 def assert_equal_ids(folder, reference_folder, texts):

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness.service import RunningService, RunningSidecar
 from tests.recorded import SMOL
+from tests.support.service import RunningService, RunningSidecar
 from tests.tokenization.chats import CHATS
 from tests.tokenization.recorded_engine import engine_server, reply_to, without_render
 from tests.wire import stored

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from tokenization.chat.template import ChatTemplate
-from tokenization.errors import InvalidTextError
-from tokenization.request import parse_request
+from kvindex.errors import InvalidTextError
+from kvindex.tokenization.chat.template import ChatTemplate
+from kvindex.tokenization.request import parse_request
 
 AS_STRINGS = "{{ messages | tojson }}"
 AS_PARTS = "{% for m in messages %}{% for part in m.content %}{% endfor %}{% endfor %}{{ messages | tojson }}"

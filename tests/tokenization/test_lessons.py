@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from harness.service import RunningService, RunningSidecar
+from kvindex.tokenization.request import ChatMessage, TextRequest
+from tests.support.service import RunningService, RunningSidecar
 from tests.tokenization import folders
 from tests.tokenization.folders import BOS, DEEPSEEK_BOS_ID, KIMI_SPECIAL, load
 from tests.tokenization.recorded_engine import engine_server
-from tokenization.request import ChatMessage, TextRequest
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 
-from harness.service import RunningService, RunningSidecar
+from tests.support.service import RunningService, RunningSidecar
 from tests.tokenization.folders import BOS, bytes_with_bos
 
 SERVICE = "tokenization.TokenizationService"

@@ -5,13 +5,13 @@ import json
 
 import pytest
 
-from app.demo.vocabulary import write_tokenizer
-from harness.service import RunningService
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.router import Tokenizers
+from kvindex.tokenization.settings import TextSettings, TokenizerSettings
+from tests.support.service import RunningService
 from tests.tokenization.folders import BOS, EOS, amend, kimi_style, load
-from tokenization.errors import InvalidTextError, NoTokenizerError
-from tokenization.hub import find_folder
-from tokenization.router import Tokenizers
-from tokenization.settings import TextSettings, TokenizerSettings
 
 A = ord("a")
 SPECIALS = {"bos_token": "<|turn|>", "eos_token": {"content": "<|end|>"}}

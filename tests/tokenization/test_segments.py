@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.demo.vocabulary import write_tokenizer
+from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.tokenization.encoders.tokenizer_json import JsonEncoder
+from kvindex.tokenization.files import ModelFiles
+from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.request import ChatMessage, TextRequest
+from kvindex.tokenization.segments import SegmentCache, is_safe_marker
 from tests.tokenization.folders import amend, kimi_style, load
 from tests.tokenization.texts import VOCABULARIES, awkward_text
-from tokenization.encoders.tokenizer_json import JsonEncoder
-from tokenization.files import ModelFiles
-from tokenization.hub import find_folder
-from tokenization.request import ChatMessage, TextRequest
-from tokenization.segments import SegmentCache, is_safe_marker
 
 
 def cached(cache, encoder, marker, text):

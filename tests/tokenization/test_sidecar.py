@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
-from harness.service import RunningService, RunningSidecar
+from tests.support.service import RunningService, RunningSidecar
 from tests.tokenization.folders import BOS, bytes_with_bos
 
 

@@ -3,9 +3,9 @@
 import json
 from typing import Any, TypeAlias
 
-from tokenization.backend import ENGINE_CAN
-from tokenization.errors import InvalidTextError
-from tokenization.request import TEXT_FIELDS, ChatMessage, Tool
+from kvindex.errors import InvalidTextError
+from kvindex.tokenization.backend import ENGINE_CAN
+from kvindex.tokenization.request import TEXT_FIELDS, ChatMessage, Tool
 
 Turn: TypeAlias = dict[str, Any]
 

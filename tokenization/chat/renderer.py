@@ -4,11 +4,11 @@ from functools import lru_cache
 
 from jinja2 import TemplateError
 
-from tokenization.backend import ENGINE_CAN, ModelSpec
-from tokenization.chat.template import ChatTemplate
-from tokenization.errors import InvalidTextError, NoTokenizerError
-from tokenization.files import ModelFiles
-from tokenization.request import ChatMessage, TextRequest
+from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, ModelSpec
+from kvindex.tokenization.chat.template import ChatTemplate
+from kvindex.tokenization.files import ModelFiles
+from kvindex.tokenization.request import ChatMessage, TextRequest
 
 
 class ChatRenderer:

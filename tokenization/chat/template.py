@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tokenization.chat.content_format import wants_parts
-from tokenization.chat.conversation import Turn, build_conversation, build_tools
-from tokenization.chat.sandbox import SANDBOX
-from tokenization.errors import InvalidTextError
-from tokenization.request import TextRequest
+from kvindex.errors import InvalidTextError
+from kvindex.tokenization.chat.content_format import wants_parts
+from kvindex.tokenization.chat.conversation import Turn, build_conversation, build_tools
+from kvindex.tokenization.chat.sandbox import SANDBOX
+from kvindex.tokenization.request import TextRequest
 
 _CUT = "<kvindex-continue-here>"
 _MAX_QUOTED_ERROR = 300

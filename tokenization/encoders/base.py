@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenization.backend import Ids
+from kvindex.tokenization.backend import Ids
 
 
-class Added(NamedTuple):
+class AddedTokenSpec(NamedTuple):
     """A token that is matched in the text before anything else is done."""
 
     text: str
@@ -20,7 +20,7 @@ class Added(NamedTuple):
 
 
 class Encoder(Protocol):
-    added: list[Added]
+    added: list[AddedTokenSpec]
     size: int
     """Every id is below this."""
     digest: bytes

@@ -8,10 +8,10 @@ from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tokenization.backend import ENGINE_CAN, Ids
-from tokenization.encoders.base import Added, as_ids
-from tokenization.errors import NoTokenizerError
-from tokenization.files import ModelFiles, read_text
+from kvindex.errors import NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, Ids
+from kvindex.tokenization.encoders.base import AddedTokenSpec, as_ids
+from kvindex.tokenization.files import ModelFiles, read_text
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -50,7 +50,7 @@ class TiktokenEncoder:
         self._encoding = tiktoken.Encoding(
             path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self._special
         )
-        self.added = [Added(name) for name in self._special]
+        self.added = [AddedTokenSpec(name) for name in self._special]
         self.size: int = self._encoding.n_vocab
         self.digest = hashlib.sha256(repr((source, pattern, names)).encode()).digest()
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, set_max_threads
 
-from tokenization.backend import Ids
-from tokenization.encoders.base import Added, as_ids
-from tokenization.errors import NoTokenizerError
-from tokenization.files import ModelFiles, read_text
+from kvindex.errors import NoTokenizerError
+from kvindex.tokenization.backend import Ids
+from kvindex.tokenization.encoders.base import AddedTokenSpec, as_ids
+from kvindex.tokenization.files import ModelFiles, read_text
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -34,7 +34,7 @@ class JsonEncoder:
         added = self._compiled.added_tokens
         self._splits_special = files.tokenizer_config.get("split_special_tokens") is True
         matched = [token for token in added.values() if not (token.special and self._splits_special)]
-        self.added = [Added(t.content, t.normalized, t.lstrip, t.single_word) for t in matched]
+        self.added = [AddedTokenSpec(t.content, t.normalized, t.lstrip, t.single_word) for t in matched]
         self.size = max(self._compiled.get_vocab_size(), max(added, default=0) + 1)
         self.digest = hashlib.sha256(
             source.encode() + repr((missing, self._splits_special)).encode()

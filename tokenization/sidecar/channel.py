@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import grpc
 
-from tokenization.errors import TokenizationError, UnavailableError
-from tokenization.pool import LOAD_WAIT_SECONDS
-from tokenization.sidecar import protocol
+from kvindex.errors import TokenizationError, UnavailableError
+from kvindex.tokenization.pool import LOAD_WAIT_SECONDS
+from kvindex.tokenization.sidecar import protocol
 
 TIMEOUT_SECONDS = LOAD_WAIT_SECONDS + 5
 _REDIAL_MILLISECONDS = 100

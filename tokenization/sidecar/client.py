@@ -5,10 +5,10 @@ from array import array
 
 import msgspec
 
-from tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, Verdict
-from tokenization.sidecar import protocol
-from tokenization.sidecar.channel import Channel, UnknownCallError
-from tokenization.sidecar.llmd_client import encode_with_llmd
+from kvindex.tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.sidecar import protocol
+from kvindex.tokenization.sidecar.channel import Channel, UnknownCallError
+from kvindex.tokenization.sidecar.llmd_client import encode_with_llmd
 
 _RETRY_OWN_CALL_SECONDS = 5
 
@@ -40,9 +40,9 @@ class SidecarClient:
             else msgspec.msgpack.decode(reply, type=ModelInfo)
         )
 
-    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> Verdict:
+    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
         reply = await self._own(protocol.Call("audit", spec, ids.tobytes(), at_start))
-        return Verdict() if reply is None else msgspec.msgpack.decode(reply, type=Verdict)
+        return SampleVerdict() if reply is None else msgspec.msgpack.decode(reply, type=SampleVerdict)
 
     async def close(self) -> None:
         await self._channel.close()

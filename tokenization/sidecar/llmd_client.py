@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from tokenization.backend import ENGINE_CAN, Encoded, Media, ModelSpec
-from tokenization.errors import InvalidTextError, NoTokenizerError
-from tokenization.request import ChatMessage, TextRequest, parse_request
-from tokenization.sidecar.channel import Channel, RefusedError
-from tokenization.sidecar.llmd_messages import SERVICE, messages
+from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Media, ModelSpec
+from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
+from kvindex.tokenization.sidecar.channel import Channel, RefusedError
+from kvindex.tokenization.sidecar.llmd_messages import SERVICE, messages
 
 
 async def encode_with_llmd(channel: Channel, spec: ModelSpec, body: bytes) -> Encoded:

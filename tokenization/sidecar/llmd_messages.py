@@ -1,6 +1,6 @@
 """The protobuf messages of llm-d's `tokenization.TokenizationService`, built from their field numbers."""
 
-from tokenization.sidecar.protobuf import build_messages
+from kvindex.tokenization.sidecar.protobuf import build_messages
 
 SERVICE = "tokenization.TokenizationService"
 

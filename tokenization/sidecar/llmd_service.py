@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from tokenization.backend import ModelSpec
-from tokenization.errors import InvalidTextError, NoTokenizerError, TokenizationError
-from tokenization.pool import TokenizerPool
-from tokenization.request import TextRequest, parse_request
-from tokenization.settings import TokenizerSettings
-from tokenization.sidecar.llmd_messages import messages
-from tokenization.sidecar.offsets import character_offsets
-from tokenization.tokenizer import ModelTokenizer
+from kvindex.errors import InvalidTextError, NoTokenizerError, TokenizationError
+from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.pool import TokenizerPool
+from kvindex.tokenization.request import TextRequest, parse_request
+from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.sidecar.llmd_messages import messages
+from kvindex.tokenization.sidecar.offsets import character_offsets
+from kvindex.tokenization.tokenizer import ModelTokenizer
 
 
 class LlmdService:

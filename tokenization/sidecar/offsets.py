@@ -1,7 +1,7 @@
 """Where each token lies in a text. llm-d's client insists on that, and the encoder does not give it."""
 
-from tokenization.backend import Ids
-from tokenization.encoders.base import Encoder
+from kvindex.tokenization.backend import Ids
+from kvindex.tokenization.encoders.base import Encoder
 
 _LONGEST_CHARACTER = 4
 

@@ -11,14 +11,14 @@ from urllib.parse import quote
 import grpc
 import msgspec
 
-from tokenization.backend import ModelSpec
-from tokenization.errors import (
+from kvindex.errors import (
     BusyError,
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
     UnavailableError,
 )
+from kvindex.tokenization.backend import ModelSpec
 
 SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Calls"
 

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import grpc
 import msgspec
 
-from tokenization.backend import ModelSpec
-from tokenization.errors import BusyError, InvalidTextError, TokenizationError
-from tokenization.pool import TokenizerPool
-from tokenization.settings import TokenizerSettings
-from tokenization.sidecar import llmd_messages, protocol
-from tokenization.sidecar.llmd_service import LlmdService
+from kvindex.errors import BusyError, InvalidTextError, TokenizationError
+from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.pool import TokenizerPool
+from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.sidecar import llmd_messages, protocol
+from kvindex.tokenization.sidecar.llmd_service import LlmdService
 
 _Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
 

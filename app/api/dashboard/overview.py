@@ -1,0 +1,67 @@
+"""`GET /v1/overview`: all that the dashboard and `kvindex doctor` show."""
+
+import time
+from importlib.metadata import version
+
+import msgspec
+
+from kvindex.app.monitoring.doctor.examination import Doctor
+from kvindex.app.monitoring.doctor.finding import Diagnosis
+from kvindex.app.monitoring.histogram import BOUNDS
+from kvindex.app.runtime import Runtime
+from kvindex.app.settings import MEMORY
+from kvindex.indexer import core
+from kvindex.indexer.index.status import PodStatus
+
+
+class OverviewPod(PodStatus, frozen=True, kw_only=True):
+    messages: int
+    """Event batches applied."""
+
+
+class Totals(msgspec.Struct):
+    """Of this replica, since it started. Rates come from the difference between two."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    latency_bounds: tuple[float, ...]
+    latency_counts: list[int]
+    """Answered scores that took up to each bound in seconds and over the one before, and then the rest."""
+
+
+class Overview(Diagnosis):
+    """`pods` is null while the store cannot list them."""
+
+    version: str
+    core: str
+    role: str
+    store: str
+    started: float
+    uptime_seconds: float
+    totals: Totals
+    pods: list[OverviewPod] | None
+
+
+class Overviews:
+    def __init__(self, service: Runtime) -> None:
+        self._service = service
+        self._doctor = Doctor(service)
+        self._version = version("kvindex")
+        self._started, self._clock_at_start = time.time(), time.monotonic()
+
+    async def take(self, since_seconds: float) -> Overview:
+        findings, reports = await self._doctor.examine(since_seconds)
+        settings, metrics = self._service.settings, self._service.metrics
+        pods = [OverviewPod(*msgspec.structs.astuple(r.status), messages=r.messages) for r in reports or ()]
+        return Overview(
+            healthy=not findings,
+            findings=findings,
+            version=self._version,
+            core=core.NAME,
+            role=settings.role,
+            store="memory" if settings.store == MEMORY else "shared",
+            started=self._started,
+            uptime_seconds=time.monotonic() - self._clock_at_start,
+            totals=Totals(metrics.prompt_tokens, metrics.cached_tokens, BOUNDS, metrics.score_counts()),
+            pods=None if reports is None else pods,
+        )

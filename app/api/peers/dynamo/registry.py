@@ -1,0 +1,122 @@
+"""Dynamo's workers. Nothing is kept here: they are the engines and streams that have a worker's pod name."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from kvindex.app.api.errors import NotFoundError, WrongRoleError
+from kvindex.app.api.peers.dynamo.bodies import RegisterBody, UnregisterBody
+from kvindex.app.api.peers.dynamo.errors import ConflictError
+from kvindex.app.api.peers.dynamo.names import Listener, listener_named
+from kvindex.app.runtime import Runtime
+from kvindex.errors import QueryError, SettingError
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.indexer.ingest.sources import Connect, checked
+
+
+class Registration(NamedTuple):
+    listener: Listener
+    model_name: str
+    endpoint: str
+    """Empty if the engine connects to us."""
+    block_size: int | None
+
+    @property
+    def where(self) -> str:
+        return index_name(self.model_name, self.listener.routing_group)
+
+
+def index_name(model_name: str, routing_group: str) -> str:
+    return f"model={model_name:.1024} routing_group={routing_group:.1024}"
+
+
+class Registry:
+    def __init__(self, service: Runtime) -> None:
+        self._service = service
+
+    def own(self) -> list[Registration]:
+        """Those that this replica dials, whether or not they have spoken."""
+        return [
+            Registration(listener, source.model, source.endpoint, source.block_size)
+            for source in self._service.engines.followed
+            if source.pod and source.model and (listener := listener_named(source.pod))
+        ]
+
+    async def everyones(self) -> list[Registration]:
+        """With those that the store knows from their events. Raises StoreError."""
+        reports = await self._service.backend.reports()
+        found = {each.listener: each for each in self.own()}
+        for report in reports:
+            status = report.status
+            if listener := listener_named(status.pod):
+                seen = Registration(listener, status.model, report.endpoint or "", status.block_size)
+                known = found.get(listener, seen)
+                found[listener] = known._replace(block_size=known.block_size or seen.block_size)
+        return sorted(found.values())
+
+    def register(self, body: RegisterBody) -> None:
+        """Only this replica's own can conflict: a worker may be registered with each, and after a restart."""
+        if self._service.settings.role == "score":
+            raise WrongRoleError("this replica has --role score; register with those that have --role ingest")
+        listener = Listener(body.routing_group, body.instance_id, body.dp_rank or 0)
+        if not is_name(listener.pod) or not is_name(body.model_name):
+            raise QueryError(
+                f"model_name, and the pod name dynamo/GROUP/ID/RANK, need 1 to {MAX_NAME_LENGTH} "
+                "printable characters"
+            )
+        new = Registration(listener, body.model_name, body.endpoint, body.block_size)
+        source = Connect(
+            new.endpoint, body.replay_endpoint, listener.pod, new.model_name, listener.dp_rank, new.block_size
+        )
+        try:
+            checked(source)
+            _check_agrees(new, self.own())
+            self._check_is_free(new.endpoint)
+            self._service.engines.add_by_hand(source)
+        except SettingError as error:
+            raise QueryError(str(error)) from None
+
+    async def unregister(self, body: UnregisterBody) -> None:
+        """On every replica of a shared store. Raises StoreError."""
+        instance = f"instance {body.instance_id}"
+        found = [each for each in await self.everyones() if each.listener.instance_id == body.instance_id]
+        if not found:
+            raise NotFoundError(f"{instance} not found")
+        canonical = self._service.index.settings.canonical
+        meant = [
+            each.listener
+            for each in found
+            if canonical(each.model_name) == canonical(body.model_name)
+            and body.routing_group in (None, each.listener.routing_group)
+        ]
+        if not meant:
+            raise NotFoundError(f"{instance} is registered for {found[0].where}")
+        rank = None if body.routing_group is None else body.dp_rank
+        if not (pods := [each.pod for each in meant if rank in (None, each.dp_rank)]):
+            raise NotFoundError(f"{instance} dp_rank {rank} not found")
+        for pod in pods:
+            await self._service.engines.forget(pod, everywhere=True)
+
+    def _check_is_free(self, endpoint: str) -> None:
+        for source in self._service.engines.followed:
+            if source.endpoint == endpoint:
+                raise ConflictError(
+                    f"{endpoint} is already followed, as {source.pod or 'its topic names it'}"
+                )
+
+
+def _check_agrees(new: Registration, earlier: Iterable[Registration]) -> None:
+    instance, sizes = f"instance {new.listener.instance_id}", set()
+    for old in earlier:
+        is_same_index = (
+            old.model_name == new.model_name and old.listener.routing_group == new.listener.routing_group
+        )
+        if old.listener.instance_id == new.listener.instance_id and not is_same_index:
+            raise ConflictError(f"{instance} is already registered for {old.where}")
+        if old.listener == new.listener:
+            raise ConflictError(f"{instance} dp_rank {new.listener.dp_rank} already registered")
+        if is_same_index and old.block_size not in (None, new.block_size):
+            sizes.add(old.block_size)
+    if sizes:
+        raise ConflictError(
+            f"block_size mismatch for {new.where}: existing={sizes.pop()}, requested={new.block_size}"
+        )

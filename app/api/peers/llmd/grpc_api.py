@@ -1,0 +1,88 @@
+"""llm-d's `indexer.v1.IndexerService`, over the same scorer as HTTP."""
+
+from pathlib import Path
+from typing import Any
+
+import grpc
+import msgspec
+
+from kvindex.app.api.access import Access
+from kvindex.app.api.peers.llmd.scores import BlockScorer
+from kvindex.app.api.peers.replies import WARNING_HEADER, status_and_cause
+from kvindex.app.monitoring.stages import Stages
+from kvindex.app.runtime import Runtime
+from kvindex.errors import SettingError
+from kvindex.indexer.hosts import with_port
+from kvindex.tokenization.sidecar.protobuf import build_messages
+
+SERVICE = "indexer.v1.IndexerService"
+
+messages = build_messages(
+    "indexer.v1",
+    {
+        "GetPodScoresRequest": "string prompt, string model_name, string[] pod_identifiers",
+        "GetPodScoresResponse": "PodScore[] scores",
+        "PodScore": "string pod, double score",
+    },
+)
+
+_ROUTE = f"/{SERVICE}/GetPodScores"
+_MAX_DETAIL = 1000
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+class GrpcApi:
+    def __init__(self, service: Runtime, access: Access) -> None:
+        self._service = service
+        self._access = access
+        self._scorer = BlockScorer(service)
+        handler: grpc.RpcMethodHandler[Any, Any] = grpc.unary_unary_rpc_method_handler(
+            self._get_pod_scores, messages.GetPodScoresRequest.FromString, lambda r: r.SerializeToString()
+        )
+        most_bytes = min(service.settings.max_body_bytes, 2**31 - 1)
+        self._server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, {"GetPodScores": handler})],
+            options=[("grpc.max_receive_message_length", most_bytes), ("grpc.so_reuseport", 0)],
+        )
+
+    async def start(self, host: str, port: int) -> int:
+        """Returns the port. Raises SettingError."""
+        settings, address = self._service.settings, with_port(host, port)
+        try:
+            if settings.tls_cert and settings.tls_key:
+                pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
+                port = self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+            else:
+                port = self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise SettingError(f"cannot listen on {address} for gRPC") from None
+        await self._server.start()
+        return port
+
+    async def aclose(self) -> None:
+        await self._server.stop(1)
+
+    async def _get_pod_scores(self, request: Any, context: Any) -> Any:
+        stages, status = Stages(), 200
+        headers = [(n.encode(), v.encode()) for n, v in context.invocation_metadata() if isinstance(v, str)]
+        try:
+            if self._access.has_key:
+                self._access.check_key(headers)
+            pods = list(request.pod_identifiers) or None
+            body = msgspec.json.encode({"model": request.model_name, "prompt": request.prompt, "pods": pods})
+            scores, warnings = await self._scorer.score(body, stages)
+            context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
+            return messages.GetPodScoresResponse(scores=[{"pod": p, "score": s} for p, s in scores.items()])
+        except Exception as error:
+            status, cause = status_and_cause(error)
+            await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
+        finally:
+            stages.end("reply")
+            self._service.note_request(_ROUTE, status, headers, stages)

@@ -1,0 +1,87 @@
+"""`kvindex doctor`."""
+
+import argparse
+import math
+import shutil
+import sys
+import textwrap
+
+import msgspec
+
+from kvindex.app.cli.client import DEFAULT_URL, get, given_key
+from kvindex.app.cli.terminal import printable
+from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS, Diagnosis, Finding
+from kvindex.errors import KvindexError
+
+_WIDEST = 110
+
+
+class _Pod(msgspec.Struct):
+    pod: str
+    model: str
+
+
+class _Overview(Diagnosis):
+    """The part of the reply that is shown here."""
+
+    pods: list[_Pod] | None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default=DEFAULT_URL, help="the service (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
+    parser.add_argument(
+        "--since",
+        type=float,
+        default=DEFAULT_SINCE_SECONDS,
+        metavar="SECONDS",
+        help="take older faults as cured, unless their harm lasts (default: %(default)g)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+
+
+def run(flags: argparse.Namespace) -> int:
+    if not 0 <= flags.since < math.inf:
+        raise KvindexError("--since needs a number of seconds, 0 or more")
+    api_key = given_key(flags.api_key)
+    reply = get(flags.url, f"/v1/overview?since={flags.since:f}", api_key)
+    try:
+        overview = msgspec.json.decode(reply, type=_Overview)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise KvindexError(f"the reply is not kvindex's overview: {error}") from None
+    if flags.json:
+        print(msgspec.json.encode(Diagnosis(overview.healthy, overview.findings)).decode())
+    else:
+        for finding in overview.findings:
+            _print_finding(finding)
+        print(_summary(overview))
+    return 0 if overview.healthy else 1
+
+
+def _print_finding(finding: Finding) -> None:
+    print(printable(f"{finding.severity}: {finding.code}"))
+    _print_part("what", finding.message)
+    if finding.names:
+        more = finding.count - len(finding.names)
+        _print_part("who", ", ".join(finding.names) + (f" and {more} more" if more else ""))
+    _print_part("cure", finding.cure)
+    print()
+
+
+def _print_part(label: str, text: str) -> None:
+    """Flags and names are never broken, and nothing is wrapped for a pipe, so that they can be copied."""
+    width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else sys.maxsize
+    lines = textwrap.wrap(printable(text), max(20, width - 8), break_long_words=False, break_on_hyphens=False)
+    print(f"  {label:6}" + "\n        ".join(lines))
+
+
+def _summary(overview: _Overview) -> str:
+    verdict = _counted(len(overview.findings), "finding") if overview.findings else "healthy"
+    if overview.pods is None:
+        return f"{verdict}; the pods could not be checked"
+    pods, models = {row.pod for row in overview.pods}, {row.model for row in overview.pods}
+    return f"{verdict}: checked {_counted(len(pods), 'pod')} and {_counted(len(models), 'model')}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,144 @@
+"""`kvindex simulate`."""
+
+import argparse
+import asyncio
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TypeVar, get_args
+
+import msgspec
+
+from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.terminal import print_table, printable
+from kvindex.app.files import OwnedFile
+from kvindex.app.tools.simulator import wording
+from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.comparison import Comparison, compare
+from kvindex.app.tools.simulator.policies import POLICIES, USUAL_POLICIES
+from kvindex.app.tools.simulator.report import render_report
+from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
+from kvindex.errors import SettingError
+
+_Options = TypeVar("_Options", Assumptions, TraceOptions)
+_SETTINGS = (
+    "route_affinity",
+    "route_request_tokens",
+    "route_max_imbalance",
+    "claim_seconds",
+    "tokenizer",
+    "alias",
+    "lora",
+    "model_setting",
+    "max_prompt_tokens",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "trace", metavar="TRACE", type=Path, help="JSON Lines: Mooncake's format, or OpenAI requests"
+    )
+    parser.add_argument(
+        "--policy",
+        action="append",
+        metavar="NAME[,NAME]",
+        help=f"all, or some of {', '.join(POLICIES)} (default: the first {len(USUAL_POLICIES)})",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page with plots")
+    parser.add_argument(
+        "--force", action="store_true", help="replace an old report, once the new one is complete"
+    )
+    _add_flags(parser, "the modelled fleet", Assumptions)
+    _add_flags(parser, "the trace", TraceOptions)
+    add_setting_flags(parser, only=_SETTINGS)
+
+
+def run(flags: argparse.Namespace) -> int:
+    settings = gather_settings(flags, os.environ, _SETTINGS)
+    assumptions, options = _read_flags(flags, Assumptions), _read_flags(flags, TraceOptions)
+    policies = _read_policies(flags.policy or USUAL_POLICIES)
+    with ExitStack() as exits:
+        if flags.report:  # Before the run, which may be long.
+            with _writing(flags.report):
+                report = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
+                if report.would_destroy(flags.trace):
+                    raise SettingError(f"--report {flags.report} would overwrite the trace itself")
+        trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
+        file = printable(flags.trace.name)
+        comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
+        if flags.report:  # First, since `| head` ends the printing.
+            page = render_report(comparison, runs).encode()
+            with _writing(flags.report):
+                report.open(is_private=False)
+                report.write(page)
+                report.commit()
+    if flags.json:
+        notes = {"notes": wording.assumption_notes(comparison)}
+        print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes).decode())
+    else:
+        _print(comparison)
+    return 0
+
+
+def _add_flags(parser: argparse.ArgumentParser, title: str, kind: type[_Options]) -> None:
+    group = parser.add_argument_group(title)
+    for field in msgspec.structs.fields(kind):
+        about = get_args(field.type)[-1].description
+        if field.default is None:
+            group.add_argument(_flag(field.name), help=about)
+        else:
+            group.add_argument(
+                _flag(field.name), metavar="N", help=f"{about} (default: {field.default:.10g})"
+            )
+
+
+def _read_flags(flags: argparse.Namespace, kind: type[_Options]) -> _Options:
+    given = {}
+    for field in msgspec.structs.fields(kind):
+        if (text := getattr(flags, field.name)) is not None:
+            try:
+                given[field.name] = msgspec.convert(text, field.type, strict=False)
+            except msgspec.ValidationError as error:
+                raise SettingError(f"{_flag(field.name)} cannot be {text!r}: {error}") from None
+    return kind(**given)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:
+    names = [name.strip() for text in texts for name in text.split(",")]
+    for name in names:
+        if name != "all" and name not in POLICIES:
+            raise SettingError(f"--policy cannot be {name!r}; there are {', '.join(POLICIES)} and all")
+    return list(POLICIES if "all" in names else dict.fromkeys(names))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SettingError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _show_progress(policy: str) -> None:
+    if sys.stderr.isatty():
+        print(f"simulating {policy}", file=sys.stderr)
+
+
+def _print(comparison: Comparison) -> None:
+    print(f"{comparison.trace.file}: {wording.headline(comparison)}\n")
+    print_table(wording.HEADINGS, wording.table_rows(comparison))
+    policies = [f"{name}: {about}" for name, about in wording.policy_notes(comparison).items()]
+    width = min(110, max(40, shutil.get_terminal_size().columns))
+    for title, notes in (("Policies", policies), ("Assumptions", wording.assumption_notes(comparison))):
+        print(f"\n{title}")
+        for note in notes:
+            print(textwrap.fill(note, width, initial_indent="- ", subsequent_indent="  "))

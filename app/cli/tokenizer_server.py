@@ -1,0 +1,67 @@
+"""`kvindex tokenizer-server`."""
+
+import argparse
+import asyncio
+import logging
+import os
+import socket
+from pathlib import Path
+
+import uvloop
+
+from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.process import on_stop_signals, prepare_process
+from kvindex.errors import SettingError
+from kvindex.indexer.ingest.sockets import why_not_replaceable
+from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.sidecar.server import Sidecar
+
+logger = logging.getLogger("kvindex")
+
+_SETTINGS = (
+    "tokenizer",
+    "alias",
+    "model_setting",
+    "tokenizer_cache_bytes",
+    "max_tokenizers",
+    "max_tokenizer_queue",
+    "log_level",
+    "log_format",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--socket", metavar="PATH", required=True, help="the Unix socket to listen on")
+    add_setting_flags(parser, only=_SETTINGS)
+
+
+def run(flags: argparse.Namespace) -> int:
+    settings = gather_settings(flags, os.environ, _SETTINGS)
+    for_tokenizers = settings.for_tokenizers()
+    _check_socket(Path(flags.socket).absolute())
+    prepare_process(settings)
+    uvloop.run(_serve(for_tokenizers, flags.socket))
+    return 0
+
+
+def _check_socket(path: Path) -> None:
+    """gRPC would take over a live socket, and reports a path that it cannot bind in many lines."""
+    try:
+        if cause := why_not_replaceable(path):
+            raise SettingError(f"cannot listen on {path}: {cause}")
+        path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(str(path))
+        path.unlink()
+    except OSError as error:
+        raise SettingError(f"cannot listen on {path}: {error.strerror or error}") from None
+
+
+async def _serve(settings: TokenizerSettings, path: str) -> None:
+    stopping = asyncio.Event()
+    on_stop_signals(stopping.set)
+    sidecar = Sidecar(settings)
+    await sidecar.start(path)
+    logger.info("tokenizing on %s", path)
+    await stopping.wait()
+    await sidecar.stop()

@@ -1,0 +1,49 @@
+"""What the engines' own counts say of our predictions. The thresholds are those of the alerts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.feedback import Verdict
+
+_ENOUGH_REPORTS = 20
+_CHECKS: tuple[tuple[Verdict, float, str, str], ...] = (
+    (
+        "prompt_differs",
+        0.02,
+        "The engine counted other prompt tokens than kvindex",
+        "Give kvindex the engine's tokenizer and chat template (--tokenizer, --model-setting "
+        "MODEL:chat_template=FILE), or let the engine tokenize (--tokenizer-url).",
+    ),
+    (
+        "overstated",
+        0.2,
+        "The engine reused less than kvindex predicted",
+        "If it is always one block less, set --model-setting MODEL:eagle_drop=true. If the engine always "
+        "says 0, start it with --enable-prompt-tokens-details (vLLM) or --enable-cache-report (SGLang). "
+        "Otherwise removals were lost, or requests queue for so long that their blocks are evicted.",
+    ),
+    (
+        "understated",
+        0.2,
+        "The engine reused more than kvindex predicted",
+        "Heal the pod if it is partial. Otherwise claim each request (/v1/claims or /v1/route), and pass "
+        "cache_salt and lora on to kvindex.",
+    ),
+)
+
+
+def agreement_findings(verdicts: Mapping[str, Sequence[Verdict]]) -> Iterator[Finding]:
+    """A large fleet may have too few reports for any one pod, so all are judged together too."""
+    together = [verdict for own in verdicts.values() for verdict in own]
+    for verdict, share, message, cure in _CHECKS:
+        pods = [pod for pod, own in verdicts.items() if _is_common(verdict, own, share)]
+        if not pods and _is_common(verdict, together, share):
+            pods = [pod for pod, own in verdicts.items() if verdict in own]
+        if pods:
+            theirs = [each for pod in pods for each in verdicts[pod]]
+            tally = f"in {theirs.count(verdict)} of {len(theirs)} recent reports"
+            yield Finding(verdict, "warning", f"{message}, {tally}.", cure).about(pods)
+
+
+def _is_common(verdict: Verdict, verdicts: Sequence[Verdict], share: float) -> bool:
+    return len(verdicts) >= _ENOUGH_REPORTS and verdicts.count(verdict) > share * len(verdicts)

@@ -1,0 +1,97 @@
+"""What keeps events from arriving, or from being kept."""
+
+from collections.abc import Iterator, Sequence
+
+from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.runtime import Runtime
+from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.status import StreamReport
+
+_NEARLY_FULL = 0.9
+
+_NO_WRITER = Finding(
+    "no_writer",
+    "error",
+    "No ingest replica is writing to the store.",
+    "Start one with --role ingest, on the same --store and --store-prefix.",
+)
+_NO_EVENTS = Finding(
+    "no_events",
+    "error",
+    "No KV event has arrived, so every score is 0.",
+    "Send an engine a prompt longer than a block: it publishes nothing before. Check that its "
+    '--kv-events-config has "enable_kv_cache_events": true, and that only one side binds: an endpoint '
+    "with * needs --connect, and any other must be kvindex's --zmq-bind.",
+)
+_NEVER_CONNECTED = Finding(
+    "never_connected",
+    "error",
+    "kvindex follows engines that it cannot connect to.",
+    'Check the host and port, that the engine binds ("endpoint": "tcp://*:5557" in its '
+    "--kv-events-config), and that no firewall or network policy is in the way.",
+)
+_STRAYS = {
+    RejectReason.TOPIC: Finding(
+        "wrong_topic",
+        "error",
+        "Messages are ignored, because their topic is not kv@POD@MODEL.",
+        'Set "topic": "kv@POD@MODEL" in the engine\'s --kv-events-config, with the served model\'s name. '
+        "Or use --connect ENDPOINT,pod=POD,model=MODEL, which takes any topic.",
+    ),
+    RejectReason.FRAMES: Finding(
+        "stray_messages",
+        "warning",
+        "Messages are ignored, because they are not an engine's: a topic, a number and a batch.",
+        "Find what else publishes to the --zmq-bind port.",
+    ),
+    RejectReason.LIMIT: Finding(
+        "too_many_streams", "error", "Pods past --max-streams are left out.", "Raise --max-streams."
+    ),
+}
+
+
+def source_findings(service: Runtime, reports: Sequence[StreamReport], moment: float) -> list[Finding]:
+    findings = [finding for reason, finding in _STRAYS.items() if service.faults.has_grown(reason, moment)]
+    heard = {report.endpoint for report in reports}
+    if silent := [source.endpoint for source in service.engines.unconnected if source.endpoint not in heard]:
+        findings.append(_NEVER_CONNECTED.about(silent))
+    findings += _of_discovery(service)
+    if not reports and not findings:
+        findings.append(_without_streams(service))
+    return [*findings, *_of_room(service)]
+
+
+def _without_streams(service: Runtime) -> Finding:
+    view = service.backend.view
+    if not view.has_writer:
+        return _NO_WRITER
+    return _STRAYS[RejectReason.TOPIC] if view.stray[RejectReason.TOPIC] else _NO_EVENTS
+
+
+def _of_discovery(service: Runtime) -> Iterator[Finding]:
+    watch = service.discovery
+    if watch and watch.fault:
+        yield Finding(
+            "discovery_failing",
+            "error",
+            f"Kubernetes is not watched, so new pods are missed: {watch.fault}",
+            "Check the API server's address, and that the service account may list and watch pods.",
+        )
+    elif watch and watch.is_synced and not watch.num_pods:
+        yield Finding(
+            "no_pods_selected",
+            "error",
+            f"No pod matches the selector {service.settings.k8s_selector!r}.",
+            "Check --k8s-selector and --k8s-namespace against the engines' labels.",
+        )
+
+
+def _of_room(service: Runtime) -> Iterator[Finding]:
+    store = service.index.table
+    if store.entries >= _NEARLY_FULL * store.max_entries:
+        yield Finding(
+            "nearly_full",
+            "warning",
+            f"The index holds {store.entries:,} of at most {store.max_entries:,} entries.",
+            "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
+        )

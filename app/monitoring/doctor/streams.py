@@ -1,0 +1,155 @@
+"""What is wrong with the streams that there are."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.recency import FAILED_REPLAYS, FaultClock
+from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.status import (
+    BEHIND,
+    DOWN,
+    LATE_JOIN,
+    LIMIT_REACHED,
+    MESSAGES_LOST,
+    UNREADABLE,
+    UNWRITTEN,
+    StreamReport,
+)
+
+_HEAL = "Then reset the engine's cache (/reset_prefix_cache in vLLM, /flush_cache in SGLang) or restart it."
+_GIVE_REPLAY = (
+    'Add "replay_endpoint": "tcp://*:5657" to the engine\'s --kv-events-config, and give kvindex '
+    "--replay-port 5657, or replay=tcp://HOST:5657 in --connect."
+)
+_NEWER_ENGINE = "The log names the first. Check that kvindex is as new as the engine."
+
+_DOWN = Finding(
+    "pod_down",
+    "error",
+    "Some pods have no connection or are not ready, and score 0.",
+    "Check the engine, and the path to its event port. One that is gone for good is forgotten after "
+    "--forget-seconds, or at once with DELETE /v1/pods/POD.",
+)
+_UNWRITTEN = Finding(
+    "no_writer",
+    "error",
+    "No ingest replica writes these pods' events to the store, so their scores are ageing.",
+    "Start a replica with --role ingest that hears them, on the same --store and --store-prefix.",
+)
+_BEHIND = Finding(
+    "lagging",
+    "warning",
+    "kvindex is seconds behind some pods' events.",
+    "Give it more CPU, or split the fleet between ingest replicas.",
+)
+_LATE_JOIN = Finding(
+    "late_join",
+    "warning",
+    "kvindex joined late: it missed what these pods had cached, so their scores may be too low, or 0.",
+    f"Start kvindex before the engines, or let it replay. {_GIVE_REPLAY} {_HEAL}",
+)
+_GAPS = Finding(
+    "gaps_without_replay",
+    "warning",
+    "Messages were lost, and kvindex knows of no replay socket to fetch them from.",
+    f"{_GIVE_REPLAY} {_HEAL}",
+)
+_REPLAY_FAILS = Finding(
+    "replay_failing",
+    "warning",
+    "Some pods' replay sockets do not answer, so lost messages stay lost.",
+    "Check that the engine's replay_endpoint has the port that kvindex was given, and that kvindex can "
+    "reach it. A pod that is partial then needs its cache reset, or a restart.",
+)
+_REPLAY_TOO_SHORT = Finding(
+    "replay_too_short",
+    "warning",
+    "The replay socket answers, but no longer held the messages that kvindex had missed.",
+    f"Raise buffer_steps in the engine's --kv-events-config, and give kvindex a --snapshot. {_HEAL}",
+)
+_REPLAY_UNSURE = Finding(
+    "replay_failing",
+    "warning",
+    "Messages stayed lost. The replay socket has both answered and failed to, or no longer held them.",
+    "Check that kvindex can reach the engine's replay_endpoint. If it can, raise buffer_steps in the "
+    f"engine's --kv-events-config. {_HEAL}",
+)
+_DRIFT_CURE = (
+    "If it is BOS, set --model-setting MODEL:add_bos_token=true or false. Otherwise give --tokenizer the "
+    "engine's own files, or let the engine tokenize with --tokenizer-url MODEL=URL."
+)
+_REJECTIONS: dict[str, tuple[str, str]] = {
+    RejectReason.FRAMES: (
+        "messages that are not a topic, a number and a batch",
+        "Find what else publishes there.",
+    ),
+    RejectReason.FRAME_SIZE: ("batches over --max-frame-bytes", f"Raise --max-frame-bytes. {_HEAL}"),
+    RejectReason.PAYLOAD: ("batches that cannot be read", f"{_NEWER_ENGINE} {_HEAL}"),
+    RejectReason.EVENT: ("events that cannot be read", f"{_NEWER_ENGINE} {_HEAL}"),
+    RejectReason.EVENT_TYPE: ("events of an unknown type", _NEWER_ENGINE),
+    RejectReason.LIMIT: (
+        "stores past a limit",
+        f"Raise the one that the log names, such as --max-blocks. {_HEAL}",
+    ),
+}
+_LOSS_BY_REJECTION: dict[str, str] = {
+    RejectReason.FRAME_SIZE: UNREADABLE,
+    RejectReason.PAYLOAD: UNREADABLE,
+    RejectReason.EVENT: UNREADABLE,
+    RejectReason.LIMIT: LIMIT_REACHED,
+}
+_MISSING = "history is missing, because "
+_PASSING = "connection to the engine", "replay", "unreadable message", "behind"
+"""Words of the doubts that the next message or replay settles, or that have a finding of their own."""
+
+
+def stream_findings(reports: Sequence[StreamReport], faults: FaultClock, moment: float) -> list[Finding]:
+    """A counted fault is reported if it happened after `moment`, or still leaves its pod partial."""
+    pods: defaultdict[Finding, set[str]] = defaultdict(set)
+    for report in reports:
+        for finding in _of_stream(report, faults, moment):
+            pods[finding].add(report.status.pod)
+    return [finding.about(names) for finding, names in pods.items()]
+
+
+def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Iterator[Finding]:
+    doubts = [doubt.removeprefix(_MISSING) for doubt in report.status.doubts]
+    if UNWRITTEN in doubts:
+        yield _UNWRITTEN
+        return
+    if DOWN in doubts:
+        yield _DOWN
+        return
+    if report.drifts and doubts:
+        yield Finding("tokenizer_drift", "error", f"Tokenizer drift: {doubts.pop()}.", _DRIFT_CURE)
+    if BEHIND in doubts:
+        yield _BEHIND
+    if fails_now := faults.has_grown(FAILED_REPLAYS, moment, report):
+        yield _REPLAY_FAILS
+    for reason, (what, cure) in _REJECTIONS.items():
+        still_hurts = reason in report.rejected and _LOSS_BY_REJECTION.get(reason) in doubts
+        if still_hurts or faults.has_grown(reason, moment, report):
+            yield Finding("rejected_events", "warning", f"kvindex skipped {what}.", cure)
+    yield from _of_doubts(report, doubts, fails_now)
+
+
+def _of_doubts(report: StreamReport, doubts: list[str], replay_fails_now: bool) -> Iterator[Finding]:
+    """Missing history brings other doubts with it, so it is reported alone."""
+    if LATE_JOIN in doubts or MESSAGES_LOST in doubts:
+        if report.failed_replays > 0:
+            yield _REPLAY_FAILS if replay_fails_now or not report.replayed else _REPLAY_UNSURE
+        elif report.replays or report.replayed:
+            yield _REPLAY_TOO_SHORT
+        else:
+            yield _LATE_JOIN if LATE_JOIN in doubts else _GAPS
+    elif not any(_LOSS_BY_REJECTION.get(reason) in doubts for reason in report.rejected):
+        for doubt in doubts:
+            if not any(words in doubt for words in _PASSING):
+                yield Finding(
+                    "approximate",
+                    "warning",
+                    f"Some pods' scores are not exact: {doubt}.",
+                    "A pod that is partial needs its cache reset, or a restart. For one that is live, "
+                    "docs/engines.md lists the engine settings that are exact.",
+                )

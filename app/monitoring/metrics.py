@@ -1,0 +1,90 @@
+"""The Prometheus metrics of requests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import ProcessCollector
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from kvindex.app.monitoring.doctor.recency import MOST_SIGHTINGS, Sightings
+from kvindex.app.monitoring.histogram import BOUNDS, Durations, histogram
+from kvindex.app.monitoring.stages import Stages
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH
+from kvindex.indexer.scoring.types import Ranking
+
+_STAGES = "parse", "tokenize", "lookup", "reply"
+_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain"}
+_COUNTED_AT_ONCE = 32
+
+
+class Metrics:
+    """Plain numbers, since only the event loop touches them."""
+
+    def __init__(self) -> None:
+        self.unauthorized = self.prompt_tokens = self.cached_tokens = 0
+        self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
+        self._uncounted: list[tuple[str, int, Stages]] = []
+        self.warnings: Counter[str] = Counter()
+        self.unknown_models: Sightings = Sightings()
+        self.unknown_pods: Sightings = Sightings()
+        self._stages = {name: Durations() for name in _STAGES}
+        self._process = ProcessCollector(registry=None)
+
+    def count_request(self, route: str, status: int, stages: Stages) -> None:
+        """After its reply. Counting many in a row costs each less, since the code is then in the cache."""
+        self._uncounted.append((route, status, stages))
+        if len(self._uncounted) >= _COUNTED_AT_ONCE:
+            self._catch_up()
+
+    @property
+    def requests(self) -> Mapping[tuple[str, int], Durations]:
+        """By route and status."""
+        self._catch_up()
+        return self._requests
+
+    def _catch_up(self) -> None:
+        for route, status, stages in self._uncounted:
+            started = stages.started
+            self._requests[route, status].add(stages.ends[-1][1] - started)
+            for name, ended in stages.ends if status == 200 and route not in _UNSTAGED else ():
+                self._stages[name].add(ended - started)
+                started = ended
+        self._uncounted.clear()
+
+    def count_ranking(self, ranking: Ranking) -> None:
+        self.prompt_tokens += ranking.prompt_tokens or 0
+        if ranking.pods:
+            self.cached_tokens += ranking.pods[0].cached_tokens
+        for warning in ranking.warnings:
+            self.warnings[warning.code] += 1
+            if warning.code == "unknown_model" and ranking.model:
+                self.unknown_models.note(ranking.model[:MAX_NAME_LENGTH])
+            elif warning.code == "unknown_pod":
+                for name in [row.pod for row in ranking.pods if row.state == "unknown"][:MOST_SIGHTINGS]:
+                    self.unknown_pods.note(name[:MAX_NAME_LENGTH])
+
+    def score_counts(self) -> list[int]:
+        """Answered requests for a ranking, by any route, in each bucket of the histogram."""
+        rows = [
+            durations.counts
+            for (route, status), durations in self.requests.items()
+            if status == 200 and route not in (*_UNSTAGED, "/v1/claims")
+        ]
+        return [sum(row[i] for row in rows) for i in range(len(BOUNDS) + 1)]
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._process.collect()
+        yield histogram(
+            "kvindex_request_seconds", "Time to answer a POST", ["route", "status"], self.requests.items()
+        )
+        stages = [([name], durations) for name, durations in self._stages.items()]
+        yield histogram("kvindex_stage_seconds", "Time in each stage of a score", ["stage"], stages)
+        warnings = CounterMetricFamily("kvindex_warnings", "Warnings in score replies", labels=["code"])
+        for code, count in self.warnings.items():
+            warnings.add_metric([code], count)
+        yield warnings
+        yield CounterMetricFamily("kvindex_prompt_tokens", "Tokens in scored prompts", self.prompt_tokens)
+        yield CounterMetricFamily(
+            "kvindex_cached_tokens", "Of those, cached on the best pod", self.cached_tokens
+        )
+        yield CounterMetricFamily("kvindex_unauthorized", "Requests without the key", self.unauthorized)

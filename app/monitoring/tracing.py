@@ -1,0 +1,54 @@
+"""OpenTelemetry spans. They are made after the reply is sent, from the times that its stages noted."""
+
+import time
+from collections.abc import Iterable
+
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from kvindex.app.monitoring.stages import Stages
+
+_EXPORT_SECONDS = 3
+
+
+class Tracing:
+    """Spans hold routes, statuses and times, and nothing of a prompt."""
+
+    def __init__(self, endpoint: str) -> None:
+        resource = Resource.create({SERVICE_NAME: "kvindex"}).merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        url = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_SECONDS)))
+        self._tracer = self._provider.get_tracer("kvindex")
+        self._propagator = TraceContextTextMapPropagator()
+
+    def record(self, route: str, status: int, headers: Iterable[tuple[bytes, bytes]], stages: Stages) -> None:
+        now, clock = time.time_ns(), time.perf_counter()
+
+        def nanoseconds(moment: float) -> int:
+            return now - int(1e9 * (clock - moment))
+
+        carrier = {
+            name.decode(): value.decode("latin-1") for name, value in headers if name.startswith(b"trace")
+        }
+        span = self._tracer.start_span(
+            f"POST {route}",
+            self._propagator.extract(carrier),
+            trace.SpanKind.SERVER,
+            {"http.request.method": "POST", "http.route": route, "http.response.status_code": status},
+            start_time=nanoseconds(stages.started),
+        )
+        if status >= 500:
+            span.set_status(trace.StatusCode.ERROR)
+        inside, started = trace.set_span_in_context(span), stages.started
+        for name, ended in stages.ends if span.is_recording() else ():
+            self._tracer.start_span(name, inside, start_time=nanoseconds(started)).end(nanoseconds(ended))
+            started = ended
+        span.end(now)
+
+    def close(self) -> None:
+        self._provider.shutdown()

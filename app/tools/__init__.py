@@ -1,0 +1,1 @@
+"""Captures, the simulator and the demo, which serving does not need."""

@@ -1,0 +1,177 @@
+"""The lines of capture files: engine messages and queries. docs/captures.md defines the format."""
+
+from collections.abc import Callable, Container, Iterator
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal, TypeAlias, get_args
+
+import msgspec
+
+from kvindex.app.tools.captures.lines import read_lines
+from kvindex.errors import CaptureError, CutOffError
+from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.scoring.types import MediaItem
+
+FORMAT_VERSION = 1
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Meta(msgspec.Struct, tag="meta"):
+    format: int = FORMAT_VERSION
+    model: str | None = None
+    started: float | None = None
+    settings: dict[str, Any] | None = None
+    chat_template: Any = None
+    """Text. Anything else is ignored."""
+    anonymized: bool | None = None
+    has_end: bool | None = None
+    """Whether its writer closes the file with an `end` line."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.chat_template, str):
+            self.chat_template = None
+
+
+class _Timed(msgspec.Struct, kw_only=True, gc=False):
+    t: float = 0.0
+
+
+class MessageLine(_Timed, tag="message"):
+    seq: _Count
+    payload: bytes
+    topic: str = ""
+    pod: str | None = None
+    model: str | None = None
+    replayed: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.seq >= 2**64:
+            raise ValueError("seq does not fit in 64 bits")
+
+
+class RecordedRequest(msgspec.Struct, omit_defaults=True):
+    """The fields of a recorded request that change the engine's hit."""
+
+    model: str | None = None
+    lora: str | None = None
+    cache_salt: str | None = None
+    mm_items: list[MediaItem] | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+
+
+class QueryLine(_Timed, tag="query"):
+    pod: str
+    token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
+    cached_tokens: _Count
+    request: RecordedRequest = msgspec.field(default_factory=RecordedRequest)
+    dp_rank: _Count | None = None
+
+
+class StreamLine(_Timed, tag="stream"):
+    pod: str
+    event: Literal["up", "down"]
+    dp_rank: _Count | None = None
+
+
+class RejectedLine(_Timed, tag="rejected"):
+    """A message that could not be kept as it came: one with the wrong frames, say."""
+
+    reason: RejectReason
+    pod: str | None = None
+    model: str | None = None
+    seq: _Count | None = None
+
+
+class DroppedLine(_Timed, tag="dropped"):
+    """A stream lost its blocks without a message to show it: it restarted as `model`, or was forgotten."""
+
+    pod: str
+    dp_rank: _Count = 0
+    model: str | None = None
+
+
+class EndLine(_Timed, tag="end"):
+    pass
+
+
+class _Typed(msgspec.Struct):
+    type: str
+
+
+TimedLine: TypeAlias = MessageLine | QueryLine | StreamLine | RejectedLine | DroppedLine
+Line: TypeAlias = Meta | EndLine | TimedLine
+
+_TYPE = msgspec.json.Decoder(_Typed)
+_RECORD: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
+_TYPES = {kind.__struct_config__.tag for kind in get_args(Line)}
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_RECORDERS_TYPES = frozenset(["rejected", "dropped", "end"])
+_RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end"])
+"""Version 1 let other writers use these names in ways of their own, and they change no answer."""
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+def encode_line(record: Line) -> bytes:
+    fields = {name: value for name, value in msgspec.structs.asdict(record).items() if value is not None}
+    time = {"t": fields["t"]} if "t" in fields else {}
+    return msgspec.json.encode({"type": record.__struct_config__.tag} | time | fields) + b"\n"
+
+
+def read_capture(
+    path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
+) -> Iterator[tuple[int, Line]]:
+    """Each record with its line number, without holding the file in memory.
+
+    Raises CaptureError. If its writer did not finish it, that is a CutOffError, after the last whole record.
+    """
+    number, is_empty, awaits_end = 0, True, False
+    for number, line in read_lines(path, on_open):
+        try:
+            record = _RECORD.decode(line)
+        except _UNREADABLE as error:
+            if awaits_end or (plain := _without_marks(line)) is None:
+                known = _TYPES if awaits_end else _TYPES - _RECORDERS_TYPES
+                _pass_unknown(f"{path}, line {number}", line, error, known)
+                continue
+            record = plain
+        if isinstance(record, Meta):
+            if record.format != FORMAT_VERSION:
+                raise CaptureError(f"{path} has format {record.format}; this kvindex reads {FORMAT_VERSION}")
+            awaits_end = bool(record.has_end)
+        elif isinstance(record, EndLine):
+            awaits_end = False
+        is_empty = False
+        yield number, record
+    if is_empty:
+        raise CaptureError(f"{path} holds no meta, message or query line")
+    if awaits_end:
+        raise CutOffError(f"{path}, line {number + 1}: the file is cut off")
+
+
+def _without_marks(line: bytes) -> Line | None:
+    try:
+        fields = {name: value for name, value in _FIELDS.decode(line).items() if name not in _RECORDERS_MARKS}
+        return _RECORD.decode(msgspec.json.encode(fields))
+    except _UNREADABLE:
+        return None
+
+
+def _pass_unknown(place: str, line: bytes, error: Exception, known: Container[str]) -> None:
+    """Raises unless the line is only of a type that we do not know."""
+    try:
+        if _TYPE.decode(line).type not in known:
+            return
+    except msgspec.ValidationError:
+        pass
+    except _UNREADABLE as syntax_error:
+        if not line.endswith(b"\n") and _ends_early(line, syntax_error):
+            raise CutOffError(f"{place}: the file is cut off") from None
+        error = syntax_error
+    raise CaptureError(f"{place}: {error}") from None
+
+
+def _ends_early(line: bytes, error: Exception) -> bool:
+    """Within a number, the decoder reports a bad number and not the end."""
+    return "truncated" in str(error) or ("invalid number" in str(error) and line[-1:] in b".eE+-")

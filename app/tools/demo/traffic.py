@@ -1,0 +1,93 @@
+"""A small scheduler: it asks the service over HTTP, and sends each chat to the simulated pod it names."""
+
+import asyncio
+from collections import Counter, deque
+from dataclasses import dataclass
+
+import httpx
+import msgspec
+
+from kvindex.app.tools.captures.capture import QueryLine, RecordedRequest
+from kvindex.app.tools.captures.recorder import Recorder
+from kvindex.app.tools.demo.chats import Chat, Chats
+from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.app.tools.publisher import Publisher
+from kvindex.indexer.scoring.types import Ranking
+
+MODEL = "demo"
+_BLOCKS_PER_POD = 96
+_LOAD_PENALTY = 0.2
+"""The score that a pod gives up for each request it has served above the others."""
+
+
+class SimulatedPod:
+    def __init__(self, name: str, connect: str | None = None) -> None:
+        self.name = name
+        self.engine = SimulatedEngine(_BLOCKS_PER_POD, seed=name.encode())
+        self.publisher = Publisher(f"kv@{name}@{MODEL}", connect=connect)
+
+
+@dataclass
+class Tally:
+    requests: int = 0
+    exact: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    evicted_blocks: int = 0
+
+
+class _Reply(Ranking):
+    token_ids: list[int] = msgspec.field(default_factory=list)
+
+
+class Traffic:
+    def __init__(
+        self, client: httpx.AsyncClient, pods: list[SimulatedPod], recorder: Recorder | None = None
+    ) -> None:
+        """A recorder that hears the pods is given each request too, as a query line."""
+        self._recorder = recorder
+        self.tally = Tally()
+        self._client = client
+        self._pods = {pod.name: pod for pod in pods}
+        self._served: Counter[str] = Counter()
+        self._recent: deque[Ranking] = deque(maxlen=20)
+        self._chats = Chats()
+
+    async def serve_one(self) -> None:
+        """Route and serve one chat turn."""
+        chat, answer = self._chats.next_turn()
+        reply = await self._rank(chat)
+        best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
+        pod = self._pods[best.pod]
+        served = pod.engine.serve(reply.token_ids, list(answer.encode()))
+        if self._recorder:
+            query = QueryLine(pod.name, reply.token_ids, served.cached_tokens, RecordedRequest(MODEL))
+            self._recorder.write(query)
+        if served.events:
+            await self._wait_until_applied(pod.name, pod.publisher.publish(served.events))
+
+        self._served[pod.name] += 1
+        self.tally.requests += 1
+        self.tally.exact += best.cached_tokens == served.cached_tokens
+        self.tally.prompt_tokens += len(reply.token_ids)
+        self.tally.cached_tokens += served.cached_tokens
+        self.tally.evicted_blocks += sum(event["type"] == "BlockRemoved" for event in served.events)
+        self._recent.append(reply)
+
+    def telling_ranking(self) -> Ranking:
+        """The recent ranking in which the pods differ most."""
+        return max(self._recent, key=lambda ranking: len({row.cached_tokens for row in ranking.pods}))
+
+    async def _rank(self, chat: Chat) -> _Reply:
+        body = {"model": MODEL, "messages": chat, "pods": list(self._pods), "return_token_ids": True}
+        response = await self._client.post("/v1/score", json=body)
+        return msgspec.json.decode(response.raise_for_status().content, type=_Reply)
+
+    async def _wait_until_applied(self, pod: str, seq: int) -> None:
+        async with asyncio.timeout(30):
+            while True:
+                statuses = (await self._client.get("/v1/pods")).raise_for_status().json()["pods"]
+                is_applied = any(status["pod"] == pod and status["last_seq"] == seq for status in statuses)
+                if is_applied and (not self._recorder or self._recorder.last_seq(pod) == seq):
+                    return
+                await asyncio.sleep(0.002)

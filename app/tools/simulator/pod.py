@@ -1,0 +1,130 @@
+"""A modelled engine: a queue, and steps that batch chunked prefill with decoding."""
+
+import heapq
+import math
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.wire import Removal, Store
+from kvindex.app.tools.simulator.workload import Job
+
+
+class FirstToken(NamedTuple):
+    job: Job
+    cached_tokens: int
+
+
+class Step(NamedTuple):
+    """What the world learns when a step ends."""
+
+    end: float
+    first_tokens: list[FirstToken]
+    num_finished: int
+    changes: list[Store | Removal]
+
+
+@dataclass(slots=True)
+class _Prefill:
+    job: Job
+    cached_tokens: int
+    computed_tokens: int
+    announced_blocks: int
+
+
+class Pod:
+    """Every request must fit in the cache on its own."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self._assumptions = assumptions
+        self._pool = BlockPool(assumptions.cache_blocks)
+        self._clock = 0.0
+        """When the next step can start."""
+        self._num_steps = 0
+        self._waiting: deque[Job] = deque()
+        self._prefill: _Prefill | None = None
+        self._decoding: list[tuple[int, Job]] = []
+        """A heap, by the step that ends each."""
+        self._context_tokens = 0
+
+    def submit(self, job: Job, now: float) -> None:
+        """The pod must have been run until `now`."""
+        self._clock = max(self._clock, now)
+        self._waiting.append(job)
+
+    def run_until(self, now: float) -> list[Step]:
+        """Take each step that starts before `now`, since no later arrival can change it. It may end later."""
+        steps = []
+        while self._clock < now and (self._waiting or self._prefill or self._decoding):
+            steps.append(self._mixed_step() if self._can_prefill() else self._decode_steps(now))
+        return steps
+
+    def _can_prefill(self) -> bool:
+        if self._prefill or not self._waiting:
+            return self._prefill is not None
+        return self._pool.has_room(self._waiting[0].path, self._private_blocks(self._waiting[0]))
+
+    def _mixed_step(self) -> Step:
+        assumptions, seconds = self._assumptions, self._decode_seconds()
+        first_tokens: list[FirstToken] = []
+        changes: list[Store | Removal] = []
+        budget = assumptions.step_tokens
+        while budget and self._can_prefill():
+            prefill = self._prefill = self._prefill or self._admit(changes)
+            budget -= self._compute(prefill, budget, changes)
+            job = prefill.job
+            if prefill.computed_tokens == job.request.prompt_tokens:
+                first_tokens.append(FirstToken(job, prefill.cached_tokens))
+                heapq.heappush(self._decoding, (self._num_steps + job.request.output_tokens, job))
+                self._context_tokens += _length(job)
+                self._prefill = None
+        self._clock += seconds + (assumptions.step_tokens - budget) / assumptions.prefill_speed
+        self._num_steps += 1
+        return Step(self._clock, first_tokens, self._finish(), changes)
+
+    def _decode_steps(self, now: float) -> Step:
+        """They are all alike until a request ends or arrives, so they are taken as one."""
+        seconds = self._decode_seconds()
+        count = math.ceil(min(self._decoding[0][0] - self._num_steps, (now - self._clock) / seconds))
+        self._clock += count * seconds
+        self._num_steps += count
+        return Step(self._clock, [], self._finish(), [])
+
+    def _decode_seconds(self) -> float:
+        return 1 / self._assumptions.decode_speed + self._context_tokens / self._assumptions.context_speed
+
+    def _admit(self, changes: list[Store | Removal]) -> _Prefill:
+        job = self._waiting.popleft()
+        held_blocks = self._pool.held_blocks(job.path)
+        if evicted := self._pool.acquire(job.path, self._private_blocks(job)):
+            changes.append(Removal(evicted))
+        cached_tokens = job.request.reusable_tokens(held_blocks, self._assumptions.block_size)
+        return _Prefill(job, cached_tokens, cached_tokens, held_blocks)
+
+    def _compute(self, prefill: _Prefill, budget: int, changes: list[Store | Removal]) -> int:
+        """One chunk. Returns its tokens."""
+        chunk = min(budget, prefill.job.request.prompt_tokens - prefill.computed_tokens)
+        prefill.computed_tokens += chunk
+        full_blocks = prefill.computed_tokens // self._assumptions.block_size
+        if full_blocks > prefill.announced_blocks:
+            changes.append(Store(prefill.job, prefill.announced_blocks, full_blocks))
+            prefill.announced_blocks = full_blocks
+        return chunk
+
+    def _finish(self) -> int:
+        before = len(self._decoding)
+        while self._decoding and self._decoding[0][0] <= self._num_steps:
+            _, job = heapq.heappop(self._decoding)
+            self._pool.release(job.path, self._private_blocks(job))
+            self._context_tokens -= _length(job)
+        return before - len(self._decoding)
+
+    def _private_blocks(self, job: Job) -> int:
+        assumptions = self._assumptions
+        return assumptions.blocks_for(_length(job)) - job.request.prompt_tokens // assumptions.block_size
+
+
+def _length(job: Job) -> int:
+    return job.request.prompt_tokens + job.request.output_tokens

@@ -1,0 +1,69 @@
+"""A comparison in words and table cells, the same for the terminal, the page and JSON."""
+
+from kvindex.app.tools.simulator.comparison import Comparison
+from kvindex.app.tools.simulator.policies import POLICIES
+
+HEADINGS = ("policy", "hit rate", "prefill tokens", "spread", "TTFT p50", "p90", "p99")
+
+
+def headline(comparison: Comparison) -> str:
+    trace = comparison.trace
+    return (
+        f"{_counted(trace.requests, 'request')} with {trace.prompt_tokens:,} prompt tokens "
+        f"in {trace.seconds:,.1f} s, on {_counted(comparison.assumptions.pods, 'pod')}"
+    )
+
+
+def table_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """The last is the bound."""
+    rows: list[tuple[str, ...]] = [
+        (
+            result.policy,
+            f"{result.hit_rate:.1%}",
+            f"{result.prefill_tokens:,}",
+            f"{result.load_spread:.2f}",
+            *map(seconds, (result.ttft_seconds.p50, result.ttft_seconds.p90, result.ttft_seconds.p99)),
+        )
+        for result in comparison.policies
+    ]
+    bound = comparison.bound
+    return [*rows, ("unlimited cache", f"{bound.hit_rate:.1%}", f"{bound.prefill_tokens:,}", "", "", "", "")]
+
+
+def seconds(value: float) -> str:
+    """
+    >>> seconds(0.0234), seconds(2.345), seconds(1234.5)
+    ('0.023 s', '2.35 s', '1,234 s')
+    """
+    return f"{value:,.{3 if value < 0.1 else 2 if value < 100 else 0}f} s"
+
+
+def policy_notes(comparison: Comparison) -> dict[str, str]:
+    return {result.policy: POLICIES[result.policy].about for result in comparison.policies}
+
+
+def assumption_notes(comparison: Comparison) -> list[str]:
+    given, route, rate = comparison.assumptions, comparison.route, comparison.trace.assumed_rate
+    timing = "as in the trace" if rate is None else f"at random, {rate:g} a second (the trace has no times)"
+    faster = "" if given.speed_up == 1 else f", sped up {given.speed_up:g} times"
+    return [
+        "Time to first token (TTFT) is modelled, not measured. Spread is the busiest pod's prefill tokens "
+        "over the mean. The unlimited cache is one that all pods share and that never evicts.",
+        f"Requests arrive {timing}{faster}, however slow the replies are. Caches start empty.",
+        f"A pod caches {given.cache_tokens:,} tokens in blocks of {given.block_size}, and evicts the least "
+        "recently used. A request holds blocks for its prompt and whole output until it ends, and waits in "
+        "line if there are none. Output is not cached.",
+        f"A step computes up to {given.step_tokens:,} prompt tokens at {given.prefill_speed:,.0f} a second, "
+        "first come first served, and a token for each decoding request. That adds "
+        f"{1000 / given.decode_speed:.3g} ms, and 1 ms for each {given.context_speed / 1000:,.0f} tokens of "
+        "their context.",
+        f"A step's events reach the index {1000 * given.event_delay:g} ms after it ends, and none is lost. "
+        "One router sees every request, and takes no time.",
+        f"/v1/route has an affinity of {route.affinity:g}, counts a request as {route.request_tokens:g} "
+        f"tokens, keeps claims for {route.claim_seconds:g} s, and passes over a pod with more than "
+        f"{route.max_imbalance:g} requests over the idlest.",
+    ]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

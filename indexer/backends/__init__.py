@@ -1,0 +1,1 @@
+"""Where an index is kept: in memory with snapshots, or on Redis."""

@@ -1,0 +1,86 @@
+"""Where a service's index is kept: what it can ask of either store, and the memory store's answers."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from kvindex.indexer.explaining.explainer import explain
+from kvindex.indexer.explaining.types import Explanation
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.status import StreamReport
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.routing.claims import Claim, ClaimBook
+from kvindex.indexer.scoring.lookup import run_in_memory
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import Query, Ranking
+
+
+class WriterFigures(NamedTuple):
+    lag_seconds: float
+    """How long the oldest change has waited to be written."""
+    rewrites: int
+    """Streams that were written again, because the store had lost some of them."""
+
+
+class IndexBackend(Protocol):
+    """All but `start` and `close` raise StoreError while the store cannot answer."""
+
+    index: LocalIndex
+    """The streams that this process applies."""
+    claims: ClaimBook
+    """Our own, and after `rank` those that other replicas had shared by then."""
+    on_removed: Callable[[str, str | None], None]
+    """Told the pod and the endpoint of a stream that another replica has removed."""
+
+    @property
+    def view(self) -> IndexView:
+        """The streams that can be scored, as last seen."""
+
+    @property
+    def writer_figures(self) -> WriterFigures | None: ...
+    async def start(self) -> None: ...
+    async def rank(self, query: Query) -> Ranking: ...
+    async def explain(self, query: Query) -> Explanation: ...
+    async def share(self, claim: Claim, seconds: float) -> None: ...
+    async def reports(self) -> list[StreamReport]: ...
+    async def check(self) -> None: ...
+    async def remove(self, pod: str, everywhere: bool) -> bool:
+        """Drop all its ranks; unless `everywhere`, not other replicas'. Returns whether it had any."""
+
+    async def close(self) -> None: ...
+
+
+class MemoryBackend:
+    writer_figures = None
+
+    def __init__(self, index: LocalIndex) -> None:
+        self.index = self.view = index
+        self.claims = ClaimBook(index.settings.max_claim_bytes)
+        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
+        self.scorer = Scorer(index.settings)
+
+    async def start(self) -> None:
+        pass
+
+    async def rank(self, query: Query) -> Ranking:
+        return self.scorer.rank(self.index, query)
+
+    async def explain(self, query: Query) -> Explanation:
+        return run_in_memory(explain(self.index, query, self.index, None), self.index.table)
+
+    async def share(self, claim: Claim, seconds: float) -> None:
+        pass
+
+    async def reports(self) -> list[StreamReport]:
+        return [stream.report() for stream in self.index.streams()]
+
+    async def check(self) -> None:
+        pass
+
+    async def remove(self, pod: str, everywhere: bool) -> bool:
+        ranks = self.index.ranks_of(pod)
+        for rank in ranks:
+            self.index.forget(pod, rank)
+        return bool(ranks)
+
+    async def close(self) -> None:
+        pass

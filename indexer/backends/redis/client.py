@@ -1,0 +1,170 @@
+"""Sending calls to a standalone server, a Sentinel's master or a Cluster, with one round trip a node."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from redis import exceptions
+from redis.crc import key_slot
+
+from kvindex.errors import StoreError, StoreRefusedError
+from kvindex.indexer.backends.redis.address import Address, Node
+from kvindex.indexer.backends.redis.calls import Command, Reply, pack
+from kvindex.indexer.backends.redis.nodes import Connections
+from kvindex.indexer.backends.redis.schema import unknown_format
+from kvindex.masking import mask
+
+TIMEOUT_SECONDS = 2.0
+MAX_CONNECTIONS = 64
+
+_SENTINEL_SECONDS = 0.5
+_MAX_REDIRECTS = 8
+_ASKING = pack("ASKING")
+_FAILURES = (exceptions.RedisError, OSError)
+_WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
+_REFUSED_LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
+_MISCONFIGURED = ("DB index is out of range", "SELECT is not allowed", "without any password configured")
+
+
+class RedisClient:
+    """A Cluster needs no setting: its redirections teach us which node has each hash slot."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.moves = 0
+        """Goes up whenever a key may have come to be on another server."""
+        self._connections = Connections(address.login, address.db, address.tls)
+        self._sentinels = Connections(address.sentinel_login, 0, address.tls)
+        self._known = list(address.nodes)
+        """Servers or Sentinels. The first is asked first."""
+        self._master: Node | None = None
+        self._routes: dict[int, Node] = {}
+        self._room = asyncio.Semaphore(MAX_CONNECTIONS)
+        self._master_checked = 0.0
+
+    async def run(self, calls: Sequence[Command]) -> list[Reply]:
+        """The calls may run in any order, and more than once. Raises StoreError."""
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS), self._room:
+                try:
+                    return await self._run(calls)
+                except (exceptions.ConnectionError, exceptions.ClusterDownError):
+                    await self._start_over()  # The server may have closed an idle connection, or left.
+                    return await self._run(calls)
+        except _FAILURES as error:
+            if not isinstance(error, exceptions.ResponseError) or isinstance(error, _WRONG_NODE):
+                await self._start_over()
+            raise self._translate(error) from None
+
+    async def check_master(self) -> None:
+        """Call now and then. A demoted master goes on answering until the Sentinels reach it."""
+        if self._master and time.monotonic() - self._master_checked > _SENTINEL_SECONDS:
+            try:
+                await self._find_master()
+            except (StoreError, *_FAILURES):
+                self._known.append(self._known.pop(0))
+
+    async def close(self) -> None:
+        await self._connections.close_idle()
+        await self._sentinels.close_idle()
+
+    async def _run(self, calls: Sequence[Command]) -> list[Reply]:
+        first = (self._master or await self._find_master()) if self.address.master else self._known[0]
+        pending: list[tuple[int, Node, list[bytes]]]
+        if self._routes:
+            pending = [(i, self._routes.get(key_slot(call.key), first), []) for i, call in enumerate(calls)]
+            return await self._follow(calls, pending, [None] * len(calls))
+        replies = (await self._connections.exchange({first: [call.packed for call in calls]}))[first]
+        pending = [
+            (i, *self._redirect(calls[i], first, [], reply))
+            for i, reply in enumerate(replies)
+            if isinstance(reply, Exception)
+        ]
+        return await self._follow(calls, pending, replies) if pending else replies
+
+    async def _follow(
+        self, calls: Sequence[Command], pending: list[tuple[int, Node, list[bytes]]], replies: list[Reply]
+    ) -> list[Reply]:
+        """`pending` has each call's number, its node, and the commands to send before it."""
+        for _ in range(_MAX_REDIRECTS):
+            requests: dict[Node, list[bytes]] = {}
+            places = []
+            for i, node, before in pending:
+                commands = requests.setdefault(node, [])
+                commands += (*before, calls[i].packed)
+                places.append(len(commands) - 1)
+            answers = await self._connections.exchange(requests)
+            sent, pending = pending, []
+            for (i, node, before), place in zip(sent, places, strict=True):
+                replies[i] = answers[node][place]
+                for reply in answers[node][place - len(before) : place + 1]:
+                    if isinstance(reply, Exception):
+                        pending.append((i, *self._redirect(calls[i], node, before, reply)))
+                        break
+            if not pending:
+                return replies
+        raise exceptions.ResponseError("its nodes keep redirecting to each other")
+
+    def _redirect(
+        self, call: Command, node: Node, before: list[bytes], error: Exception
+    ) -> tuple[Node, list[bytes]]:
+        if isinstance(error, exceptions.NoScriptError) and call.loader not in before:
+            return node, [call.loader, *before]
+        if not isinstance(error, exceptions.AskError):
+            raise error
+        self.moves += 1
+        other = Node(error.host or node.host, error.port)
+        if not isinstance(error, exceptions.MovedError):
+            return other, [_ASKING]
+        self._routes[error.slot_id] = other
+        if other not in self._known:
+            self._known.append(other)
+        return other, []
+
+    async def _start_over(self) -> None:
+        self.moves += 1
+        self._routes.clear()
+        self._master = None
+        self._known.append(self._known.pop(0))
+        await self.close()
+
+    async def _find_master(self) -> Node:
+        """Raises the last Sentinel's failure if none answers."""
+        question = [pack("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.address.master or "")]
+        self._master_checked = time.monotonic()
+        failure: Exception = exceptions.ConnectionError("no Sentinel answers")
+        for sentinel in list(self._known):
+            try:
+                async with asyncio.timeout(_SENTINEL_SECONDS):
+                    (reply,) = (await self._sentinels.exchange({sentinel: question}))[sentinel]
+            except _FAILURES as error:
+                failure = error
+                continue
+            if isinstance(reply, list) and len(reply) == 2:
+                self._known.sort(key=lambda node: node != sentinel)
+                master = Node(reply[0].decode(), int(reply[1]))
+                self.moves += master != self._master
+                self._master = master
+                return master
+            cause = "knows no such master" if reply is None else "is no Sentinel"
+            failure = StoreRefusedError(f"the store {self.address} cannot be found: {sentinel} {cause}")
+        raise failure
+
+    def _translate(self, error: Exception) -> StoreError:
+        address = self.address
+        store = f"the store at {address}"
+        text = mask(str(error), address.login.password, address.sentinel_login.password)[:300]
+        if isinstance(error, _REFUSED_LOGIN):
+            return StoreRefusedError(f"{store} refused the login: the user or password is wrong, or missing")
+        if text.startswith(("FORMAT", "WRONGTYPE")):
+            return unknown_format(self.address, text.split()[1] if text.startswith("FORMAT") else None)
+        if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in text:
+            return StoreRefusedError(f"{store} refused a command: {text}")
+        if "certificate verify failed" in text:
+            return StoreRefusedError(f"{store} has a certificate that is not trusted: {text}")
+        if isinstance(error, exceptions.InvalidResponse) or any(cause in text for cause in _MISCONFIGURED):
+            return StoreRefusedError(f"{store} does not fit the --store URL: {text}")
+        if isinstance(error, TimeoutError):
+            return StoreError(f"{store} did not answer in time")
+        verb = "failed" if isinstance(error, exceptions.ResponseError) else "cannot be reached"
+        return StoreError(f"{store} {verb}: {text}")

@@ -1,0 +1,135 @@
+"""The names of the store's keys, and the records in its stream table. This is a stored format."""
+
+import re
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+import msgspec
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
+
+from kvindex.errors import SettingError, StoreRefusedError
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.ledger.records import Place
+from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.index.status import State, StreamReport
+
+FORMAT = b"1"
+"""Each key holds this in its field `format`. `format.lua` checks it too."""
+SHARDS = 16
+SHARD_SHIFT = 60
+"""A block key's top four bits are its shard."""
+
+
+def _tag(shard: int) -> int:
+    """The first number whose hash slot lies in the shard's own sixteenth, so that shards spread evenly."""
+    return next(n for n in count() if key_slot(b"%d" % n) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard)
+
+
+class KeyNames:
+    def __init__(self, prefix: str) -> None:
+        if not re.fullmatch(r"[\w.:/-]{1,128}", prefix, re.ASCII):
+            raise SettingError("--store-prefix must be 1 to 128 letters, digits and characters of _.:/-")
+        self._prefix = prefix.encode()
+        self.table = b"%s:{table}" % self._prefix
+        self.claims = b"%s:{table}:claims" % self._prefix
+        self.shards = [b"%s:{%d}:shard" % (self._prefix, _tag(shard)) for shard in range(SHARDS)]
+
+    def ledger(self, name: StreamName) -> bytes:
+        return b"%s:{%s}:ledger" % (self._prefix, xxh3_128_hexdigest(stream_id(name)).encode())
+
+
+def stream_id(name: StreamName) -> bytes:
+    return b"%d@%s" % (name[1], name[0].encode())
+
+
+def stream_name(identifier: bytes) -> StreamName:
+    rank, _, pod = identifier.partition(b"@")
+    return pod.decode(), int(rank)
+
+
+def shards_digest(identities: Iterable[bytes | None]) -> int:
+    """Each shard gets a random identity when it is made, so this changes if any is lost."""
+    return xxh3_64_intdigest(b",".join([identity or b"" for identity in identities]))
+
+
+def unknown_format(store: object, found: str | None) -> StoreRefusedError:
+    what = f"data of format {found!r:.20}" if found and found != "none" else "data that is not kvindex's"
+    return StoreRefusedError(
+        f"the store at {store} holds {what} under this --store-prefix, and this kvindex reads format "
+        f"{FORMAT.decode()}. Nothing was changed"
+    )
+
+
+class Owner(NamedTuple):
+    """Who may write a stream. Each claim raises the fence."""
+
+    fence: int
+    writer: str
+    """Empty if the stream was removed."""
+
+    def encode(self) -> bytes:
+        return b"%d %s" % (self.fence, self.writer.encode())
+
+    @classmethod
+    def decode(cls, text: bytes) -> "Owner":
+        fence, _, writer = text.partition(b" ")
+        return cls(int(fence), writer.decode())
+
+
+class Lease(msgspec.Struct, frozen=True):
+    """A writer's sign of life, which covers all its streams."""
+
+    name: str = ""
+    bad_topics: int = 0
+    refused_streams: int = 0
+    is_busy: bool = False
+    """Some changes have waited to be written."""
+    is_refilling: bool = False
+    """The table was lost, and not all of this writer's streams are back in it."""
+    is_lagging: bool = False
+    """They have waited so long that replies must say so."""
+    until: int = 0
+    """Milliseconds, by the clock of the table's server."""
+
+
+class StreamMetadata(msgspec.Struct, frozen=True):
+    """What a score needs to know of a stream. It seldom changes."""
+
+    model: str | None
+    """None until the stream has sent a readable message."""
+    state: State
+    doubts: tuple[str, ...]
+    drift: str | None
+    adapters: tuple[str, ...]
+    layout: Layout | None
+    slots: tuple[int, ...]
+    shards: int | None
+    """The digest of the shards in which the slots were opened."""
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """What changes with every message."""
+
+    report: StreamReport
+    seq: int
+    timestamp: float
+    endpoint: str | None
+    is_heard: bool = True
+    """Whether the writer is connected to the engine."""
+
+
+class SlotState(msgspec.Struct, array_like=True):
+    """A holder's slot, and the token that each shard must have for it."""
+
+    place: Place
+    number: int
+    mark: bytes
+    writes: list[int]
+
+
+class LedgerHead(msgspec.Struct, array_like=True):
+    stream: msgspec.Raw
+    slots: list[SlotState]
+    shards: int | None

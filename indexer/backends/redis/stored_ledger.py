@@ -1,0 +1,100 @@
+"""One stream's ledger in the store: a checkpoint, the log since, and a head. See `ledger.lua`."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+
+import msgspec
+
+from kvindex.errors import SavedStateError
+from kvindex.indexer.backends.redis.calls import LEDGER, Command, Reply, command
+from kvindex.indexer.backends.redis.session import SupersededError, WriterSession, checked
+from kvindex.indexer.index.ledger.records import Piece, Record, Waits
+from kvindex.indexer.index.local import StreamName
+
+_NO_PIECE = Piece(b"", [])
+_PIECES_A_READ = 8
+_PIECE_OVERHEAD_BYTES = 64
+
+
+class StoredLedger:
+    def __init__(self, session: WriterSession, name: StreamName) -> None:
+        self.size = 0
+        """The bytes of the checkpoint and the log."""
+        self.fence = self.step = 0
+        self._session = session
+        self._key = session.names.ledger(name)
+        self._first = self._next = 0
+        self._head: bytes | None = None
+        self._has_erased = False
+        """Whether a piece was replaced since the checkpoint, which the head does not show."""
+        self._with_token_ids: dict[int, tuple[int, list[Record | None], int]] = {}
+        """By a waiting store's identity: the number of its piece, that piece's records, and its position."""
+
+    async def take(self, fence: int) -> tuple[bytes | None, bool]:
+        """Shut out earlier writers. Returns the head, and whether all is as this object last left it."""
+        ((found, first, following, head),) = await self._session.run(LEDGER(self._key, "take", fence))
+        if int(found) > fence:
+            raise SupersededError
+        state = int(first), int(following), head
+        is_as_left = head is not None and state == (self._first, self._next, self._head)
+        self._first, self._next, self._head = state
+        self.fence, self.step = fence, 0
+        return head, is_as_left and not self._has_erased
+
+    async def read(self) -> AsyncIterator[bytes]:
+        self.size = 0
+        for start in range(self._first, self._next, _PIECES_A_READ):
+            numbers = range(start, min(start + _PIECES_A_READ, self._next))
+            (pieces,) = await self._session.run(command("HMGET", self._key, *numbers))
+            for piece in pieces:
+                if piece is None:
+                    raise SavedStateError("a piece of it is missing")
+                self.size += len(piece) + _PIECE_OVERHEAD_BYTES
+                yield piece
+
+    async def append(self, pieces: Iterator[Piece], head: bytes, is_checkpoint: bool) -> None:
+        """The pieces count only once the head is there. A checkpoint then replaces all before it."""
+        number, size = self._next, 0 if is_checkpoint else self.size
+        first = number if is_checkpoint else self._first
+        if is_checkpoint:
+            self._with_token_ids, self._has_erased = {}, False
+        piece = next(pieces, _NO_PIECE)
+        for following in pieces:
+            await self._add(number, piece, b"", first)
+            number, size, piece = number + 1, size + len(piece.data) + _PIECE_OVERHEAD_BYTES, following
+        oldest = await self._add(number, piece, head, first)
+        self._first, self._next, self._head = first, number + bool(piece.data), head
+        self.size = size + len(piece.data) + _PIECE_OVERHEAD_BYTES
+        while oldest < first:
+            oldest = await self._step(self._next, b"", head, first)
+
+    async def erase_token_ids(self, shortened: Iterable[tuple[Waits, Waits | None]]) -> None:
+        """Write the pieces that hold these waiting stores again, each with what is left of its store."""
+        changed: dict[int, list[Record | None]] = {}
+        for store, rest in shortened:
+            number, records, position = place = self._with_token_ids.pop(id(store))
+            records[position], changed[number] = rest, records
+            if rest:
+                self._with_token_ids[id(rest)] = place
+        self._has_erased |= bool(changed)
+        for number, records in changed.items():
+            await self._step(number, msgspec.msgpack.encode(list(filter(None, records))), b"", self._first)
+
+    def audit(self) -> Command:
+        return command("HMGET", self._key, "fence", "step")
+
+    def is_behind(self, reply: Reply, fence: int, step: int) -> bool:
+        """`fence` and `step` are ours from before the audit was sent."""
+        return fence == self.fence and (reply[0] is None or int(reply[0]) != fence or int(reply[1]) < step)
+
+    async def _add(self, number: int, piece: Piece, head: bytes, first: int) -> int:
+        records: list[Record | None] = [*piece.records]
+        for position, record in enumerate(records):
+            if isinstance(record, Waits):
+                self._with_token_ids[id(record)] = number, records, position
+        return await self._step(number, piece.data, head, first)
+
+    async def _step(self, number: int, piece: bytes, head: bytes, first: int) -> int:
+        call = LEDGER(self._key, "append", self.fence, self.step + 1, number, piece, head, first)
+        oldest: int = checked(await self._session.run(call))[0]
+        self.step += 1
+        return oldest

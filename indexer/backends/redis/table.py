@@ -1,0 +1,181 @@
+"""Calls on the stream table, which lists the writers and, for each stream, its owner, card and progress."""
+
+import secrets
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+import msgspec
+
+from kvindex.errors import StoreError
+from kvindex.indexer.backends.redis.calls import Command, Reply, Script, command, pack, pairs
+from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.schema import (
+    FORMAT,
+    KeyNames,
+    Lease,
+    Owner,
+    Progress,
+    StreamMetadata,
+    stream_id,
+    stream_name,
+    unknown_format,
+)
+from kvindex.indexer.index.local import StreamName
+
+SETTLE_MILLISECONDS = 1000
+"""How long after the table was lost every living writer has had to say so."""
+
+_T = TypeVar("_T")
+_SCRIPT = Script("table")
+_LEASES = msgspec.json.Decoder(dict[str, Lease])
+_CARD = msgspec.msgpack.Decoder(StreamMetadata)
+_PROGRESS = msgspec.msgpack.Decoder(Progress)
+
+
+@dataclass(frozen=True)
+class TableHeader:
+    """The small part of the table."""
+
+    generation: bytes | None = None
+    """Random, and new each time the table is made. None if there is no table."""
+    version: bytes | None = None
+    leases: dict[str, Lease] = field(default_factory=dict)
+    """Only those that have not run out."""
+    is_refilling: bool = False
+    now: int = 0
+
+
+@dataclass(frozen=True)
+class TableContents:
+    """The whole table at one moment. Its records are decoded only when they are wanted."""
+
+    header: TableHeader = field(default_factory=TableHeader)
+    owners: dict[StreamName, Owner] = field(default_factory=dict)
+    metadata: dict[StreamName, bytes] = field(default_factory=dict)
+    progress: dict[StreamName, bytes] = field(default_factory=dict)
+    forgotten: dict[StreamName, Owner] = field(default_factory=dict)
+    """The removals that nobody asked for. An engine that was added by hand is still dialled after one."""
+    _decoded: dict[StreamName, Progress] = field(default_factory=dict)
+
+    def lease_of(self, name: StreamName) -> Lease | None:
+        owner = self.owners.get(name)
+        return self.header.leases.get(owner.writer) if owner else None
+
+    def progress_of(self, name: StreamName) -> Progress | None:
+        if name in self.progress and name not in self._decoded:
+            self._decoded[name] = _decode(_PROGRESS, self.progress[name])
+        return self._decoded.get(name)
+
+    @cached_property
+    def endpoints(self) -> dict[StreamName, str]:
+        """Of the streams whose writers connect to the engine."""
+        return {name: p.endpoint for name in self.progress if (p := self.progress_of(name)) and p.endpoint}
+
+    @cached_property
+    def loads(self) -> Counter[str]:
+        """How many streams each writer owns."""
+        return Counter(owner.writer for owner in self.owners.values())
+
+
+def read_metadata(encoded: bytes) -> StreamMetadata:
+    return _decode(_CARD, encoded)
+
+
+class StreamTable:
+    def __init__(self, client: RedisClient, names: KeyNames) -> None:
+        self._client = client
+        self._key = names.table
+        self._clock = Command(self._key, pack("TIME"))
+        self.read_version = command("HGET", self._key, "version")
+
+    async def header(self) -> TableHeader:
+        fields = b"format", b"generation", b"version", b"leases", b"ready"
+        values, size, clock = await self._client.run(
+            [command("HMGET", self._key, *fields), command("HLEN", self._key), self._clock]
+        )
+        if size and values[0] is None:  # Either it was made between the two calls, or it is not ours.
+            return (await self.contents()).header
+        return self._header({f: v for f, v in zip(fields, values, strict=True) if v is not None}, clock)
+
+    async def contents(self) -> TableContents:
+        flat, clock = await self._client.run([command("HGETALL", self._key), self._clock])
+        fields = pairs(flat)
+        contents = TableContents(self._header(fields, clock))
+        try:
+            for name, value in fields.items():
+                if name.startswith(b"forgotten"):
+                    contents.forgotten[stream_name(name.removeprefix(b"forgotten"))] = Owner.decode(value)
+                elif name[1:2].isdigit():
+                    if name.startswith(b"o"):
+                        contents.owners[stream_name(name[1:])] = Owner.decode(value)
+                    else:
+                        (contents.metadata if name.startswith(b"c") else contents.progress)[
+                            stream_name(name[1:])
+                        ] = value
+        except ValueError as error:
+            raise _damaged(error) from None
+        return contents
+
+    def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Command:
+        """Gives the table's generation and version. A lease of 0 seconds ends at once."""
+        encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
+        return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
+
+    def claim(
+        self,
+        name: StreamName,
+        expected: Owner | None,
+        writer: str,
+        above: int,
+        metadata: bytes = b"",
+        *,
+        forgets: bool = False,
+    ) -> Command:
+        least = max(above, expected.fence if expected else 0) + 1
+        return self._call(
+            "claim",
+            stream_id(name),
+            expected.encode() if expected else "",
+            writer,
+            least,
+            metadata,
+            int(forgets),
+        )
+
+    def publish(self, name: StreamName, owner: Owner, progress: bytes, metadata: bytes) -> Command:
+        """An empty card leaves the stored one."""
+        return self._call("publish", stream_id(name), owner.encode(), progress, metadata)
+
+    def erase(self, name: StreamName, owner: Owner) -> Command:
+        return self._call("erase", stream_id(name), owner.encode())
+
+    def _call(self, verb: str, *arguments: bytes | str | int) -> Command:
+        return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)
+
+    def _header(self, fields: dict[bytes, bytes], clock: Reply) -> TableHeader:
+        now = 1000 * int(clock[0]) + int(clock[1]) // 1000
+        if not fields:
+            return TableHeader(now=now)
+        if (found := fields.get(b"format")) != FORMAT:
+            raise unknown_format(self._client.address, found.decode(errors="replace") if found else None)
+        try:
+            leases = {w: lease for w, lease in _LEASES.decode(fields[b"leases"]).items() if lease.until > now}
+            is_refilling = now < int(fields[b"ready"]) or any(lease.is_refilling for lease in leases.values())
+            return TableHeader(fields[b"generation"], fields[b"version"], leases, is_refilling, now)
+        except (KeyError, ValueError, msgspec.DecodeError) as error:
+            raise _damaged(error) from None
+
+
+def _decode(decoder: msgspec.msgpack.Decoder[_T], encoded: bytes) -> _T:
+    try:
+        return decoder.decode(encoded)
+    except (ValueError, msgspec.DecodeError) as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> StoreError:
+    return StoreError(
+        f"the store's stream table is damaged: {error!r:.200}. Delete it, and writers refill it"
+    )

@@ -1,0 +1,133 @@
+"""The snapshot format: a whole memory index as a stream of bytes. No I/O. docs/operations.md describes it."""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from xxhash import xxh3_64
+
+from kvindex.errors import SavedStateError, SettingError
+from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.saving import Restoration, read_head, save_stream
+from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.ingest.sources import Connect, checked
+
+MAGIC = b"kvindex snapshot"
+VERSION = 1
+MAX_FRAME_BYTES = 64 * 2**20
+
+_START = struct.Struct("<16sI")
+_FRAME = struct.Struct("<cI")
+_CHECKSUM_BYTES = 8
+_SOURCES, _STREAM, _PIECE, _END = b"C", b"S", b"P", b"E"
+
+
+def write_snapshot(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[bytes]:
+    """The fleet may change between two chunks. Each stream is saved as it was at one moment."""
+    start = _START.pack(MAGIC, VERSION)
+    digest = xxh3_64(start)
+    yield start
+    for kind, body in _frames(index, sources):
+        frame = _FRAME.pack(kind, len(body)) + body
+        digest.update(frame)
+        yield frame + digest.digest()
+
+
+def _frames(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[tuple[bytes, bytes]]:
+    yield _SOURCES, msgspec.msgpack.encode(sources)
+    for pod, rank in [(stream.pod, stream.rank) for stream in index.streams()]:
+        if (stream := index.find(pod, rank)) and stream.history.messages:
+            head, pieces, _ = save_stream(stream)
+            yield _STREAM, head
+            yield from ((_PIECE, piece.data) for piece in pieces)
+    yield _END, b""
+
+
+class SnapshotReader:
+    """Feed it the bytes, in chunks of any size, then `finish`. Each raises SavedStateError with the cause.
+
+    The fleet gets all the streams or none. Call `close` either way.
+    """
+
+    def __init__(self, index: LocalIndex) -> None:
+        self._index = index
+        self._buffer = bytearray()
+        self._digest: xxh3_64 | None = None
+        self._sources: list[Connect] = []
+        self._restorations: list[Restoration] = []
+        self._names: set[StreamName] = set()
+        self._has_ended = False
+
+    def feed(self, chunk: bytes) -> None:
+        self._buffer += chunk
+        if self._digest is None and len(self._buffer) >= _START.size:
+            self._digest = self._read_start()
+        while self._digest and self._read_frame(self._digest):
+            pass
+
+    def finish(self) -> tuple[list[Stream], list[Connect]]:
+        """Returns the streams, which the fleet now has, and the engines that were added by hand."""
+        if not self._has_ended or self._buffer:
+            raise SavedStateError("it has bytes after its end" if self._has_ended else "it is cut short")
+        streams = [restoration.finish() for restoration in self._restorations]
+        self._restorations = []
+        for stream in streams:
+            stream.doubt_until_next_message("the pod was restored from a snapshot, and has not confirmed it")
+            self._index.adopt(stream)
+        return streams, self._sources
+
+    def close(self) -> None:
+        while self._restorations:
+            self._restorations.pop().abandon()
+
+    def _read_start(self) -> xxh3_64:
+        magic, version = _START.unpack_from(self._buffer)
+        if magic != MAGIC:
+            raise SavedStateError("it is not a kvindex snapshot")
+        if version != VERSION:
+            raise SavedStateError(f"it has version {version}, and this kvindex reads version {VERSION}")
+        del self._buffer[: _START.size]
+        return xxh3_64(_START.pack(magic, version))
+
+    def _read_frame(self, digest: xxh3_64) -> bool:
+        buffer = self._buffer
+        if self._has_ended and buffer:
+            raise SavedStateError("it has bytes after its end")
+        if len(buffer) < _FRAME.size:
+            return False
+        kind, size = _FRAME.unpack_from(buffer)
+        if size > MAX_FRAME_BYTES:
+            raise SavedStateError(f"it is damaged: a frame claims {size} bytes")
+        end = _FRAME.size + size
+        if len(buffer) < end + _CHECKSUM_BYTES:
+            return False
+        frame = bytes(buffer[:end])
+        digest.update(frame)
+        if digest.digest() != buffer[end : end + _CHECKSUM_BYTES]:
+            raise SavedStateError("it is damaged: a checksum is wrong")
+        del buffer[: end + _CHECKSUM_BYTES]
+        self._take(kind, frame[_FRAME.size :])
+        return True
+
+    def _take(self, kind: bytes, body: bytes) -> None:
+        if kind == _SOURCES:
+            try:
+                self._sources = [
+                    checked(source) for source in msgspec.msgpack.decode(body, type=list[Connect])
+                ]
+            except (msgspec.DecodeError, ValueError, RecursionError, SettingError) as error:
+                raise SavedStateError(f"its list of engines is malformed: {error}") from None
+        elif kind == _STREAM:
+            if len(self._restorations) >= (limit := self._index.settings.max_streams):
+                raise SavedStateError(f"it has more than {limit} streams (--max-streams)")
+            head = read_head(body)
+            if (head.pod, head.rank) in self._names:
+                raise SavedStateError(f"it has pod {head.pod} rank {head.rank} twice")
+            self._names.add((head.pod, head.rank))
+            self._restorations.append(Restoration(self._index, head))
+        elif kind == _PIECE and self._restorations:
+            self._restorations[-1].apply(body)
+        elif kind == _END:
+            self._has_ended = True
+        else:
+            raise SavedStateError(f"it has a frame of the unexpected kind {kind!r}")

@@ -1,0 +1,281 @@
+"""Applying one stream's events: count the copies of each engine hash, and tell the store its key."""
+
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from math import gcd
+
+import msgspec
+
+from kvindex.indexer import core
+from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
+from kvindex.indexer.events.types import GPU, Cleared, Event, Form, Rejection, RejectReason, Removed, Stored
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.ledger.cache_spec import SGLANG_HOST, CacheSpec, tier_of
+from kvindex.indexer.index.ledger.evictions import Root
+from kvindex.indexer.index.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
+from kvindex.indexer.index.ledger.records import IMPLIED, Waits, unpack_hashes
+from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
+from kvindex.indexer.index.table import BlockTable
+from kvindex.indexer.keys import MAX_STEP, Scheme, root_key
+from kvindex.indexer.settings import ModelSettings
+
+MAX_HOLDERS = 256
+_MAX_FORMS = 1024
+_CLEARED_MEDIA = GPU, SGLANG_HOST, IMPLIED[0]
+
+
+class _Usual(msgspec.Struct, gc=False):
+    """The last store of a ledger that has one holder."""
+
+    form: Form
+    adapter: str | int | None
+    holder: Holder
+    chain: tuple[int, int, int]
+    """The step, the lookahead, and the steps in a block."""
+
+
+class Ledger:
+    """Copies are counted as they are announced, even when a block's place in a prompt is not known.
+
+    Such a block is an orphan: it has no key and no score. A later event may name it, and whatever
+    removals came between are then already accounted for.
+    """
+
+    def __init__(self, model: str, settings: ModelSettings, table: BlockTable) -> None:
+        self.layout: Layout | None = None
+        self.spec = CacheSpec()
+        self.tables = LedgerTables(table)
+        self._model = model
+        self._settings = settings
+        self._table = table
+        self._holders = self.tables.holders
+        self._learned: dict[tuple[Form, int], Holder] = {}
+        self._usual: _Usual | None = None
+        self._placed: list[tuple[Stored, int]] = []
+        self._unplaced: list[Stored] = []
+        self._layout_is_stale = False
+        self._is_partial = False
+
+    def apply(self, events: Sequence[Event], is_partial: bool) -> list[Rejection]:
+        """Apply one batch. Returns a rejection for each store that a limit kept out."""
+        self._is_partial = is_partial
+        if self.spec.scheme is None:
+            self._choose_scheme(events)
+        try:
+            return self._apply(events)
+        finally:
+            self._placed.clear()
+            if self._layout_is_stale:
+                self.update_layout()
+
+    def borrow(self, parent: int, key: int) -> bool:
+        """Learn a missing parent's key from elsewhere. Returns whether any store still waited for it.
+
+        An engine stores a block only after a hit or a prefill of all before it, and evicts a prompt from its
+        end. So while a child is held, the whole prefix up to the parent is too, although we never saw it.
+        """
+        tables = self.tables
+        children = tables.waiting.by_parent.get(parent, {}).values()
+        if not children or not self._table.has_room(1):
+            return False
+        hashes, keys = EngineHashes(array("Q", [parent])), array("Q", [key])
+        on_gpu = [holder.blocks for (medium, _), holder in self._holders.items() if medium == GPU]
+        firsts = [first for child in children for first in unpack_hashes(child.hashes[:8])]
+        if any(first in blocks for first in firsts for blocks in on_gpu):
+            self._usual = None
+            tables.add(tables.open(IMPLIED), hashes, keys)
+        self._name(hashes, keys)
+        self.update_layout()
+        return True
+
+    def update_layout(self) -> None:
+        self._layout_is_stale = False
+        layout = self.spec.layout({p: holder.slot for p, holder in self._holders.items()}, self._settings)
+        if layout != self.layout:
+            self.layout = layout
+
+    @property
+    def orphans(self) -> int:
+        return sum([holder.blocks.unnamed for holder in self._holders.values()])
+
+    @property
+    def has_lookalikes(self) -> bool:
+        return any(self._table.has_lookalikes(holder.slot) for holder in self._holders.values())
+
+    @property
+    def outlasts_clear(self) -> bool:
+        """Whether some tier keeps its blocks when the engine clears its cache."""
+        return any(medium not in _CLEARED_MEDIA for medium, _ in self._holders)
+
+    def blocks_by_tier(self) -> dict[str, int]:
+        """Blocks that can score. A block counts once for each attention group that holds it."""
+        counts = Counter({"gpu": 0})
+        for (medium, _), holder in self._holders.items():
+            if holder.place != IMPLIED:
+                counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
+        return dict(counts)
+
+    def _apply(self, events: Sequence[Event]) -> list[Rejection]:
+        refused = []
+        for event in events:
+            if isinstance(event, Stored):
+                if not self._extends_plainly(event) and (rejection := self._stored(event)):
+                    refused.append(rejection)
+            elif isinstance(event, Removed):
+                self._removed(event)
+            elif isinstance(event, Cleared):
+                self._cleared()
+        if self._unplaced:
+            self._place_between_blocks()
+        if self.tables.waiting.by_parent:
+            is_cleared = any(isinstance(event, Cleared) for event in events)
+            touched = (h for event in events if not isinstance(event, Cleared) for h in event.hashes)
+            self.tables.trim_waiting(None if is_cleared else touched)
+        return refused
+
+    def _choose_scheme(self, events: Sequence[Event]) -> None:
+        stores = [event for event in events if isinstance(event, Stored) and event.tokens]
+        if dense := next((event for event in stores if event.dense), None):
+            step = gcd(MAX_STEP, *(event.form.block_size for event in stores))
+            self.spec.scheme = Scheme(step, dense.form.lookahead)
+            self._layout_is_stale = True
+
+    def _extends_plainly(self, event: Stored) -> bool:
+        """Most stores are like the last, and follow a known block. For those, this is all of `_stored`."""
+        usual, parent, store = self._usual, event.parent, self._table
+        if not usual or event.form is not usual.form or parent is None or event.marks or not event.dense:
+            return False
+        holder, hashes = usual.holder, event.hashes
+        if event.salt or event.adapter != usual.adapter or self.tables.waiting.by_parent:
+            return False
+        if store.entries + len(hashes) > store.max_entries or not (seed := holder.blocks.get(parent)):
+            return False
+        step, lookahead, stride = usual.chain
+        keys = core.chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
+        self.tables.add(holder, hashes, keys if stride == 1 else keys[stride - 1 :: stride])
+        self._placed.append((event, seed))
+        return True
+
+    def _stored(self, event: Stored) -> Rejection | None:
+        self._usual, holder = None, self._holder_for(event)
+        if holder is None:
+            return Rejection(RejectReason.LIMIT, f"more than {MAX_HOLDERS} tiers and attention groups")
+        if not self._table.has_room(len(event.hashes)):
+            return self._table.full()
+        is_report = event.parent is None and event.form.medium == GPU and self._is_report(event, holder)
+        keys = self._keys_for(event)
+        if is_report:
+            self.tables.name(holder, event.hashes, keys)
+            lacking = [i for i, engine_hash in enumerate(event.hashes) if engine_hash not in holder.blocks]
+            hashes = EngineHashes(array("Q", (event.hashes[i] for i in lacking)))
+            self.tables.add(holder, hashes, array("Q", (keys[i] for i in lacking)))
+        else:
+            self.tables.add(holder, event.hashes, keys)
+        if self.tables.waiting.by_parent or len(self._holders) > 1:
+            self._name(event.hashes, keys)
+        scheme = self.spec.scheme
+        if len(self._holders) == 1 and event.form.medium == GPU and scheme and fits(event, scheme):
+            self._usual = _Usual(
+                event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
+            )
+        return None
+
+    def _holder_for(self, event: Stored) -> Holder | None:
+        form = event.form
+        if isinstance(event.adapter, int) and not self.spec.numbers_adapters:
+            self.spec.numbers_adapters = True
+            self._learned.clear()
+        lesson = form, 0 if form.medium == GPU else len(event.hashes)
+        if holder := self._learned.get(lesson):
+            return holder
+        place = form.medium, form.group
+        if place not in self._holders and len(self._holders) >= MAX_HOLDERS:
+            return None
+        if len(self._learned) >= _MAX_FORMS:
+            self._learned.clear()
+        self.spec.learn(form, len(event.hashes))
+        self._layout_is_stale = True
+        holder = self._learned[lesson] = self.tables.open(place)
+        return holder
+
+    def _is_report(self, event: Stored, holder: Holder) -> bool:
+        """A full report announces a hit again. It is no new copy, and no removal will match it.
+
+        With history missing, a report is how we learn of blocks that we lack, or hold without a key.
+        """
+        reports = self._settings.full_reports
+        if not (reports or self._is_partial):
+            return False
+        if not holder.blocks.fill(event.hashes, no_keys(len(event.hashes))):
+            return reports
+        return self._is_partial and any(engine_hash in holder.blocks for engine_hash in event.hashes)
+
+    def _keys_for(self, event: Stored) -> Keys:
+        scheme = self.spec.scheme
+        if scheme is None or not fits(event, scheme):
+            keys = self.tables.known_keys(event.hashes)
+            if event.tokens and not event.dense and 0 in keys:
+                self._unplaced.append(event)
+            return keys
+        if event.salt or event.marks:
+            self.spec.has_extras = True
+        if event.parent is None:
+            seed = root_key(scheme, self._model, event.adapter, event.salt)
+            if event.salt or event.adapter:
+                self.tables.evictions.note_root(seed, Root(event.adapter, bool(event.salt)))
+        else:
+            seed = self.tables.known_key(event.parent)
+        if seed and event.form.medium == GPU:
+            self._placed.append((event, seed))
+            return block_keys(event, scheme, seed)
+        # Offload events leave out salts and media, so what the GPU's events said of a hash comes first.
+        keys = self.tables.known_keys(event.hashes)
+        if (self.spec.has_extras or self._is_partial) and event.form.medium not in (GPU, SGLANG_HOST):
+            return keys  # The block may have a salt or media, and tokens alone would then name another.
+        if 0 in keys:
+            complete_keys(event, scheme, keys, seed)
+        if event.parent is not None and 0 in keys:
+            hashes, tokens = event.hashes.tobytes(), event.tokens.tobytes()
+            self.tables.wait(Waits(event.parent, event.form.block_size, hashes, tokens, list(event.marks)))
+        return keys
+
+    def _name(self, hashes: EngineHashes, keys: Keys) -> None:
+        """Pass new keys on to every holder's orphans, and to the stores that waited for them."""
+        tables, news = self.tables, [(hashes, keys)]
+        while news:
+            hashes, keys = news.pop()
+            for holder in self._holders.values():
+                tables.name(holder, hashes, keys)
+            if tables.waiting.by_parent and (scheme := self.spec.scheme):
+                seeds = tables.waiting.parents_among(hashes, keys)
+                news += [
+                    (unpack_hashes(child.hashes), waiting_keys(child, scheme, seeds[child.parent]))
+                    for child in tables.release(seeds)
+                ]
+
+    def _place_between_blocks(self) -> None:
+        unplaced, self._unplaced = self._unplaced, []
+        smaller = [event for event in unplaced if event.form.block_size < (self.spec.block_size or 0)]
+        if smaller and (scheme := self.spec.scheme):
+            trails = Trails(scheme, self._placed)
+            for event in smaller:
+                keys = self.tables.known_keys(event.hashes)
+                trails.fill_backwards(keys, event.form.block_size)
+                self._name(event.hashes, keys)
+
+    def _removed(self, event: Removed) -> None:
+        if holder := self._holders.get((event.medium, event.group)):
+            self.tables.remove(holder, event.hashes)
+        if (implied := self._holders.get(IMPLIED)) and event.medium == GPU and self.spec.is_full(event.group):
+            self.tables.remove(implied, event.hashes)
+
+    def _cleared(self) -> None:
+        """vLLM clears only its GPU pool. SGLang's host pool is part of the tree that it resets."""
+        for (medium, _), holder in self._holders.items():
+            if medium in _CLEARED_MEDIA:
+                self.tables.empty(holder)
+        if not self.outlasts_clear:
+            self._is_partial = False
+            self.tables.release(self.tables.waiting.by_parent)
+        self._layout_is_stale = True

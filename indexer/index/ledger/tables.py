@@ -1,0 +1,183 @@
+"""A ledger's tables. Each change to them goes to the store, and to the journal if one is kept."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvindex.indexer import core
+from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
+from kvindex.indexer.events.types import GPU
+from kvindex.indexer.index.ledger import records
+from kvindex.indexer.index.ledger.departed import DepartedBlocks
+from kvindex.indexer.index.ledger.evictions import EvictionHistory
+from kvindex.indexer.index.ledger.journal import Journal
+from kvindex.indexer.index.ledger.records import (
+    IMPLIED,
+    Change,
+    Place,
+    Waits,
+    in_slices,
+    unpack_columns,
+    unpack_hashes,
+)
+from kvindex.indexer.index.ledger.waiting import WaitingStores, size_of
+from kvindex.indexer.index.table import BlockTable
+
+
+@dataclass(slots=True)
+class Holder:
+    place: Place
+    slot: int
+    blocks: core.CopyTable
+
+
+class Checkpoint(NamedTuple):
+    """A ledger at one moment. Later changes do not reach it."""
+
+    records: Iterator[Change]
+    keys: dict[Place, Keys]
+    """Each holder's keys, with a 0 for each orphan."""
+
+
+class LedgerTables:
+    def __init__(self, table: BlockTable) -> None:
+        self.holders: dict[Place, Holder] = {}
+        self.waiting = WaitingStores(self._note_shortened)
+        self.evictions = EvictionHistory()
+        self.journal: Journal | None = None
+        self._table = table
+        self._departed: DepartedBlocks | None = None
+
+    def open(self, place: Place) -> Holder:
+        if place not in self.holders:
+            self.holders[place] = Holder(place, self._table.new_slot(), core.CopyTable())
+            if place[0] != GPU and place != IMPLIED and self._departed is None:
+                self._departed = DepartedBlocks()
+        return self.holders[place]
+
+    def close(self) -> None:
+        for holder in self.holders.values():
+            self._table.retire(holder.slot, holder.blocks)
+
+    def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
+        blocks, store = holder.blocks, self._table
+        before = len(blocks)
+        gained = blocks.add(hashes, keys)
+        store.add(holder.slot, gained)
+        store.entries += len(blocks) - before
+        if self.journal:
+            self.journal.added(holder.place, hashes, keys, gained)
+
+    def name(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
+        if holder.blocks.unnamed and (gained := holder.blocks.name(hashes, keys)):
+            self._table.add(holder.slot, gained)
+            if self.journal:
+                self.journal.named(holder.place, hashes, keys, gained)
+
+    def remove(self, holder: Holder, hashes: EngineHashes) -> None:
+        if self._departed:
+            keys = self.known_keys(hashes)
+            self._departed.remember(hashes, keys)
+            if self.journal:
+                self.journal.departed(hashes, keys)
+        self._drop(holder, hashes)
+
+    def empty(self, holder: Holder) -> None:
+        if len(holder.blocks):
+            self.evictions.has_forgotten = True
+            self._table.retire(holder.slot, holder.blocks)
+            holder.slot, holder.blocks = self._table.new_slot(), core.CopyTable()
+            if self.journal:
+                self.journal.empty(holder.place)
+
+    def wait(self, store: Waits) -> None:
+        if self.journal:
+            self.journal.note(store, size_of(store))
+        self.waiting.add(store)
+
+    def trim_waiting(self, hashes: Iterable[int] | None = None) -> None:
+        """Forget the token ids that can name no block any more, now that these blocks, or any, have gone."""
+        self.waiting.trim(self._is_orphan, hashes)
+
+    def release(self, parents: Collection[int]) -> list[Waits]:
+        """Take out the stores that waited for these parents."""
+        if self.journal and parents:
+            self.journal.note(records.Released(list(parents)), 8 * len(parents))
+        return self.waiting.take_children(list(parents))
+
+    def holds(self, engine_hash: int) -> bool:
+        """With a key or without."""
+        return any(engine_hash in holder.blocks for holder in self.holders.values())
+
+    def known_key(self, engine_hash: int) -> int:
+        for table in self._tables():
+            if key := table.get(engine_hash):
+                return key
+        return 0
+
+    def known_keys(self, hashes: EngineHashes) -> Keys:
+        keys = no_keys(len(hashes))
+        for table in self._tables():
+            if not table.fill(hashes, keys):
+                break
+        return keys
+
+    @property
+    def saved_size(self) -> int:
+        """About how many bytes a checkpoint takes."""
+        return 16 * sum(map(len, self._tables())) + self.waiting.size
+
+    def checkpoint(self) -> Checkpoint:
+        dumps = {place: holder.blocks.dump() for place, holder in self.holders.items()}
+        departed = [table.dump() for table in reversed(self._departed.tables)] if self._departed else []
+        waiting = list(self.waiting)
+
+        def written() -> Iterator[Change]:
+            for place, (hashes, keys, repeated, counts) in dumps.items():
+                yield from (records.Added(place, *columns) for columns in in_slices(hashes, keys))
+                yield from (records.Copied(place, *columns) for columns in in_slices(repeated, counts))
+            for hashes, keys, _, _ in departed:
+                yield from (records.Departed(*columns) for columns in in_slices(hashes, keys))
+            yield from waiting
+
+        return Checkpoint(written(), {place: dump[1] for place, dump in dumps.items()})
+
+    def restore(self, record: Change) -> None:
+        """Raises ValueError or KeyError if the record is malformed."""
+        self.evictions.has_forgotten = True
+        match record:
+            case records.Added(place, hashes, keys):
+                self.add(self.holders[place], *unpack_columns(hashes, keys))
+            case records.Copied(place, hashes, counts):
+                self.holders[place].blocks.add_copies(*unpack_columns(hashes, counts))
+            case records.Named(place, hashes, keys):
+                self.name(self.holders[place], *unpack_columns(hashes, keys))
+            case records.Dropped(place, hashes):
+                self._drop(self.holders[place], unpack_hashes(hashes))
+            case records.Emptied(place):
+                self.empty(self.holders[place])
+            case records.Departed(hashes, keys) if self._departed:
+                self._departed.remember(*unpack_columns(hashes, keys))
+            case records.Waits():
+                self.wait(record)
+            case records.Released(parents):
+                self.release(parents)
+
+    def _drop(self, holder: Holder, hashes: EngineHashes) -> None:
+        before = len(holder.blocks)
+        lost = self._table.remove(holder.slot, holder.blocks.remove(hashes))
+        self._table.entries -= before - len(holder.blocks)
+        self.evictions.note_evicted(lost, before)
+        if self.journal:
+            self.journal.dropped(holder.place, hashes, lost)
+
+    def _is_orphan(self, engine_hash: int) -> bool:
+        return any(engine_hash in h.blocks and not h.blocks.get(engine_hash) for h in self.holders.values())
+
+    def _note_shortened(self, store: Waits, rest: Waits | None) -> None:
+        if self.journal:
+            self.journal.shortened.append((store, rest))
+
+    def _tables(self) -> list[core.CopyTable]:
+        tables = [holder.blocks for holder in self.holders.values()]
+        return [*tables, *self._departed.tables] if self._departed else tables

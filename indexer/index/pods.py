@@ -1,0 +1,131 @@
+"""The streams that serve one model, arranged for scoring."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import lcm
+from operator import attrgetter
+from typing import Protocol
+
+from kvindex.indexer.hosts import host_of
+from kvindex.indexer.index.layout import KeyStyle, Layout
+from kvindex.indexer.index.status import State
+
+
+class StreamInfo(Protocol):
+    """What a score needs to know of a stream. `Stream` says what each part means."""
+
+    pod: str
+    rank: int
+    connected: bool
+    drift: str | None
+
+    @property
+    def layout(self) -> Layout | None: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def doubts(self) -> tuple[str, ...]: ...
+    @property
+    def adapters(self) -> Collection[str]: ...
+
+
+@dataclass(slots=True)
+class KeyGroup:
+    """The holders for which a prompt has the same keys, so that it is hashed once for all of them."""
+
+    style: KeyStyle
+    holders_by_size: dict[int, int] = field(default_factory=dict)
+    """Block or chunk size → holder set."""
+    common_size: int = 1
+    unbroken: int = 0
+    """Holders of full attention. A hit cannot pass a block that none of a stream's has."""
+    unbounded: int = 0
+    """Holders of streams with no such group, and implied ones, whose hit may lie anywhere in the prompt."""
+
+    def add(self, layout: Layout) -> None:
+        full = {group.number for group in layout.groups if group.lookback is None}
+        holders = [(group.number, group.slot, group.block_size) for group in layout.groups]
+        holders += [(offload.number, offload.slot, offload.chunk_size) for offload in layout.offloads]
+        if layout.implied is not None:
+            holders.append((-1, layout.implied, layout.alignment))
+            self.unbounded |= 1 << layout.implied
+        for number, slot, size in holders:
+            self.holders_by_size[size] = self.holders_by_size.get(size, 0) | 1 << slot
+            self.common_size = lcm(self.common_size, size)
+            if number in full:
+                self.unbroken |= 1 << slot
+        if not full:
+            self.unbounded |= layout.slots
+
+
+@dataclass(slots=True)
+class DenseGroup:
+    """A pool whose streams all have one full-attention group of one size, on the GPU alone, as most do.
+
+    A hit is then a plain prefix, and the streams whose prefixes end together are scored together.
+    """
+
+    layout: Layout
+    """Any stream's. They differ only in their slots and their doubts."""
+    holders: int
+    by_slot: dict[int, StreamInfo]
+
+
+def _dense_form(layout: Layout) -> object:
+    is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None
+    if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
+        return None
+    return layout.style, layout.groups[0].block_size, layout.alignment, layout.uncacheable_tail
+
+
+class PodTable:
+    def __init__(self) -> None:
+        self.streams: list[StreamInfo] = []
+        self.by_pod: dict[str, list[StreamInfo]] = {}
+        self.pods_by_host: dict[str, set[str]] = {}
+
+    def add(self, stream: StreamInfo) -> None:
+        self.streams.append(stream)
+        self.by_pod.setdefault(stream.pod, []).append(stream)
+        if host := host_of(stream.pod):
+            self.pods_by_host.setdefault(host, set()).add(stream.pod)
+        self.changed()
+
+    def remove(self, stream: StreamInfo) -> None:
+        self.streams.remove(stream)
+        self.by_pod[stream.pod].remove(stream)
+        if not self.by_pod[stream.pod]:
+            del self.by_pod[stream.pod]
+            if host := host_of(stream.pod):
+                self.pods_by_host[host].remove(stream.pod)
+                if not self.pods_by_host[host]:
+                    del self.pods_by_host[host]
+        self.changed()
+
+    def changed(self) -> None:
+        """Call when a stream's layout has changed."""
+        for derived in ("cohorts", "dense", "in_order"):
+            self.__dict__.pop(derived, None)
+
+    @cached_property
+    def in_order(self) -> list[tuple[str, StreamInfo]]:
+        """Each stream with its pod's name, by name and rank."""
+        return [(stream.pod, stream) for stream in sorted(self.streams, key=attrgetter("pod", "rank"))]
+
+    @cached_property
+    def dense(self) -> DenseGroup | None:
+        layouts = [(stream, layout) for stream in self.streams if (layout := stream.layout)]
+        forms = {_dense_form(layout) for _, layout in layouts}
+        if len(forms) != 1 or None in forms:
+            return None
+        by_slot = {layout.groups[0].slot: stream for stream, layout in layouts}
+        return DenseGroup(layouts[0][1], sum(1 << slot for slot in by_slot), by_slot)
+
+    @cached_property
+    def cohorts(self) -> list[KeyGroup]:
+        cohorts: dict[KeyStyle, KeyGroup] = {}
+        for stream in self.streams:
+            if layout := stream.layout:
+                cohorts.setdefault(layout.style, KeyGroup(layout.style)).add(layout)
+        return list(cohorts.values())

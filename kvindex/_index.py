@@ -1,0 +1,68 @@
+"""The index as a library, for a program that receives the events itself."""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+
+from kvindex.errors import QueryError
+from kvindex.indexer.events.topics import read_topic
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.status import PodStatus
+from kvindex.indexer.scoring.names import find_target
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import Caveat, MediaItem, PodScore, Query, Ranking
+from kvindex.indexer.settings import IndexSettings, parse_model_settings
+
+__all__ = ["Caveat", "Index", "MediaItem", "PodScore", "PodStatus", "Ranking"]
+
+
+class Index:
+    """An in-memory index. It does no I/O, and one thread at a time may use it."""
+
+    def __init__(
+        self,
+        *,
+        model_settings: Mapping[str, Mapping[str, object]] | None = None,
+        tier_weights: Mapping[str, float] | None = None,
+    ) -> None:
+        """The arguments mean what `--model-setting` and `--tier-weight` do."""
+        models = {
+            model: parse_model_settings(model, values) for model, values in (model_settings or {}).items()
+        }
+        self._index = LocalIndex(IndexSettings(models=models, tier_weights=dict(tier_weights or {})))
+        self._scorer = Scorer(self._index.settings)
+
+    def apply(self, topic: str | bytes, seq: int, payload: bytes) -> None:
+        """Apply one message: its `kv@POD@MODEL` topic, its number and its msgpack frame.
+
+        A bad message is counted and shows in `pods()` or in warnings. It does not raise.
+        """
+        if not 0 <= seq < 2**64:
+            raise ValueError("seq must be in [0, 2^64)")
+        origin = read_topic(topic if isinstance(topic, str) else topic.decode(errors="replace"))
+        self._index.receive(origin, seq, payload)
+
+    def score(
+        self,
+        token_ids: Iterable[int],
+        *,
+        model: str | None = None,
+        pods: Sequence[str] | None = None,
+        lora: str | None = None,
+        cache_salt: str | None = None,
+        mm_items: Sequence[MediaItem] = (),
+    ) -> Ranking:
+        """Rank pods as `POST /v1/score` does. Raises KvindexError where that would answer 400."""
+        if isinstance(pods, str):
+            raise QueryError("pods: must be a list of names")
+        try:
+            tokens = array("I", iter(token_ids) if isinstance(token_ids, bytes | bytearray) else token_ids)
+        except (TypeError, OverflowError):
+            raise QueryError("token_ids: must be integers in [0, 2^32)") from None
+        target = find_target(self._index, model, lora)
+        return self._scorer.rank(
+            self._index, Query(target, tokens, salt=cache_salt, media=mm_items, pods=pods)
+        )
+
+    def pods(self) -> list[PodStatus]:
+        """Every stream's state, as `GET /v1/pods` gives it."""
+        return self._index.statuses()

@@ -1,0 +1,70 @@
+"""The exception tree. A dependency's errors are translated into it where they arise."""
+
+from kvindex.masking import mask
+
+
+class KvindexError(Exception):
+    """Any failure that kvindex expects. The message names the cause, and holds no credential."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(mask(str(message)))
+
+
+class QueryError(KvindexError):
+    """A score request that cannot be answered as it stands."""
+
+
+class UnknownPodError(QueryError):
+    """A request about a pod that has sent no event."""
+
+
+class NoPodError(KvindexError):
+    """A request for a pick, with nothing to pick from."""
+
+
+class SettingError(KvindexError):
+    """A setting with an unknown name or a value that cannot be used."""
+
+
+class CaptureError(KvindexError):
+    """A capture file that cannot be read."""
+
+
+class CutOffError(CaptureError):
+    """A file that ends before its writer had finished."""
+
+
+class SavedStateError(KvindexError):
+    """A saved stream that cannot be read."""
+
+
+class StoreError(KvindexError):
+    """A shared store that cannot answer now."""
+
+
+class StoreRefusedError(StoreError):
+    """A shared store that will not answer until someone changes a setting: a password, say."""
+
+
+class NotReadyError(KvindexError):
+    """An index that has not yet caught up with its engines."""
+
+
+class TokenizationError(KvindexError):
+    """A text that could not be turned into token ids. A template's or an engine's message may quote it."""
+
+
+class InvalidTextError(TokenizationError):
+    """The request is at fault. The engine would refuse it too, or we cannot render it as the engine does."""
+
+
+class NoTokenizerError(TokenizationError):
+    """The model's tokenizer cannot be found or loaded."""
+
+
+class BusyError(TokenizationError):
+    """Too many requests are waiting."""
+
+
+class UnavailableError(TokenizationError):
+    """The tokenizer exists but did not answer in time."""
