@@ -49,7 +49,7 @@ fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
 		LD_PRELOAD="$$(echo $(FUZZ_SITE)/asan_with_fuzzer.so $(FUZZ_SITE)/atheris/custom_mutator.*.so)" \
 		ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16 \
 		PYTHONMALLOC=malloc PYTHONPATH=$(FUZZ):. KVINDEX_CORE=compiled \
-		$(FUZZ)/bin/python -P -m tests.fuzz $$target $(FUZZ_SECONDS) \
+		$(FUZZ)/bin/python -P -m tests.support.fuzz $$target $(FUZZ_SECONDS) \
 			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
 	done
 
@@ -75,7 +75,7 @@ bench-plugin: plugin
 	$(BIN)/python -m bench.plugin
 
 chaos: $(INSTALLED)
-	$(BIN)/python -m tests.simulation 10000
+	$(BIN)/python -m tests.support.chaos 10000
 
 soak: $(INSTALLED)
 	$(BIN)/python -m bench.scale

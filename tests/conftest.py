@@ -12,14 +12,14 @@ from kvindex.indexer import core as active_core
 from kvindex.indexer.backends.redis import stream_writer as duty
 from kvindex.indexer.core import plain
 from kvindex.tokenization.hub import find_folder
-from tests.local_fleet import LocalFleet
-from tests.recorded import SMOL
-from tests.redis_fleet import RedisFleet
+from tests.support.local_fleet import LocalFleet
 from tests.support.programs import program
+from tests.support.recorded import SMOL
+from tests.support.redis_fleet import RedisFleet
 from tests.support.redis_servers import Server
 from tests.support.service import RunningService
 
-pytest.register_assert_rewrite("tests.traffic")
+pytest.register_assert_rewrite("tests.support.traffic", "tests.support.commands")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,107 @@
+import argparse
+import gzip
+
+import pytest
+
+from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.settings import Settings
+from kvindex.errors import SettingError
+from kvindex.indexer.ingest.sources import Bind, Connect
+from kvindex.indexer.settings import ModelSettings
+from tests.support.recorded import ROOT
+
+
+@pytest.fixture
+def gather(tmp_path):
+    def gather(flags="", file="", **environment):
+        (tmp_path / "k.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
+        parser = argparse.ArgumentParser()
+        add_setting_flags(parser)
+        return gather_settings(
+            parser.parse_args(flags.split()), {"KVINDEX_CONFIG": str(tmp_path / "k.toml"), **environment}
+        )
+
+    return gather
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(gather):
+    file = "port = 1\nmax-blocks = 1\nmax_streams = 1"
+    settings = gather("--port 3", file, KVINDEX_PORT="2", KVINDEX_MAX_BLOCKS="2")
+    assert (settings.port, settings.max_blocks, settings.max_streams, settings.host) == (3, 2, 1, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"flags": "--alias a=m --alias b=m"},
+        {"KVINDEX_ALIAS": "a=m  'b=m'"},
+        {"KVINDEX_ALIAS": '["a=m", "b=m"]'},
+        {"file": 'alias = ["a=m", "b=m"]'},
+        {"file": gzip.compress(b'alias = ["a=m", "b=m"]', mtime=0)},
+        {"file": '\ufeffversion = 1\r\n[alias]\r\na = "m"\r\nb = "m"'},
+    ],
+)
+def test_a_repeatable_setting_has_several_spellings(gather, source):
+    assert gather(**source).for_index().aliases == {"a": "m", "b": "m"}
+
+
+def test_model_settings_reach_the_index_and_the_tokenizer_under_the_real_name(gather):
+    file = 'alias = "short=org/m:v1"\n[model-setting.short]\neagle_drop = true\nadd_bos_token = false'
+    settings = gather(file=file)
+    assert settings.for_index().of_model("org/m:v1") == ModelSettings(eagle_drop=True)
+    assert settings.for_tokenizers().of_model("org/m:v1").add_bos_token is False
+
+
+def test_a_choice_may_be_in_any_case(gather):
+    assert gather("--log-format JSON", KVINDEX_LOG_LEVEL="INFO").log_level == "info"
+
+
+def test_the_default_bind_gives_way_to_any_other_source(gather):
+    assert gather().sources() == [Bind("tcp://127.0.0.1:5557")]
+    assert gather("--connect tcp://h:1,pod=p,replay=tcp://h:2").sources() == [
+        Connect("tcp://h:1", "tcp://h:2", "p")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ({"KVINDEX_PORT": "tcp://10.0.0.1:80"}, "KVINDEX_PORT"),
+        ({"KVINDEX_LOG_LEVEL": "loud"}, "debug, info, warning, error"),
+        ({"file": 'api-key = ""'}, "api-key"),
+        ({"KVINDEX_ALIAS": "'open"}, "KVINDEX_ALIAS"),
+        ({"file": "prot = 1"}, "unknown key 'prot'"),
+        ({"file": "port = 70000"}, "port in"),
+        ({"file": "# port\n\nport = -1"}, "k.toml, line 3, cannot be -1"),
+        ({"file": "port = 1\r\n[aliases]"}, "line 2, has the unknown key"),
+        ({"file": "port = 1\nhost = 'é'".encode("latin-1")}, "line 2 is not UTF-8"),
+        ({"file": gzip.compress(b"port = 1", mtime=0)[:-9]}, "ended before"),
+        ({"file": "version = 2"}, "version 2"),
+        ({"flags": "--port redis://:secret@h"}, "--port"),
+        ({"flags": "--port redis://:secret/a@h"}, "--port"),
+        ({"flags": "--alias a"}, "NAME=VALUE"),
+        ({"flags": "--alias a=b --alias b=c"}, "itself an alias"),
+        ({"flags": "--lora a=b --lora a=c"}, "two values"),
+        ({"flags": "--tier-weight cpu=nan"}, "between 0 and 1"),
+        ({"flags": "--tier-weight cpu=much"}, "--tier-weight"),
+        ({"flags": "--model-setting m:eagel_drop=true"}, "unknown key"),
+        ({"flags": "--model-setting m:offload_chunk_tokens=0"}, "offload_chunk_tokens"),
+        ({"flags": "--zmq-bind ipc://x,ranks=2"}, "ranks"),
+        ({"flags": "--zmq-bind tcp://*:65535,ranks=2"}, "ranks"),
+        ({"flags": "--connect tcp://*:5557"}, "wildcard"),
+        ({"flags": "--connect tcp://h:1,name=x"}, "not an option"),
+    ],
+)
+def test_a_bad_setting_names_itself(gather, source, cause):
+    def use():
+        settings = gather(**source)
+        return settings.sources(), settings.for_index(), settings.for_tokenizers()
+
+    with pytest.raises(SettingError, match=cause) as raised:
+        use()
+    assert "secret" not in str(raised.value)
+
+
+def test_every_setting_is_documented():
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "operations.md"))
+    assert [name for name in Settings.__struct_fields__ if f"--{name.replace('_', '-')}" not in page] == []

@@ -1,0 +1,229 @@
+"""Each compiled primitive against its plain twin."""
+
+import json
+import random
+from array import array
+
+import msgspec
+import pytest
+import zmq
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from kvindex.indexer.core import compiled, plain
+from kvindex.indexer.events.decode import decode_batch, decode_in_full
+from tests.support.wire import as_array, removed, stored
+
+IDS = st.lists(
+    st.one_of(st.integers(0, 300), st.integers(0, 200_000), st.integers(0, 2**32 - 1)), max_size=80
+)
+ANY_MSGPACK = st.recursive(
+    st.none()
+    | st.floats()
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.binary(max_size=300)
+    | st.text(max_size=40)
+    | st.builds(msgspec.msgpack.Ext, st.integers(0, 9), st.binary(max_size=17)),
+    lambda inner: st.lists(inner, max_size=18) | st.dictionaries(st.text(max_size=3), inner, max_size=18),
+    max_leaves=25,
+)
+
+
+def outcome(function, *arguments):
+    try:
+        return function(*arguments)
+    except (ValueError, OverflowError) as error:
+        return type(error), str(error)
+
+
+def assert_same(name, *arguments):
+    assert outcome(getattr(compiled, name), *arguments) == outcome(getattr(plain, name), *arguments)
+
+
+@given(IDS, st.sampled_from([{"separators": (",", ":")}, {}, {"indent": "\t"}]))
+def test_json_ids_round_trip(ids, style):
+    text = json.dumps(ids, **style).encode()
+    for core in (compiled, plain):
+        assert core.parse_json_ids(b"x" + text + b",[1]", 1, 80) == (array("I", ids), 1 + len(text))
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(
+        st.sampled_from([*'0123456789,,,, \n-.e[]"/:\x00\xff', "4294967295", "4294967296", "1234567"]),
+        max_size=24,
+    ),
+    st.integers(-1, 1),
+    st.integers(1, 8),
+)
+def test_almost_json_ids(pieces, start, limit):
+    assert_same("parse_json_ids", ("[" + "".join(pieces) + "]").encode("latin-1"), start, limit)
+
+
+@settings(max_examples=500)
+@given(st.text('[]{}"\\a,', max_size=30))
+def test_measure_json(text):
+    assert_same("measure_json", text.encode())
+
+
+def test_measure_json_ignores_strings():
+    assert compiled.measure_json(rb'{"a": "[[\"[[", "b": [[1], {"c": "\\"}]}') == (3, 9)
+
+
+@given(IDS)
+def test_msgpack_ids_round_trip(ids):
+    assert compiled.parse_msgpack_ids(msgspec.msgpack.encode(ids)) == (array("I", ids), False)
+    if pairs := [ids[i : i + 2] for i in range(len(ids) - 1)]:
+        assert compiled.parse_msgpack_ids(msgspec.msgpack.encode(pairs)) == (array("I", ids), True)
+
+
+@settings(max_examples=1000)
+@given(
+    st.one_of(
+        ANY_MSGPACK.map(msgspec.msgpack.encode),
+        st.lists(st.integers(-(2**63), 2**64 - 1) | st.binary(max_size=70)).map(msgspec.msgpack.encode),
+        st.lists(
+            st.sampled_from(b"\x00\x01\x90\x91\x92\x93\xc4\xc6\xcc\xcd\xce\xcf\xd0\xd1\xd2\xd3\xdc\xdd\xff")
+        ).map(bytes),
+    )
+)
+def test_almost_msgpack_ids_and_hashes(data):
+    assert_same("parse_msgpack_ids", data)
+    assert_same("parse_msgpack_hashes", data)
+
+
+@st.composite
+def stores(draw):
+    """Mostly sound, and alike in all but their blocks, so that one can be another's template."""
+    hashes = draw(st.lists(st.sampled_from([0, 200, -5, 2**64 - 1, b"hash"]), max_size=3))
+    ids = list(range(4 * len(hashes) + draw(st.sampled_from([0, 0, 0, 0, 4, 1]))))
+    entries = st.sampled_from([None, [], [""], ["sql"], ["salt"], [["cat", -1]], [["cat", 1]]])
+    extras = st.none() | entries.map(lambda entry: [entry] * len(hashes)) | st.lists(entries, max_size=3)
+    fields = {
+        "extra_keys": extras,
+        "lora_name": st.just("sql"),
+        "lookahead_token_ids": st.sampled_from([None, [[]], [[7]]]),
+        "cache_salt": st.sampled_from([None, "", "s"]),
+        "group_idx": st.just(1),
+    }
+    chosen = {name: draw(fields[name]) for name in draw(st.sets(st.sampled_from(sorted(fields)), max_size=2))}
+    tokens = draw(st.sampled_from([ids, ids, [[n, n + 1] for n in ids]]))
+    return stored(hashes, tokens, draw(st.sampled_from([None, 9, -9, b"hash"])), **chosen)
+
+
+@settings(max_examples=1500)
+@given(
+    st.lists(stores() | st.lists(st.integers(0, 9), max_size=2).map(lambda h: removed(*h)), max_size=2),
+    st.sampled_from([dict, as_array]),
+    st.sampled_from([[], [None], [3], [-1], [70_000]]),
+)
+def test_a_batch_made_from_templates_is_what_the_decoder_makes(events, form, rank):
+    payload = msgspec.msgpack.encode([1.5, list(map(form, events)), *rank])
+    assert [decode_batch(payload, 5) for _ in range(2)] == [decode_in_full(payload, 5)] * 2
+
+
+@given(ANY_MSGPACK, IDS)
+def test_splitting_takes_the_blocks_and_keeps_all_else(other, ids):
+    def split(hashes, tokens, parent, other):
+        store = stored(hashes, tokens, parent, extra_keys=[["a"]] * len(hashes))
+        events = [{"other": other} | store, as_array(store)]
+        return compiled.split_batch(msgspec.msgpack.encode([1.5, events, 2]), 2)
+
+    assume(len(msgspec.msgpack.encode(other)) < 300)
+    timestamp, rank, events = split([1, 2], ids, 7, other)
+    assert (timestamp, rank) == (1.5, 2)
+    assert [event[1:] for event in events] == [(array("Q", [1, 2]), 7, array("I", ids))] * 2
+    assert [event[0] for event in events] == [event[0] for event in split([3], [4], None, other)[2]]
+    assert events[0][0] != split([1, 2], ids, 7, [other])[2][0][0]
+
+
+@settings(max_examples=500)
+@given(
+    IDS,
+    st.integers(-1, 9),
+    st.integers(-1, 9),
+    st.integers(0, 2**64 - 1),
+    st.integers(0, 17),
+    st.integers(-1, 4),
+)
+def test_chain_keys(ids, start, count, seed, step, lookahead):
+    assert_same("chain_keys", array("I", ids), start, count, seed, step, lookahead)
+
+
+def _words(rng, most):
+    return array("Q", (rng.randrange(most) << rng.choice([0, 40]) for _ in range(rng.randrange(600))))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_copy_tables_agree_as_they_grow_and_shrink(seed):
+    rng, tables = random.Random(seed), (compiled.CopyTable(), plain.CopyTable())
+    for turn in range(900):
+        hashes = _words(rng, 8000)
+        keys = array("Q", (rng.choice([0, h + 1, h + 2]) for h in hashes))
+        if rng.random() < (0.9 if 100 < turn < 850 else 0.1):
+            results = [table.remove(hashes) for table in tables]
+        else:
+            method = rng.choice(["add", "add", "name"])
+            results = [getattr(table, method)(hashes, keys) for table in tables]
+        assert results[0] == results[1]
+        filled = [keys[:], keys[:]]
+        states = [
+            (len(t), t.unnamed, t.get(turn), t.fill(hashes, k), k)
+            for t, k in zip(tables, filled, strict=True)
+        ]
+        assert states[0] == states[1]
+    drained = [sorted(key for _ in range(256) for key in table.pop_keys()) for table in tables]
+    assert drained[0] == drained[1] != []
+    assert [(len(table), table.unnamed) for table in tables] == [(0, 0), (0, 0)]
+
+
+@pytest.mark.parametrize(("seed", "slots"), [(0, [0]), (1, [0, 1, 2]), (2, [3, 61, 64, 1000])])
+def test_holder_tables_agree_as_they_grow_and_shrink(seed, slots):
+    rng, tables = random.Random(seed), (compiled.HolderTable(), plain.HolderTable())
+    for turn in range(700):
+        keys, slot = _words(rng, 30_000), rng.choice(slots)
+        method = "add" if rng.random() < (0.9 if turn < 300 else 0.1) else "remove"
+        results = [
+            (getattr(table, method)(slot, keys), len(table), table.runs(keys[::-1])) for table in tables
+        ]
+        assert results[0] == results[1]
+    for slot in slots:
+        tables[0].remove(slot, array("Q", (key << shift for key in range(30_000) for shift in (0, 40))))
+    assert len(tables[0]) == 0
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: compiled.chain_keys(array("B", bytes(16)), 0, 1, 0, 16, 0),
+        lambda: compiled.chain_keys(array("I", [1]), 0, 2**62, 0, 4, 0),
+        lambda: compiled.chain_keys(array("I", [1]), 2**62, 0, 0, 1, 2**62),
+        lambda: compiled.CopyTable().add(array("Q", [1, 2]), array("Q", [1])),
+        lambda: compiled.CopyTable().fill(array("Q", [1]), array("B", [0])),
+        lambda: compiled.CopyTable().remove(None),
+        lambda: compiled.HolderTable().add(-1, array("Q", [1])),
+        lambda: compiled.HolderTable().runs(array("I", [1])),
+    ],
+)
+def test_the_compiled_core_refuses_what_would_take_it_out_of_bounds(misuse):
+    with pytest.raises((TypeError, ValueError)):
+        misuse()
+
+
+def test_both_cores_take_the_same_messages_from_a_socket():
+    sent = [[b"topic", bytes(8), b"x" * 70_000], [b""], [b"a", b"", b"c", b"d"], *[[b"small"] * 3] * 5]
+    with zmq.Context() as context, context.socket(zmq.PULL) as inbox, context.socket(zmq.PUSH) as engine:
+        engine.connect(f"tcp://127.0.0.1:{inbox.bind_to_random_port('tcp://127.0.0.1')}")
+        descriptors = set()
+        for core in (compiled, plain):
+            assert core.receive_messages(inbox, 3, 1000) == []
+            for frames in sent:
+                engine.send_multipart(frames)
+            runs = []
+            while sum(map(len, runs)) < len(sent) and inbox.poll(20_000):
+                runs.append(core.receive_messages(inbox, 3, 1000))
+            assert [frames for run in runs for frames, _ in run] == sent
+            assert (len(runs[0]), max(map(len, runs)) <= 3) == (1, True)
+            descriptors |= {descriptor for run in runs for _, descriptor in run}
+        assert len(descriptors) == 1
+        assert min(descriptors) > 2
