@@ -16,8 +16,8 @@ import httpx
 
 from kvindex.app.cli.client import client_options, print_ranking
 from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.serve import run_server
 from kvindex.app.process import on_stop_signals
-from kvindex.app.server import run_server
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.recorder import Recorder
 from kvindex.app.tools.captures.recording import recording

@@ -171,6 +171,6 @@ def _fill_store(settings: Settings, replay: Replay) -> None:
 
 
 def _serve(settings: Settings, replay: Replay) -> None:
-    from kvindex.app.server import run_server
+    from kvindex.app.cli.serve import run_server
 
     run_server(settings, recorded=RecordedState.of(replay))

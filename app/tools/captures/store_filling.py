@@ -1,7 +1,5 @@
 """Filling a shared store from captures, without harm to what is there."""
 
-from contextlib import aclosing
-
 from kvindex.app.runtime import Runtime
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.recorded import RecordedState
@@ -42,5 +40,5 @@ async def make_room(settings: Settings, pods: set[str], *, may_replace: bool) ->
 
 
 async def fill(settings: Settings, recorded: RecordedState) -> None:
-    async with aclosing(Runtime(settings, recorded)) as service:
-        await service.start()
+    async with Runtime(settings, recorded, serves=False):
+        pass
