@@ -1,21 +1,17 @@
 """The service's settings. Each field is a flag, a `KVINDEX_*` variable and a key in the config file."""
 
+import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
+import httpx
 import msgspec
-from msgspec import Meta
+from pydantic import Field
 
 from kvindex.app.capacity import default_max_blocks
-from kvindex.app.setting_values import (
-    check_engine,
-    check_url,
-    read_model_setting,
-    read_pairs,
-    read_weights,
-    with_template_text,
-)
-from kvindex.errors import SettingError
+from kvindex.app.options import Options, option
+from kvindex.errors import SettingError, TokenizationError
 from kvindex.indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
 from kvindex.indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
 from kvindex.indexer.ingest.liveness import DEFAULT_FORGET_SECONDS
@@ -29,6 +25,7 @@ from kvindex.indexer.settings import (
     IndexSettings,
     ModelSettings,
 )
+from kvindex.tokenization.files import read_text
 from kvindex.tokenization.settings import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_MAX_LOADED,
@@ -42,117 +39,105 @@ DEFAULT_BIND = "tcp://127.0.0.1:5557"
 
 _S = TypeVar("_S", ModelSettings, TextSettings)
 _Several = tuple[str, ...]
-_Port = Annotated[int, Meta(ge=1, le=65_535)]
-_Text = Annotated[str, Meta(min_length=1)]
-_Seconds = Annotated[float, Meta(gt=0, le=1e9)]
-_Weight = Annotated[float, Meta(ge=0, le=1e9)]
-_Positive = Annotated[int, Meta(ge=1, le=2**62)]
+_Port = Annotated[int, Field(ge=1, le=65_535)]
+_Text = Annotated[str, Field(min_length=1)]
+_Seconds = Annotated[float, Field(gt=0, le=1e9)]
+_Weight = Annotated[float, Field(ge=0, le=1e9)]
+_Positive = Annotated[int, Field(ge=1, le=2**62)]
 
 
-def _about(metavar: str, description: str) -> Meta:
-    return Meta(title=metavar, description=description)
+class Settings(Options):
+    """All that the service can be told. Each `for_*` method returns the share of one part of it."""
 
+    host: _Text = option("127.0.0.1", "HOST", "address of the HTTP listener")
+    port: int = option(8080, "PORT", "its port; 0 picks a free one", ge=0, le=65_535)
+    grpc_port: int | None = option(None, "PORT", "llm-d's gRPC service", ge=0, le=65_535)
+    api_key: str | None = option(
+        None, "KEY", "the bearer token that callers must send", pattern="^[!-~]+$", repr=False
+    )
+    allowed_host: _Several = option(
+        (), "HOST[:PORT]", "a public name by which a service without a key is reached"
+    )
+    tls_cert: _Text | None = option(None, "FILE", "serve HTTP and gRPC over TLS, with this chain")
+    tls_key: _Text | None = option(None, "FILE", "its private key")
 
-class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    host: Annotated[str, Meta(min_length=1), _about("HOST", "address of the HTTP listener")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65_535), _about("PORT", "its port; 0 picks a free one")] = 8080
-    grpc_port: Annotated[
-        Annotated[int, Meta(ge=0, le=65_535)] | None, _about("PORT", "llm-d's gRPC service")
-    ] = None
-    api_key: Annotated[
-        Annotated[str, Meta(pattern=r"\A[!-~]+\Z")] | None,
-        _about("KEY", "the bearer token that callers must send"),
-    ] = None
-    allowed_host: Annotated[
-        _Several, _about("HOST[:PORT]", "a public name by which a service without a key is reached")
-    ] = ()
-    tls_cert: Annotated[_Text | None, _about("FILE", "serve HTTP and gRPC over TLS, with this chain")] = None
-    tls_key: Annotated[_Text | None, _about("FILE", "its private key")] = None
-    zmq_bind: Annotated[
-        _Several,
-        _about("ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"),
-    ] = ()
-    connect: Annotated[
-        _Several, _about("ENDPOINT[,replay=ENDPOINT][,pod=NAME][,model=NAME]", "we connect to an engine")
-    ] = ()
-    replay_port: Annotated[
-        _Port | None,
-        _about("PORT", "the replay socket's port on engines that connect to us or are discovered"),
-    ] = None
-    forget_seconds: Annotated[_Seconds, _about("S", "how long a pod may be away before it is dropped")] = (
-        DEFAULT_FORGET_SECONDS
+    zmq_bind: _Several = option(
+        (), "ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"
     )
-    k8s_selector: Annotated[_Text | None, _about("LABELS", "find engines by watching these pods")] = None
-    k8s_namespace: Annotated[_Text | None, _about("NS", "where; otherwise our own namespace")] = None
-    k8s_http_port: Annotated[_Port, _about("PORT", "such a pod's HTTP port, if nothing else tells")] = 8000
-    k8s_events_port: Annotated[_Port, _about("PORT", "its event port")] = 5557
-    k8s_ranks: Annotated[int, Meta(ge=1, le=1024), _about("N", "its data-parallel ranks")] = 1
-    k8s_model: Annotated[_Text | None, _about("MODEL", "its model")] = None
-    snapshot: Annotated[_Text | None, _about("FILE", "keep the memory index across restarts")] = None
-    snapshot_seconds: Annotated[_Seconds, _about("S", "the time between two saves")] = 60.0
-    snapshot_peer: Annotated[
-        _Several, _about("URL", "start from the first of these replicas that answers")
-    ] = ()
-    store: Annotated[str, _about("URL", "memory, or the URL of a Redis or Valkey")] = MEMORY
-    store_prefix: Annotated[str, _about("PREFIX", "the start of this index's keys there")] = DEFAULT_PREFIX
-    role: Annotated[
-        Literal["all", "ingest", "score"], _about("ROLE", "all, or on a shared store ingest or score")
-    ] = "all"
-    lease_seconds: Annotated[
-        float, Meta(ge=1, le=3600), _about("S", "how long a silent writer keeps its streams")
-    ] = DEFAULT_LEASE_SECONDS
-    tokenizer: Annotated[
-        _Several, _about("MODEL=FOLDER_OR_HUB_ID", "a model's tokenizer, if its name is not its source")
-    ] = ()
-    tokenizer_socket: Annotated[str | None, _about("PATH", "tokenize in the sidecar at this Unix socket")] = (
-        None
+    connect: _Several = option(
+        (), "ENDPOINT[,replay=ENDPOINT][,pod=NAME][,model=NAME]", "we connect to an engine"
     )
-    tokenizer_url: Annotated[_Several, _about("MODEL=URL", "tokenize with the engine's own routes")] = ()
-    tokenizer_cache_bytes: Annotated[int, Meta(ge=0), _about("N", "size of the segment cache")] = (
-        DEFAULT_CACHE_BYTES
+    replay_port: _Port | None = option(
+        None, "PORT", "the replay socket's port on engines that connect to us or are discovered"
     )
-    alias: Annotated[_Several, _about("NAME=MODEL", "another served name")] = ()
-    lora: Annotated[
-        _Several, _about("NAME=MODEL", "an adapter's base model; otherwise learned from events")
-    ] = ()
-    model_setting: Annotated[_Several, _about("MODEL:KEY=VALUE", "what neither events nor files tell")] = ()
-    tier_weight: Annotated[_Several, _about("TIER=W", "a tier's worth: gpu=1, cpu=0.8, any other 0.5")] = ()
-    claim_seconds: Annotated[float, Meta(ge=0.001, le=3600), _about("S", "how long a claim lasts")] = (
-        RouteSettings.claim_seconds
+    forget_seconds: _Seconds = option(
+        DEFAULT_FORGET_SECONDS, "S", "how long a pod may be away before it is dropped"
     )
-    route_affinity: Annotated[
-        _Weight, _about("W", "queued tokens worth waiting for, to save computing one")
-    ] = RouteSettings.affinity
-    route_request_tokens: Annotated[
-        _Weight, _about("N", "queued tokens that a running request counts as")
-    ] = RouteSettings.request_tokens
-    route_max_imbalance: Annotated[
-        _Weight, _about("N", "most requests that a pick may have over the idlest pod")
-    ] = RouteSettings.max_imbalance
-    max_claim_bytes: Annotated[_Positive, _about("N", "size of all live claims")] = DEFAULT_MAX_CLAIM_BYTES
-    max_blocks: Annotated[_Positive, _about("N", "most index entries; by default, what fits in memory")] = (
-        default_max_blocks()
+
+    k8s_selector: _Text | None = option(None, "LABELS", "find engines by watching these pods")
+    k8s_namespace: _Text | None = option(None, "NS", "where; otherwise our own namespace")
+    k8s_http_port: _Port = option(8000, "PORT", "such a pod's HTTP port, if nothing else tells")
+    k8s_events_port: _Port = option(5557, "PORT", "its event port")
+    k8s_ranks: int = option(1, "N", "its data-parallel ranks", ge=1, le=1024)
+    k8s_model: _Text | None = option(None, "MODEL", "its model")
+
+    snapshot: _Text | None = option(None, "FILE", "keep the memory index across restarts")
+    snapshot_seconds: _Seconds = option(60.0, "S", "the time between two saves")
+    snapshot_peer: _Several = option((), "URL", "start from the first of these replicas that answers")
+    store: str = option(MEMORY, "URL", "memory, or the URL of a Redis or Valkey", repr=False)
+    store_prefix: str = option(DEFAULT_PREFIX, "PREFIX", "the start of this index's keys there")
+    role: Literal["all", "ingest", "score"] = option(
+        "all", "ROLE", "all, or on a shared store ingest or score"
     )
-    max_streams: Annotated[_Positive, _about("N", "most pods, counting each rank")] = DEFAULT_MAX_STREAMS
-    max_body_bytes: Annotated[_Positive, _about("N", "largest request body")] = 64 * 2**20
-    max_frame_bytes: Annotated[_Positive, _about("N", "largest event batch")] = DEFAULT_MAX_FRAME_BYTES
-    max_held_bytes: Annotated[_Positive, _about("N", "most live events held during replays")] = (
-        DEFAULT_MAX_HELD_BYTES
+    lease_seconds: float = option(
+        DEFAULT_LEASE_SECONDS, "S", "how long a silent writer keeps its streams", ge=1, le=3600
     )
-    max_prompt_tokens: Annotated[_Positive, _about("N", "longest prompt")] = 4 * 2**20
-    max_nesting: Annotated[int, Meta(ge=2, le=500), _about("N", "deepest JSON in a request")] = 200
-    max_tokenizers: Annotated[_Positive, _about("N", "most tokenizers kept loaded")] = DEFAULT_MAX_LOADED
-    max_tokenizer_queue: Annotated[_Positive, _about("N", "most texts waiting for one model")] = (
-        DEFAULT_MAX_WAITING
+
+    tokenizer: _Several = option(
+        (), "MODEL=FOLDER_OR_HUB_ID", "a model's tokenizer, if its name is not its source"
     )
-    log_level: Annotated[
-        Literal["debug", "info", "warning", "error"], _about("LEVEL", "debug, info, warning or error")
-    ] = "info"
-    log_format: Annotated[Literal["text", "json"], _about("FORMAT", "text or json")] = "text"
-    otel_endpoint: Annotated[_Text | None, _about("URL", "send spans to this OTLP/HTTP collector")] = None
+    tokenizer_socket: str | None = option(None, "PATH", "tokenize in the sidecar at this Unix socket")
+    tokenizer_url: _Several = option((), "MODEL=URL", "tokenize with the engine's own routes")
+    tokenizer_cache_bytes: int = option(DEFAULT_CACHE_BYTES, "N", "size of the segment cache", ge=0)
+    alias: _Several = option((), "NAME=MODEL", "another served name")
+    lora: _Several = option((), "NAME=MODEL", "an adapter's base model; otherwise learned from events")
+    model_setting: _Several = option((), "MODEL:KEY=VALUE", "what neither events nor files tell")
+
+    tier_weight: _Several = option((), "TIER=W", "a tier's worth: gpu=1, cpu=0.8, any other 0.5")
+    claim_seconds: float = option(
+        RouteSettings.claim_seconds, "S", "how long a claim lasts", ge=0.001, le=3600
+    )
+    route_affinity: _Weight = option(
+        RouteSettings.affinity, "W", "queued tokens worth waiting for, to save computing one"
+    )
+    route_request_tokens: _Weight = option(
+        RouteSettings.request_tokens, "N", "queued tokens that a running request counts as"
+    )
+    route_max_imbalance: _Weight = option(
+        RouteSettings.max_imbalance, "N", "most requests that a pick may have over the idlest pod"
+    )
+
+    max_claim_bytes: _Positive = option(DEFAULT_MAX_CLAIM_BYTES, "N", "size of all live claims")
+    max_blocks: _Positive = option(
+        default_max_blocks(), "N", "most index entries; by default, what fits in memory"
+    )
+    max_streams: _Positive = option(DEFAULT_MAX_STREAMS, "N", "most pods, counting each rank")
+    max_body_bytes: _Positive = option(64 * 2**20, "N", "largest request body")
+    max_frame_bytes: _Positive = option(DEFAULT_MAX_FRAME_BYTES, "N", "largest event batch")
+    max_held_bytes: _Positive = option(DEFAULT_MAX_HELD_BYTES, "N", "most live events held during replays")
+    max_prompt_tokens: _Positive = option(4 * 2**20, "N", "longest prompt")
+    max_nesting: int = option(200, "N", "deepest JSON in a request", ge=2, le=500)
+    max_tokenizers: _Positive = option(DEFAULT_MAX_LOADED, "N", "most tokenizers kept loaded")
+    max_tokenizer_queue: _Positive = option(DEFAULT_MAX_WAITING, "N", "most texts waiting for one model")
+
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "LEVEL", "debug, info, warning or error"
+    )
+    log_format: Literal["text", "json"] = option("text", "FORMAT", "text or json")
+    otel_endpoint: _Text | None = option(None, "URL", "send spans to this OTLP/HTTP collector")
 
     def check(self) -> None:
-        """Raises SettingError for settings that do not go together."""
+        """Refuse settings that do not go together, with a SettingError."""
         if self.store == MEMORY and self.role != "all":
             raise SettingError(f"--role {self.role} needs a shared --store, such as redis://HOST:6379")
         if self.store != MEMORY and (self.snapshot or self.snapshot_peer):
@@ -164,9 +149,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         if self.k8s_namespace and not self.k8s_selector:
             raise SettingError("--k8s-namespace needs --k8s-selector")
         for url in self.snapshot_peer:
-            check_url("--snapshot-peer", url)
+            _check_url("--snapshot-peer", url)
         if self.otel_endpoint:
-            check_url("--otel-endpoint", self.otel_endpoint)
+            _check_url("--otel-endpoint", self.otel_endpoint)
 
     def for_ingest(self) -> IngestSettings:
         return IngestSettings(
@@ -185,10 +170,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_index(self) -> IndexSettings:
         return IndexSettings(
-            aliases=read_pairs("alias", self.alias),
-            adapters=read_pairs("lora", self.lora),
+            aliases=_read_pairs("alias", self.alias),
+            adapters=_read_pairs("lora", self.lora),
             models=self._of_models(ModelSettings),
-            tier_weights=read_weights(self.tier_weight),
+            tier_weights=_read_weights(self.tier_weight),
             max_blocks=self.max_blocks,
             max_streams=self.max_streams,
             max_claim_bytes=self.max_claim_bytes,
@@ -201,9 +186,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def for_tokenizers(self) -> TokenizerSettings:
         urls = self._by_model("tokenizer-url", self.tokenizer_url)
-        models = {model: with_template_text(own) for model, own in self._of_models(TextSettings).items()}
+        models = {model: _with_template_text(own) for model, own in self._of_models(TextSettings).items()}
         for model, url in urls.items():
-            check_engine(model, url, models.get(model, TextSettings()))
+            _check_engine(model, url, models.get(model, TextSettings()))
         return TokenizerSettings(
             sources=self._by_model("tokenizer", self.tokenizer),
             urls=urls,
@@ -215,15 +200,77 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     def _by_model(self, flag: str, texts: Sequence[str]) -> dict[str, str]:
-        aliases = read_pairs("alias", self.alias)
-        return {aliases.get(model, model): value for model, value in read_pairs(flag, texts).items()}
+        aliases = _read_pairs("alias", self.alias)
+        return {aliases.get(model, model): value for model, value in _read_pairs(flag, texts).items()}
 
     def _of_models(self, kind: type[_S]) -> dict[str, _S]:
-        aliases = read_pairs("alias", self.alias)
+        aliases = _read_pairs("alias", self.alias)
         given: dict[str, dict[str, str]] = {}
-        for model, key, value in map(read_model_setting, self.model_setting):
+        for model, key, value in map(_read_model_setting, self.model_setting):
             given.setdefault(aliases.get(model, model), {})[key] = value
         try:
             return {model: msgspec.convert(values, kind, strict=False) for model, values in given.items()}
         except msgspec.ValidationError as error:
             raise SettingError(f"--model-setting: {error}") from None
+
+
+def _with_template_text(settings: TextSettings) -> TextSettings:
+    """Put the template's text in place of its file's name, since a sidecar may not see our disk."""
+    if settings.chat_template is None:
+        return settings
+    try:
+        return msgspec.structs.replace(
+            settings, chat_template=read_text(Path(settings.chat_template).expanduser())
+        )
+    except TokenizationError as error:
+        raise SettingError(f"--model-setting chat_template: {error}") from None
+
+
+def _check_url(name: str, url: str) -> None:
+    try:
+        address = httpx.URL(url)
+    except httpx.InvalidURL:
+        address = httpx.URL()
+    if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
+        raise SettingError(f"{name} is not of the form http://HOST:PORT")
+
+
+def _check_engine(model: str, url: str, settings: TextSettings) -> None:
+    _check_url(f"--tokenizer-url for {model!r}", url)
+    if (settings.add_bos_token, settings.add_eos_token, settings.chat_template) != (None, None, None):
+        raise SettingError(
+            f"with --tokenizer-url, the engine decides BOS, EOS and the template for {model!r}"
+        )
+
+
+def _read_model_setting(text: str) -> tuple[str, str, str]:
+    """Split MODEL:KEY=VALUE. A model's name may hold colons, and a value anything.
+
+    >>> _read_model_setting("llama3:8b:chat_template=/a:b=c.jinja")
+    ('llama3:8b', 'chat_template', '/a:b=c.jinja')
+    """
+    match = re.fullmatch(r"([^=]+):(\w+)=(.+)", text)
+    if not match:
+        raise SettingError(f"--model-setting {text!r} is not of the form MODEL:KEY=VALUE")
+    known = (*ModelSettings.__struct_fields__, *TextSettings.__struct_fields__)
+    if match[2] not in known:
+        raise SettingError(f"--model-setting {text!r} has an unknown key; there are {', '.join(known)}")
+    return match[1], match[2], match[3]
+
+
+def _read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise SettingError(f"--{flag} {text!r} is not of the form NAME=VALUE")
+        if pairs.setdefault(name, value) != value:
+            raise SettingError(f"--{flag} gives {name!r} two values")
+    return pairs
+
+
+def _read_weights(texts: Sequence[str]) -> dict[str, float]:
+    try:
+        return {tier: float(weight) for tier, weight in _read_pairs("tier-weight", texts).items()}
+    except ValueError as error:
+        raise SettingError(f"--tier-weight: {error}") from None

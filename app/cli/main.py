@@ -29,10 +29,9 @@ _COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose complaint is one line, with no usage text."""
+
     def error(self, message: str) -> NoReturn:
-        # argparse quotes what it does not understand, such as a mistyped flag and the key after it.
-        if message.startswith("unrecognized"):
-            message = re.sub(r"(--\S*key)[= ]\S+", r"\1 ***", message)
         raise KvindexError(f"{message} (see {self.prog} --help)")
 
 
@@ -40,7 +39,7 @@ def run(arguments: Sequence[str]) -> int:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start an idle thread for each core.
     mask_log_records()
     try:
-        flags = _parser(arguments[0] if arguments else None).parse_args(arguments)
+        flags = _parse(arguments)
         status: int = flags.run(flags)
         sys.stdout.flush()
     except KvindexError as error:
@@ -60,7 +59,7 @@ def run(arguments: Sequence[str]) -> int:
     return status
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     from kvindex.indexer import core  # A bad KVINDEX_CORE is bad input too.
 
     parser = _Parser(prog="kvindex", description="Ranks LLM servers by cached prefix.", allow_abbrev=False)
@@ -70,8 +69,12 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, job in _COMMANDS.items():
         command = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
-        if name == chosen:
+        if name in arguments[:1]:
             module = import_module(f"kvindex.app.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser
+    flags, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        # What follows a mistyped --api-key is the key.
+        parser.error("unrecognized arguments: " + re.sub(r"(--\S*key)[= ]\S+", r"\1 ***", " ".join(unknown)))
+    return flags

@@ -91,7 +91,7 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
         for name, value in _recorded_settings(source, flags.serve).items()
         if value is not None and "=" not in (source.meta.model or "=")
     ]
-    return msgspec.structs.replace(given, store=flags.store, model_setting=(*recorded, *given.model_setting))
+    return given.model_copy(update={"store": flags.store, "model_setting": (*recorded, *given.model_setting)})
 
 
 def _recorded_settings(source: Source, reads_text: bool) -> dict[str, object]:

@@ -9,11 +9,10 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TypeVar, get_args
 
 import msgspec
 
-from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.config import add_flags, add_setting_flags, gather_settings, read_flags
 from kvindex.app.cli.terminal import print_table, printable
 from kvindex.app.files import OwnedFile
 from kvindex.app.tools.simulator import wording
@@ -24,7 +23,6 @@ from kvindex.app.tools.simulator.report import render_report
 from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
 from kvindex.errors import SettingError
 
-_Options = TypeVar("_Options", Assumptions, TraceOptions)
 _SETTINGS = (
     "route_affinity",
     "route_request_tokens",
@@ -53,14 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="replace an old report, once the new one is complete"
     )
-    _add_flags(parser, "the modelled fleet", Assumptions)
-    _add_flags(parser, "the trace", TraceOptions)
+    add_flags(parser.add_argument_group("the modelled fleet"), Assumptions)
+    add_flags(parser.add_argument_group("the trace"), TraceOptions)
     add_setting_flags(parser, only=_SETTINGS)
 
 
 def run(flags: argparse.Namespace) -> int:
     settings = gather_settings(flags, os.environ, _SETTINGS)
-    assumptions, options = _read_flags(flags, Assumptions), _read_flags(flags, TraceOptions)
+    assumptions, options = read_flags(flags, Assumptions), read_flags(flags, TraceOptions)
     policies = _read_policies(flags.policy or USUAL_POLICIES)
     with ExitStack() as exits:
         if flags.report:  # Before the run, which may be long.
@@ -79,37 +77,10 @@ def run(flags: argparse.Namespace) -> int:
                 report.commit()
     if flags.json:
         notes = {"notes": wording.assumption_notes(comparison)}
-        print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes).decode())
+        print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes, enc_hook=dict).decode())
     else:
         _print(comparison)
     return 0
-
-
-def _add_flags(parser: argparse.ArgumentParser, title: str, kind: type[_Options]) -> None:
-    group = parser.add_argument_group(title)
-    for field in msgspec.structs.fields(kind):
-        about = get_args(field.type)[-1].description
-        if field.default is None:
-            group.add_argument(_flag(field.name), help=about)
-        else:
-            group.add_argument(
-                _flag(field.name), metavar="N", help=f"{about} (default: {field.default:.10g})"
-            )
-
-
-def _read_flags(flags: argparse.Namespace, kind: type[_Options]) -> _Options:
-    given = {}
-    for field in msgspec.structs.fields(kind):
-        if (text := getattr(flags, field.name)) is not None:
-            try:
-                given[field.name] = msgspec.convert(text, field.type, strict=False)
-            except msgspec.ValidationError as error:
-                raise SettingError(f"{_flag(field.name)} cannot be {text!r}: {error}") from None
-    return kind(**given)
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:

@@ -1,5 +1,4 @@
 import argparse
-import gzip
 
 import pytest
 
@@ -37,7 +36,6 @@ def test_a_flag_beats_a_variable_which_beats_the_file(gather):
         {"KVINDEX_ALIAS": "a=m  'b=m'"},
         {"KVINDEX_ALIAS": '["a=m", "b=m"]'},
         {"file": 'alias = ["a=m", "b=m"]'},
-        {"file": gzip.compress(b'alias = ["a=m", "b=m"]', mtime=0)},
         {"file": '\ufeffversion = 1\r\n[alias]\r\na = "m"\r\nb = "m"'},
     ],
 )
@@ -56,6 +54,14 @@ def test_a_choice_may_be_in_any_case(gather):
     assert gather("--log-format JSON", KVINDEX_LOG_LEVEL="INFO").log_level == "info"
 
 
+def test_a_count_may_have_an_exponent(gather):
+    assert gather("--max-blocks 2.5e6").max_blocks == 2_500_000
+
+
+def test_a_flag_makes_up_for_an_empty_variable(gather):
+    assert gather("--api-key k", KVINDEX_API_KEY="").api_key == "k"
+
+
 def test_the_default_bind_gives_way_to_any_other_source(gather):
     assert gather().sources() == [Bind("tcp://127.0.0.1:5557")]
     assert gather("--connect tcp://h:1,pod=p,replay=tcp://h:2").sources() == [
@@ -67,15 +73,19 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
     ("source", "cause"),
     [
         ({"KVINDEX_PORT": "tcp://10.0.0.1:80"}, "KVINDEX_PORT"),
-        ({"KVINDEX_LOG_LEVEL": "loud"}, "debug, info, warning, error"),
+        ({"KVINDEX_LOG_LEVEL": "loud"}, "'debug', 'info', 'warning' or 'error'"),
         ({"file": 'api-key = ""'}, "api-key"),
         ({"KVINDEX_ALIAS": "'open"}, "KVINDEX_ALIAS"),
         ({"file": "prot = 1"}, "unknown key 'prot'"),
         ({"file": "port = 70000"}, "port in"),
-        ({"file": "# port\n\nport = -1"}, "k.toml, line 3, cannot be -1"),
-        ({"file": "port = 1\r\n[aliases]"}, "line 2, has the unknown key"),
-        ({"file": "port = 1\nhost = 'é'".encode("latin-1")}, "line 2 is not UTF-8"),
-        ({"file": gzip.compress(b"port = 1", mtime=0)[:-9]}, "ended before"),
+        ({"file": "# port\n\nport = -1"}, "port in .*k.toml cannot be -1"),
+        ({"file": "port = 1\r\n[aliases]"}, "k.toml has the unknown key 'aliases'"),
+        ({"file": "port = 1\nhost = 'é'".encode("latin-1")}, "k.toml: it is not UTF-8"),
+        ({"file": "max-blocks = true"}, "max-blocks in .* cannot be True"),
+        ({"flags": "--max-blocks 1e-1"}, "--max-blocks"),
+        ({"flags": "--forget-seconds nan"}, "--forget-seconds"),
+        ({"file": 'api-key = "secret\\n"'}, "api-key in .* cannot be that"),
+        ({"file": 'store = ["secret"]'}, "store in .* cannot be that"),
         ({"file": "version = 2"}, "version 2"),
         ({"flags": "--port redis://:secret@h"}, "--port"),
         ({"flags": "--port redis://:secret/a@h"}, "--port"),
@@ -104,4 +114,4 @@ def test_a_bad_setting_names_itself(gather, source, cause):
 
 def test_every_setting_is_documented():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "operations.md"))
-    assert [name for name in Settings.__struct_fields__ if f"--{name.replace('_', '-')}" not in page] == []
+    assert [name for name in Settings.model_fields if f"--{name.replace('_', '-')}" not in page] == []

@@ -2,30 +2,32 @@
 
 from typing import Annotated
 
-import msgspec
-from msgspec import Meta
+from pydantic import Field
 
-_Speed = Annotated[float, Meta(ge=0.001, le=1e15)]
+from kvindex.app.options import Options, option
+
+_Speed = Annotated[float, Field(ge=0.001, le=1e15)]
 
 
-class Assumptions(msgspec.Struct, frozen=True, kw_only=True):
-    """The defaults are estimates for a dense 70B model on four H100s. docs/simulation.md derives them."""
+class Assumptions(Options):
+    """The modelled fleet. The defaults are estimates for a dense 70B model on four H100s.
 
-    pods: Annotated[int, Meta(ge=1, le=4096, description="engines in the fleet")] = 8
-    cache_tokens: Annotated[int, Meta(ge=1, le=2**40, description="size of each pod's KV cache")] = 450_000
-    block_size: Annotated[int, Meta(ge=1, le=65_536, description="tokens in a block")] = 16
-    prefill_speed: Annotated[_Speed, Meta(description="prompt tokens that a pod computes a second")] = (
-        10_000.0
+    docs/simulation.md derives them.
+    """
+
+    pods: int = option(8, "N", "engines in the fleet", ge=1, le=4096)
+    cache_tokens: int = option(450_000, "N", "size of each pod's KV cache", ge=1, le=2**40)
+    block_size: int = option(16, "N", "tokens in a block", ge=1, le=65_536)
+    prefill_speed: _Speed = option(10_000.0, "N", "prompt tokens that a pod computes a second")
+    decode_speed: _Speed = option(50.0, "N", "tokens a second for a lone, short request")
+    context_speed: _Speed = option(3e7, "N", "tokens of context that decoding reads a second")
+    step_tokens: int = option(8192, "N", "most prompt tokens in one step", ge=1, le=2**22)
+    event_delay: float = option(
+        0.01, "N", "seconds from a step's end until the index has its events", ge=0, le=1e9
     )
-    decode_speed: Annotated[_Speed, Meta(description="tokens a second for a lone, short request")] = 50.0
-    context_speed: Annotated[_Speed, Meta(description="tokens of context that decoding reads a second")] = 3e7
-    step_tokens: Annotated[int, Meta(ge=1, le=2**22, description="most prompt tokens in one step")] = 8192
-    event_delay: Annotated[
-        float, Meta(ge=0, le=1e9, description="seconds from a step's end until the index has its events")
-    ] = 0.01
-    speed_up: Annotated[
-        float, Meta(ge=0.001, le=1e9, description="how many times faster than in the trace requests arrive")
-    ] = 1.0
+    speed_up: float = option(
+        1.0, "N", "how many times faster than in the trace requests arrive", ge=0.001, le=1e9
+    )
 
     @property
     def cache_blocks(self) -> int:

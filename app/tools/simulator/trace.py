@@ -6,12 +6,10 @@ from contextlib import aclosing
 from datetime import datetime
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
-
-import msgspec
-from msgspec import Meta
+from typing import Literal, NamedTuple
 
 from kvindex.app.api.errors import TooLargeError
+from kvindex.app.options import Options, option
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.lines import read_lines
 from kvindex.app.tools.simulator.assumptions import Assumptions
@@ -28,16 +26,16 @@ class TraceError(KvindexError):
     """A trace that cannot be simulated."""
 
 
-class TraceOptions(msgspec.Struct, frozen=True, kw_only=True):
-    model: Annotated[str | None, Meta(description="the model of lines that name none")] = None
-    output_tokens: Annotated[int, Meta(ge=1, le=2**40, description="for lines that state no length")] = 256
-    hash_tokens: Annotated[int, Meta(ge=1, le=65_536, description="tokens for each of hash_ids")] = 512
-    time_unit: Annotated[
-        Literal["s", "ms", "us", "ns"] | None, Meta(description="of timestamps: s, ms, us or ns; else ms")
-    ] = None
-    rate: Annotated[
-        float, Meta(ge=0.001, le=1e9, description="requests a second, if the trace has no timestamps")
-    ] = 4.0
+class TraceOptions(Options):
+    """What stands in for the facts that a trace leaves out."""
+
+    model: str | None = option(None, "MODEL", "the model of lines that name none")
+    output_tokens: int = option(256, "N", "for lines that state no length", ge=1, le=2**40)
+    hash_tokens: int = option(512, "N", "tokens for each of hash_ids", ge=1, le=65_536)
+    time_unit: Literal["s", "ms", "us", "ns"] | None = option(
+        None, "UNIT", "of timestamps: s, ms, us or ns; else ms"
+    )
+    rate: float = option(4.0, "N", "requests a second, if the trace has no timestamps", ge=0.001, le=1e9)
 
 
 class Trace(NamedTuple):

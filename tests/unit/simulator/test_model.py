@@ -3,7 +3,6 @@
 import math
 
 import pytest
-from msgspec.structs import replace
 
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.app.tools.simulator.assumptions import Assumptions
@@ -29,7 +28,7 @@ SLOW = Assumptions(
 
 
 def run(requests, policy="round-robin", **changes):
-    assumptions = replace(SLOW, **changes)
+    assumptions = SLOW.model_copy(update=changes)
     workload = Workload(requests, assumptions.block_size)
     return run_policy(workload, POLICIES[policy](assumptions, RouteSettings()), assumptions)
 
@@ -92,7 +91,9 @@ def test_the_bound_is_what_a_huge_engine_reuses(seed):
 def test_the_real_index_predicts_each_hit_from_the_events(core, block_size):
     prompts = branching_prompts(block_size)
     requests = [request(100 * i, p, 5, salt=[None, "s"][i % 7 == 0]) for i, p in enumerate(prompts)]
-    assumptions = replace(SLOW, pods=3, cache_tokens=200, block_size=block_size, step_tokens=25)
+    assumptions = SLOW.model_copy(
+        update={"pods": 3, "cache_tokens": 200, "block_size": block_size, "step_tokens": 25}
+    )
     policy, workload = POLICIES["route"](assumptions, RouteSettings()), Workload(requests, block_size)
     served = run_policy(workload, policy, assumptions)
     assert [one.expected_prefill_tokens for one in served] == [one.prefill_tokens for one in served]
