@@ -81,6 +81,12 @@ soak: $(INSTALLED)
 	$(BIN)/python -m bench.scale
 	$(BIN)/python -m bench.soak
 
+.PHONY: protos
+protos: $(INSTALLED)
+	for source in $$(find app tokenization -name '*.proto'); do \
+		$(BIN)/python -m grpc_tools.protoc -I$$(dirname $$source) -o$${source%.proto}.binpb $$source || exit; \
+	done
+
 wheel: $(INSTALLED)
 	$(BIN)/python -m build
 

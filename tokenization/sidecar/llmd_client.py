@@ -10,7 +10,9 @@ from kvindex.errors import InvalidTextError, NoTokenizerError
 from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Media, ModelSpec
 from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
 from kvindex.tokenization.sidecar.channel import Channel, RefusedError
-from kvindex.tokenization.sidecar.llmd_messages import SERVICE, messages
+from kvindex.tokenization.sidecar.protocol import LLMD
+
+_messages = LLMD.messages
 
 
 async def encode_with_llmd(channel: Channel, spec: ModelSpec, body: bytes) -> Encoded:
@@ -19,12 +21,9 @@ async def encode_with_llmd(channel: Channel, spec: ModelSpec, body: bytes) -> En
         reply = await _call(channel, method, request)
     except RefusedError:
         # It fails in one way for everything, including a model that it has not loaded since its start.
+        initialize = _messages.InitializeTokenizerRequest(model_name=request.model_name)
         try:
-            await _call(
-                channel,
-                "InitializeTokenizer",
-                messages.InitializeTokenizerRequest(model_name=request.model_name),
-            )
+            await _call(channel, "InitializeTokenizer", initialize)
         except RefusedError as error:
             raise NoTokenizerError(f"no tokenizer in llm-d's sidecar: {error}") from None
         try:
@@ -36,8 +35,8 @@ async def encode_with_llmd(channel: Channel, spec: ModelSpec, body: bytes) -> En
 
 
 async def _call(channel: Channel, method: str, request: Any) -> Any:
-    reply = getattr(messages, f"{method}Response").FromString(
-        await channel.call(SERVICE, method, request.SerializeToString())
+    reply = getattr(_messages, f"{method}Response").FromString(
+        await channel.call(LLMD.name, method, request.SerializeToString())
     )
     if not reply.success:
         raise RefusedError(reply.error_message)
@@ -53,19 +52,19 @@ def _translate(spec: ModelSpec, body: bytes) -> tuple[str, Any]:
     if request.messages is not None:
         return "RenderChatCompletion", _chat(request, request.messages, spec)
     if not request.adds_special_tokens:
-        return "Tokenize", messages.TokenizeRequest(
+        return "Tokenize", _messages.TokenizeRequest(
             input=request.text, model_name=model, add_special_tokens=False
         )
     if (spec.add_bos_token, spec.add_eos_token) != (None, None):
         raise _cannot_carry("add_bos_token or add_eos_token")
-    return "RenderCompletion", messages.RenderCompletionRequest(model_name=model, prompt=request.text)
+    return "RenderCompletion", _messages.RenderCompletionRequest(model_name=model, prompt=request.text)
 
 
 def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any:
     if request.adds_special_tokens:
         raise _cannot_carry("add_special_tokens")
     request.check_template_is_trusted(spec.trust_request_chat_template)
-    return messages.RenderChatCompletionRequest(
+    return _messages.RenderChatCompletionRequest(
         model_name=spec.source or spec.model,
         messages=[_message(message, f"messages[{i}]") for i, message in enumerate(chat)],
         tools_json=None if request.tools is None else _json(request.tools),
@@ -81,7 +80,7 @@ def _message(message: ChatMessage, place: str) -> Any:
         if getattr(message, field) is not None:
             raise _cannot_carry(f"{place}.{field}")
     content = message.content
-    return messages.ChatMessage(
+    return _messages.ChatMessage(
         role=message.role,
         content=content if isinstance(content, str) else None,
         content_parts=[_part(part, place) for part in content] if isinstance(content, list) else [],
@@ -89,12 +88,12 @@ def _message(message: ChatMessage, place: str) -> Any:
     )
 
 
-def _part(part: str | dict[str, Any], place: str) -> Any:
+def _part(part: str | dict[str, Any], place: str) -> dict[str, object]:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
-            return messages.ContentPart(type="text", text=text)
+            return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": str(url)}} if "uuid" not in part:
-            return messages.ContentPart(type="image_url", image_url=messages.ImageUrl(url=url))
+            return {"type": "image_url", "image_url": {"url": url}}
     raise InvalidTextError(
         f"{place}.content: llm-d's sidecar takes only text and image_url parts; {ENGINE_CAN}"
     )
@@ -105,9 +104,8 @@ def _json(value: object) -> str:
 
 
 def _media(features: Any) -> list[Media]:
-    places = {entry.key: entry.value.ranges for entry in features.mm_placeholders}
     return [
         Media(identifier, place.offset, place.length)
-        for entry in features.mm_hashes
-        for identifier, place in zip(entry.value.values, places[entry.key], strict=True)
+        for modality, hashes in sorted(features.mm_hashes.items())
+        for identifier, place in zip(hashes.values, features.mm_placeholders[modality].ranges, strict=True)
     ]

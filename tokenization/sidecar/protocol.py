@@ -1,7 +1,7 @@
-"""Our own call to the sidecar, in msgpack. Unlike llm-d's messages, it carries the whole request.
+"""The two protocols that a sidecar speaks: llm-d's, and our own, which carries the whole request in msgpack.
 
-It is a stream of calls, each answered before the next is sent, because in Python a new gRPC call costs twice
-as much as a message on an open one. An error ends the stream with its status.
+Ours is a stream of calls, each answered before the next is sent, because in Python a new gRPC call costs
+twice as much as a message on an open one. An error ends the stream with its status.
 """
 
 from pathlib import Path
@@ -18,8 +18,10 @@ from kvindex.errors import (
     TokenizationError,
     UnavailableError,
 )
+from kvindex.protos import ProtoService
 from kvindex.tokenization.backend import ModelSpec
 
+LLMD = ProtoService("kvindex.tokenization.sidecar", "tokenization.binpb")
 SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Calls"
 
 MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 256 * 2**20)]

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 import msgspec
@@ -11,10 +11,8 @@ from kvindex.errors import BusyError, InvalidTextError, TokenizationError
 from kvindex.tokenization.backend import ModelSpec
 from kvindex.tokenization.pool import TokenizerPool
 from kvindex.tokenization.settings import TokenizerSettings
-from kvindex.tokenization.sidecar import llmd_messages, protocol
+from kvindex.tokenization.sidecar import protocol
 from kvindex.tokenization.sidecar.llmd_service import LlmdService
-
-_Handlers: TypeAlias = "dict[str, grpc.RpcMethodHandler[Any, Any]]"
 
 _CALL = msgspec.msgpack.Decoder(protocol.Call)
 _INLINE_BYTES = 65_536
@@ -33,28 +31,17 @@ class Sidecar:
         self._pool = TokenizerPool(settings, inline_bytes=_INLINE_BYTES)
         self._waiting = 0
         llmd = LlmdService(settings, self._pool)
-        llmd_calls = {
-            "InitializeTokenizer": llmd.initialize,
-            "Tokenize": llmd.tokenize,
-            "RenderCompletion": llmd.render_completion,
-            "RenderChatCompletion": llmd.render_chat,
-        }
-        llmd_handlers: _Handlers = {
-            name: grpc.unary_unary_rpc_method_handler(
-                self._guarded(call),
-                getattr(llmd_messages.messages, f"{name}Request").FromString,
-                lambda reply: reply.SerializeToString(),
-            )
-            for name, call in llmd_calls.items()
-        }
-        own_handlers: _Handlers = {protocol.METHOD: grpc.stream_stream_rpc_method_handler(self._answer_each)}
-        self._server = grpc.aio.server(
-            handlers=[
-                grpc.method_handlers_generic_handler(protocol.SERVICE, own_handlers),
-                grpc.method_handlers_generic_handler(llmd_messages.SERVICE, llmd_handlers),
-            ],
-            options=protocol.MESSAGE_LIMITS,
-        )
+        calls: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(self._answer_each)
+        handlers = [
+            grpc.method_handlers_generic_handler(protocol.SERVICE, {protocol.METHOD: calls}),
+            protocol.LLMD.handler(
+                InitializeTokenizer=self._guarded(llmd.initialize),
+                Tokenize=self._guarded(llmd.tokenize),
+                RenderCompletion=self._guarded(llmd.render_completion),
+                RenderChatCompletion=self._guarded(llmd.render_chat),
+            ),
+        ]
+        self._server = grpc.aio.server(handlers=handlers, options=protocol.MESSAGE_LIMITS)
 
     async def start(self, path: str) -> None:
         self._server.add_insecure_port(protocol.address(path))

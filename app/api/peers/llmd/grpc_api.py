@@ -13,20 +13,10 @@ from kvindex.app.monitoring.stages import Stages
 from kvindex.app.runtime import Runtime
 from kvindex.errors import SettingError
 from kvindex.indexer.hosts import with_port
-from kvindex.tokenization.sidecar.protobuf import build_messages
+from kvindex.protos import ProtoService
 
-SERVICE = "indexer.v1.IndexerService"
-
-messages = build_messages(
-    "indexer.v1",
-    {
-        "GetPodScoresRequest": "string prompt, string model_name, string[] pod_identifiers",
-        "GetPodScoresResponse": "PodScore[] scores",
-        "PodScore": "string pod, double score",
-    },
-)
-
-_ROUTE = f"/{SERVICE}/GetPodScores"
+_INDEXER = ProtoService("kvindex.app.api.peers.llmd", "indexer.binpb")
+_ROUTE = f"/{_INDEXER.name}/GetPodScores"
 _MAX_DETAIL = 1000
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -43,12 +33,9 @@ class GrpcApi:
         self._service = service
         self._access = access
         self._scorer = BlockScorer(service)
-        handler: grpc.RpcMethodHandler[Any, Any] = grpc.unary_unary_rpc_method_handler(
-            self._get_pod_scores, messages.GetPodScoresRequest.FromString, lambda r: r.SerializeToString()
-        )
         most_bytes = min(service.settings.max_body_bytes, 2**31 - 1)
         self._server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, {"GetPodScores": handler})],
+            handlers=[_INDEXER.handler(GetPodScores=self._get_pod_scores)],
             options=[("grpc.max_receive_message_length", most_bytes), ("grpc.so_reuseport", 0)],
         )
 
@@ -79,7 +66,9 @@ class GrpcApi:
             body = msgspec.json.encode({"model": request.model_name, "prompt": request.prompt, "pods": pods})
             scores, warnings = await self._scorer.score(body, stages)
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
-            return messages.GetPodScoresResponse(scores=[{"pod": p, "score": s} for p, s in scores.items()])
+            return _INDEXER.messages.GetPodScoresResponse(
+                scores=[{"pod": p, "score": s} for p, s in scores.items()]
+            )
         except Exception as error:
             status, cause = status_and_cause(error)
             await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
