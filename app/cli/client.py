@@ -1,10 +1,10 @@
 """Asking a running service, and printing what it says."""
 
+import argparse
 import os
 import re
 import ssl
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
@@ -16,14 +16,12 @@ from kvindex.masking import mask
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT = httpx.Timeout(90, connect=5)
+_T = TypeVar("_T")
 
 
-def given_key(flag: str | None) -> str | None:
-    """The key for a command that asks a service: the flag's, or else the variable's."""
-    key = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
-    if key is not None and not key.strip():
-        raise KvindexError(f"{'KVINDEX_API_KEY' if flag is None else '--api-key'} is empty")
-    return key and key.strip()
+def add_service_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", default=DEFAULT_URL, help="the service (default: %(default)s)")
+    parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
 
 
 def client_options(api_key: str | None) -> dict[str, Any]:
@@ -34,37 +32,30 @@ def client_options(api_key: str | None) -> dict[str, Any]:
     return {"headers": headers, "trust_env": False, "verify": ssl.create_default_context()}
 
 
-def post(url: str, route: str, body: Mapping[str, object], api_key: str | None) -> bytes:
-    return _ask("POST", url, route, body, api_key)
+def ask(flags: argparse.Namespace, route: str, kind: type[_T], body: object = None) -> tuple[_T, bytes]:
+    """Get a route, or post `body` to it, and return the reply both as a `kind` and as it came.
 
-
-def get(url: str, route: str, api_key: str | None) -> bytes:
-    return _ask("GET", url, route, None, api_key)
-
-
-def _ask(method: str, url: str, route: str, body: Mapping[str, object] | None, api_key: str | None) -> bytes:
-    """The reply's body. Raises KvindexError with the service's own message if it refuses."""
-    url = url if "://" in url else f"http://{url}"
+    If the service refuses, the KvindexError has the service's own message.
+    """
+    url = flags.url if "://" in flags.url else f"http://{flags.url}"
+    method, options = "GET" if body is None else "POST", client_options(_given_key(flags.api_key))
     try:
-        response = httpx.request(
-            method, url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **client_options(api_key)
-        )
+        response = httpx.request(method, url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **options)
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
         raise KvindexError(mask(f"cannot ask {url}: {error}", url)) from None
-    if response.is_success:
-        return response.content
     try:
-        message = response.json()["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        message = f"{url} answered {response.status_code}; is it kvindex?"
-    raise KvindexError(message)
+        if not response.is_success:
+            raise KvindexError(response.json()["error"]["message"])
+        return msgspec.json.decode(response.content, type=kind), response.content
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise KvindexError(f"{url} answered {response.status_code}, but not as kvindex does") from None
 
 
-def read_ranking(reply: bytes) -> Ranking:
-    try:
-        return msgspec.json.decode(reply, type=Ranking)
-    except msgspec.DecodeError as error:
-        raise KvindexError(f"the reply is not a ranking: {error}") from None
+def _given_key(flag: str | None) -> str | None:
+    key = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
+    if key is not None and not key.strip():
+        raise KvindexError(f"{'KVINDEX_API_KEY' if flag is None else '--api-key'} is empty")
+    return key and key.strip()
 
 
 def print_ranking(ranking: Ranking) -> None:

@@ -35,7 +35,7 @@ _PAUSE_SECONDS = 0.1
 _REPORT_SECONDS = 10
 
 
-class _Plan(NamedTuple):
+class _DemoOptions(NamedTuple):
     seconds: float | None
     capture: Path | None
     copy_to: str | None
@@ -66,14 +66,14 @@ def run(flags: argparse.Namespace) -> int:
     if flags.record and flags.record.exists():
         raise SettingError(f"{flags.record} exists; give --record a new name")
     copy_to = flags.copy_to and parse_connect(flags.copy_to).endpoint
-    plan = _Plan(flags.seconds, flags.record, copy_to)
+    options = _DemoOptions(flags.seconds, flags.record, copy_to)
     given = gather_settings(flags, os.environ)
     with ExitStack() as stack:
         pods = [SimulatedPod(name, flags.events and parse_connect(flags.events).endpoint) for name in _PODS]
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
         if flags.url:
-            _drive_another(pods, plan, flags.url.rstrip("/"), given.api_key)
+            _drive_another(pods, options, flags.url.rstrip("/"), given.api_key)
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))
@@ -84,15 +84,15 @@ def run(flags: argparse.Namespace) -> int:
             tokenizer=(f"{MODEL}={folder}",),
             log_level="warning",
         )
-        run_server(settings, partial(_drive_own, pods, plan))
+        run_server(settings, partial(_drive_own, pods, options))
     return 0
 
 
-def _drive_another(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str | None) -> None:
+def _drive_another(pods: list[SimulatedPod], options: _DemoOptions, url: str, api_key: str | None) -> None:
     async def drive() -> None:
         # A signal ends it between two steps, so that a recording can still be drained.
         on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
-        await _drive(pods, plan, url, api_key)
+        await _drive(pods, options, url, api_key)
 
     try:
         with suppress(KeyboardInterrupt, asyncio.CancelledError):
@@ -107,21 +107,21 @@ def _drive_another(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str
         ) from None
 
 
-async def _drive_own(pods: list[SimulatedPod], plan: _Plan, url: str) -> None:
+async def _drive_own(pods: list[SimulatedPod], options: _DemoOptions, url: str) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs")
     with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
-        await _drive(pods, plan, url, None)
+        await _drive(pods, options, url, None)
 
 
-async def _drive(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str | None) -> None:
-    options = client_options(api_key)
-    async with httpx.AsyncClient(base_url=url, timeout=90, **options) as client, AsyncExitStack() as exits:
+async def _drive(pods: list[SimulatedPod], options: _DemoOptions, url: str, api_key: str | None) -> None:
+    access = client_options(api_key)
+    async with httpx.AsyncClient(base_url=url, timeout=90, **access) as client, AsyncExitStack() as exits:
         (await client.get("/readyz")).raise_for_status()
         for pod in pods:
             await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
-        if plan.copy_to:
-            await _publish_also(pods, plan.copy_to)
-        recorder = await _start_recording(pods, plan.capture, exits) if plan.capture else None
+        if options.copy_to:
+            await _publish_also(pods, options.copy_to)
+        recorder = await _start_recording(pods, options.capture, exits) if options.capture else None
         print(
             f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops them.", flush=True
         )
@@ -130,7 +130,7 @@ async def _drive(pods: list[SimulatedPod], plan: _Plan, url: str, api_key: str |
             await traffic.serve_one()
         _report(traffic, url)
         started = reported = time.monotonic()
-        while plan.seconds is None or time.monotonic() - started < plan.seconds:
+        while options.seconds is None or time.monotonic() - started < options.seconds:
             await asyncio.sleep(_PAUSE_SECONDS)
             await traffic.serve_one()
             if time.monotonic() - reported > _REPORT_SECONDS:

@@ -8,7 +8,7 @@ import textwrap
 
 import msgspec
 
-from kvindex.app.cli.client import DEFAULT_URL, get, given_key
+from kvindex.app.cli.client import add_service_flags, ask
 from kvindex.app.cli.terminal import printable
 from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS, Diagnosis, Finding
 from kvindex.errors import KvindexError
@@ -16,20 +16,19 @@ from kvindex.errors import KvindexError
 _WIDEST = 110
 
 
-class _Pod(msgspec.Struct):
+class _CheckedPod(msgspec.Struct):
     pod: str
     model: str
 
 
-class _Overview(Diagnosis):
+class _Checkup(Diagnosis):
     """The part of the reply that is shown here."""
 
-    pods: list[_Pod] | None
+    pods: list[_CheckedPod] | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--url", default=DEFAULT_URL, help="the service (default: %(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
+    add_service_flags(parser)
     parser.add_argument(
         "--since",
         type=float,
@@ -43,12 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     if not 0 <= flags.since < math.inf:
         raise KvindexError("--since needs a number of seconds, 0 or more")
-    api_key = given_key(flags.api_key)
-    reply = get(flags.url, f"/v1/overview?since={flags.since:f}", api_key)
-    try:
-        overview = msgspec.json.decode(reply, type=_Overview)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise KvindexError(f"the reply is not kvindex's overview: {error}") from None
+    overview, _ = ask(flags, f"/v1/overview?since={flags.since:f}", _Checkup)
     if flags.json:
         print(msgspec.json.encode(Diagnosis(overview.healthy, overview.findings)).decode())
     else:
@@ -75,7 +69,7 @@ def _print_part(label: str, text: str) -> None:
     print(f"  {label:6}" + "\n        ".join(lines))
 
 
-def _summary(overview: _Overview) -> str:
+def _summary(overview: _Checkup) -> str:
     verdict = _counted(len(overview.findings), "finding") if overview.findings else "healthy"
     if overview.pods is None:
         return f"{verdict}; the pods could not be checked"

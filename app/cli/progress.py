@@ -1,30 +1,17 @@
-"""A line on a terminal's standard error that shows how far a long job has got."""
+"""Shows on a terminal's standard error how far a long job has got."""
 
 import sys
-import time
 
-_REDRAW_SECONDS = 0.2
+from rich.console import Console
+from rich.progress import Progress
 
 
-class ProgressLine:
-    """Shows nothing unless standard error is a terminal."""
+class ProgressBar(Progress):
+    """The share of some files that a job has read. It shows inside `with`, and only on a terminal."""
 
-    def __init__(self) -> None:
-        self._is_terminal = sys.stderr.isatty()
-        self._next_draw = 0.0
+    def __init__(self, job: str) -> None:
+        super().__init__(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        self._job = self.add_task(job, total=None)
 
-    def show(self, text: str) -> None:
-        if self._is_terminal and (now := time.monotonic()) >= self._next_draw:
-            self._next_draw = now + _REDRAW_SECONDS
-            # The cursor goes back, so that a log line takes this one's place.
-            print(f"\x1b[K{text}\r", end="", file=sys.stderr, flush=True)
-
-    def show_share(self, verb: str, done_bytes: int, total_bytes: int) -> None:
-        if total_bytes:
-            self.show(f"{verb}: {min(1, done_bytes / total_bytes):.0%} of {total_bytes / 1e6:,.1f} MB")
-        else:
-            self.show(verb)
-
-    def close(self) -> None:
-        if self._next_draw:
-            print("\x1b[K", end="", file=sys.stderr, flush=True)
+    def show(self, done_bytes: int, total_bytes: int) -> None:
+        self.update(self._job, completed=done_bytes, total=total_bytes or None)

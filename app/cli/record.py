@@ -7,14 +7,12 @@ import math
 import os
 import sys
 import time
-from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import uvloop
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
-from kvindex.app.cli.progress import ProgressLine
+from kvindex.app.cli.progress import ProgressBar
 from kvindex.app.cli.terminal import printable
 from kvindex.app.process import on_stop_signals, prepare_process
 from kvindex.app.settings import Settings
@@ -65,9 +63,8 @@ def _anonymize(flags: argparse.Namespace) -> None:
         raise SettingError("--from needs --anonymize")
     if flags.zmq_bind or flags.connect or flags.seconds is not None:
         raise SettingError("--from does not go with --zmq-bind, --connect or --seconds")
-    with closing(ProgressLine()) as progress:
-        show = partial(progress.show_share, "anonymizing, in two passes")
-        cuts = anonymize_files(flags.captures, flags.out, flags.force, show)
+    with ProgressBar("anonymizing, in two passes") as progress:
+        cuts = anonymize_files(flags.captures, flags.out, flags.force, progress.show)
     for cut in cuts:
         print(printable(f"kvindex: warning: {cut}; all before that is copied"), file=sys.stderr)
 
@@ -92,10 +89,16 @@ async def _record(settings: Settings, flags: argparse.Namespace) -> None:
 
 
 async def _watch(live: Recording, stop: asyncio.Event, deadline: float) -> None:
-    with closing(ProgressLine()) as progress:
-        while not (stop.is_set() or live.flushing.done() or time.monotonic() >= deadline):
-            progress.show(f"recording: {live.writer.num_lines:,} lines")
-            await asyncio.sleep(_TICK_SECONDS)
+    while not (stop.is_set() or live.flushing.done() or time.monotonic() >= deadline):
+        _show_status(f"recording: {live.writer.num_lines:,} lines")
+        await asyncio.sleep(_TICK_SECONDS)
+    _show_status("")
+
+
+def _show_status(text: str) -> None:
+    """Write a line and put the cursor back, so that a log line takes its place."""
+    if sys.stderr.isatty():
+        print(f"\x1b[K{text}\r", end="", file=sys.stderr, flush=True)
 
 
 def _describe(live: Recording) -> str:

@@ -5,21 +5,20 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
-from kvindex.app.cli.progress import ProgressLine
+from kvindex.app.cli.progress import ProgressBar
 from kvindex.app.cli.replay_report import ReplayReport, print_report
 from kvindex.app.cli.terminal import printable
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.tools.captures.recorded import RecordedState
 from kvindex.app.tools.captures.replay import Replay
-from kvindex.app.tools.captures.timeline import Source, Timeline
+from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, KvindexError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES
 from kvindex.tokenization.settings import TextSettings
@@ -55,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    timeline = Timeline(flags.files)
+    progress = ProgressBar("replaying")
+    timeline = Timeline(flags.files, progress.show)
     settings, until = _settings(flags, timeline), _moment(flags.until, timeline.started)
     replay = Replay(timeline, settings.for_index())
     if flags.serve:
@@ -63,7 +63,8 @@ def run(flags: argparse.Namespace) -> int:
         settings.for_tokenizers()
     if settings.store != MEMORY:
         _make_room(settings, set(), flags.force)  # A refusal should not cost a long replay.
-    report = _replay(replay, until, flags.check)
+    with progress:
+        report = _replay(replay, until, flags.check)
     if settings.store != MEMORY:
         _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
         if not flags.serve:
@@ -86,21 +87,21 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
     given = gather_settings(flags, os.environ, _SETTINGS)
     timeline.model_settings()  # Its errors name the file.
     recorded = [
-        f"{source.meta.model}:{name}={value}"
-        for source in timeline.sources
-        for name, value in _recorded_settings(source, flags.serve).items()
-        if value is not None and "=" not in (source.meta.model or "=")
+        f"{capture.meta.model}:{name}={value}"
+        for capture in timeline.captures
+        for name, value in _recorded_settings(capture, flags.serve).items()
+        if value is not None and "=" not in (capture.meta.model or "=")
     ]
     return given.model_copy(update={"store": flags.store, "model_setting": (*recorded, *given.model_setting)})
 
 
-def _recorded_settings(source: Source, reads_text: bool) -> dict[str, object]:
-    given = source.meta.settings or {}
+def _recorded_settings(capture: OpenCapture, reads_text: bool) -> dict[str, object]:
+    given = capture.meta.settings or {}
     text = {name: given[name] for name in _TEXT_SETTINGS if name in given and reads_text}
     try:
         msgspec.convert(text, TextSettings, strict=False)
     except msgspec.ValidationError as error:
-        raise CaptureError(f"{source.path}: a setting in the meta line is wrong: {error}") from None
+        raise CaptureError(f"{capture.path}: a setting in the meta line is wrong: {error}") from None
     return {name: given[name] for name in MODEL_SETTING_NAMES if name in given} | text
 
 
@@ -126,13 +127,11 @@ def _moment(text: str | None, started: float | None) -> float:
 def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
     queries = exact = 0
     mismatches = []
-    with closing(ProgressLine()) as progress:
-        replay.timeline.on_progress = partial(progress.show_share, "replaying")
-        for comparison in replay.run(until, compare=check):
-            queries += 1
-            exact += comparison.predicted_tokens == comparison.engine_tokens
-            if comparison.cause:
-                mismatches.append(comparison)
+    for comparison in replay.run(until, compare=check):
+        queries += 1
+        exact += comparison.predicted_tokens == comparison.engine_tokens
+        if comparison.cause:
+            mismatches.append(comparison)
     report = ReplayReport(replay.summaries(), replay.index.stray.total())
     report.warnings = [f"{cut}; all before that is replayed" for cut in replay.timeline.cuts]
     if check:
@@ -144,8 +143,8 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
 
 
 def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
-    for path in (source.path for source in timeline.sources if source.meta.anonymized):
-        if len(timeline.sources) > 1:
+    for path in (capture.path for capture in timeline.captures if capture.meta.anonymized):
+        if len(timeline.captures) > 1:
             yield f"{path} was anonymized on its own, so its prompts match those of no other file"
         if is_asked:
             yield f"{path} is anonymized, so only its own token ids can match, and no text or real ids"

@@ -236,4 +236,4 @@ def test_progress_goes_to_a_terminal():
     os.close(its)
     shown = os.read(ours, 4096)
     os.close(ours)
-    assert b"% of 0.1 MB" in shown
+    assert b"replaying" in shown

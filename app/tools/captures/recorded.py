@@ -33,7 +33,7 @@ class RecordedState:
 
     @classmethod
     def of(cls, replay: Replay) -> Self:
-        canonical, metas = replay.index.settings.canonical, [each.meta for each in replay.timeline.sources]
+        canonical, metas = replay.index.settings.canonical, [each.meta for each in replay.timeline.captures]
         templates = {
             canonical(meta.model): meta.chat_template for meta in metas if meta.model and meta.chat_template
         }

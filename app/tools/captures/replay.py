@@ -12,7 +12,7 @@ from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, QueryLi
 from kvindex.app.tools.captures.intake import Intake
 from kvindex.app.tools.captures.mismatches import MismatchCause, find_cause
 from kvindex.app.tools.captures.summary import PodSummary, summarize
-from kvindex.app.tools.captures.timeline import Source, Timeline
+from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, QueryError
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Rejection
@@ -80,7 +80,7 @@ class Replay:
             index.forget(record.pod, record.dp_rank)
             self._intake.churn.pop((record.pod, record.dp_rank), None)
 
-    def _compare(self, source: Source, line: int, record: QueryLine) -> CheckedQuery:
+    def _compare(self, source: OpenCapture, line: int, record: QueryLine) -> CheckedQuery:
         request, rank = record.request, record.dp_rank or 0
         try:
             query = Query(

@@ -15,11 +15,11 @@ from kvindex.indexer.settings import MODEL_SETTING_NAMES, ModelSettings, parse_m
 
 _LINES_A_REPORT = 256
 
-Entry: TypeAlias = tuple[float, "Source", int, TimedLine]
+Entry: TypeAlias = tuple[float, "OpenCapture", int, TimedLine]
 """A record with its time, its file and its line."""
 
 
-class Source:
+class OpenCapture:
     """One open capture."""
 
     def __init__(self, path: Path) -> None:
@@ -67,41 +67,45 @@ class Source:
 class Timeline:
     """Times count from the earliest start if all files say when they started. Otherwise each has its own."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.sources = [Source(path) for path in paths]
-        starts = [source.meta.started for source in self.sources if source.meta.started is not None]
+    def __init__(self, paths: Sequence[Path], on_progress: Callable[[int, int], None] | None = None) -> None:
+        """Open the files. `on_progress` is told now and then how many of how many bytes have been read."""
+        self.captures = [OpenCapture(path) for path in paths]
+        starts = [capture.meta.started for capture in self.captures if capture.meta.started is not None]
         self.started = min(starts) if len(starts) == len(paths) else None
         """The Unix time of t = 0."""
-        self.on_progress: Callable[[int, int], None] = lambda done_bytes, total_bytes: None
+        self._on_progress = on_progress
 
     @property
     def cuts(self) -> list[str]:
-        return [source.cut for source in self.sources if source.cut]
+        return [capture.cut for capture in self.captures if capture.cut]
 
     def entries(self, until: float = math.inf) -> Iterator[Entry]:
         """Can be read once. Raises CaptureError."""
-        each = [source.entries(self._offset(source), until, self._report) for source in self.sources]
+        each = [capture.entries(self._offset(capture), until, self._report) for capture in self.captures]
         return each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
 
     def model_settings(self) -> dict[str, ModelSettings]:
         """A file that names no settings agrees with any."""
         models: dict[str, ModelSettings] = {}
-        for source in self.sources:
-            given, model = source.meta.settings or {}, source.meta.model
+        for capture in self.captures:
+            given, model = capture.meta.settings or {}, capture.meta.model
             if not (values := {name: given[name] for name in MODEL_SETTING_NAMES if name in given}):
                 continue
             if not model:
-                raise CaptureError(f"{source.path}: the meta line has settings but no model")
+                raise CaptureError(f"{capture.path}: the meta line has settings but no model")
             try:
                 settings = parse_model_settings(model, values)
             except SettingError as error:
-                raise CaptureError(f"{source.path}: {error}") from None
+                raise CaptureError(f"{capture.path}: {error}") from None
             if models.setdefault(model, settings) != settings:
-                raise CaptureError(f"{source.path}: its settings for {model!r} differ from an earlier file's")
+                raise CaptureError(
+                    f"{capture.path}: its settings for {model!r} differ from an earlier file's"
+                )
         return models
 
-    def _offset(self, source: Source) -> float:
-        return 0.0 if self.started is None else (source.meta.started or 0.0) - self.started
+    def _offset(self, capture: OpenCapture) -> float:
+        return 0.0 if self.started is None else (capture.meta.started or 0.0) - self.started
 
     def _report(self) -> None:
-        self.on_progress(sum(each.position for each in self.sources), sum(each.size for each in self.sources))
+        if self._on_progress:
+            self._on_progress(sum(c.position for c in self.captures), sum(c.size for c in self.captures))

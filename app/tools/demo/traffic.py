@@ -36,7 +36,7 @@ class Tally:
     evicted_blocks: int = 0
 
 
-class _Reply(Ranking):
+class _RankingWithIds(Ranking):
     token_ids: list[int] = msgspec.field(default_factory=list)
 
 
@@ -78,10 +78,10 @@ class Traffic:
         """The recent ranking in which the pods differ most."""
         return max(self._recent, key=lambda ranking: len({row.cached_tokens for row in ranking.pods}))
 
-    async def _rank(self, chat: Chat) -> _Reply:
+    async def _rank(self, chat: Chat) -> _RankingWithIds:
         body = {"model": MODEL, "messages": chat, "pods": list(self._pods), "return_token_ids": True}
         response = await self._client.post("/v1/score", json=body)
-        return msgspec.json.decode(response.raise_for_status().content, type=_Reply)
+        return msgspec.json.decode(response.raise_for_status().content, type=_RankingWithIds)
 
     async def _wait_until_applied(self, pod: str, seq: int) -> None:
         async with asyncio.timeout(30):

@@ -66,16 +66,16 @@ def anonymize_files(
         if path.exists() and not path.is_file():
             raise CaptureError(f"{path} is read twice, so it must be a regular file")
     with closing(own_capture(out, force=force, sources=paths)) as file:
-        first, second, anonymizer = Timeline(paths), Timeline(paths), Anonymizer()
-        first.on_progress = lambda done, total: on_progress(done, 2 * total)
-        second.on_progress = lambda done, total: on_progress(total + done, 2 * total)
+        first = Timeline(paths, lambda done, total: on_progress(done, 2 * total))
+        second = Timeline(paths, lambda done, total: on_progress(total + done, 2 * total))
+        anonymizer = Anonymizer()
         meta = _merged_meta(first)
         anonymizer.study(first)
         writer = CaptureWriter(out, meta, file=file, keeps_draft=False)
-        for time, source, _, record in second.entries():
+        for time, capture, _, record in second.entries():
             record.t = time
             if isinstance(record, QueryLine):
-                record.request.model = record.request.model or source.meta.model
+                record.request.model = record.request.model or capture.meta.model
             writer.write(anonymizer.rewrite(record))
         writer.close(is_whole=not second.cuts)
     return second.cuts
@@ -85,7 +85,7 @@ def _merged_meta(timeline: Timeline) -> Meta:
     settings = timeline.model_settings()
     if len(settings) > 1:
         raise CaptureError("one capture holds the settings of one model, and these files have several")
-    models = set(settings) or {source.meta.model for source in timeline.sources if source.meta.model}
+    models = set(settings) or {capture.meta.model for capture in timeline.captures if capture.meta.model}
     model = models.pop() if len(models) == 1 else None
     values = msgspec.to_builtins(settings[model]) if model and settings else None
     return Meta(model=model, started=timeline.started, settings=values, anonymized=True)
