@@ -22,7 +22,8 @@ def default_max_blocks() -> int:
 
 
 def blocks_that_fit(num_bytes: int) -> int:
-    """
+    """Return how many index entries fit in this much memory.
+
     >>> blocks_that_fit(4 * 2**30), blocks_that_fit(2**29), blocks_that_fit(2**40)
     (26843545, 2684354, 100000000)
     """
@@ -40,7 +41,10 @@ def memory_limit(root: Path = Path("/")) -> int:
 
 
 def _limit_files(root: Path) -> Iterator[Path]:
-    """A group's ancestors limit it too, and in a container the mount itself is the group."""
+    """Yield the files that may limit our control group.
+
+    Its ancestors limit it too, and in a container the mount itself is the group.
+    """
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controller, group = line.split(":", 2)

@@ -18,7 +18,10 @@ class OwnedFile:
     """
 
     def __init__(self, path: Path, *, force: bool, in_place_if_new: bool = False) -> None:
-        """Without `force`, neither the file nor a draft that an earlier run left is overwritten."""
+        """Take the lock.
+
+        Without `force`, neither the file nor a draft that an earlier run left is overwritten.
+        """
         if path.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
         self._is_direct = path.exists() and not path.is_file()
@@ -44,7 +47,7 @@ class OwnedFile:
         return other.exists() and any(p.exists() and p.samefile(other) for p in (self.path, self.target))
 
     def open(self, *, is_private: bool = True) -> None:
-        """A fresh start on the target. Unless it is private, it has the mode of the file it replaces."""
+        """Start the target afresh. Unless it is private, it has the mode of the file it replaces."""
         self.discard()
         if self._is_direct:
             self._descriptor = os.open(self.path, os.O_WRONLY)
@@ -65,7 +68,7 @@ class OwnedFile:
             rest = rest[os.write(self._descriptor, rest) :]
 
     def commit(self) -> None:
-        """The end of a complete file, which now takes the place of any old one."""
+        """Finish a complete file, which takes the place of any old one."""
         assert self._descriptor is not None
         if not self._is_direct:
             os.fsync(self._descriptor)
@@ -74,13 +77,13 @@ class OwnedFile:
         self.keep()
 
     def keep(self) -> None:
-        """The end of the writing, with the target left where it is."""
+        """Stop writing, and leave the target where it is."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
 
     def discard(self) -> None:
-        """The removal of a draft that is still open. Never raises."""
+        """Remove a draft that is still open. Never raises."""
         with suppress(OSError):
             if self._descriptor is not None and self.target != self.path:
                 self.target.unlink()
@@ -88,7 +91,7 @@ class OwnedFile:
             self.keep()
 
     def close(self) -> None:
-        """The end of the ownership, and of a draft that is still open. Never raises."""
+        """Give up the lock, and discard a draft that is still open. Never raises."""
         self.discard()
         lock, self._lock = self._lock, None
         if lock is not None:

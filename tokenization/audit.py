@@ -1,8 +1,8 @@
-"""Judging whether a piece of a prompt, as an engine tokenized it, is what our tokenizer would give.
+"""Judges whether a piece of a prompt, as an engine tokenized it, is what our tokenizer would give.
 
-Callers may send random ids, and models need not generate canonical ones. So only ids that are
-distributed like a text count, and a disagreement must be broad and start early. Narrow ones between
-words, where pre-tokenizers differ, are only reported: they mean something if they recur.
+Callers may send random ids, and models need not generate canonical ones. So only ids that are distributed
+like a text count, and a disagreement must be broad and start early. Narrow ones between words, where
+pre-tokenizers differ, are only reported: they mean something if they recur.
 """
 
 from array import array
@@ -56,14 +56,14 @@ def _as_text(tokenizer: ModelTokenizer, ids: Ids) -> str | None:
 
 
 def _repeats_like_text(ids: Ids) -> bool:
-    """A run of one id, such as padding or an image's placeholders, counts once."""
+    """Whether ids recur as a text's do. A run of one id, such as padding or placeholders, counts once."""
     counts = Counter(token for token, _ in groupby(ids))
     equal_pairs, total = sum(count * (count - 1) for count in counts.values()), counts.total()
     return equal_pairs > 4 and _COINCIDENCE[0] <= equal_pairs / (total * (total - 1)) <= _COINCIDENCE[1]
 
 
 def _lost_its_spaces(tokenizer: ModelTokenizer, text: str) -> bool:
-    """A byte-level vocabulary behind another pre-tokenizer drops all whitespace. The rest does round-trip."""
+    """Whether prose lacks all whitespace, as with a byte-level vocabulary behind another pre-tokenizer."""
     letters = [character for character in text if "a" <= character <= "z"]
     is_prose = len(letters) >= max(_LEAST_LETTERS, 0.6 * len(text)) and len(set(letters)) >= 12
     return is_prose and len(text.split()) == 1 and " " in tokenizer.decode(tokenizer.encoder.encode("a b"))

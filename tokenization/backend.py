@@ -1,4 +1,4 @@
-"""What every way of tokenizing offers. All of its calls raise TokenizationError."""
+"""The interface that every way of tokenizing offers, and the values that cross it."""
 
 from array import array
 from collections.abc import Sequence
@@ -26,12 +26,16 @@ class ModelSpec(msgspec.Struct, frozen=True, gc=False):
 
 
 class Media(NamedTuple):
+    """The place of an image or other item among a prompt's tokens."""
+
     id: str
     offset: int
     length: int
 
 
 class Encoded(NamedTuple):
+    """A request's token ids and media."""
+
     ids: Ids
     media: Sequence[Media] = ()
     max_model_len: int | None = None
@@ -39,7 +43,7 @@ class Encoded(NamedTuple):
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
-    """`fingerprint` changes with the vocabulary, the added BOS and EOS, and the chat template."""
+    """A model's special ids, and a fingerprint of its vocabulary, added BOS and EOS, and chat template."""
 
     model: str
     eos_token_ids: list[int]
@@ -58,17 +62,19 @@ class SampleVerdict(msgspec.Struct, frozen=True):
 
 
 class Backend(Protocol):
+    """A way of tokenizing: in process, in a sidecar or in the engine. Its calls raise TokenizationError."""
+
     name: str
 
     async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        """`body` is the whole OpenAI request, as JSON."""
+        """Tokenize a whole OpenAI request, which is given as JSON."""
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
-        """Special tokens are kept."""
+        """Return the text of these ids, with its special tokens."""
 
     async def describe(self, spec: ModelSpec) -> ModelInfo: ...
 
     async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
-        """`ids` are from a prompt that an engine tokenized, and `at_start` if they begin it."""
+        """Judge ids from a prompt that an engine tokenized. They are `at_start` if they begin it."""
 
     async def close(self) -> None: ...

@@ -1,4 +1,4 @@
-"""The backend that asks a vLLM server: its render routes, or `/tokenize` where those are off."""
+"""Tokenizes through an engine's HTTP routes."""
 
 import asyncio
 import time
@@ -26,34 +26,46 @@ _IdList = list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
 
 class _Placeholder(msgspec.Struct):
+    """The tokens that stand for one media item."""
+
     offset: int
     length: int
 
 
 class _Features(msgspec.Struct):
+    """A prompt's media, by modality."""
+
     mm_hashes: dict[str, list[str]]
     mm_placeholders: dict[str, list[_Placeholder]]
 
 
 class _Rendered(msgspec.Struct):
+    """The reply of a render route."""
+
     token_ids: _IdList
     features: _Features | None = None
 
 
 class _Tokenized(msgspec.Struct):
+    """The reply of `/tokenize`."""
+
     tokens: _IdList
     max_model_len: int | None = None
 
 
 class _Detokenized(msgspec.Struct):
+    """The reply of `/detokenize`."""
+
     prompt: str
 
 
 class EngineRoutes:
+    """The backend that asks a vLLM server: its render routes, or `/tokenize` where those are off."""
+
     name = "engine"
 
     def __init__(self, url: str, with_files: Backend) -> None:
-        """An engine does not tell its EOS ids, so `with_files` describes the model."""
+        """Make a client. An engine does not tell its EOS ids, so `with_files` describes the model."""
         self._url = url = url.rstrip("/").removesuffix("/v1")
         self._shown = mask(url)
         timeout = httpx.Timeout(TIMEOUT_SECONDS, connect=5)
@@ -150,7 +162,7 @@ def _read(body: bytes, spec: ModelSpec) -> tuple[TextRequest, dict[str, Any]]:
 
 
 def _for_tokenize(request: TextRequest) -> dict[str, Any]:
-    """That route reads fewer fields than a chat request has, so the others go in as template variables."""
+    """Build a body for `/tokenize`. The fields that it does not read go in as template variables."""
     if request.messages is None:
         return {"prompt": request.text, "add_special_tokens": request.adds_special_tokens}
     return {

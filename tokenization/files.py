@@ -1,4 +1,4 @@
-"""What a model's configuration files say about its tokenizer."""
+"""Reads a model's configuration files."""
 
 import json
 from pathlib import Path
@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    """An absent file reads as empty."""
+    """Read a JSON object. An absent file reads as empty."""
     if not path.exists():
         return {}
     try:
@@ -30,6 +30,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 class ModelFiles:
+    """What the files in a model's folder say about its tokenizer."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.tokenizer_config = _read_json(folder / "tokenizer_config.json")
@@ -49,7 +51,7 @@ class ModelFiles:
         return tokens
 
     def further_special_tokens(self) -> list[str]:
-        """Those that have no role, and so no name."""
+        """Return the special tokens that have no role, and so no name."""
         lists = [self.tokenizer_config.get(f"{kind}_special_tokens") for kind in ("additional", "extra")]
         tokens = [token for listed in lists if isinstance(listed, list) for token in listed]
         return [token["content"] if isinstance(token, dict) else token for token in tokens]

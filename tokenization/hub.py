@@ -1,4 +1,4 @@
-"""Finding a tokenizer's folder, on disk or on the Hugging Face hub."""
+"""Finds a tokenizer's folder, on disk or on the Hugging Face hub."""
 
 import os
 from pathlib import Path
@@ -21,7 +21,7 @@ _CREDENTIAL_VARIABLES = (
 
 
 def find_folder(source: str) -> Path:
-    """`source` is a folder, or else `OWNER/NAME[/SUBFOLDER][@REVISION]`."""
+    """Return the folder that `source` names, or else download `OWNER/NAME[/SUBFOLDER][@REVISION]`."""
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder

@@ -1,4 +1,4 @@
-"""The in-process backend: it loads tokenizers on demand, and runs them off the event loop."""
+"""Tokenizes in this process."""
 
 import asyncio
 import logging
@@ -13,11 +13,11 @@ from kvindex.errors import NoTokenizerError, TokenizationError, UnavailableError
 from kvindex.tokenization.audit import judge
 from kvindex.tokenization.backend import Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.long_texts import LongTextProcess
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.settings import TokenizerSettings
 from kvindex.tokenization.tokenizer import ModelTokenizer
-from kvindex.tokenization.worker import Worker
 
 logger = logging.getLogger("kvindex")
 
@@ -28,10 +28,12 @@ _T = TypeVar("_T")
 
 
 class TokenizerPool:
+    """The in-process backend, which loads tokenizers on demand and runs them off the event loop."""
+
     name = "in-process"
 
     def __init__(self, settings: TokenizerSettings, *, inline_bytes: int = 0) -> None:
-        """Bodies up to `inline_bytes` are tokenized on the loop, for a loop that has nothing more urgent."""
+        """Make an empty pool. A loop with nothing more urgent may tokenize up to `inline_bytes` itself."""
         self._inline_bytes = inline_bytes
         self._max_loaded = settings.max_loaded
         self._cache = SegmentCache(settings.cache_bytes)
@@ -39,7 +41,7 @@ class TokenizerPool:
         # Long texts queue apart, so that they never hold up short ones.
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
-        self._worker = Worker(settings.cache_bytes)
+        self._long_texts = LongTextProcess(settings.cache_bytes)
 
     def preload(self, specs: Sequence[ModelSpec]) -> None:
         for spec in specs[: self._max_loaded]:
@@ -47,12 +49,13 @@ class TokenizerPool:
 
     async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
         if len(body) > LONG_BYTES:
-            return Encoded(await self.run(spec, len(body), lambda own: self._worker.encode(own, spec, body)))
+            return Encoded(
+                await self.run(spec, len(body), lambda own: self._long_texts.encode(own, spec, body))
+            )
         load = self._loads.get(spec)
         if load is None or not load.done():
-            await self._off_loop(
-                len(body), partial(parse_request, body)
-            )  # A malformed request need not wait.
+            # A malformed request need not wait for the load.
+            await self._off_loop(len(body), partial(parse_request, body))
         elif len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
             return Encoded((await self._tokenizer(spec)).encode(parse_request(body)))
         return Encoded(
@@ -76,7 +79,7 @@ class TokenizerPool:
     async def close(self) -> None:
         for lane in (self._short_lane, self._long_lane):
             lane.shutdown(wait=False, cancel_futures=True)
-        self._worker.close()
+        self._long_texts.close()
 
     def _off_loop(self, size: int, job: Callable[[], _T]) -> asyncio.Future[_T]:
         lane = self._long_lane if size > LONG_BYTES else self._short_lane
@@ -91,7 +94,7 @@ class TokenizerPool:
         return load.result()
 
     def _load(self, spec: ModelSpec) -> asyncio.Future[ModelTokenizer]:
-        """One load serves all who wait for it. A failed one is forgotten, so the next request tries again."""
+        """Start or join a model's load. A failed one is forgotten, so the next request tries again."""
         if spec not in self._loads:
             result: Future[ModelTokenizer] = Future()
             # A daemon, so that a download that hangs cannot keep the process from ending.

@@ -18,6 +18,8 @@ TEXT_FIELDS = {
 
 
 class Function(msgspec.Struct, omit_defaults=True):
+    """A function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -26,12 +28,16 @@ class Function(msgspec.Struct, omit_defaults=True):
 
 
 class Tool(msgspec.Struct):
+    """One entry of a request's `tools`."""
+
     function: Function
     type: Literal["function"] = "function"
     defer_loading: bool | None = None
 
 
 class ChatMessage(msgspec.Struct, omit_defaults=True, gc=False):
+    """One message of a chat."""
+
     role: str
     content: str | list[str | dict[str, Any]] | None = None
     name: str | None = None
@@ -48,6 +54,8 @@ class ChatMessage(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class TextRequest(msgspec.Struct):
+    """A completion or chat request, as far as it decides the token ids."""
+
     prompt: str | Annotated[list[str], Meta(min_length=1, max_length=1)] | None = None
     messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
     cache_salt: str | None = None
@@ -92,7 +100,7 @@ class TextRequest(msgspec.Struct):
         return variables
 
     def check_template_is_trusted(self, trusted: bool | None) -> None:
-        """A sandbox keeps a template from reaching out, but not from looping for ever."""
+        """Refuse a request's own template unless it is trusted. Even in a sandbox it can loop for ever."""
         if self.chat_template and not trusted:
             setting = "--model-setting MODEL:trust_request_chat_template=true"
             raise InvalidTextError(f"chat_template: a request's own is run only with {setting}")

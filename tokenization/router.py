@@ -1,4 +1,4 @@
-"""Sending each model's work to its backend."""
+"""Sends each model's work to its backend."""
 
 import time
 from collections import Counter
@@ -17,7 +17,10 @@ _T = TypeVar("_T")
 
 
 class Tokenizers:
-    """Use it on one event loop. It loads whichever model it is asked for, so the caller must vet names."""
+    """Every model's tokenizer, whichever backend it is in, for one event loop.
+
+    It loads whichever model it is asked for, so the caller must check names.
+    """
 
     def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
@@ -43,7 +46,7 @@ class Tokenizers:
             raise
 
     async def try_out(self, model: str) -> None:
-        """Raises as `encode` would."""
+        """Tokenize a short text, and raise as `encode` would, without noting a failure."""
         await self._call(model, lambda backend, spec: backend.encode(spec, b'{"prompt": "a"}'))
 
     async def count_added_before(self, model: str) -> int:
@@ -70,7 +73,7 @@ class Tokenizers:
         return self._engines.get(model) or self._default
 
     async def _call(self, model: str, call: Callable[[Backend, ModelSpec], Awaitable[_T]]) -> _T:
-        """Each model has its own queue, so that one that is slow to load cannot shut out the others."""
+        """Make a call in its model's own queue, so that one that is slow to load cannot shut out others."""
         self._waiting[model] += 1
         try:
             if self._waiting[model] > self._settings.max_waiting:

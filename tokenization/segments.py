@@ -1,4 +1,4 @@
-"""Caching the ids of a chat's turns, which come back with each later request."""
+"""Caches the ids of a chat's turns, which come back with each later request."""
 
 import hashlib
 import threading
@@ -46,7 +46,7 @@ def choose_marker(added: Sequence[AddedTokenSpec], sample: str) -> str | None:
 
 
 class SegmentCache:
-    """Least recently used segments go first. Safe to share between threads and vocabularies."""
+    """The ids of the most recently used segments of text. Safe to share between threads and vocabularies."""
 
     def __init__(self, max_bytes: int) -> None:
         self.bytes = 0
@@ -78,7 +78,7 @@ class SegmentCache:
             start += len(packed)
 
     def _encode_together(self, encoder: Encoder, marker: str | None, keys: list[_Key]) -> Ids:
-        """One call for all costs half as much as one for each. The marker's id then shows where to cut."""
+        """Encode and remember segments in one call, at half the cost. The marker's id shows where to cut."""
         ids, cuts = encoder.encode("".join([text for _, text in keys])), []
         if marker and len(keys) > 1:
             places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
@@ -120,6 +120,6 @@ def _segments(parts: list[str], marker: str) -> list[str]:
 
 
 def _size(key: _Key, id_bytes: int) -> int:
-    """Text that is not ASCII counts with the UTF-8 copy that Python may attach to it at any time."""
+    """Return an entry's bytes, with the UTF-8 copy that Python may attach to text that is not ASCII."""
     text = key[1]
     return _ENTRY_BYTES + len(text) * (1 if text.isascii() else 6) + id_bytes

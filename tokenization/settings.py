@@ -30,6 +30,8 @@ _DEFAULTS = TextSettings()
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings:
+    """The tokenizers' flags: each model's source or engine, the sidecar, and the limits."""
+
     sources: Mapping[str, str] = field(default_factory=dict)
     urls: Mapping[str, str] = field(default_factory=dict)
     socket: str | None = None
@@ -40,7 +42,7 @@ class TokenizerSettings:
 
     @cached_property
     def named_models(self) -> frozenset[str]:
-        """Those that were given a tokenizer by name."""
+        """The models that were given a tokenizer by name."""
         return frozenset([*self.sources, *self.urls])
 
     def of_model(self, model: str) -> TextSettings:

@@ -1,4 +1,4 @@
-"""One model's vocabulary and chat templates, loaded and ready. Safe to share between threads."""
+"""Loads one model's tokenizer from its folder."""
 
 import hashlib
 from array import array
@@ -18,8 +18,10 @@ from kvindex.tokenization.segments import SegmentCache, choose_marker
 
 
 class ModelTokenizer:
+    """One model's vocabulary and chat templates, loaded and ready. Safe to share between threads."""
+
     def __init__(self, folder: Path, spec: ModelSpec, cache: SegmentCache) -> None:
-        """Raises NoTokenizerError. None of the model's code is run."""
+        """Load the files, and run none of the model's code. Raises NoTokenizerError."""
         self.folder = folder
         files = ModelFiles(folder)
         self.encoder = encoder = _open_encoder(files)
@@ -81,7 +83,7 @@ def _open_encoder(files: ModelFiles) -> Encoder:
 
 
 def _amend(ids: Ids, place: int, token_id: int | None, flag: object, override: bool | None) -> None:
-    """A file's flag can only add. Engines keep what the post-processor adds, even if the flag is false."""
+    """Add or remove BOS or EOS. A file's flag can only add, as engines keep what the post-processor adds."""
     if token_id is not None and override is False and token_id in ids:
         ids.remove(token_id)
     elif token_id is not None and token_id not in ids and (override or (override is None and flag is True)):

@@ -8,11 +8,13 @@ from kvindex.tokenization.backend import Ids
 
 
 class Truncation(msgspec.Struct, gc=False):
+    """The fields of a request that shorten its prompt."""
+
     truncate_prompt_tokens: Annotated[int, msgspec.Meta(ge=-1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
 
     def most_tokens(self, max_model_len: int | None) -> int | None:
-        """None if there is no limit, or if it is the model's length and we were not told that."""
+        """Return the limit. It is None if there is none, or if it is a model length that we were not told."""
         if self.truncate_prompt_tokens == -1:
             return max_model_len and max_model_len - 1  # The engine leaves room for one token of output.
         return self.truncate_prompt_tokens

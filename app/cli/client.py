@@ -1,4 +1,4 @@
-"""Asking a running service, and printing what it says."""
+"""Asks a running service, and prints its rankings."""
 
 import argparse
 import os
@@ -25,7 +25,7 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def client_options(api_key: str | None) -> dict[str, Any]:
-    """For an httpx client. Proxy variables are for the internet, and would send prompts there."""
+    """Return an httpx client's options. They ignore proxy variables, which would send prompts elsewhere."""
     if api_key and not re.fullmatch("[!-~]+", api_key):
         raise KvindexError("an API key holds only printable ASCII characters, and no spaces")
     headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}

@@ -1,4 +1,4 @@
-"""`kvindex demo`."""
+"""`kvindex demo`: a service, simulated engines and traffic, with no network."""
 
 import argparse
 import asyncio
@@ -36,6 +36,8 @@ _REPORT_SECONDS = 10
 
 
 class _DemoOptions(NamedTuple):
+    """How long the demo runs, and where else its events go."""
+
     seconds: float | None
     capture: Path | None
     copy_to: str | None

@@ -1,4 +1,4 @@
-"""`kvindex doctor`."""
+"""`kvindex doctor`: prints a running service's findings about itself."""
 
 import argparse
 import math
@@ -17,12 +17,14 @@ _WIDEST = 110
 
 
 class _CheckedPod(msgspec.Struct):
+    """One row of the overview's pods."""
+
     pod: str
     model: str
 
 
 class _Checkup(Diagnosis):
-    """The part of the reply that is shown here."""
+    """The part of the service's overview that the doctor shows."""
 
     pods: list[_CheckedPod] | None
 
@@ -63,7 +65,7 @@ def _print_finding(finding: Finding) -> None:
 
 
 def _print_part(label: str, text: str) -> None:
-    """Flags and names are never broken, and nothing is wrapped for a pipe, so that they can be copied."""
+    """Print a labelled text. So that it can be copied, no word is broken, and a pipe gets one line."""
     width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else sys.maxsize
     lines = textwrap.wrap(printable(text), max(20, width - 8), break_long_words=False, break_on_hyphens=False)
     print(f"  {label:6}" + "\n        ".join(lines))

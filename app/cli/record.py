@@ -1,4 +1,4 @@
-"""`kvindex record`."""
+"""`kvindex record`: writes live events to a capture, or anonymizes captures."""
 
 import argparse
 import asyncio

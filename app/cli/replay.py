@@ -1,4 +1,4 @@
-"""`kvindex replay`."""
+"""`kvindex replay`: rebuilds an index from captures, and checks, serves or stores it."""
 
 import argparse
 import math
@@ -83,7 +83,10 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
-    """Only the flag names a store, so that a service's own variables cannot send a replay into its index."""
+    """Combine the captures' settings with the user's, which win.
+
+    Only the flag names a store, so that a service's own variables cannot send a replay into its index.
+    """
     given = gather_settings(flags, os.environ, _SETTINGS)
     timeline.model_settings()  # Its errors name the file.
     recorded = [

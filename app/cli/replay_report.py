@@ -11,6 +11,8 @@ _CHURN = ("pod", "rank", "messages", "stored", "removed", "clears", "restarts", 
 
 
 class ReplayReport(msgspec.Struct, omit_defaults=True):
+    """The outcome of a replay, as `--json` prints it."""
+
     pods: list[PodSummary]
     stray_messages: int
     warnings: list[str] = []

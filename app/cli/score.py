@@ -1,4 +1,4 @@
-"""`kvindex score`."""
+"""`kvindex score`: asks a running service which pods hold a text."""
 
 import argparse
 import sys

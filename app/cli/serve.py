@@ -1,4 +1,4 @@
-"""`kvindex serve`, which runs the service until a signal ends it."""
+"""`kvindex serve`: runs the service."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""`kvindex simulate`."""
+"""`kvindex simulate`: compares routing policies on a request trace."""
 
 import argparse
 import asyncio
@@ -15,11 +15,10 @@ import msgspec
 from kvindex.app.cli.config import add_flags, add_setting_flags, gather_settings, read_flags
 from kvindex.app.cli.terminal import print_table, printable
 from kvindex.app.files import OwnedFile
-from kvindex.app.tools.simulator import wording
+from kvindex.app.tools.simulator import report
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.comparison import Comparison, compare
 from kvindex.app.tools.simulator.policies import POLICIES, USUAL_POLICIES
-from kvindex.app.tools.simulator.report import render_report
 from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
 from kvindex.errors import SettingError
 
@@ -63,20 +62,20 @@ def run(flags: argparse.Namespace) -> int:
     with ExitStack() as exits:
         if flags.report:  # Before the run, which may be long.
             with _writing(flags.report):
-                report = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
-                if report.would_destroy(flags.trace):
+                file = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
+                if file.would_destroy(flags.trace):
                     raise SettingError(f"--report {flags.report} would overwrite the trace itself")
         trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
-        file = printable(flags.trace.name)
-        comparison, runs = compare(file, trace, policies, assumptions, settings.for_routing(), _show_progress)
+        name = printable(flags.trace.name)
+        comparison, runs = compare(name, trace, policies, assumptions, settings.for_routing(), _show_progress)
         if flags.report:  # First, since `| head` ends the printing.
-            page = render_report(comparison, runs).encode()
+            page = report.render_page(comparison, runs).encode()
             with _writing(flags.report):
-                report.open(is_private=False)
-                report.write(page)
-                report.commit()
+                file.open(is_private=False)
+                file.write(page)
+                file.commit()
     if flags.json:
-        notes = {"notes": wording.assumption_notes(comparison)}
+        notes = {"notes": report.assumption_notes(comparison)}
         print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes, enc_hook=dict).decode())
     else:
         _print(comparison)
@@ -105,11 +104,11 @@ def _show_progress(policy: str) -> None:
 
 
 def _print(comparison: Comparison) -> None:
-    print(f"{comparison.trace.file}: {wording.headline(comparison)}\n")
-    print_table(wording.HEADINGS, wording.table_rows(comparison))
-    policies = [f"{name}: {about}" for name, about in wording.policy_notes(comparison).items()]
+    print(f"{comparison.trace.file}: {report.headline(comparison)}\n")
+    print_table(report.HEADINGS, report.table_rows(comparison))
+    policies = [f"{name}: {about}" for name, about in report.policy_notes(comparison).items()]
     width = min(110, max(40, shutil.get_terminal_size().columns))
-    for title, notes in (("Policies", policies), ("Assumptions", wording.assumption_notes(comparison))):
+    for title, notes in (("Policies", policies), ("Assumptions", report.assumption_notes(comparison))):
         print(f"\n{title}")
         for note in notes:
             print(textwrap.fill(note, width, initial_indent="- ", subsequent_indent="  "))

@@ -1,4 +1,4 @@
-"""Showing rankings and pods in a terminal. Names come from the network, so they are only ever text."""
+"""Tables and lines for a terminal. Names come from the network, so they are only ever text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -11,7 +11,7 @@ _BAR_WIDTH = 12
 
 
 def printable(text: str) -> str:
-    r"""One line, with nothing that a terminal would act on.
+    r"""Return the text as one line, with nothing that a terminal would act on.
 
     >>> printable("a\x1b[2J\nb")
     'a\\x1b[2J\\nb'

@@ -1,4 +1,4 @@
-"""`kvindex tokenizer-server`."""
+"""`kvindex tokenizer-server`: runs the tokenizer sidecar."""
 
 import argparse
 import asyncio
@@ -45,7 +45,10 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def _check_socket(path: Path) -> None:
-    """gRPC would take over a live socket, and reports a path that it cannot bind in many lines."""
+    """Refuse a path that is in use or cannot be bound.
+
+    gRPC would take over a live socket, and reports a path that it cannot bind in many lines.
+    """
     try:
         if cause := why_not_replaceable(path):
             raise SettingError(f"cannot listen on {path}: {cause}")

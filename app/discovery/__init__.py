@@ -1,1 +1,1 @@
-"""Finding engines by watching Kubernetes pods."""
+"""Finds engines by watching Kubernetes pods."""

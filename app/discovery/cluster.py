@@ -1,4 +1,4 @@
-"""Listing and watching pods through the Kubernetes API."""
+"""Lists and watches pods through the Kubernetes API."""
 
 import os
 from collections.abc import AsyncIterator
@@ -11,7 +11,7 @@ from lightkube.resources.core_v1 import Pod
 
 from kvindex.app.discovery.pods import EnginePod, read_pod
 from kvindex.app.discovery.settings import DiscoverySettings
-from kvindex.errors import SettingError
+from kvindex.errors import KvindexError, SettingError
 from kvindex.masking import mask
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -19,16 +19,20 @@ PAGE_SIZE = 100
 """A page is decoded on the event loop, while scores wait."""
 
 
-class ExpiredError(Exception):
+class WatchExpiredError(KvindexError):
     """The API no longer has the changes since our list."""
 
 
 class Change(NamedTuple):
+    """A pod's new state, which is None if it can no longer run an engine."""
+
     uid: str
     pod: EnginePod | None
 
 
 class Cluster:
+    """A client of the Kubernetes API, for the pods that one selector picks."""
+
     def __init__(self, settings: DiscoverySettings) -> None:
         self._http_port = settings.http_port
         # The client takes no selector as text, but writes a key without a value as it stands.
@@ -37,13 +41,13 @@ class Cluster:
         self.namespace: str = self._client.namespace
 
     async def list_pods(self) -> tuple[list[EnginePod], str]:
-        """The pods, and the version from which to watch them."""
+        """Return the pods, and the version from which to watch them."""
         listing = self._client.list(Pod, labels=dict(self._labels), chunk_size=PAGE_SIZE)
         pods = [pod async for item in listing if (pod := read_pod(item, self._http_port))]
         return pods, listing.resourceVersion
 
     async def changes(self, version: str) -> AsyncIterator[Change]:
-        """A pod that loses its label arrives as deleted."""
+        """Yield each change after that version. A pod that loses its label arrives as deleted."""
         watch = self._client.watch(Pod, labels=dict(self._labels), resource_version=version)
         try:
             async for kind, item in watch:
@@ -52,7 +56,7 @@ class Cluster:
                     yield Change(item.metadata.uid, pod)
         except ApiError as error:
             if error.status.code == 410:
-                raise ExpiredError from None
+                raise WatchExpiredError from None
             raise
 
     async def close(self) -> None:
@@ -60,7 +64,7 @@ class Cluster:
 
 
 def describe(error: Exception) -> str:
-    """One line. The client passes on the errors of HTTP, TLS, YAML and the API."""
+    """Put into one line an error of HTTP, TLS, YAML or the API, all of which the client passes on."""
     # A YAML error quotes the file, which holds credentials, after its first line.
     text = mask(str(error).partition("\n")[0])[:300]
     response = getattr(error, "response", None)

@@ -1,4 +1,4 @@
-"""Keeping the index in step with whichever pod holds one address."""
+"""Keeps the index in step with whichever pod is at one address."""
 
 import asyncio
 import logging
@@ -23,18 +23,23 @@ SPACING_SECONDS = 0.005
 
 
 class EngineRegistry(Protocol):
+    """What discovery needs of the service's list of engines."""
+
     def follow(self, source: Connect) -> None:
         """Follow one rank. Other values for the same endpoint replace its own, and keep its blocks."""
 
     def set_ready(self, pod: str, is_ready: bool) -> None:
-        """A pod that is not ready keeps its blocks, but is `down` and scores 0."""
+        """Note a pod's readiness. One that is not ready keeps its blocks, but is `down` and scores 0."""
 
     async def forget(self, pod: str) -> bool:
         """Stop following all its ranks and drop its blocks. Raises StoreError while the store is away."""
 
 
 class PodFollower:
-    """One task for each name, so that a pod is always forgotten before its successor is followed."""
+    """Follows the engine at one address.
+
+    One task does it all, so a pod is always forgotten before its successor is followed.
+    """
 
     def __init__(
         self, name: str, settings: DiscoverySettings, engines: EngineRegistry, turns: asyncio.Lock
@@ -47,13 +52,18 @@ class PodFollower:
         self._changed = asyncio.Event()
         self._report = EngineReport()
         self._must_ask = True
+        """The engine has not given a whole report since it last started or became ready."""
         self._must_forget = False
+        """The index holds blocks of an earlier pod, or of ranks that are gone. Both can be due at once."""
         self._followed: dict[str, Connect] = {}
         self._complaints: set[str] = set()
         self.has_tried = asyncio.Event()
 
     def want(self, pod: EnginePod | None) -> None:
-        """Readiness takes effect at once. `run` does the rest."""
+        """Note which pod is now at the address.
+
+        Its readiness takes effect at once, and `run` does the rest.
+        """
         old, self._pod = self._pod, pod
         if pod == old:
             return
@@ -66,7 +76,7 @@ class PodFollower:
         self._tell_readiness()
 
     async def run(self) -> None:
-        """Ends when no pod holds the address, and the last one is forgotten."""
+        """Work until no pod is at the address, and the last one is forgotten."""
         pause = FIRST_PAUSE_SECONDS
         while True:
             self._changed.clear()
@@ -91,7 +101,7 @@ class PodFollower:
         return False
 
     async def _step(self) -> bool:
-        """False if something is left to try again."""
+        """Forget, ask and follow, as far as each is due. Return False if something is left to try again."""
         if self._must_forget:
             await self._forget()
         if self._pod and self._must_ask and needs_report(self._pod):

@@ -1,65 +1,72 @@
-"""Asking an engine over HTTP where it publishes events, and which model it serves."""
+"""Asks an engine over HTTP where it publishes events, and which model it serves."""
 
 import asyncio
-import re
 import ssl
 from collections.abc import Mapping
 from ipaddress import ip_address
 from typing import Annotated, NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 import msgspec
 
 from kvindex.app.discovery.pods import EnginePod
-from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
+from kvindex.app.discovery.settings import MAX_RANKS
 from kvindex.indexer.events.topics import is_name
 
 TIMEOUT_SECONDS = 3.0
 MAX_REPLY_BYTES = 2**20
 
 _T = TypeVar("_T")
-_TCP = re.compile(r"tcp://\[?(?P<host>[^\[\]]+)\]?:(?P<port>[0-9]{1,5})")
 # Nothing here uses TLS, and httpx would load every root certificate for each client.
 _NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
 class Ports(NamedTuple):
-    """One rank's. None where it does not listen at the pod's IP."""
+    """One rank's ports. Each is None if the rank does not listen at the pod's IP."""
 
     events: int | None
     replay: int | None
 
 
 class EngineReport(NamedTuple):
+    """What an engine has said of itself."""
+
     ranks: Mapping[int, Ports] = {}
     model: str | None = None
     complaints: tuple[str, ...] = ()
 
 
-class _Publisher(msgspec.Struct):
+class _RankEndpoints(msgspec.Struct):
+    """One rank in the reply of `/kv_event_sources`."""
+
     endpoint: str
     replay_endpoint: str | None = None
 
 
 class _ModelCard(msgspec.Struct):
+    """One model in the reply of `/v1/models`."""
+
     id: str
     parent: str | None = None
     """Only LoRA adapters have one."""
 
 
 class _ModelList(msgspec.Struct):
+    """The reply of `/v1/models`."""
+
     data: list[_ModelCard]
 
 
 _Publishers = Annotated[
-    dict[Annotated[int, msgspec.Meta(ge=0)], _Publisher], msgspec.Meta(max_length=MAX_RANKS)
+    dict[Annotated[int, msgspec.Meta(ge=0)], _RankEndpoints], msgspec.Meta(max_length=MAX_RANKS)
 ]
-_PUBLISHERS: msgspec.json.Decoder[dict[int, _Publisher]] = msgspec.json.Decoder(_Publishers)
+_PUBLISHERS: msgspec.json.Decoder[dict[int, _RankEndpoints]] = msgspec.json.Decoder(_Publishers)
 _MODELS = msgspec.json.Decoder(_ModelList)
 
 
 async def inquire(pod: EnginePod, known: EngineReport) -> tuple[EngineReport, str | None]:
-    """What the engine says, and why it must be asked again. `known` stands in for a route that is away."""
+    """Return the engine's report, and any reason to ask again. `known` stands in for a route that is away."""
     async with httpx.AsyncClient(
         base_url=f"http://{pod.name}",
         headers={"Accept-Encoding": "identity"},
@@ -77,7 +84,7 @@ async def inquire(pod: EnginePod, known: EngineReport) -> tuple[EngineReport, st
 async def _ask(
     http: httpx.AsyncClient, route: str, decoder: msgspec.json.Decoder[_T]
 ) -> tuple[_T | None, str | None]:
-    """The reply or why there is none yet. Neither, if the engine lacks the route or wants a key for it."""
+    """Return the reply, or why there is none yet. Neither, if the engine lacks the route or wants a key."""
     try:
         async with asyncio.timeout(TIMEOUT_SECONDS), http.stream("GET", route) as response:
             if response.is_server_error or response.status_code in (408, 429):
@@ -101,7 +108,7 @@ def _base_model(models: _ModelList | None) -> str | None:
     return next((card.id for card in cards if card.parent is None and is_name(card.id)), None)
 
 
-def _read_publishers(publishers: Mapping[int, _Publisher] | None, host: str) -> EngineReport:
+def _read_publishers(publishers: Mapping[int, _RankEndpoints] | None, host: str) -> EngineReport:
     if publishers == {}:
         return EngineReport(complaints=("its engine reports no event publisher; see --kv-events-config",))
     ranks = {}
@@ -116,17 +123,17 @@ def _read_publishers(publishers: Mapping[int, _Publisher] | None, host: str) -> 
 
 
 def _own_port(endpoint: str, host: str, wildcards: tuple[str, ...]) -> int | None:
-    """The engine has added the rank already, and reports `tcp://*:0` as its IP and the port that it got.
+    """Return the endpoint's port, if it is at the pod's IP.
+
+    The engine has added the rank already, and reports `tcp://*:0` as its IP and the port that it got.
 
     >>> endpoints = "tcp://*:5558", "tcp://10.0.0.1:40123", "tcp://kvindex:5557", "ipc:///tmp/kv"
     >>> [_own_port(endpoint, "10.0.0.1", ("*",)) for endpoint in endpoints]
     [5558, 40123, None, None]
     """
-    address = _TCP.fullmatch(endpoint)
-    if not address or not 0 < int(address["port"]) <= MAX_PORT:
-        return None
     try:
-        is_own = address["host"] in wildcards or ip_address(address["host"]) == ip_address(host.strip("[]"))
+        url = urlsplit(endpoint)
+        is_own = url.hostname in wildcards or ip_address(url.hostname or "") == ip_address(host.strip("[]"))
+        return url.port if url.scheme == "tcp" and url.port and is_own else None
     except ValueError:
         return None
-    return int(address["port"]) if is_own else None

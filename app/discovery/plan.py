@@ -1,4 +1,4 @@
-"""Choosing a pod's sources: each value from its annotation, else from the engine, else from the flags."""
+"""Chooses a pod's sources: each value from its annotation, else from the engine, else from the flags."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,9 @@ from kvindex.app.discovery.settings import MAX_PORT, DiscoverySettings
 from kvindex.indexer.ingest.sources import Connect
 
 
-class Plan(NamedTuple):
+class SourcePlan(NamedTuple):
+    """The sources to follow for one pod, and what is wrong with its set-up."""
+
     sources: list[Connect]
     complaints: list[str]
 
@@ -18,10 +20,10 @@ def needs_report(pod: EnginePod) -> bool:
     return None in (given.events_port, given.replay_port, given.ranks, given.model)
 
 
-def make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings) -> Plan:
+def make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings) -> SourcePlan:
     given = pod.annotations
     model = given.model or report.model or settings.model
-    plan = Plan([], [*given.complaints, *(() if given.events_port else report.complaints)])
+    plan = SourcePlan([], [*given.complaints, *(() if given.events_port else report.complaints)])
     for rank in _ranks(given.ranks, report, settings):
         assumed = _ports(rank, report, settings)
         events = _add(given.events_port, rank) or assumed.events
@@ -36,7 +38,7 @@ def make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings)
 
 
 def _ranks(num_annotated: int | None, report: EngineReport, settings: DiscoverySettings) -> list[int]:
-    """Where data-parallel ranks span several pods, a pod's first rank is not 0."""
+    """Return a pod's ranks. Where data-parallel ranks span several pods, its first is not 0."""
     if num_annotated:
         first = min(report.ranks, default=0)
         return list(range(first, first + num_annotated))

@@ -1,15 +1,64 @@
-"""The pods that may run an engine, and which of them holds each address."""
+"""What the Kubernetes API says of the pods that may run an engine, and which pod is at each address."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightkube.resources.core_v1 import Pod
 
-from kvindex.app.discovery.annotations import Annotations, read_annotations
+from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
+
+PREFIX = "kvindex/"
+_MAXIMA = {"http-port": MAX_PORT, "events-port": MAX_PORT, "replay-port": MAX_PORT, "ranks": MAX_RANKS}
+
+
+class Annotations(NamedTuple):
+    """What a pod's `kvindex/*` annotations say about its engine."""
+
+    http_port: int | None = None
+    events_port: int | None = None
+    replay_port: int | None = None
+    ranks: int | None = None
+    model: str | None = None
+    complaints: tuple[str, ...] = ()
+
+
+def _read_annotations(annotations: Mapping[str, str]) -> Annotations:
+    """Read our annotations. A bad one is left out, so that the engine or the flags decide.
+
+    >>> read = _read_annotations({"kvindex/ranks": "2", "kvindex/events-port": "zmq"})
+    >>> read.ranks, read.events_port, read.complaints
+    (2, None, ("the annotation kvindex/events-port='zmq' is ignored: it is not a number from 1 to 65535",))
+    """
+    values: dict[str, Any] = {}
+    complaints = []
+    for key, text in annotations.items():
+        if key.startswith(PREFIX):
+            name = key.removeprefix(PREFIX)
+            try:
+                values[name.replace("-", "_")] = _read_value(name, text.strip())
+            except ValueError as error:
+                complaints.append(f"the annotation {key}={text[:80]!r} is ignored: {error}")
+    return Annotations(**values, complaints=tuple(complaints))
+
+
+def _read_value(name: str, text: str) -> int | str:
+    if name == "model":
+        if not is_name(text):
+            raise ValueError(f"it needs 1 to {MAX_NAME_LENGTH} printable characters")
+        return text
+    if name not in _MAXIMA:
+        raise ValueError(f"there are only {', '.join(_MAXIMA)} and model")
+    if not re.fullmatch("[0-9]{1,5}", text) or not 1 <= int(text) <= _MAXIMA[name]:
+        raise ValueError(f"it is not a number from 1 to {_MAXIMA[name]}")
+    return int(text)
 
 
 class EnginePod(NamedTuple):
+    """A pod that has an address and may run an engine."""
+
     uid: str
     title: str
     """Its name in Kubernetes."""
@@ -27,7 +76,7 @@ class EnginePod(NamedTuple):
 
 
 def read_pod(pod: Pod, http_port: int) -> EnginePod | None:
-    """None if it has no address yet, or will never serve again."""
+    """Read the API's pod. Return None if it has no address yet, or will never serve again."""
     meta, status = pod.metadata, pod.status
     if not meta or not status or meta.deletionTimestamp or status.phase in ("Succeeded", "Failed"):
         return None
@@ -35,7 +84,7 @@ def read_pod(pod: Pod, http_port: int) -> EnginePod | None:
         ip = ip_address(status.podIP or "")
     except ValueError:
         return None
-    annotations = read_annotations(meta.annotations or {})
+    annotations = _read_annotations(meta.annotations or {})
     return EnginePod(
         uid=meta.uid or "",
         title=meta.name or "",
@@ -49,37 +98,40 @@ def read_pod(pod: Pod, http_port: int) -> EnginePod | None:
 
 
 class Addresses:
-    """An IP can pass to a new pod before the API deletes the old one, so the last to claim it holds it."""
+    """Knows which pod is at each address.
+
+    An IP can pass to a new pod before the API deletes the old one, so the last to arrive is its occupant.
+    """
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
-        self._claims: dict[str, dict[str, EnginePod]] = {}
-        """Name → uid → pod, in the order of their claims."""
+        self._pods_at: dict[str, dict[str, EnginePod]] = {}
+        """Name → uid → pod, in the order in which they took the address."""
 
     def __len__(self) -> int:
-        return len(self._claims)
+        return len(self._pods_at)
 
-    def holder(self, name: str) -> EnginePod | None:
-        return next(reversed(self._claims.get(name, {}).values()), None)
+    def occupant(self, name: str) -> EnginePod | None:
+        return next(reversed(self._pods_at.get(name, {}).values()), None)
 
     def put(self, pod: EnginePod) -> set[str]:
-        """Returns the names that this may have changed, as do `remove` and `replace`."""
+        """Add or update a pod. Return the names that this may have changed, as `remove` and `replace` do."""
         left = self.remove(pod.uid) if self._names.get(pod.uid) != pod.name else set()
         self._names[pod.uid] = pod.name
-        self._claims.setdefault(pod.name, {})[pod.uid] = pod
+        self._pods_at.setdefault(pod.name, {})[pod.uid] = pod
         return left | {pod.name}
 
     def remove(self, uid: str) -> set[str]:
         name = self._names.pop(uid, None)
         if name is None:
             return set()
-        del self._claims[name][uid]
-        if not self._claims[name]:
-            del self._claims[name]
+        del self._pods_at[name][uid]
+        if not self._pods_at[name]:
+            del self._pods_at[name]
         return {name}
 
     def replace(self, pods: Iterable[EnginePod]) -> set[str]:
-        """A list does not say who claimed an address last: probably a ready pod, and else the youngest."""
+        """Start again from a list. The last to arrive is taken to be a ready pod, or else the youngest."""
         listed = {pod.uid: pod for pod in sorted(pods, key=lambda pod: (pod.is_ready, pod.created))}
         removed = [self.remove(uid) for uid in self._names.keys() - listed.keys()]
         return set[str]().union(*removed, *map(self.put, listed.values()))

@@ -20,6 +20,8 @@ _SELECTOR = re.compile(rf"{_REQUIREMENT}(?:,{_REQUIREMENT})*", re.ASCII)
 
 @dataclass(frozen=True)
 class DiscoverySettings:
+    """The `--k8s-*` flags, and the replay port."""
+
     selector: str
     namespace: str | None = None
     """None is our own pod's namespace, or the kubeconfig's."""

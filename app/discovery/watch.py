@@ -1,4 +1,4 @@
-"""Following the engines in the pods that a label selector picks."""
+"""Follows the engines in the pods that a label selector picks."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable
 from contextlib import suppress
 
-from kvindex.app.discovery.cluster import Cluster, ExpiredError, describe
+from kvindex.app.discovery.cluster import Cluster, WatchExpiredError, describe
 from kvindex.app.discovery.follower import EngineRegistry, PodFollower
 from kvindex.app.discovery.pods import Addresses
 from kvindex.app.discovery.settings import DiscoverySettings
@@ -24,6 +24,8 @@ STEADY_SECONDS = 1.0
 
 
 class PodWatch:
+    """Keeps a watch on the cluster, and a follower for each address that has a pod."""
+
     def __init__(self, settings: DiscoverySettings, engines: EngineRegistry) -> None:
         settings.check()
         self.is_synced = False
@@ -44,7 +46,7 @@ class PodWatch:
         return len(self._addresses)
 
     async def run(self) -> None:
-        """Until cancelled. Only the API's word removes a pod, never its silence."""
+        """Watch until cancelled. Only the API's word removes a pod, never its silence."""
         logger.info(
             "watching pods with %s in the namespace %s", self._settings.selector, self._cluster.namespace
         )
@@ -60,7 +62,7 @@ class PodWatch:
     async def _try_watch(self) -> None:
         try:
             await self._watch(await self._list())
-        except ExpiredError:
+        except WatchExpiredError:
             logger.debug("the watch of pods has expired")
         except Exception as error:
             fault = f"cannot watch pods in the namespace {self._cluster.namespace}: {describe(error)}"
@@ -100,7 +102,7 @@ class PodWatch:
             if name not in self._followers:
                 self._followers[name] = PodFollower(name, self._settings, self._engines, self._turns)
                 self._tasks.create_task(self._follow(name))
-            self._followers[name].want(self._addresses.holder(name))
+            self._followers[name].want(self._addresses.occupant(name))
 
     async def _follow(self, name: str) -> None:
         await self._followers[name].run()

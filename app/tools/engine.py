@@ -10,6 +10,8 @@ WireEvent: TypeAlias = dict[str, Any]
 
 
 class EngineReply(NamedTuple):
+    """What serving one request reused, and the events that it caused."""
+
     cached_tokens: int
     events: list[WireEvent]
 

@@ -1,4 +1,4 @@
-"""Publishing event batches over ZMQ as an engine does."""
+"""Publishes event batches over ZMQ as an engine does."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import zmq
 
 
 class Publisher:
-    """Unlike an engine's socket, this one can wait for a subscriber, and blocks instead of dropping."""
+    """An engine's event socket, except that it can wait for a subscriber, and blocks instead of dropping."""
 
     def __init__(
         self, topic: str, *, bind: str | None = None, connect: str | None = None, rank: int = 0
@@ -33,7 +33,7 @@ class Publisher:
         self.socket.connect(endpoint)
 
     def wait_for_subscriber(self, seconds: float = 30) -> None:
-        """What is published before a subscription arrives is lost."""
+        """Wait for a subscription, since whatever is published before it arrives is lost."""
         deadline = time.monotonic() + seconds
         while self.socket.poll(max(0, int(1000 * (deadline - time.monotonic())))):
             if self.socket.recv().startswith(b"\x01"):

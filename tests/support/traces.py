@@ -5,7 +5,7 @@ import random
 from array import array
 from itertools import count
 
-from kvindex.app.tools.simulator.request import TraceRequest
+from kvindex.app.tools.simulator.workload import TraceRequest
 
 MOONCAKE = {"timestamp": 0, "input_length": 600, "output_length": 5, "hash_ids": [1, 2]}
 

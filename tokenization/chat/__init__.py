@@ -1,1 +1,1 @@
-"""Rendering a chat to the text that the engine would tokenize."""
+"""Renders a chat to the text that the engine would tokenize."""

@@ -1,4 +1,4 @@
-"""Whether a template wants a message's content as a list of parts, judged as vLLM judges it."""
+"""Judges, as vLLM does, whether a template wants a message's content as a list of parts."""
 
 from jinja2 import nodes
 
@@ -24,7 +24,10 @@ def wants_parts(tree: nodes.Template) -> bool:
 
 
 def _path(node: nodes.Node | None) -> str | None:
-    """`message['content'][1:] | list` is "message.content": filters, tests and slices are seen through."""
+    """Name what an expression reads: `message['content'][1:] | list` is "message.content".
+
+    Filters, tests and slices are seen through.
+    """
     match node:
         case nodes.Name(name=name):
             return name

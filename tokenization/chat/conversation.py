@@ -1,4 +1,4 @@
-"""Reshaping a request's messages and tools into what vLLM hands to the template."""
+"""Reshapes a request's messages and tools into what vLLM hands to the template."""
 
 import json
 from typing import Any, TypeAlias
@@ -22,7 +22,7 @@ def build_conversation(messages: list[ChatMessage], *, as_parts: bool, knows_dev
 
 
 def build_tools(tools: list[Tool]) -> list[dict[str, Any]]:
-    """Templates print these as JSON, so the order of the keys and the nulls matter."""
+    """Reshape the tools. Templates print them as JSON, so the order of the keys and the nulls matter."""
     built = []
     for tool in tools:
         source = tool.function

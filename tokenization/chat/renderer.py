@@ -1,4 +1,4 @@
-"""Choosing the template for a model's chat request, or saying why there is none."""
+"""Chooses the template for a model's chat request, or says why there is none."""
 
 from functools import lru_cache
 
@@ -12,6 +12,8 @@ from kvindex.tokenization.request import ChatMessage, TextRequest
 
 
 class ChatRenderer:
+    """Renders one model's chats, each with the template that vLLM would choose."""
+
     def __init__(self, files: ModelFiles, spec: ModelSpec) -> None:
         self.sources = (
             files.chat_templates() if spec.chat_template is None else {"default": spec.chat_template}
@@ -26,7 +28,7 @@ class ChatRenderer:
             raise NoTokenizerError(f"its chat template is broken: {error}") from None
 
     def render(self, request: TextRequest, *, trusted: bool = False) -> list[str]:
-        """`trusted` lets the request bring its own template, whatever the model's settings."""
+        """Return the chat's text in parts. `trusted` lets the request bring a template in any case."""
         if self._own_format:
             raise InvalidTextError(
                 f"messages: vLLM renders them in the {self._own_format} format; {ENGINE_CAN}"
@@ -46,7 +48,7 @@ class ChatRenderer:
         return self._templates[name].render(request)
 
     def sample(self, *roles: str, content: str = "x") -> str:
-        """A chat with these roles, or nothing if the template refuses it."""
+        """Render a chat with these roles, or nothing if the template refuses it."""
         try:
             return "".join(self.render(TextRequest(messages=[ChatMessage(role, content) for role in roles])))
         except InvalidTextError:

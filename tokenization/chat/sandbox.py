@@ -15,7 +15,7 @@ _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. To us it is only a scope."""
+    """The tag `{% generation %}`, which marks the assistant's text for training. To us it is only a scope."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -25,8 +25,10 @@ class _GenerationTag(Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with a short cut for the commonest attributes."""
+
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` and `loop.first` are most of what a template does, and need no checks."""
+        """Read an attribute. `message.role` and `loop.first` are most of the work, and need no checks."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
@@ -45,7 +47,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which would change the tokens."""
+    """Write plain JSON. Jinja's own filter escapes HTML and sorts keys, which would change the tokens."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -1,4 +1,4 @@
-"""Applying one chat template to a request."""
+"""Applies one chat template to a request."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +14,10 @@ _MAX_QUOTED_ERROR = 300
 
 
 class ChatTemplate:
+    """One compiled chat template, with the shape of messages that it expects."""
+
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        """Raises jinja2.TemplateError if the source is not a template."""
+        """Compile the source. Raises jinja2.TemplateError if it is not a template."""
         tree = SANDBOX.parse(source)
         self._as_parts = wants_parts(tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
@@ -23,7 +25,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
 
     def render(self, request: TextRequest) -> list[str]:
-        """The text in parts. Joining them would copy it all, and widen it to suit its widest character."""
+        """Return the text in parts. Joining them would copy it all, as wide as its widest character."""
         turns = build_conversation(
             request.messages or [], as_parts=self._as_parts, knows_developer=self._knows_developer
         )
@@ -55,7 +57,7 @@ def _variables(request: TextRequest) -> dict[str, Any]:
 
 
 def _mark_end(turn: Turn) -> None:
-    """The space after the mark shows whether the template strips a message's end."""
+    """Mark where a message ends. The space after the mark shows whether the template strips that end."""
     if isinstance(turn["content"], str):
         turn["content"] += f"{_CUT} "
     elif turn["content"]:

@@ -1,4 +1,4 @@
-"""What is needed of a vocabulary."""
+"""The interface of a vocabulary."""
 
 from array import array
 from collections.abc import Iterable
@@ -20,16 +20,18 @@ class AddedTokenSpec(NamedTuple):
 
 
 class Encoder(Protocol):
+    """A vocabulary, which turns text into ids and back."""
+
     added: list[AddedTokenSpec]
     size: int
     """Every id is below this."""
     digest: bytes
 
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
-        """A text in parts, regrouped as the model's own tokenizer would encode it. Usually in one go."""
+        """Regroup a text's parts as the model's own tokenizer would encode them, usually in one go."""
 
     def encode(self, text: str) -> Ids:
-        """With no BOS or EOS added."""
+        """Return a text's ids, with no BOS or EOS added."""
 
     def wrapping(self) -> tuple[Ids, Ids]:
         """What the vocabulary's own post-processor puts before and after a text."""
@@ -40,7 +42,7 @@ class Encoder(Protocol):
 
 
 def as_ids(values: NDArray[Any]) -> Ids:
-    """One copy, which numpy makes without the GIL."""
+    """Convert an array of ids in one copy, which numpy makes without the GIL."""
     ids = array("I", [0]) * len(values)
     np.copyto(np.frombuffer(ids, np.uint32), values, "unsafe")
     return ids

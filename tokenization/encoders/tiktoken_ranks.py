@@ -1,4 +1,4 @@
-"""A tiktoken vocabulary, as the Kimi models ship it, used as their own tokenizer class uses it."""
+"""Reads a tiktoken vocabulary, as the Kimi models ship it."""
 
 import ast
 import base64
@@ -31,6 +31,8 @@ _RUN = re.compile(rf"\s{{1,{_RUN_CHARS}}}|\S{{1,{_RUN_CHARS}}}")
 
 
 class TiktokenEncoder:
+    """A tiktoken vocabulary, used as the model's own tokenizer class uses it."""
+
     def __init__(self, files: ModelFiles, path: Path) -> None:
         try:
             import tiktoken
@@ -55,7 +57,7 @@ class TiktokenEncoder:
         self.digest = hashlib.sha256(repr((source, pattern, names)).encode()).digest()
 
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
-        """The model's class cuts long texts, and long runs with or without whitespace, to spare tiktoken."""
+        """Cut long texts, and long runs with or without whitespace, where the model's class does."""
         text = "".join(parts)
         for start in range(0, len(text), _CHUNK_CHARS):
             chunk = text[start : start + _CHUNK_CHARS]
@@ -76,7 +78,7 @@ class TiktokenEncoder:
 
 
 def _may_have_long_run(text: str) -> bool:
-    """A long run covers a whole window of half its length."""
+    """Whether some window of half a long run's length is one run, as it must be if there is a long run."""
     half = _RUN_CHARS // 2
     return any(
         (run := _RUN.match(text, i, i + half)) and run.end() == i + half for i in range(0, len(text), half)
@@ -94,7 +96,7 @@ def _cut_long_runs(text: str) -> Iterator[str]:
 
 
 def _pattern(files: ModelFiles) -> str:
-    """The vocabulary file lacks the pattern that splits words. It is a constant in the model's code."""
+    """Find in the model's code the pattern that splits words, which the vocabulary file lacks."""
     for node in ast.walk(ast.parse(files.code())):
         match node:
             case ast.Assign(targets=[ast.Name(id="pat_str" | "PAT_STR")], value=value):

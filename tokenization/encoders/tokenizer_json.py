@@ -1,4 +1,4 @@
-"""A `tokenizer.json`. That file alone decides the pipeline; a class name in another never does."""
+"""Reads a vocabulary from `tokenizer.json`."""
 
 import hashlib
 from array import array
@@ -20,6 +20,8 @@ set_max_threads(1)
 
 
 class JsonEncoder:
+    """The pipeline of a `tokenizer.json`. That file alone decides it; a class name in another never does."""
+
     def __init__(self, files: ModelFiles) -> None:
         path = files.folder / "tokenizer.json"
         source = read_text(path)
@@ -41,7 +43,7 @@ class JsonEncoder:
         ).digest()
 
     def _missing_tokens(self, files: ModelFiles) -> list[AddedToken]:
-        """The engine's loader also adds the tokens that only `tokenizer_config.json` lists."""
+        """Return the tokens that only `tokenizer_config.json` lists, which the engine's loader adds too."""
         listed: dict[str, dict[str, Any]] = {
             token["content"]: token for token in files.added_tokens().values()
         }

@@ -1,1 +1,1 @@
-"""Tokenizing in another process, by gRPC over a Unix socket."""
+"""Tokenizes in another process, by gRPC over a Unix socket."""

@@ -1,4 +1,4 @@
-"""A connection to a sidecar that outlives the sidecar's restarts."""
+"""Carries calls to a sidecar, and turns gRPC's errors into ours."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -16,11 +16,11 @@ _MAX_IDLE_STREAMS = 64
 
 
 class UnknownCallError(UnavailableError):
-    """The sidecar is of the other kind."""
+    """A call that the sidecar does not know, because it is of the other kind."""
 
 
 class RefusedError(UnavailableError):
-    """The sidecar failed on this call, and did not say whose fault that is."""
+    """A call on which the sidecar failed, without saying whose fault that is."""
 
 
 _ERROR_OF: dict[grpc.StatusCode, type[TokenizationError]] = {
@@ -29,6 +29,8 @@ _ERROR_OF: dict[grpc.StatusCode, type[TokenizationError]] = {
 
 
 class Channel:
+    """A connection to a sidecar that outlives the sidecar's restarts."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         options = [
@@ -48,7 +50,7 @@ class Channel:
         return await self._with_redial(lambda: send(request))
 
     async def exchange(self, request: bytes) -> bytes:
-        """One of our own calls, on a stream that nobody else is using."""
+        """Make one of our own calls, on a stream that nobody else is using."""
         return await self._with_redial(lambda: self._exchange(request))
 
     async def close(self) -> None:
@@ -77,7 +79,10 @@ class Channel:
         return reply
 
     async def _with_redial(self, send: Callable[[], Awaitable[bytes]]) -> bytes:
-        """Calls change nothing, so one that finds the sidecar gone is made again after the next dial."""
+        """Make a call, and if the sidecar is gone, once more after the next dial. Calls change nothing.
+
+        gRPC's `wait_for_ready` would keep the caller of a dead sidecar for as long as a tokenizer may load.
+        """
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 try:

@@ -1,4 +1,4 @@
-"""The backend that asks a sidecar: ours, or llm-d's if it does not know our call."""
+"""Tokenizes through a sidecar."""
 
 import time
 from array import array
@@ -14,10 +14,12 @@ _RETRY_OWN_CALL_SECONDS = 5
 
 
 class SidecarClient:
+    """The backend that asks a sidecar: ours, or llm-d's if it does not know our call."""
+
     name = "sidecar"
 
     def __init__(self, path: str, with_files: Backend) -> None:
-        """llm-d's sidecar only encodes, so `with_files` then decodes and describes."""
+        """Make a client. llm-d's sidecar only encodes, so `with_files` then decodes and describes."""
         self._channel = Channel(path)
         self._with_files = with_files
         self._is_llmd_until = 0.0
@@ -48,7 +50,7 @@ class SidecarClient:
         await self._channel.close()
 
     async def _own(self, call: protocol.Call) -> bytes | None:
-        """None if the sidecar is llm-d's."""
+        """Make our own call. Return None if the sidecar is llm-d's."""
         if time.monotonic() < self._is_llmd_until:
             return None
         try:

@@ -1,4 +1,4 @@
-"""Asking llm-d's sidecar. What its messages cannot carry is refused, never dropped."""
+"""Asks llm-d's sidecar. What its messages cannot carry is refused, never dropped."""
 
 import asyncio
 from array import array

@@ -1,4 +1,4 @@
-"""Answering llm-d's client."""
+"""Answers the calls of llm-d's client."""
 
 import secrets
 from typing import Any
@@ -19,7 +19,7 @@ _LONGEST_CHARACTER = 4
 
 
 class LlmdService:
-    """It serves the configured models. If there are none, it serves those that the client initializes."""
+    """llm-d's tokenization service, for the configured models, or else those that the client initializes."""
 
     def __init__(self, settings: TokenizerSettings, pool: TokenizerPool) -> None:
         self._settings = settings

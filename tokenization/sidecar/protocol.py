@@ -37,7 +37,10 @@ Action = Literal["encode", "decode", "describe", "audit"]
 
 
 class Call(msgspec.Struct, gc=False):
-    """`data` is a JSON request or packed ids. The reply is packed ids, UTF-8, or msgpack for the others."""
+    """One call in our protocol.
+
+    `data` is a JSON request or packed ids. The reply is packed ids, UTF-8, or msgpack for the others.
+    """
 
     action: Action
     spec: ModelSpec

@@ -24,7 +24,7 @@ _MAX_DETAIL = 1000
 
 
 class Sidecar:
-    """Whoever may open the socket is trusted to name models, as the service has vetted them."""
+    """The sidecar's gRPC server. Whoever may open its socket is trusted to name models."""
 
     def __init__(self, settings: TokenizerSettings) -> None:
         self._settings = settings
@@ -92,7 +92,7 @@ class Sidecar:
         return msgspec.msgpack.encode(await self._pool.describe(spec))
 
     def _merged(self, sent: ModelSpec) -> ModelSpec:
-        """The caller's settings win, since it knows the engines. Our source wins, since we know our disk."""
+        """Merge the caller's settings with ours. The caller knows the engines, but we know our own disk."""
         own = self._settings.spec(sent.model)
         given = {name: value for name, value in msgspec.structs.asdict(sent).items() if value is not None}
         return msgspec.structs.replace(own, **given | {"source": own.source or sent.source})

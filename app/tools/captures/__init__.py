@@ -1,1 +1,1 @@
-"""Recorded and simulated engines, which feed the same code as live ones."""
+"""Records engines' events in capture files, and replays them through the code that live ones take."""

@@ -17,6 +17,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Meta(msgspec.Struct, tag="meta"):
+    """The line that opens a capture, and says how its engines were set up."""
+
     format: int = FORMAT_VERSION
     model: str | None = None
     started: float | None = None
@@ -33,10 +35,14 @@ class Meta(msgspec.Struct, tag="meta"):
 
 
 class _Timed(msgspec.Struct, kw_only=True, gc=False):
+    """A line with a time, in seconds from the capture's start."""
+
     t: float = 0.0
 
 
 class MessageLine(_Timed, tag="message"):
+    """One message from an engine, with its payload as it came."""
+
     seq: _Count
     payload: bytes
     topic: str = ""
@@ -62,6 +68,8 @@ class RecordedRequest(msgspec.Struct, omit_defaults=True):
 
 
 class QueryLine(_Timed, tag="query"):
+    """A request that a pod served, with the engine's own count of cached tokens."""
+
     pod: str
     token_ids: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
     cached_tokens: _Count
@@ -70,6 +78,8 @@ class QueryLine(_Timed, tag="query"):
 
 
 class StreamLine(_Timed, tag="stream"):
+    """A stream's connection came up or went down."""
+
     pod: str
     event: Literal["up", "down"]
     dp_rank: _Count | None = None
@@ -93,10 +103,12 @@ class DroppedLine(_Timed, tag="dropped"):
 
 
 class EndLine(_Timed, tag="end"):
-    pass
+    """The line that closes a complete capture."""
 
 
 class _Typed(msgspec.Struct):
+    """Any line, of which only the type is read."""
+
     type: str
 
 
@@ -122,7 +134,7 @@ def encode_line(record: Line) -> bytes:
 def read_capture(
     path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
 ) -> Iterator[tuple[int, Line]]:
-    """Each record with its line number, without holding the file in memory.
+    """Yield each record with its line number, without holding the file in memory.
 
     Raises CaptureError. If its writer did not finish it, that is a CutOffError, after the last whole record.
     """
@@ -159,7 +171,7 @@ def _without_marks(line: bytes) -> Line | None:
 
 
 def _pass_unknown(place: str, line: bytes, error: Exception, known: Container[str]) -> None:
-    """Raises unless the line is only of a type that we do not know."""
+    """Let a line pass if it is only of a type that we do not know, and otherwise raise its fault."""
     try:
         if _TYPE.decode(line).type not in known:
             return
@@ -173,5 +185,8 @@ def _pass_unknown(place: str, line: bytes, error: Exception, known: Container[st
 
 
 def _ends_early(line: bytes, error: Exception) -> bool:
-    """Within a number, the decoder reports a bad number and not the end."""
+    """Whether a line is only cut short.
+
+    msgspec has no code for that, and within a number blames the number.
+    """
     return "truncated" in str(error) or ("invalid number" in str(error) and line[-1:] in b".eE+-")

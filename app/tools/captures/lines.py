@@ -1,4 +1,4 @@
-"""Reading JSON Lines as people save them: plain or gzip under any name, with a BOM, CRLF or blank lines."""
+"""Reads JSON Lines as people save them: plain or gzip under any name, with a BOM, CRLF or blank lines."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 
 class _Unpacked(RawIOBase):
-    """As `gzip.open`, whose small steps would make a replay slower than half of live ingest."""
+    """A gzip file's content. `gzip.open` takes small steps, and needs a third more time for a capture."""
 
     def __init__(self, packed: IO[bytes]) -> None:
         self._packed = packed
@@ -46,9 +46,10 @@ class _Unpacked(RawIOBase):
 def read_lines(
     path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
 ) -> Iterator[tuple[int, bytes]]:
-    """Each line that is not blank, with its number and its ending. `on_open` is given the file as stored.
+    """Yield each line that is not blank, with its number and its ending.
 
-    Raises CaptureError. For a gzip file that ends early it is a CutOffError, after the last whole line.
+    `on_open` is given the file as stored. Raises CaptureError. For a gzip file that ends early it is a
+    CutOffError, after the last whole line.
     """
     number = 0
     try:

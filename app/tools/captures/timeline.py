@@ -20,7 +20,7 @@ Entry: TypeAlias = tuple[float, "OpenCapture", int, TimedLine]
 
 
 class OpenCapture:
-    """One open capture."""
+    """One capture file that is being read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +65,10 @@ class OpenCapture:
 
 
 class Timeline:
-    """Times count from the earliest start if all files say when they started. Otherwise each has its own."""
+    """The records of several captures, in time order.
+
+    Times count from the earliest start if all files say when they started. Otherwise each has its own.
+    """
 
     def __init__(self, paths: Sequence[Path], on_progress: Callable[[int, int], None] | None = None) -> None:
         """Open the files. `on_progress` is told now and then how many of how many bytes have been read."""
@@ -80,12 +83,12 @@ class Timeline:
         return [capture.cut for capture in self.captures if capture.cut]
 
     def entries(self, until: float = math.inf) -> Iterator[Entry]:
-        """Can be read once. Raises CaptureError."""
+        """Return the records up to a time. They can be read once. Raises CaptureError."""
         each = [capture.entries(self._offset(capture), until, self._report) for capture in self.captures]
         return each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
 
     def model_settings(self) -> dict[str, ModelSettings]:
-        """A file that names no settings agrees with any."""
+        """Return each model's recorded settings. A file that names none agrees with any."""
         models: dict[str, ModelSettings] = {}
         for capture in self.captures:
             given, model = capture.meta.settings or {}, capture.meta.model

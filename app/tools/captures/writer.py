@@ -1,4 +1,4 @@
-"""Writing a capture so that whatever was flushed can be read, however the process ends."""
+"""Writes a capture so that whatever was flushed can be read, however the process ends."""
 
 import zlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 
 def own_capture(path: Path, *, force: bool, sources: Sequence[Path] = ()) -> OwnedFile:
-    """The right to write a capture, which the caller closes. Raises CaptureError.
+    """Take the right to write a capture, which the caller closes. Raises CaptureError.
 
     A live recording to a new name is written in place. One that is made from `sources` never is.
     """
@@ -44,9 +44,10 @@ class CaptureWriter:
         file: OwnedFile | None = None,
         keeps_draft: bool = True,
     ) -> None:
-        """`file` is the right to write it, if the caller has that already. Raises CaptureError.
+        """Start the capture. Raises CaptureError.
 
-        `keeps_draft` leaves the draft on the disk after a bad end, for what cannot be had again.
+        `file` is the right to write it, if the caller has that already. `keeps_draft` leaves the draft on the
+        disk after a bad end, for what cannot be had again.
         """
         self._keeps_draft = keeps_draft
         self.path = path
@@ -66,7 +67,7 @@ class CaptureWriter:
         self._drain(zlib.Z_SYNC_FLUSH)
 
     def write(self, record: TimedLine) -> None:
-        """Never raises. After a failure it drops the record, and `flush` and `close` report that."""
+        """Add a record. After a failure it is dropped, and only `flush` and `close` report that."""
         self._buffer += encode_line(record)
         self._time = record.t
         self.num_lines += 1
@@ -74,7 +75,7 @@ class CaptureWriter:
             self._drain(zlib.Z_SYNC_FLUSH)
 
     def flush(self) -> None:
-        """Raises CaptureError."""
+        """Write what is buffered. Raises CaptureError if any write has failed."""
         if self._buffer:
             self._drain(zlib.Z_SYNC_FLUSH)
         if self._fault:
@@ -89,9 +90,9 @@ class CaptureWriter:
         return f"{self.path} is unchanged{draft}"
 
     def close(self, *, is_whole: bool = True, may_replace: bool = True) -> None:
-        """Raises CaptureError. A capture that is not whole gets no `end` line, so that a replay warns.
+        """Finish the capture. One that is not whole gets no `end` line, so that a replay warns.
 
-        After a failure, or without `may_replace`, an old file stays.
+        After a failure, which raises CaptureError, or without `may_replace`, an old file stays.
         """
         if is_whole:
             self._buffer += encode_line(EndLine(t=self._time))

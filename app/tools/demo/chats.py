@@ -29,12 +29,14 @@ _MOST_TURNS = 6
 
 
 class Chats:
+    """A few open conversations, which go on in a random but repeatable order."""
+
     def __init__(self, seed: int = 0) -> None:
         self._random = random.Random(seed)
         self._open: list[Chat] = [[] for _ in range(_OPEN_CHATS)]
 
     def next_turn(self) -> tuple[Chat, str]:
-        """Some conversation with a new question at its end, and the answer that it will get."""
+        """Return some conversation with a new question at its end, and the answer that it will get."""
         chat = self._random.choice(self._open)
         if not chat or len(chat) > 2 * _MOST_TURNS:
             chat[:] = [{"role": "system", "content": self._random.choice(SYSTEM_PROMPTS)}]

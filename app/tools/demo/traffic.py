@@ -21,6 +21,8 @@ _LOAD_PENALTY = 0.2
 
 
 class SimulatedPod:
+    """A simulated engine, and the socket on which it publishes."""
+
     def __init__(self, name: str, connect: str | None = None) -> None:
         self.name = name
         self.engine = SimulatedEngine(_BLOCKS_PER_POD, seed=name.encode())
@@ -29,6 +31,8 @@ class SimulatedPod:
 
 @dataclass
 class Tally:
+    """Totals over the requests served so far."""
+
     requests: int = 0
     exact: int = 0
     prompt_tokens: int = 0
@@ -37,14 +41,18 @@ class Tally:
 
 
 class _RankingWithIds(Ranking):
+    """The reply to a score that asks for the prompt's token ids."""
+
     token_ids: list[int] = msgspec.field(default_factory=list)
 
 
 class Traffic:
+    """Routes chat turns by the service's scores, and checks each score against the engine's own count."""
+
     def __init__(
         self, client: httpx.AsyncClient, pods: list[SimulatedPod], recorder: Recorder | None = None
     ) -> None:
-        """A recorder that hears the pods is given each request too, as a query line."""
+        """Set up the traffic. A recorder that hears the pods is given each request too, as a query line."""
         self._recorder = recorder
         self.tally = Tally()
         self._client = client

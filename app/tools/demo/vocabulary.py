@@ -11,7 +11,7 @@ _TEMPLATE = (
 
 
 def write_tokenizer(folder: Path) -> None:
-    """Write it as a model's own files, so that the demo loads it as any other."""
+    """Write the tokenizer as a model's own files, so that the demo loads it as any other."""
     flags = {"special": True, "normalized": False, "single_word": False, "lstrip": False, "rstrip": False}
     tokenizer = {
         "version": "1.0",

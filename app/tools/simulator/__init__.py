@@ -1,1 +1,1 @@
-"""Around the simulator: reading traces, and showing the results in a terminal or on a page."""
+"""Runs a request trace through modelled engines, to compare routing policies."""

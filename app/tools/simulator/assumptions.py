@@ -34,5 +34,5 @@ class Assumptions(Options):
         return self.cache_tokens // self.block_size
 
     def blocks_for(self, num_tokens: int) -> int:
-        """A part of a block takes a whole one."""
+        """Return how many blocks these tokens take. A part of a block takes a whole one."""
         return -(-num_tokens // self.block_size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvindex.app.tools.simulator.results import Result
+from kvindex.app.tools.simulator.comparison import PolicyResult
 from kvindex.app.tools.simulator.run import Served
 
 _MOST_TICKS = 6
@@ -17,6 +17,8 @@ _Points = Sequence[tuple[float, float]]
 
 
 class Axis(NamedTuple):
+    """A plot's scale, with its labelled ticks."""
+
     title: str
     place: Callable[[float], float]
     """From a value to a percentage."""
@@ -24,6 +26,8 @@ class Axis(NamedTuple):
 
 
 class Plot(NamedTuple):
+    """One plot, with a line for each policy."""
+
     title: str
     about: str
     x: Axis
@@ -50,7 +54,7 @@ def ttft_over_time(runs: Mapping[str, Sequence[Served]]) -> Plot:
     return _plot("p90 through the trace", "A line that keeps rising is a queue that grows.", x, y, series)
 
 
-def load_by_pod(results: Sequence[Result]) -> Plot:
+def load_by_pod(results: Sequence[PolicyResult]) -> Plot:
     series: dict[str, _Points] = {}
     for result in results:
         tokens = sorted(result.prefill_tokens_by_pod, reverse=True)
@@ -62,7 +66,7 @@ def load_by_pod(results: Sequence[Result]) -> Plot:
 
 
 def _p90_by_period(served: Sequence[Served]) -> _Points:
-    """Each period has the same number of requests."""
+    """Return the p90 through time, in periods that have the same number of requests."""
     count = min(_MOST_PERIODS, max(1, len(served) // _LEAST_PER_PERIOD))
     periods = np.array_split(np.array([(one.arrival, one.ttft) for one in served]), count)
     return [(float(period[:, 0].mean()), float(np.percentile(period[:, 1], 90))) for period in periods]
@@ -70,14 +74,15 @@ def _p90_by_period(served: Sequence[Served]) -> _Points:
 
 def _plot(title: str, about: str, x: Axis, y: Axis, series: Mapping[str, _Points]) -> Plot:
     def path(points: _Points) -> str:
-        """The closing `h0` makes a lone point show."""
+        """Draw a line. The closing `h0` makes a lone point show."""
         return "M" + " ".join(f"{x.place(a):.2f},{100 - y.place(b):.2f}" for a, b in points) + "h0"
 
     return Plot(title, about, x, y, {name: path(points) for name, points in series.items()})
 
 
 def _linear_axis(title: str, most: float, least_step: float = 0) -> Axis:
-    """
+    """Make an axis from 0, with ticks at round numbers.
+
     >>> [label for _, label in _linear_axis("", 3537).ticks]
     ['0', '1,000', '2,000', '3,000']
     """
@@ -90,7 +95,8 @@ def _linear_axis(title: str, most: float, least_step: float = 0) -> Axis:
 
 
 def _log_axis(title: str, values: Iterable[float]) -> Axis:
-    """
+    """Make an axis of whole powers of ten that covers the values.
+
     >>> _log_axis("", [0.3, 25]).ticks[::3]
     [(0.0, '0.1'), (100.0, '100')]
     """

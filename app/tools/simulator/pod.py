@@ -8,34 +8,38 @@ from typing import NamedTuple
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
-from kvindex.app.tools.simulator.wire import Removal, Store
+from kvindex.app.tools.simulator.wire import Eviction, StoredRange
 from kvindex.app.tools.simulator.workload import Job
 
 
 class FirstToken(NamedTuple):
+    """The end of a request's prefill."""
+
     job: Job
     cached_tokens: int
 
 
 class Step(NamedTuple):
-    """What the world learns when a step ends."""
+    """What a pod did in one step, which others learn when the step ends."""
 
     end: float
     first_tokens: list[FirstToken]
     num_finished: int
-    changes: list[Store | Removal]
+    changes: list[StoredRange | Eviction]
 
 
 @dataclass(slots=True)
 class _Prefill:
+    """The request whose prompt is being computed."""
+
     job: Job
     cached_tokens: int
     computed_tokens: int
     announced_blocks: int
 
 
-class Pod:
-    """Every request must fit in the cache on its own."""
+class ModelledPod:
+    """One engine's queue, cache and clock. Every request must fit in the cache on its own."""
 
     def __init__(self, assumptions: Assumptions) -> None:
         self._assumptions = assumptions
@@ -50,7 +54,7 @@ class Pod:
         self._context_tokens = 0
 
     def submit(self, job: Job, now: float) -> None:
-        """The pod must have been run until `now`."""
+        """Queue a request. The pod must have been run until `now`."""
         self._clock = max(self._clock, now)
         self._waiting.append(job)
 
@@ -69,7 +73,7 @@ class Pod:
     def _mixed_step(self) -> Step:
         assumptions, seconds = self._assumptions, self._decode_seconds()
         first_tokens: list[FirstToken] = []
-        changes: list[Store | Removal] = []
+        changes: list[StoredRange | Eviction] = []
         budget = assumptions.step_tokens
         while budget and self._can_prefill():
             prefill = self._prefill = self._prefill or self._admit(changes)
@@ -85,7 +89,7 @@ class Pod:
         return Step(self._clock, first_tokens, self._finish(), changes)
 
     def _decode_steps(self, now: float) -> Step:
-        """They are all alike until a request ends or arrives, so they are taken as one."""
+        """Take as one all the steps until a request ends or arrives, since they are alike."""
         seconds = self._decode_seconds()
         count = math.ceil(min(self._decoding[0][0] - self._num_steps, (now - self._clock) / seconds))
         self._clock += count * seconds
@@ -95,21 +99,21 @@ class Pod:
     def _decode_seconds(self) -> float:
         return 1 / self._assumptions.decode_speed + self._context_tokens / self._assumptions.context_speed
 
-    def _admit(self, changes: list[Store | Removal]) -> _Prefill:
+    def _admit(self, changes: list[StoredRange | Eviction]) -> _Prefill:
         job = self._waiting.popleft()
         held_blocks = self._pool.held_blocks(job.path)
         if evicted := self._pool.acquire(job.path, self._private_blocks(job)):
-            changes.append(Removal(evicted))
+            changes.append(Eviction(evicted))
         cached_tokens = job.request.reusable_tokens(held_blocks, self._assumptions.block_size)
         return _Prefill(job, cached_tokens, cached_tokens, held_blocks)
 
-    def _compute(self, prefill: _Prefill, budget: int, changes: list[Store | Removal]) -> int:
-        """One chunk. Returns its tokens."""
+    def _compute(self, prefill: _Prefill, budget: int, changes: list[StoredRange | Eviction]) -> int:
+        """Compute one chunk of a prompt, and return its length in tokens."""
         chunk = min(budget, prefill.job.request.prompt_tokens - prefill.computed_tokens)
         prefill.computed_tokens += chunk
         full_blocks = prefill.computed_tokens // self._assumptions.block_size
         if full_blocks > prefill.announced_blocks:
-            changes.append(Store(prefill.job, prefill.announced_blocks, full_blocks))
+            changes.append(StoredRange(prefill.job, prefill.announced_blocks, full_blocks))
             prefill.announced_blocks = full_blocks
         return chunk
 

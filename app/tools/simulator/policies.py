@@ -5,15 +5,61 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
-from kvindex.app.tools.simulator.indexes import EventIndex, GuessedIndex
-from kvindex.app.tools.simulator.workload import Job
+from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.workload import Job, TraceRequest
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.routing.claims import ClaimBook
 from kvindex.indexer.routing.picker import Load, RouteSettings, cost
 from kvindex.indexer.routing.router import Router
-from kvindex.indexer.settings import DEFAULT_MAX_CLAIM_BYTES
+from kvindex.indexer.scoring.scorer import Scorer
+from kvindex.indexer.scoring.types import Query, Ranking, Target
+from kvindex.indexer.settings import DEFAULT_MAX_CLAIM_BYTES, IndexSettings
 
+_MODEL = "simulated"
+_TARGET = Target(_MODEL, _MODEL, None)
 PREFIX_WEIGHT = 4.0
 """In `approximate`, what a whole match is worth, where the gap from the busiest pod to the idlest is 1."""
+
+
+class EventIndex:
+    """The service's own index and scorer, for pods that go by numbers."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self.index = LocalIndex(IndexSettings(max_blocks=2 * assumptions.pods * assumptions.cache_blocks))
+        self.names = [f"pod-{number}" for number in range(assumptions.pods)]
+        self.number_of = {name: number for number, name in enumerate(self.names)}
+        self._scorer = Scorer(self.index.settings)
+        self._next_seq = [0] * assumptions.pods
+
+    def receive(self, pod: int, payload: bytes) -> None:
+        self.index.receive(Origin(self.names[pod], _MODEL), self._next_seq[pod], payload)
+        self._next_seq[pod] += 1
+
+    def rank(self, request: TraceRequest) -> tuple[Query, Ranking]:
+        query = Query(_TARGET, request.tokens(), request.salt, pods=self.names)
+        return query, self._scorer.rank(self.index, query)
+
+    def cached_tokens(self, job: Job) -> list[int]:
+        """Return what each pod has cached of the prompt, as far as its events have told."""
+        cached = {row.pod: row.cached_tokens for row in self.rank(job.request)[1].pods}
+        return [cached[name] for name in self.names]
+
+
+class GuessedIndex:
+    """An index without events, which takes each pod to hold what was last sent to it and still fits."""
+
+    def __init__(self, assumptions: Assumptions) -> None:
+        self._block_size = assumptions.block_size
+        self._pools = [BlockPool(assumptions.cache_blocks) for _ in range(assumptions.pods)]
+
+    def note_sent(self, pod: int, job: Job) -> None:
+        self._pools[pod].acquire(job.path, 0)
+        self._pools[pod].release(job.path, 0)
+
+    def cached_tokens(self, job: Job) -> list[int]:
+        """Return what each pod is taken to have cached of the prompt."""
+        return [job.request.reusable_tokens(p.held_blocks(job.path), self._block_size) for p in self._pools]
 
 
 class InFlight(NamedTuple):
@@ -26,13 +72,16 @@ class InFlight(NamedTuple):
 
 
 class Pick(NamedTuple):
+    """A policy's choice for one request."""
+
     pod: int
     prefill_tokens: int
     """What the policy expects the pod to compute."""
 
 
 class Policy(ABC):
-    about: str
+    """A way to choose a pod. A subclass's docstring is what the report says of it."""
+
     events: EventIndex | None = None
     """Where the pods' events go, if the policy reads them."""
 
@@ -44,21 +93,21 @@ class Policy(ABC):
 
 
 class RoundRobin(Policy):
-    about = "Each pod in turn. It is given no loads."
+    """Picks each pod in turn. It is given no loads."""
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
         return Pick(job.number % len(in_flight.requests), job.request.prompt_tokens)
 
 
 class LeastLoaded(Policy):
-    about = "The pod with the fewest requests in flight."
+    """Picks the pod with the fewest requests in flight."""
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
         return Pick(_least(in_flight.requests, job), job.request.prompt_tokens)
 
 
 class LeastTokens(Policy):
-    about = "The pod with the fewest prompt tokens that await a first token, and then the fewest requests."
+    """Picks the pod with the fewest prompt tokens that await a first token, and then the fewest requests."""
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
         loads = list(zip(in_flight.prefill_tokens, in_flight.requests, strict=True))
@@ -66,10 +115,10 @@ class LeastTokens(Policy):
 
 
 class Approximate(Policy):
-    about = (
-        "No events: it remembers what it sent to each pod, up to the cache's true size, and weighs the "
-        "share of the prompt that matches against requests in flight."
-    )
+    """Weighs the share of the prompt that matches against requests in flight.
+
+    It reads no events, but remembers what it sent to each pod, up to the cache's true size.
+    """
 
     def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
         super().__init__(assumptions, settings)
@@ -90,20 +139,25 @@ class Approximate(Policy):
 
 
 class ApproximateCost(Approximate):
-    about = "The approximate index, with the cost and loads of route, but no claims or bound on imbalance."
+    """Uses the approximate index with the cost and loads of route, but no claims or bound on imbalance."""
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
         terms = zip(to_compute, in_flight.prefill_tokens, in_flight.requests, strict=True)
         return [cost(tokens, queued, requests, self._settings) for tokens, queued, requests in terms]
 
 
-class Affinity(Policy):
-    about = "The best /v1/score. Requests in flight only break ties."
+class _EventPolicy(Policy):
+    """A policy that reads the pods' events."""
+
     events: EventIndex
 
     def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
         super().__init__(assumptions, settings)
         self.events = EventIndex(assumptions)
+
+
+class Affinity(_EventPolicy):
+    """Picks the best /v1/score. Requests in flight only break ties."""
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
         to_compute = [job.request.prompt_tokens - cached for cached in self.events.cached_tokens(job)]
@@ -111,16 +165,14 @@ class Affinity(Policy):
         return Pick(pod, to_compute[pod])
 
 
-class RoutePolicy(Policy):
-    about = (
-        "/v1/route, given requests in flight, and the prefill that its own replies predicted for those "
-        "with no first token yet."
-    )
-    events: EventIndex
+class RoutePolicy(_EventPolicy):
+    """Asks /v1/route.
+
+    It reports requests in flight, and the prefill that was predicted for those with no first token yet.
+    """
 
     def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
         super().__init__(assumptions, settings)
-        self.events = EventIndex(assumptions)
         self._router = Router(ClaimBook(DEFAULT_MAX_CLAIM_BYTES), settings)
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
@@ -133,14 +185,14 @@ class RoutePolicy(Policy):
 
 
 class RouteByRequests(RoutePolicy):
-    about = "/v1/route, given only requests in flight."
+    """Asks /v1/route, and reports only requests in flight."""
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
         return dict(zip(self.events.names, map(Load, in_flight.requests), strict=True))
 
 
 class RouteByClaims(RoutePolicy):
-    about = "/v1/route, given no loads. It goes by its claims alone."
+    """Asks /v1/route, and reports no loads. The pick goes by claims alone."""
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
         return {}
@@ -161,7 +213,7 @@ USUAL_POLICIES = ("round-robin", "least-loaded", "approximate", "affinity", "rou
 
 
 def _least(costs: Sequence[float] | Sequence[tuple[int, int]], job: Job) -> int:
-    """Ties go to each pod in turn."""
+    """Return the pod with the least cost. Ties go to each pod in turn."""
     least = min(costs)
     tied = [pod for pod, own in enumerate(costs) if own == least]
     return tied[job.number % len(tied)]

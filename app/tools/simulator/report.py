@@ -1,25 +1,91 @@
-"""The report: one HTML page that needs no other file and runs no script."""
+"""Puts a comparison into words and tables: for the terminal, for JSON, and as one HTML page."""
 
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 
 import jinja2
 
-from kvindex.app.tools.simulator import plots, wording
+from kvindex.app.tools.simulator import plots
 from kvindex.app.tools.simulator.comparison import Comparison
+from kvindex.app.tools.simulator.policies import POLICIES
 from kvindex.app.tools.simulator.run import Served
 
+HEADINGS = ("policy", "hit rate", "prefill tokens", "spread", "TTFT p50", "p90", "p99")
 
-def render_report(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(
-        files("kvindex.app.tools.simulator").joinpath("report.html").read_text("utf-8")
+
+def headline(comparison: Comparison) -> str:
+    trace = comparison.trace
+    return (
+        f"{_counted(trace.requests, 'request')} with {trace.prompt_tokens:,} prompt tokens "
+        f"in {trace.seconds:,.1f} s, on {_counted(comparison.assumptions.pods, 'pod')}"
     )
+
+
+def table_rows(comparison: Comparison) -> list[tuple[str, ...]]:
+    """Return a row for each policy, and a last one for the bound."""
+    rows: list[tuple[str, ...]] = [
+        (
+            result.policy,
+            f"{result.hit_rate:.1%}",
+            f"{result.prefill_tokens:,}",
+            f"{result.load_spread:.2f}",
+            *map(seconds, (result.ttft_seconds.p50, result.ttft_seconds.p90, result.ttft_seconds.p99)),
+        )
+        for result in comparison.policies
+    ]
+    bound = comparison.bound
+    return [*rows, ("unlimited cache", f"{bound.hit_rate:.1%}", f"{bound.prefill_tokens:,}", "", "", "", "")]
+
+
+def seconds(value: float) -> str:
+    """Spell a duration with about three digits.
+
+    >>> seconds(0.0234), seconds(2.345), seconds(1234.5)
+    ('0.023 s', '2.35 s', '1,234 s')
+    """
+    return f"{value:,.{3 if value < 0.1 else 2 if value < 100 else 0}f} s"
+
+
+def policy_notes(comparison: Comparison) -> dict[str, str]:
+    return {r.policy: " ".join((POLICIES[r.policy].__doc__ or "").split()) for r in comparison.policies}
+
+
+def assumption_notes(comparison: Comparison) -> list[str]:
+    given, route, rate = comparison.assumptions, comparison.route, comparison.trace.assumed_rate
+    timing = "as in the trace" if rate is None else f"at random, {rate:g} a second (the trace has no times)"
+    faster = "" if given.speed_up == 1 else f", sped up {given.speed_up:g} times"
+    return [
+        "Time to first token (TTFT) is modelled, not measured. Spread is the busiest pod's prefill tokens "
+        "over the mean. The unlimited cache is one that all pods share and that never evicts.",
+        f"Requests arrive {timing}{faster}, however slow the replies are. Caches start empty.",
+        f"A pod caches {given.cache_tokens:,} tokens in blocks of {given.block_size}, and evicts the least "
+        "recently used. A request holds blocks for its prompt and whole output until it ends, and waits in "
+        "line if there are none. Output is not cached.",
+        f"A step computes up to {given.step_tokens:,} prompt tokens at {given.prefill_speed:,.0f} a second, "
+        "first come first served, and a token for each decoding request. That adds "
+        f"{1000 / given.decode_speed:.3g} ms, and 1 ms for each {given.context_speed / 1000:,.0f} tokens of "
+        "their context.",
+        f"A step's events reach the index {1000 * given.event_delay:g} ms after it ends, and none is lost. "
+        "One router sees every request, and takes no time.",
+        f"/v1/route has an affinity of {route.affinity:g}, counts a request as {route.request_tokens:g} "
+        f"tokens, keeps claims for {route.claim_seconds:g} s, and passes over a pod with more than "
+        f"{route.max_imbalance:g} requests over the idlest.",
+    ]
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def render_page(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) -> str:
+    """Return an HTML page that needs no other file and runs no script."""
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
     return template.render(
         file=comparison.trace.file,
-        headline=wording.headline(comparison),
-        headings=wording.HEADINGS,
-        rows=wording.table_rows(comparison),
+        headline=headline(comparison),
+        headings=HEADINGS,
+        rows=table_rows(comparison),
         results=comparison.policies,
         bound=comparison.bound,
         plots=[
@@ -27,6 +93,6 @@ def render_report(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) 
             plots.ttft_over_time(runs),
             plots.load_by_pod(comparison.policies),
         ],
-        policy_notes=wording.policy_notes(comparison),
-        assumption_notes=wording.assumption_notes(comparison),
+        policy_notes=policy_notes(comparison),
+        assumption_notes=assumption_notes(comparison),
     )

@@ -8,14 +8,15 @@ from itertools import count
 from typing import NamedTuple
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
-from kvindex.app.tools.simulator.indexes import EventIndex
-from kvindex.app.tools.simulator.pod import Pod, Step
-from kvindex.app.tools.simulator.policies import InFlight, Policy
+from kvindex.app.tools.simulator.pod import ModelledPod, Step
+from kvindex.app.tools.simulator.policies import EventIndex, InFlight, Policy
 from kvindex.app.tools.simulator.wire import encode_batch
 from kvindex.app.tools.simulator.workload import Job, Workload
 
 
 class Served(NamedTuple):
+    """How one request fared."""
+
     pod: int
     arrival: float
     ttft: float
@@ -25,22 +26,25 @@ class Served(NamedTuple):
 
 
 def run_policy(workload: Workload, policy: Policy, assumptions: Assumptions) -> list[Served]:
-    """How each request fared, in order of arrival. A policy serves for one run."""
-    run = _Run(policy, assumptions)
+    """Return how each request fared, in order of arrival. A policy serves for one run."""
+    simulation = _Simulation(policy, assumptions)
     for job in workload.jobs():
-        run.send(job)
-    run.advance(math.inf)
-    return [served for _, served in sorted(run.served.items())]
+        simulation.send(job)
+    simulation.advance(math.inf)
+    return [served for _, served in sorted(simulation.served.items())]
 
 
-class _Run:
-    """Pods run ahead to the end of a step. What they did reaches the router only when its time has come."""
+class _Simulation:
+    """A fleet under one policy.
+
+    Pods run ahead to the end of a step. What they did reaches the router only when its time has come.
+    """
 
     def __init__(self, policy: Policy, assumptions: Assumptions) -> None:
         self.served: dict[int, Served] = {}
         self._policy = policy
         self._assumptions = assumptions
-        self._pods = [Pod(assumptions) for _ in range(assumptions.pods)]
+        self._pods = [ModelledPod(assumptions) for _ in range(assumptions.pods)]
         self._in_flight = InFlight([0] * assumptions.pods, [0] * assumptions.pods)
         self._expected: dict[int, int] = {}
         self._due: list[tuple[float, int, Callable[[], None]]] = []

@@ -1,25 +1,40 @@
-"""Reading a trace file into requests, in order of arrival."""
+"""Reads a trace file into requests, in order of arrival.
+
+A line has Mooncake's form, or is an OpenAI request, bare or as the Batch API wraps it.
+"""
 
 import random
+from array import array
 from collections.abc import Sequence
 from contextlib import aclosing
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+import msgspec
+from msgspec import Meta, Raw
+from xxhash import xxh32_intdigest
+
+from kvindex.app.api.body import ScoreBody, decode_json, parse_body, too_many_tokens
 from kvindex.app.api.errors import TooLargeError
 from kvindex.app.options import Options, option
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.lines import read_lines
 from kvindex.app.tools.simulator.assumptions import Assumptions
-from kvindex.app.tools.simulator.records import RecordReader, TraceRecord
-from kvindex.app.tools.simulator.request import TraceRequest
-from kvindex.errors import KvindexError, QueryError, TokenizationError
+from kvindex.app.tools.simulator.workload import TraceRequest
+from kvindex.errors import KvindexError, QueryError
+from kvindex.indexer.buffers import Tokens
+from kvindex.tokenization.router import Tokenizers
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _UNIX_NOW = (1e9, 1e10)
 """In seconds: from 2001 to 2286."""
+_Count = Annotated[int, Meta(ge=0, le=2**40)]
+_Length = Annotated[float, Meta(ge=0, le=2**40, multiple_of=1)]
+"""A data frame may write 600 as 600.0."""
+_NULL = Raw(b"null")
+_PROMPT_FIELDS = frozenset(["body", "token_ids", "prompt", "messages"])
 
 
 class TraceError(KvindexError):
@@ -39,23 +54,112 @@ class TraceOptions(Options):
 
 
 class Trace(NamedTuple):
+    """A file's requests, in order of arrival."""
+
     requests: list[TraceRequest]
     assumed_rate: float | None
     """Requests a second, if the file has no timestamps."""
 
 
+class _Line(msgspec.Struct):
+    """The fields of a line that are not those of an OpenAI request."""
+
+    timestamp: Annotated[float, Meta(ge=0, le=1e19)] | datetime | None = None
+    input_length: _Length | None = None
+    output_length: _Length | None = None
+    hash_ids: list[int | str] | None = None
+    body: Raw = msgspec.field(default_factory=_NULL.copy)
+
+
+class _Body(ScoreBody):
+    """An OpenAI request, with the limits on its output."""
+
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+
+
+class _ParsedLine(NamedTuple):
+    """A request with its line's own timestamp."""
+
+    timestamp: float | datetime | None
+    request: TraceRequest
+    """Its arrival is not set yet."""
+
+
+class _LineReader:
+    """Turns a trace's lines into requests, and tokenizes those that hold text."""
+
+    def __init__(self, settings: Settings, options: TraceOptions) -> None:
+        self._settings = settings
+        self._index = settings.for_index()
+        self._text = settings.for_tokenizers()
+        named = self._text.named_models
+        self._model = options.model or (next(iter(named)) if len(named) == 1 else None)
+        self._options = options
+        self._token_of_hash: dict[int | str, int] = {}
+        self._tokenizers: Tokenizers | None = None
+
+    async def read(self, text: bytes) -> _ParsedLine:
+        """Read one line. Raises KvindexError."""
+        line = decode_json(text, _Line, self._settings.max_nesting)
+        if line.hash_ids is not None and line.input_length is not None:
+            request = self._from_hashes(line.hash_ids, int(line.input_length))
+        elif _PROMPT_FIELDS.isdisjoint(decode_json(text, dict[str, Raw], self._settings.max_nesting)):
+            raise QueryError("needs input_length and hash_ids, or one of token_ids, prompt and messages")
+        else:
+            request = await self._from_body(text if line.body == _NULL else bytes(line.body))
+        if not request.prompt_tokens:
+            raise QueryError("the prompt is empty")
+        if line.output_length is not None:
+            request = request._replace(output_tokens=max(1, int(line.output_length)))
+        time = line.timestamp
+        return _ParsedLine(
+            time.replace(tzinfo=time.tzinfo or UTC) if isinstance(time, datetime) else time, request
+        )
+
+    async def aclose(self) -> None:
+        if self._tokenizers:
+            await self._tokenizers.close()
+
+    def _from_hashes(self, hashes: list[int | str], length: int) -> TraceRequest:
+        if length > self._settings.max_prompt_tokens:
+            raise too_many_tokens("input_length", self._settings)
+        size, known = self._options.hash_tokens, self._token_of_hash
+        if len(hashes) != (needed := -(-length // size)):
+            raise QueryError(
+                f"an input_length of {length} needs {needed} hash_ids of {size} tokens (--hash-tokens), "
+                f"but there are {len(hashes)}"
+            )
+        ids = array("I", [known.setdefault(name, len(known)) for name in hashes])
+        return TraceRequest(0.0, ids, length, self._options.output_tokens, size)
+
+    async def _from_body(self, body: bytes) -> TraceRequest:
+        fields, tokens = parse_body(body, _Body, self._settings)
+        model = self._index.canonical(fields.model or self._model or "")
+        if tokens is None:
+            tokens = await self._tokenize(model, body)
+        _mark_media(tokens, fields)
+        output_tokens = fields.max_completion_tokens or fields.max_tokens or self._options.output_tokens
+        salt = repr((model, fields.lora or "", fields.cache_salt or ""))
+        return TraceRequest(0.0, tokens, len(tokens), output_tokens, salt=salt)
+
+    async def _tokenize(self, model: str, body: bytes) -> Tokens:
+        if not model:
+            raise QueryError("text needs a tokenizer, and the line names no model; give --model")
+        self._tokenizers = self._tokenizers or Tokenizers(self._text)
+        return (await self._tokenizers.encode(self._index.adapters.get(model, model), body)).ids
+
+
 async def read_trace(path: Path, options: TraceOptions, settings: Settings, fleet: Assumptions) -> Trace:
-    """Raises KvindexError, which names the file, the line and the cause."""
-    records: list[TraceRecord] = []
-    async with aclosing(
-        RecordReader(settings, options.model, options.output_tokens, options.hash_tokens)
-    ) as reader:
+    """Read a whole trace. Raises KvindexError, which names the file, the line and the cause."""
+    records: list[_ParsedLine] = []
+    async with aclosing(_LineReader(settings, options)) as reader:
         for number, line in read_lines(path):
             try:
                 records.append(await reader.read(line))
                 _check_time(records[-1], records[0], options)
                 _check_fit(records[-1].request, fleet)
-            except (KvindexError, TokenizationError, TooLargeError) as error:
+            except (KvindexError, TooLargeError) as error:
                 raise TraceError(f"{path}, line {number}: {str(error).removeprefix('body: ')}") from None
     if not records:
         raise TraceError(f"{path} holds no request")
@@ -66,7 +170,7 @@ async def read_trace(path: Path, options: TraceOptions, settings: Settings, flee
     return Trace(requests, options.rate if records[0].timestamp is None else None)
 
 
-def _check_time(record: TraceRecord, first: TraceRecord, options: TraceOptions) -> None:
+def _check_time(record: _ParsedLine, first: _ParsedLine, options: TraceOptions) -> None:
     time = record.timestamp
     if type(time) is not type(first.timestamp):
         raise QueryError("timestamp: every line needs one, all numbers or all dates, or else none has one")
@@ -84,11 +188,19 @@ def _check_fit(request: TraceRequest, fleet: Assumptions) -> None:
         )
 
 
-def _arrivals(records: Sequence[TraceRecord], options: TraceOptions) -> list[float]:
-    """In seconds. With no timestamps they are Poisson, and the same in every run."""
+def _arrivals(records: Sequence[_ParsedLine], options: TraceOptions) -> list[float]:
+    """Return each arrival in seconds. With no timestamps they are Poisson, and the same in every run."""
     times = [record.timestamp for record in records if record.timestamp is not None]
     if not times:
         generator = random.Random(0)
         return list(accumulate(generator.expovariate(options.rate) for _ in records))
     per_second = _PER_SECOND[options.time_unit or "ms"]
     return [time.timestamp() if isinstance(time, datetime) else time / per_second for time in times]
+
+
+def _mark_media(tokens: Tokens, fields: _Body) -> None:
+    """Put each item's id into its first token, since images have equal placeholders but share no block."""
+    for item in fields.mm_items or ():
+        if item.offset + item.length > len(tokens):
+            raise QueryError(f"mm_items: an item ends after the prompt's {len(tokens)} tokens")
+        tokens[item.offset] = xxh32_intdigest(item.id.encode())

@@ -1,4 +1,4 @@
-"""A modelled pod's events as vLLM's msgpack, without a Python object for each token."""
+"""Encodes a modelled pod's events as vLLM's msgpack, without a Python object for each token."""
 
 from array import array
 from collections.abc import Sequence
@@ -15,28 +15,30 @@ _ARRAY_32 = b"\xdd"
 _UINT_TAGS = {4: 0xCE, 8: 0xCF}
 
 
-class Store(NamedTuple):
-    """The blocks of a job's prompt from `start` up to `stop` have been computed."""
+class StoredRange(NamedTuple):
+    """The newly computed blocks of a job's prompt, from `start` up to `stop`."""
 
     job: Job
     start: int
     stop: int
 
 
-class Removal(NamedTuple):
+class Eviction(NamedTuple):
+    """Blocks that have left a pod's cache."""
+
     hashes: EngineHashes
 
 
-def encode_batch(time: float, changes: Sequence[Store | Removal], block_size: int) -> bytes:
-    events = [_stored(c, block_size) if isinstance(c, Store) else _removed(c) for c in changes]
+def encode_batch(time: float, changes: Sequence[StoredRange | Eviction], block_size: int) -> bytes:
+    events = [_stored(c, block_size) if isinstance(c, StoredRange) else _removed(c) for c in changes]
     return msgspec.msgpack.encode([time, events, 0])
 
 
-def _stored(store: Store, block_size: int) -> WireEvent:
-    job, start, stop = store
+def _stored(blocks: StoredRange, block_size: int) -> WireEvent:
+    job, start, stop = blocks
     hashes = no_keys()
-    for segment in job.path:
-        hashes += segment.hashes
+    for node in job.path:
+        hashes += node.hashes
     return stored_event((), hashes[start - 1] if start else None, (), block_size) | {
         "block_hashes": _packed(hashes[start:stop]),
         "token_ids": _packed(job.request.tokens()[start * block_size : stop * block_size]),
@@ -45,12 +47,13 @@ def _stored(store: Store, block_size: int) -> WireEvent:
     }
 
 
-def _removed(removal: Removal) -> WireEvent:
-    return {"type": "BlockRemoved", "block_hashes": _packed(removal.hashes), "medium": "GPU"}
+def _removed(eviction: Eviction) -> WireEvent:
+    return {"type": "BlockRemoved", "block_hashes": _packed(eviction.hashes), "medium": "GPU"}
 
 
 def _packed(numbers: "array[int]") -> msgspec.Raw:
-    """
+    """Encode numbers as a msgpack array.
+
     >>> msgspec.msgpack.decode(_packed(array("Q", [1, 2**63])))
     [1, 9223372036854775808]
     """

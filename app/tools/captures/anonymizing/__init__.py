@@ -1,1 +1,1 @@
-"""Replacing what a capture tells of its prompts, so that every match and every answer stays."""
+"""Replaces what a capture tells of its prompts, so that every match and every answer stays."""

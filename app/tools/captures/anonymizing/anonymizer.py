@@ -1,4 +1,4 @@
-"""Anonymizing records as they come, or whole captures."""
+"""Anonymizes records as they come, or whole captures."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -20,9 +20,10 @@ from kvindex.indexer.events.types import Batch, Stored
 
 
 class Anonymizer:
-    """A token's stand-in depends on the key, on the salt and on every token up to it.
+    """Replaces a record's token ids, hashes, salts and media ids with stand-ins.
 
-    So prompts of one salt agree exactly as far as they did before, and a word has another id at each place.
+    A token's stand-in depends on the key, on the salt and on every token up to it. So prompts of one salt
+    agree exactly as far as they did before, and a word has another id at each place.
     """
 
     def __init__(self) -> None:

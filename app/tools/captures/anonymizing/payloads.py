@@ -1,4 +1,4 @@
-"""Writing a batch anew from what the index reads of it. Any field that is not named here is left out."""
+"""Writes a batch anew from what the index reads of it. Any field that is not named here is left out."""
 
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from msgspec import Raw
 from msgspec.structs import asdict
 
 from kvindex.app.tools.captures.anonymizing.prefixes import Prefixes
-from kvindex.app.tools.captures.anonymizing.secret import Secret, State, root_of, stand_ins
+from kvindex.app.tools.captures.anonymizing.secret import PrefixState, Secret, root_of, stand_ins
 from kvindex.indexer.events.decode import decode_in_full
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
 
@@ -21,12 +21,16 @@ _KEPT = frozenset(_STORED_ORDER) - {"block_hashes", "parent_block_hash", "token_
 
 
 class _Wire(msgspec.Struct, array_like=True):
+    """A batch whose events are not yet decoded."""
+
     timestamp: float
     events: list[Raw]
     rank: int | None = None
 
 
 class _Read(NamedTuple):
+    """One event, as it came and as the index reads it."""
+
     raw: Raw
     event: Event | Rejection
 
@@ -38,16 +42,16 @@ _FIELDS: msgspec.msgpack.Decoder[msgspec.Struct | list[Raw]] = msgspec.msgpack.D
 
 
 def rewrite_payload(payload: bytes, pod: str, secret: Secret, prefixes: Prefixes) -> bytes:
-    """What was unreadable stays so, for the same reason, and nothing of it is kept."""
+    """Anonymize a batch. What was unreadable stays so, for the same reason, and nothing of it is kept."""
     batch = decode_in_full(payload)
     if not isinstance(batch, Batch):
         return _NOT_MSGPACK + secret.digest(b"payload", payload)
     wire = _WIRE.decode(payload)
     events = map(_read_alone, wire.events) if batch.rejections else batch.events
     read = list(map(_Read, wire.events, events))
-    trails = iter(prefixes.trails(pod, [event for _, event in read if isinstance(event, Stored)]))
+    by_store = iter(prefixes.states_by_store(pod, [event for _, event in read if isinstance(event, Stored)]))
     written = [
-        _stored(raw, event, next(trails), secret) if isinstance(event, Stored) else _other(event, secret)
+        _stored(raw, event, next(by_store), secret) if isinstance(event, Stored) else _other(event, secret)
         for raw, event in read
     ]
     return msgspec.msgpack.encode([wire.timestamp, written, wire.rank])
@@ -74,8 +78,8 @@ def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, ob
     return {"type": "Unknown" if event.reason is RejectReason.EVENT_TYPE else "BlockStored"}
 
 
-def _stored(raw: Raw, event: Stored, trail: list[State], secret: Secret) -> object:
-    """It keeps its encoding and its set of fields, from which the index learns what the engine publishes."""
+def _stored(raw: Raw, event: Stored, states: list[PrefixState], secret: Secret) -> object:
+    """Anonymize a store. It keeps its encoding and its fields, which show what the engine publishes."""
     wire = _FIELDS.decode(raw)
     pairs = zip(_STORED_ORDER, wire, strict=False) if isinstance(wire, list) else asdict(wire).items()
     given = {name: value for name, value in pairs if len(value)}
@@ -83,10 +87,10 @@ def _stored(raw: Raw, event: Stored, trail: list[State], secret: Secret) -> obje
     fields: dict[str, object] = {name: value for name, value in given.items() if name in _KEPT}
     fields["block_hashes"] = [secret.engine_hash(each) for each in event.hashes]
     fields["parent_block_hash"] = None if event.parent is None else secret.engine_hash(event.parent)
-    fields |= _token_fields(event, stand_ins(trail))
+    fields |= _token_fields(event, stand_ins(states))
     if "extra_keys" in given:
         blocks = msgspec.msgpack.decode(given["extra_keys"]) if event.dense else None
-        starts = trail[:: event.form.block_size or 1]
+        starts = states[:: event.form.block_size or 1]
         fields["extra_keys"] = blocks and [
             each and _extras(each, adapter, secret, root_of(starts[number]))
             for number, each in enumerate(blocks)
@@ -109,7 +113,7 @@ def _token_fields(event: Stored, ids: list[int]) -> dict[str, object]:
     }
 
 
-def _extras(elements: list[Any], adapter: str | None, secret: Secret, root: State) -> list[object]:
+def _extras(elements: list[Any], adapter: str | None, secret: Secret, root: PrefixState) -> list[object]:
     written: list[object] = [adapter] if elements[0] == adapter else []
     for element in elements[len(written) :]:
         if isinstance(element, str):

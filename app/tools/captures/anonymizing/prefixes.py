@@ -1,85 +1,86 @@
-"""Which prefix each engine hash ends, so that a store's tokens can be chained on from its parent."""
+"""Tracks which prefix each engine hash ends, so that a store's tokens can be chained on from its parent."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kvindex.app.tools.captures.anonymizing.secret import Secret, State, chain, root_of
+from kvindex.app.tools.captures.anonymizing.secret import PrefixState, Secret, chain, root_of
 from kvindex.indexer.events.types import GPU, Stored
 from kvindex.indexer.index.ledger.cache_spec import SGLANG_HOST
 
 
 class Prefixes:
-    """It forgets nothing, since a block may be named as a parent long after its removal.
+    """The secret state of the prefix that each engine hash ends.
 
-    A parent that was never announced gets a made-up state. That state, and those that follow from it, hold
-    for good: tokens have been written with them, and a later store of the same hashes must match those.
+    It forgets nothing, since a block may be named as a parent long after its removal. A parent that was never
+    announced gets a made-up state. That state, and those that follow from it, hold for good: tokens have been
+    written with them, and a later store of the same hashes must match those.
     """
 
     def __init__(self, secret: Secret) -> None:
         self._secret = secret
-        self._known: dict[int, State] = {}
-        self._disputed: dict[tuple[str, int], State] = {}
+        self._known: dict[int, PrefixState] = {}
+        self._disputed: dict[tuple[str, int], PrefixState] = {}
         """Where a pod means another prefix by a hash than the first to use it did."""
-        self._made_up: dict[int, State] = {}
+        self._made_up: dict[int, PrefixState] = {}
         self._waiting: defaultdict[int, list[tuple[str, Stored]]] = defaultdict(list)
 
     def study(self, pod: str, stores: Sequence[Stored]) -> None:
-        """Learn from a batch ahead of `trails`, so that a child before its parent needs no made-up state."""
-        trails = [self._study(pod, store) for store in stores if store.dense]
-        for engine_hash in self._place_sparse(pod, stores, trails):
+        """Learn from a batch in advance, so that a child before its parent needs no made-up state."""
+        by_store = [self._study(pod, store) for store in stores if store.dense]
+        for engine_hash in self._place_sparse(pod, stores, by_store):
             for child in self._waiting.pop(engine_hash, ()):
                 self._study(*child)
 
     def end_study(self) -> None:
         self._waiting.clear()
 
-    def trails(self, pod: str, stores: Sequence[Stored]) -> list[list[State]]:
+    def states_by_store(self, pod: str, stores: Sequence[Stored]) -> list[list[PrefixState]]:
         """For each store of a batch, the state after each of its tokens."""
         hashes = b"".join(store.hashes.tobytes() for store in stores)
-        batch = State(self._secret.digest(b"unplaced", hashes))
-        trails = [self._follow(pod, store) if store.dense else _unplaced(store, batch) for store in stores]
-        self._place_sparse(pod, stores, trails)
-        return trails
+        batch = PrefixState(self._secret.digest(b"unplaced", hashes))
+        by_store = [self._follow(pod, store) if store.dense else _unplaced(store, batch) for store in stores]
+        self._place_sparse(pod, stores, by_store)
+        return by_store
 
-    def _find(self, pod: str, engine_hash: int) -> State | None:
+    def _find(self, pod: str, engine_hash: int) -> PrefixState | None:
         return self._disputed.get((pod, engine_hash)) or self._known.get(engine_hash)
 
-    def _learn(self, pod: str, engine_hash: int, state: State) -> None:
+    def _learn(self, pod: str, engine_hash: int, state: PrefixState) -> None:
         if self._known.setdefault(engine_hash, state) != state:
             self._disputed[pod, engine_hash] = state
         elif self._disputed:
             self._disputed.pop((pod, engine_hash), None)
 
-    def _study(self, pod: str, store: Stored) -> list[State]:
-        trail = self._study_one(pod, store)
-        learned = [store] if trail else []
+    def _study(self, pod: str, store: Stored) -> list[PrefixState]:
+        states = self._study_one(pod, store)
+        learned = [store] if states else []
         while learned and self._waiting:
             for engine_hash in learned.pop().hashes:
                 if engine_hash in self._known:
                     children = self._waiting.pop(engine_hash, ())
                     learned += [child for its_pod, child in children if self._study_one(its_pod, child)]
-        return trail
+        return states
 
-    def _study_one(self, pod: str, store: Stored) -> list[State]:
+    def _study_one(self, pod: str, store: Stored) -> list[PrefixState]:
         """The states from the first known place on."""
         state = self._root(pod, store) if store.parent is None else self._find(pod, store.parent)
         if state is None:
             self._waiting[store.hashes[0] if store.parent is None else store.parent].append((pod, store))
-        size, trail = store.form.block_size, []
+        size, states = store.form.block_size, []
         for number, engine_hash in enumerate(store.hashes):
             if state is None:
                 state = self._find(pod, engine_hash)
             else:
-                trail += chain(state, store.tokens[number * size : (number + 1) * size])
-                self._learn(pod, engine_hash, state := trail[-1])
-        return trail
+                states += chain(state, store.tokens[number * size : (number + 1) * size])
+                self._learn(pod, engine_hash, state := states[-1])
+        return states
 
-    def _follow(self, pod: str, store: Stored) -> list[State]:
+    def _follow(self, pod: str, store: Stored) -> list[PrefixState]:
         state, is_made_up = self._start(pod, store)
-        size, trail = store.form.block_size, []
+        size, states = store.form.block_size, []
         for number, engine_hash in enumerate(store.hashes):
-            trail += chain(state, store.tokens[number * size : (number + 1) * size])
-            state = trail[-1]
+            states += chain(state, store.tokens[number * size : (number + 1) * size])
+            state = states[-1]
             if engine_hash in self._made_up:
                 state, is_made_up = self._made_up[engine_hash], True
             elif not is_made_up:
@@ -88,9 +89,9 @@ class Prefixes:
                 state, is_made_up = known, False
             else:
                 self._made_up[engine_hash] = state
-        return trail + chain(state, store.tokens[len(trail) :])
+        return states + chain(state, store.tokens[len(states) :])
 
-    def _start(self, pod: str, store: Stored) -> tuple[State, bool]:
+    def _start(self, pod: str, store: Stored) -> tuple[PrefixState, bool]:
         """The state before a store, and whether it is made up."""
         if (parent := store.parent) is None:
             root = self._root(pod, store)
@@ -99,7 +100,7 @@ class Prefixes:
             return known, False
         return self._made_up.setdefault(parent, self._secret.after_unknown(parent)), True
 
-    def _root(self, pod: str, store: Stored) -> State | None:
+    def _root(self, pod: str, store: Stored) -> PrefixState | None:
         """The state before a store that has no parent. None if its salt is not known.
 
         An offload event may leave the salt out, so it takes that of the GPU's event for the same blocks.
@@ -110,10 +111,14 @@ class Prefixes:
             return root_of(known)
         return self._secret.root(None) if store.form.medium == SGLANG_HOST else None
 
-    def _place_sparse(self, pod: str, stores: Sequence[Stored], trails: list[list[State]]) -> list[int]:
-        """As the ledger does: a sparse group's unknown hash lies one block before the next in its list."""
+    def _place_sparse(
+        self, pod: str, stores: Sequence[Stored], by_store: list[list[PrefixState]]
+    ) -> list[int]:
+        """Place a sparse group's unknown hashes as the ledger does: one block before the next in the list."""
         sparse = [store for store in stores if store.tokens and not store.dense]
-        places = {state: (trail, i) for trail in trails for i, state in enumerate(trail)} if sparse else {}
+        places = (
+            {state: (states, i) for states in by_store for i, state in enumerate(states)} if sparse else {}
+        )
         placed = []
         for store in sparse:
             size, later = store.form.block_size, None
@@ -126,6 +131,6 @@ class Prefixes:
         return placed
 
 
-def _unplaced(store: Stored, batch: State) -> list[State]:
+def _unplaced(store: Stored, batch: PrefixState) -> list[PrefixState]:
     """Filler that follows from the batch's hashes. The index only counts such a store's tokens."""
     return chain(batch, range(len(store.tokens)))

@@ -1,7 +1,8 @@
-"""A child process for very long texts.
+"""Tokenizes very long texts in a child process.
 
-The encoder frees the GIL, but decoding a text's JSON and converting it for the encoder do not. For
-megabytes, that would hold up every score for tens of milliseconds.
+The encoder frees the GIL, but decoding a text's JSON and converting it for the encoder do not. For megabytes,
+that would hold up every score for tens of milliseconds. A `ProcessPoolExecutor` would copy each text again in
+the parent, and its child would import modules from the working directory.
 """
 
 import os
@@ -20,8 +21,8 @@ from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
 
-class Worker:
-    """It starts with its first job, and ends when our end of its pipe closes. One thread at a time."""
+class LongTextProcess:
+    """The child, for one thread at a time. It starts with its first job, and ends when its pipe closes."""
 
     def __init__(self, cache_bytes: int) -> None:
         self._cache_bytes = cache_bytes
