@@ -10,7 +10,8 @@ class ProgressBar(Progress):
     """The share of some files that a job has read. It shows inside `with`, and only on a terminal."""
 
     def __init__(self, job: str) -> None:
-        super().__init__(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+        console = Console(stderr=True, quiet=not sys.stderr.isatty())
+        super().__init__(console=console, transient=True, disable=console.quiet)
         self._job = self.add_task(job, total=None)
 
     def show(self, done_bytes: int, total_bytes: int) -> None:
