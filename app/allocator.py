@@ -1,4 +1,4 @@
-"""Tuning glibc's allocator. With another C library, nothing is done."""
+"""The tuning of glibc's allocator. With another C library, nothing is done."""
 
 import asyncio
 import ctypes
@@ -17,14 +17,14 @@ _MOST_ENTRIES = 2_000_000
 
 
 def keep_large_buffers() -> None:
-    """Otherwise a long prompt's buffers go back to the system after each request, and are faulted in anew."""
+    """Keep a long prompt's freed buffers, which would otherwise be faulted in anew for each request."""
     if hasattr(_LIBC, "malloc_trim"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _KEPT_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _KEPT_BYTES)
 
 
-async def release_after_bursts(store: BlockTable) -> None:
-    """A burst of events fills ZMQ's queues, and the allocator would keep that memory for ever."""
+async def release_after_bursts(table: BlockTable) -> None:
+    """Give back the memory that a burst of events took in ZMQ's queues, which the allocator would keep."""
     if not hasattr(_LIBC, "malloc_trim"):
         return
     settled = _resident_bytes()
@@ -32,7 +32,7 @@ async def release_after_bursts(store: BlockTable) -> None:
         before = time.process_time()
         await asyncio.sleep(_LOOK_SECONDS)
         is_calm = time.process_time() - before < _LOOK_SECONDS / 2
-        if is_calm and store.entries <= _MOST_ENTRIES and _resident_bytes() > settled + 2 * _KEPT_BYTES:
+        if is_calm and table.entries <= _MOST_ENTRIES and _resident_bytes() > settled + 2 * _KEPT_BYTES:
             _LIBC.malloc_trim(0)
             settled = _resident_bytes()
 

@@ -1,4 +1,4 @@
-"""Setting up the process for a long-running command."""
+"""The set-up of the process for a long-running command: its log, limits and signals."""
 
 import asyncio
 import resource

@@ -2,33 +2,46 @@
 
 import asyncio
 import logging
-import os
 import socket
 import ssl
-import time
-from collections.abc import Coroutine, Iterable
-from contextlib import AsyncExitStack, aclosing
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, closing
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from kvindex.app.allocator import release_after_bursts
 from kvindex.app.api.access import Access
+from kvindex.app.api.app import HttpApi
+from kvindex.app.api.dashboard.overview import Overviews
+from kvindex.app.api.inline import InlineProtocol
+from kvindex.app.api.peers.dynamo.overlap import Overlaps
+from kvindex.app.api.peers.dynamo.registry import Registry
+from kvindex.app.api.peers.dynamo.routes import add_dynamo_routes
+from kvindex.app.api.peers.llmd.routes import add_llmd_routes
+from kvindex.app.api.peers.llmd.scores import BlockScorer
+from kvindex.app.api.query_routes import add_feedback_route, add_query_routes
+from kvindex.app.api.server import HttpServer, listen, load_certificate
+from kvindex.app.api.state_routes import add_state_routes
+from kvindex.app.api.status_routes import add_fleet_routes, add_monitoring_routes
 from kvindex.app.engines import Engines
+from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.recency import FaultClock
+from kvindex.app.monitoring.doctor.sources import SourceCheck
+from kvindex.app.monitoring.doctor.tokenizers import TokenizerCheck
 from kvindex.app.monitoring.drift import DriftWatch
-from kvindex.app.monitoring.feedback import Agreement
-from kvindex.app.monitoring.metrics import Metrics
-from kvindex.app.monitoring.stages import Stages
+from kvindex.app.monitoring.feedback import FeedbackTally
+from kvindex.app.monitoring.index_metrics import IndexMetrics
+from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.queries import QueryService
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.snapshots import Snapshots
-from kvindex.errors import NoTokenizerError, NotReadyError, SavedStateError, SettingError
+from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend
 from kvindex.indexer.hosts import with_port
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.subscriber import Subscriber
-from kvindex.indexer.routing.router import Router
-from kvindex.indexer.scoring.names import find_target
-from kvindex.indexer.scoring.types import Target
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
 
@@ -37,9 +50,6 @@ if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
 
 logger = logging.getLogger("kvindex")
-
-MAX_CATCH_UP_SECONDS = 60
-"""After this, a stream that is still being replayed no longer keeps the whole replica from being ready."""
 
 
 class StartingState(Protocol):
@@ -63,7 +73,7 @@ class Runtime:
     def __init__(
         self, settings: Settings, recorded: StartingState | None = None, *, serves: bool = True
     ) -> None:
-        """With `recorded` it starts from that state, and listens to no engine."""
+        """Build the parts. With `recorded` it starts from that state, and listens to no engine."""
         settings.check()
         self.url = ""
         """Where HTTP is served, once it has been entered."""
@@ -74,22 +84,15 @@ class Runtime:
         self.text = settings.for_tokenizers()
         if recorded:
             self.text = recorded.with_templates(self.text)
-        self.metrics = Metrics()
         self.discovery: PodWatch | None = None
-        self.is_anonymized = bool(recorded and recorded.is_anonymized)
         self._recorded = recorded
         self._serves = serves
         self._sources = [] if recorded else settings.sources()
         self._build_index()
-        self.router = Router(self.backend.claims, settings.for_routing())
-        self.agreement = Agreement()
         self.faults = FaultClock(self.backend)
         self.snapshots = Snapshots(self.index, self.engines, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.drift = DriftWatch(self.index, self.tokenizers, set(self.text.named_models))
-        self._tracing: Tracing | None = None
-        self._started = 0.0
-        self._has_caught_up = False
         self._group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
         self._exits = AsyncExitStack()
@@ -104,14 +107,14 @@ class Runtime:
         async with self._exits:
             # The port is taken first, so that a second replica on it fails before it touches anything.
             listener = (
-                self._exits.enter_context(_listen(settings.host, settings.port)) if self._serves else None
+                self._exits.enter_context(listen(settings.host, settings.port)) if self._serves else None
             )
-            tls = _load_certificate(settings)
-            self._start_tracing()
+            tls = load_certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
+            metrics = RequestMetrics(self._start_tracing())
             await self._start_index()
             await self._start_tasks()
             if listener:
-                await self._serve(listener, tls)
+                await self._serve(listener, tls, metrics)
             self._exits = self._exits.pop_all()
         return self
 
@@ -146,7 +149,6 @@ class Runtime:
         if settings.snapshot:
             self._exits.push_async_callback(self._save_last_snapshot)
         subscriber.start()
-        self._started = time.monotonic()
         for endpoint in self.event_endpoints:
             logger.info("engines can publish to %s", endpoint)
         if settings.role == "score" and (settings.zmq_bind or settings.connect or settings.k8s_selector):
@@ -164,64 +166,58 @@ class Runtime:
         if self.discovery:
             self._run_beside(self.discovery.run())
 
-    async def _serve(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
-        from kvindex.app.api.application import Application
-        from kvindex.app.api.listener import Listener
-
+    async def _serve(
+        self, listener: socket.socket, tls: ssl.SSLContext | None, metrics: RequestMetrics
+    ) -> None:
         settings, (host, port) = self.settings, listener.getsockname()[:2]
         access = Access(settings.api_key, host, (with_port(settings.host, port), *settings.allowed_host))
+        queries = QueryService(
+            settings,
+            self.text,
+            self.backend,
+            self.tokenizers,
+            metrics,
+            self.drift.models,
+            is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
+        )
+        block_scorer = BlockScorer(queries, self.backend, metrics, settings)
         if settings.grpc_port is not None:
             from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
 
-            _listen(host, settings.grpc_port).close()  # gRPC would report a taken port in many lines.
-            grpc_api = await self._exits.enter_async_context(aclosing(GrpcApi(self, access)))
+            grpc_api = GrpcApi(block_scorer, access, metrics, settings)
+            self._exits.push_async_callback(grpc_api.aclose)
             self.grpc_port = await grpc_api.start(host, settings.grpc_port)
             logger.info("gRPC is on port %d", self.grpc_port)
-        stop = asyncio.Event()
-        serving = self._group.create_task(Listener(Application(self, access)).serve(listener, tls, stop))
+        api = HttpApi(access, metrics, settings.max_body_bytes)
+        self._add_own_routes(api, access, queries, metrics)
+        add_llmd_routes(api, block_scorer)
+        workers = Registry(self.engines, self.backend, reads_events=settings.role != "score")
+        overlaps = Overlaps(queries, workers, metrics, self.index.settings)
+        add_dynamo_routes(api, access, workers, overlaps, settings)
+        server = HttpServer(api.build(), partial(InlineProtocol, api.hot_routes, access), tls)
+        serving = self._group.create_task(server.serve([listener]))
         self._exits.push_async_callback(asyncio.wait, [serving])
-        self._exits.callback(stop.set)
+        self._exits.callback(server.stop)
         self.url = f"{'https' if tls else 'http'}://{with_port(host, port)}"
 
-    async def check_ready(self) -> None:
-        """Raises StoreError or NotReadyError. Only the first catch-up counts; replies show later ones."""
-        await self.backend.check()
-        if self._has_caught_up:
-            return
-        if self.discovery and not self.discovery.is_synced:
-            raise NotReadyError(
-                f"Kubernetes has not listed the pods yet: {self.discovery.fault or 'it is being asked'}"
-            )
-        if not self._subscriber.is_caught_up and time.monotonic() - self._started < MAX_CATCH_UP_SECONDS:
-            raise NotReadyError("the engines' earlier messages are still being applied")
-        self._has_caught_up = True
-
-    def note_request(
-        self, route: str, status: int, headers: Iterable[tuple[bytes, bytes]], stages: Stages
+    def _add_own_routes(
+        self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
-        self.metrics.count_request(route, status, stages)
-        if self._tracing:
-            self._tracing.record(route, status, headers, stages)
-
-    def vetted(self, target: Target) -> str:
-        """The model to tokenize for. A name from a request alone must not make us read a path or download."""
-        index, text, model = self.index.settings, self.text, target.model
-        known = (
-            self.backend.view.by_model,
-            text.named_models,
-            text.models,
-            index.aliases.values(),
-            index.adapters.values(),
+        settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, FeedbackTally()
+        readiness = Readiness(backend, discovery, lambda: self._subscriber.is_caught_up)
+        sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
+        tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
+        doctor = Doctor(backend, self.faults, metrics, feedback, sources, tokenizers)
+        index_metrics = IndexMetrics(
+            backend, feedback, self.snapshots if settings.snapshot else None, discovery
         )
-        if model is None or not any(model in names for names in known):
-            name = f"the model {target.name!r}" if target.name else "a request that names no model"
-            raise NoTokenizerError(
-                f"no tokenizer for {name}: no pod has announced it, and no --tokenizer names it"
-            )
-        return model
-
-    def target(self, model: str | None, lora: str | None = None) -> Target:
-        return find_target(self.backend.view, model, lora, self.text.named_models)
+        add_query_routes(api.own, queries, settings)
+        add_feedback_route(api.own, feedback, backend, settings.max_nesting)
+        add_fleet_routes(api.own, backend, queries)
+        add_state_routes(api.own, access, self.engines, self.snapshots, readiness, settings)
+        add_monitoring_routes(
+            api.own, readiness, metrics, index_metrics, Overviews(doctor, metrics, settings)
+        )
 
     def _run_beside(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(self._group.create_task(work))
@@ -268,32 +264,11 @@ class Runtime:
         )
         return PodWatch(discovery, self.engines)
 
-    def _start_tracing(self) -> None:
-        if self.settings.otel_endpoint:
-            try:
-                from kvindex.app.monitoring.tracing import Tracing
-            except ImportError:
-                raise SettingError("--otel-endpoint needs the extra otel: pip install '.[otel]'") from None
-            self._tracing = Tracing(self.settings.otel_endpoint)
-            self._exits.callback(self._tracing.close)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((socket.getaddrinfo(host, port, family)[0][4][0], port), family=family)
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None) or 0
-        cause = os.strerror(code) if code > 0 else getattr(error, "strerror", error)
-        raise SettingError(f"cannot listen on {host}:{port}: {cause}") from None
-
-
-def _load_certificate(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, "")
-    except OSError as error:
-        raise SettingError(f"--tls-cert and --tls-key cannot be used: {error.strerror or error}") from None
-    return context
+    def _start_tracing(self) -> "Tracing | None":
+        if not self.settings.otel_endpoint:
+            return None
+        try:
+            from kvindex.app.monitoring.tracing import Tracing
+        except ImportError:
+            raise SettingError("--otel-endpoint needs the extra otel: pip install '.[otel]'") from None
+        return self._exits.enter_context(closing(Tracing(self.settings.otel_endpoint)))

@@ -14,12 +14,56 @@ class QueryError(KvindexError):
     """A score request that cannot be answered as it stands."""
 
 
+class NotJsonError(QueryError):
+    """A body that is not JSON."""
+
+
+class FieldError(QueryError):
+    """A JSON body with a field that is missing, or of the wrong type."""
+
+
+class MediaTypeError(QueryError):
+    """A body with a Content-Type that its route does not read."""
+
+
 class UnknownPodError(QueryError):
     """A request about a pod that has sent no event."""
 
 
 class NoPodError(KvindexError):
     """A request for a pick, with nothing to pick from."""
+
+
+class UnauthorizedError(KvindexError):
+    """A request without the right key, or from a web page that may not ask."""
+
+
+class NotFoundError(KvindexError):
+    """A request for something that is not there."""
+
+
+class WrongMethodError(KvindexError):
+    """A request with a method that its route does not take."""
+
+    def __init__(self, message: str, allowed: list[str]) -> None:
+        super().__init__(message)
+        self.allowed = allowed
+
+
+class WrongRoleError(KvindexError):
+    """A request for a replica of another role."""
+
+
+class TooLargeError(KvindexError):
+    """A request past one of the limits."""
+
+
+class ConflictError(KvindexError):
+    """A registration that contradicts an earlier one."""
+
+
+class UnsupportedError(KvindexError):
+    """A request for a route of another indexer's API that kvindex does not have."""
 
 
 class SettingError(KvindexError):
@@ -35,7 +79,7 @@ class CutOffError(CaptureError):
 
 
 class SavedStateError(KvindexError):
-    """A saved stream that cannot be read."""
+    """A saved stream that cannot be read, or a snapshot that cannot be written."""
 
 
 class StoreError(KvindexError):

@@ -1,18 +1,16 @@
-"""Who may ask what: the API key, and what is refused without one."""
+"""Access control: the API key, and what is refused without one."""
 
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from ipaddress import ip_address
+
+from kvindex.errors import UnauthorizedError
 
 OPEN_PATHS = ("/healthz", "/readyz")
 PAGE_PATHS = ("/", "/docs")
 """Another site may link to these. They hold no data, and cannot be framed or read by it."""
 
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
-
-
-class UnauthorizedError(Exception):
-    """A request without the right key."""
 
 
 class Access:
@@ -25,24 +23,29 @@ class Access:
         self._allowed_origins = {host.lower().encode() for host in allowed_hosts}
         self._allowed_hosts = set(map(_host_of, self._allowed_origins))
 
-    def check_key(self, headers: Iterable[tuple[bytes, bytes]]) -> None:
-        for name, value in headers:
-            if name == b"authorization":
-                scheme, _, token = value.partition(b" ")
-                if scheme.lower() == b"bearer" and secrets.compare_digest(token.strip(), self._key):
-                    return
-        raise UnauthorizedError("this service needs the header Authorization: Bearer KEY, with its --api-key")
+    def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
+        """Refuse an HTTP request that lacks the key or, if there is none, comes from a foreign page."""
+        if path in OPEN_PATHS:
+            return
+        if self.has_key:
+            self.check_key(headers)
+        # A browser names the page's origin in every POST and DELETE, so one without it is a program's.
+        elif b"origin" in headers or method in ("GET", "HEAD"):
+            self._check_not_a_foreign_page(path, headers)
 
-    def check_not_a_foreign_page(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
-        """For a service without a key, which a browser would otherwise call for any page that it shows.
+    def check_key(self, headers: Mapping[bytes, bytes]) -> None:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        if scheme.lower() != b"bearer" or not secrets.compare_digest(token.strip(), self._key):
+            raise UnauthorizedError(
+                "this service needs the header Authorization: Bearer KEY, with its --api-key"
+            )
 
-        A browser names the page's origin in every POST and DELETE, so one without it is a program's.
+    def _check_not_a_foreign_page(self, path: str, headers: Mapping[bytes, bytes]) -> None:
+        """Refuse what a browser asks for another site's page, as it would for any page that it shows.
+
         A page can also point its own host name at us, and its GETs then show only in that name.
         """
         origin, site = headers.get(b"origin"), headers.get(b"sec-fetch-site")
-        is_read = method in ("GET", "HEAD")
-        if origin is None and not is_read:
-            return
         # Beyond loopback, programs too ask by name. A page can change a browser's headers, but not drop them.
         is_browser = b"accept-language" in headers or b"Mozilla" in headers.get(b"user-agent", b"")
         if origin is not None or self._is_loopback or is_browser:
@@ -59,7 +62,7 @@ class Access:
             raise UnauthorizedError("without --api-key, this service answers no web page but its own")
 
     def check_privilege(self, headers: Mapping[bytes, bytes]) -> None:
-        """For the routes that change or export state."""
+        """Refuse a request to change or export state, unless it has the key or is a local program's."""
         if self.has_key:
             return
         if not self._is_loopback:
@@ -83,7 +86,8 @@ class Access:
 
 
 def _host_of(address: bytes) -> str:
-    """
+    """Return the host of a Host header or an origin, in lower case.
+
     >>> _host_of(b"Page.Example.:80"), _host_of(b"[::1]:80")
     ('page.example.', '::1')
     """

@@ -1,19 +1,24 @@
 """The routes that change or export state: following and forgetting engines, and the snapshot."""
 
-import msgspec
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import Depends, Request, Response, params
 from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
 
 from kvindex.app.api.access import Access
-from kvindex.app.api.errors import NotFoundError, WrongRoleError
-from kvindex.app.runtime import Runtime
-from kvindex.app.settings import MEMORY
-from kvindex.errors import QueryError, SettingError
+from kvindex.app.api.reading import parse_model, read_body
+from kvindex.app.api.route_group import RouteGroup
+from kvindex.app.engines import Engines
+from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.settings import MEMORY, Settings
+from kvindex.app.snapshots import Snapshots
+from kvindex.errors import NotFoundError, QueryError, SettingError, WrongRoleError
 from kvindex.indexer.ingest.sources import Connect
 
+MAX_ENGINE_BODY_BYTES = 65_536
 
-class EngineBody(msgspec.Struct):
-    """As `--connect` gives it."""
+
+class EngineBody(BaseModel):
+    """An engine to follow, as `--connect` gives it."""
 
     endpoint: str
     replay: str | None = None
@@ -21,37 +26,52 @@ class EngineBody(msgspec.Struct):
     model: str | None = None
 
 
-def add_state_routes(api: FastAPI, service: Runtime, access: Access) -> None:
+def privileged(access: Access) -> list[params.Depends]:
+    """Return the dependencies of a route that changes or exports state."""
+
     async def check_privilege(request: Request) -> None:
         access.check_privilege(dict(request.headers.raw))
 
-    privileged = [Depends(check_privilege)]
+    return [Depends(check_privilege)]
 
-    @api.post("/v1/pods", summary="Follow an engine", dependencies=privileged)
-    async def follow(request: Request) -> Response:
-        if service.settings.role == "score":
+
+def add_state_routes(
+    group: RouteGroup,
+    access: Access,
+    engines: Engines,
+    snapshots: Snapshots,
+    readiness: Readiness,
+    settings: Settings,
+) -> None:
+    checks = privileged(access)
+
+    @group.route("POST", "/v1/pods", "Follow an engine", EngineBody, dependencies=checks)
+    async def follow(request: Request) -> EngineBody:
+        body = await read_body(request, MAX_ENGINE_BODY_BYTES)
+        if settings.role == "score":
             raise WrongRoleError("this replica has --role score; tell those with --role ingest")
+        engine = parse_model(body, EngineBody)
         try:
-            engine = msgspec.json.decode(await request.body(), type=EngineBody)
-            service.engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
-        except (msgspec.DecodeError, ValueError, RecursionError, SettingError) as error:
+            engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
+        except (SettingError, ValueError) as error:
             raise QueryError(f"body: {error}") from None
-        return Response(msgspec.json.encode(engine), media_type="application/json")
+        return engine
 
-    @api.delete("/v1/pods/{pod:path}", summary="Forget a pod, with all its ranks", dependencies=privileged)
+    @group.route("DELETE", "/v1/pods/{pod:path}", "Forget a pod, with all its ranks", dependencies=checks)
     async def forget(pod: str) -> dict[str, str]:
-        if not await service.engines.forget(pod, everywhere=True):
+        if not await engines.forget(pod, everywhere=True):
             raise NotFoundError(f"no pod is named {pod!r:.600}")
         return {"pod": pod}
 
-    @api.get(
+    @group.route(
+        "GET",
         "/v1/snapshot",
-        summary="The memory index, for a new replica",
-        dependencies=privileged,
+        "The memory index, for a new replica",
+        dependencies=checks,
         response_class=Response,
     )
     async def snapshot() -> Response:
-        if service.settings.store != MEMORY:
+        if settings.store != MEMORY:
             raise NotFoundError("a shared store needs no snapshot: a new replica finds the index there")
-        await service.check_ready()
-        return StreamingResponse(service.snapshots.chunks(), media_type="application/octet-stream")
+        await readiness.check()
+        return StreamingResponse(snapshots.chunks(), media_type="application/octet-stream")

@@ -1,9 +1,10 @@
-"""Comparing our predictions with what the engines then reported."""
+"""Callers' feedback, which compares our predictions with what the engines then reported."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
-from typing import Annotated, Literal, TypeAlias, get_args
+from enum import StrEnum, auto
+from typing import Annotated, ClassVar
 
 import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -12,13 +13,28 @@ from kvindex.errors import QueryError, UnknownPodError
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import find_candidates, listed
 
-Verdict: TypeAlias = Literal["agrees", "prompt_differs", "overstated", "understated"]
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _KEPT_VERDICTS = 100
 
 
+class Verdict(StrEnum):
+    """How a prediction compares with the engine's own count."""
+
+    AGREES = auto()
+    PROMPT_DIFFERS = auto()
+    OVERSTATED = auto()
+    UNDERSTATED = auto()
+
+
 class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
     """A row of our reply, and then the engine's own `prompt_tokens` and `cached_tokens`."""
+
+    example: ClassVar = {
+        "pod": "pod-a",
+        "predicted_cached_tokens": 16,
+        "prompt_tokens": 31,
+        "cached_tokens": 16,
+    }
 
     pod: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
     predicted_prompt_tokens: _Count | None = None
@@ -29,24 +45,24 @@ class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def verdict(self) -> Verdict:
-        """A claim may or may not have come true by the time the engine looked, so either agrees."""
+        """The comparison. A claim may or may not have come true when the engine looked, so either agrees."""
         if self.predicted_prompt_tokens not in (None, self.prompt_tokens):
-            return "prompt_differs"
+            return Verdict.PROMPT_DIFFERS
         if self.cached_tokens < self.predicted_cached_tokens:
-            return "overstated"
+            return Verdict.OVERSTATED
         most = self.predicted_cached_tokens + self.predicted_claimed_tokens
-        return "understated" if self.cached_tokens > most else "agrees"
+        return Verdict.UNDERSTATED if self.cached_tokens > most else Verdict.AGREES
 
 
-class Agreement:
-    """Counts for each pod, which end with the pod."""
+class FeedbackTally:
+    """Counts the verdicts of each pod, for as long as the pod is known."""
 
     def __init__(self) -> None:
         self._counts: dict[str, Counter[str]] = {}
         self._latest: dict[str, deque[tuple[float, Verdict]]] = {}
 
     def note(self, view: IndexView, report: FeedbackBody) -> Verdict:
-        """Raises QueryError."""
+        """Count a report, and return its verdict. Raises QueryError."""
         if report.cached_tokens > report.prompt_tokens:
             raise QueryError("cached_tokens: more than prompt_tokens")
         pod = _find_pod(view, report.pod)
@@ -69,7 +85,7 @@ class Agreement:
             "kvindex_feedback_cached_tokens", "Their cached tokens, by who said so", labels=["pod", "source"]
         )
         for pod, counts in self._counts.items():
-            for verdict in get_args(Verdict):
+            for verdict in Verdict:
                 verdicts.add_metric([pod, verdict], counts[verdict])
             for source in ("kvindex", "engine"):
                 tokens.add_metric([pod, source], counts[source])

@@ -1,4 +1,4 @@
-"""Counting durations. prometheus_client's own histogram takes a lock and costs ten times as much."""
+"""A histogram of durations. prometheus_client's own takes a lock and costs ten times as much."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,8 @@ BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 
 
 
 class Durations:
+    """The bucket counts and the sum of one series."""
+
     __slots__ = ("counts", "total")
 
     def __init__(self) -> None:

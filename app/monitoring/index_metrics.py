@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
-from kvindex.app.runtime import Runtime
+from kvindex.app.monitoring.feedback import FeedbackTally
+from kvindex.app.snapshots import Snapshots
 from kvindex.errors import StoreError
 from kvindex.indexer import core
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.status import State, StreamReport
+
+if TYPE_CHECKING:
+    from kvindex.app.discovery.watch import PodWatch
 
 _STREAM = ["pod", "dp_rank", "model"]
 _Figure = tuple[
@@ -51,33 +55,47 @@ _FIGURES: tuple[_Figure, ...] = (
 )
 
 
-async def index_metrics(service: Runtime) -> list[Metric]:
-    backend = service.backend
-    try:
-        reports, is_up = await backend.reports(), True
-    except StoreError:
-        reports, is_up = [stream.report() for stream in backend.index.streams()], False
-    return [*_of_store(backend, is_up), *_of_sources(service), *_of_routing(service), *_of_streams(reports)]
+class IndexMetrics:
+    """Reads the metrics of the store, the streams, the snapshots, discovery, claims and feedback."""
 
+    def __init__(
+        self,
+        backend: IndexBackend,
+        feedback: FeedbackTally,
+        snapshots: Snapshots | None,
+        discovery: "PodWatch | None",
+    ) -> None:
+        self._backend = backend
+        self._feedback = feedback
+        self._snapshots = snapshots
+        self._discovery = discovery
 
-def _of_sources(service: Runtime) -> Iterator[Metric]:
-    if service.settings.snapshot:
-        snapshots = service.snapshots
-        yield CounterMetricFamily("kvindex_snapshot_failures", "Saves that failed", snapshots.failures)
-        yield GaugeMetricFamily(
-            "kvindex_snapshot_saved_seconds", "Unix time of the last save", snapshots.last_saved or 0
-        )
-    if watch := service.discovery:
-        yield GaugeMetricFamily("kvindex_discovery_up", "1 while Kubernetes is watched", watch.fault is None)
-        yield GaugeMetricFamily("kvindex_discovery_pods", "Pods that the selector matches", watch.num_pods)
+    async def collect(self) -> list[Metric]:
+        backend = self._backend
+        try:
+            reports, is_up = await backend.reports(), True
+        except StoreError:
+            reports, is_up = [stream.report() for stream in backend.index.streams()], False
+        return [*_of_store(backend, is_up), *self._of_sources(), *self._of_routing(), *_of_streams(reports)]
 
+    def _of_sources(self) -> Iterator[Metric]:
+        if snapshots := self._snapshots:
+            yield CounterMetricFamily("kvindex_snapshot_failures", "Saves that failed", snapshots.failures)
+            yield GaugeMetricFamily(
+                "kvindex_snapshot_saved_seconds", "Unix time of the last save", snapshots.last_saved or 0
+            )
+        if watch := self._discovery:
+            yield GaugeMetricFamily("kvindex_discovery_up", "1 while Kubernetes is watched", not watch.fault)
+            yield GaugeMetricFamily(
+                "kvindex_discovery_pods", "Pods that the selector matches", watch.num_pods
+            )
 
-def _of_routing(service: Runtime) -> Iterator[Metric]:
-    book = service.backend.claims
-    book.expire(time.monotonic())
-    yield GaugeMetricFamily("kvindex_claims", "Claims that still last", len(book))
-    yield CounterMetricFamily("kvindex_claims_dropped", "Claims ended early, for room", book.dropped)
-    yield from service.agreement.metrics(service.backend.view)
+    def _of_routing(self) -> Iterator[Metric]:
+        book = self._backend.claims
+        book.expire(time.monotonic())
+        yield GaugeMetricFamily("kvindex_claims", "Claims that still last", len(book))
+        yield CounterMetricFamily("kvindex_claims_dropped", "Claims ended early, for room", book.dropped)
+        yield from self._feedback.metrics(self._backend.view)
 
 
 def _of_store(backend: IndexBackend, is_up: bool) -> Iterator[Metric]:

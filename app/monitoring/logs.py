@@ -21,6 +21,8 @@ class _MaskedRecord(logging.LogRecord):
 
 
 class _JsonLines(logging.Formatter):
+    """Writes each record as one JSON object on a line."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

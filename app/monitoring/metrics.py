@@ -1,44 +1,69 @@
 """The Prometheus metrics of requests."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, get_args
 
 from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from kvindex.app.monitoring.doctor.recency import MOST_SIGHTINGS, Sightings
 from kvindex.app.monitoring.histogram import BOUNDS, Durations, histogram
-from kvindex.app.monitoring.stages import Stages
+from kvindex.app.monitoring.stages import Stage, Stages
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
 from kvindex.indexer.scoring.types import Ranking
 
-_STAGES = "parse", "tokenize", "lookup", "reply"
+if TYPE_CHECKING:
+    from kvindex.app.monitoring.tracing import Tracing
+
 _UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain"}
 _COUNTED_AT_ONCE = 32
+_MOST_SIGHTINGS = 64
 
 
-class Metrics:
-    """Plain numbers, since only the event loop touches them."""
+class Sightings:
+    """The last few different names that were seen."""
 
     def __init__(self) -> None:
+        self._times: dict[str, float] = {}
+
+    def note(self, name: str) -> None:
+        self._times.pop(name, None)
+        self._times[name] = time.monotonic()
+        if len(self._times) > _MOST_SIGHTINGS:
+            del self._times[next(iter(self._times))]
+
+    def after(self, moment: float) -> list[str]:
+        return [name for name, seen in self._times.items() if seen >= moment]
+
+
+class RequestMetrics:
+    """Counts requests and their rankings, in plain numbers, since only the event loop touches them."""
+
+    def __init__(self, tracing: "Tracing | None" = None) -> None:
+        self._tracing = tracing
         self.unauthorized = self.prompt_tokens = self.cached_tokens = 0
         self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
         self._uncounted: list[tuple[str, int, Stages]] = []
         self.warnings: Counter[str] = Counter()
         self.unknown_models: Sightings = Sightings()
         self.unknown_pods: Sightings = Sightings()
-        self._stages = {name: Durations() for name in _STAGES}
+        self._stages = {name: Durations() for name in get_args(Stage)}
         self._process = ProcessCollector(registry=None)
 
-    def count_request(self, route: str, status: int, stages: Stages) -> None:
-        """After its reply. Counting many in a row costs each less, since the code is then in the cache."""
+    def count_request(self, route: str, status: int, headers: Mapping[bytes, bytes], stages: Stages) -> None:
+        """Count and trace a request whose reply has just been sent."""
+        stages.end("reply")
+        if self._tracing:
+            self._tracing.record(route, status, headers, stages)
+        # Counting many in a row costs each less, since the code is then in the processor's cache.
         self._uncounted.append((route, status, stages))
         if len(self._uncounted) >= _COUNTED_AT_ONCE:
             self._catch_up()
 
     @property
     def requests(self) -> Mapping[tuple[str, int], Durations]:
-        """By route and status."""
+        """The requests' durations, by route and status."""
         self._catch_up()
         return self._requests
 
@@ -60,11 +85,11 @@ class Metrics:
             if warning.code == "unknown_model" and ranking.model:
                 self.unknown_models.note(ranking.model[:MAX_NAME_LENGTH])
             elif warning.code == "unknown_pod":
-                for name in [row.pod for row in ranking.pods if row.state == "unknown"][:MOST_SIGHTINGS]:
+                for name in [row.pod for row in ranking.pods if row.state == "unknown"][:_MOST_SIGHTINGS]:
                     self.unknown_pods.note(name[:MAX_NAME_LENGTH])
 
     def score_counts(self) -> list[int]:
-        """Answered requests for a ranking, by any route, in each bucket of the histogram."""
+        """Count the answered requests for a ranking, by any route, in each bucket of the histogram."""
         rows = [
             durations.counts
             for (route, status), durations in self.requests.items()

@@ -1,7 +1,7 @@
 """OpenTelemetry spans. They are made after the reply is sent, from the times that its stages noted."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -16,7 +16,7 @@ _EXPORT_SECONDS = 3
 
 
 class Tracing:
-    """Spans hold routes, statuses and times, and nothing of a prompt."""
+    """Exports a span for each request. Spans hold routes, statuses and times, and nothing of a prompt."""
 
     def __init__(self, endpoint: str) -> None:
         resource = Resource.create({SERVICE_NAME: "kvindex"}).merge(OTELResourceDetector().detect())
@@ -26,15 +26,14 @@ class Tracing:
         self._tracer = self._provider.get_tracer("kvindex")
         self._propagator = TraceContextTextMapPropagator()
 
-    def record(self, route: str, status: int, headers: Iterable[tuple[bytes, bytes]], stages: Stages) -> None:
+    def record(self, route: str, status: int, headers: Mapping[bytes, bytes], stages: Stages) -> None:
         now, clock = time.time_ns(), time.perf_counter()
 
         def nanoseconds(moment: float) -> int:
             return now - int(1e9 * (clock - moment))
 
-        carrier = {
-            name.decode(): value.decode("latin-1") for name, value in headers if name.startswith(b"trace")
-        }
+        traced = [name for name in headers if name.startswith(b"trace")]
+        carrier = {name.decode(): headers[name].decode("latin-1") for name in traced}
         span = self._tracer.start_span(
             f"POST {route}",
             self._propagator.extract(carrier),

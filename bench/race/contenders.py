@@ -9,7 +9,7 @@ import msgspec
 
 from bench.meter import Meter
 from bench.workloads import MODEL, Message, Workload
-from kvindex.app.api.exchange import PACKED
+from kvindex.app.bodies import PACKED
 from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo
 from tests.support.service import RunningService, wait_for
@@ -64,7 +64,7 @@ class Kvindex(Contender):
         return {row["pod"]: row["cached_tokens"] for row in self._ask(prompt)["pods"]}
 
     def holders_of_packed(self, body: bytes) -> dict[str, int]:
-        reply = self._http.post(self.path, content=body, headers={b"Content-Type": PACKED})
+        reply = self._http.post(self.path, content=body, headers={"Content-Type": PACKED})
         return {row["pod"]: row["cached_tokens"] for row in reply.raise_for_status().json()["pods"]}
 
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 from bench.race.contenders import Contender, Dynamo, Kvindex, running
 from bench.workloads import MODEL, Probe, Workload
-from kvindex.app.api.exchange import PACKED
+from kvindex.app.bodies import PACKED
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
 PACKED_SCORE = "score 128k, our ids packed, µs"
@@ -76,7 +76,7 @@ def _score(contenders: Sequence[Contender], name: str, probe: Probe, figures: Fi
         by_json = partial(turn, [contender.body(prompt) for prompt in probe.prompts])
         turns.append((f"score {name}, µs", contender.name, by_json))
         if name == "128k":  # Dynamo has only JSON.
-            packed = partial(turn, [packed_body(prompt) for prompt in probe.prompts], PACKED.decode())
+            packed = partial(turn, [packed_body(prompt) for prompt in probe.prompts], PACKED)
             turns.append(
                 (PACKED_SCORE, contender.name, packed if isinstance(contender, Kvindex) else by_json)
             )

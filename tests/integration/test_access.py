@@ -9,7 +9,8 @@ import grpc
 import pytest
 from google.protobuf import empty_pb2, unknown_fields
 
-from kvindex.app.api.access import Access, UnauthorizedError
+from kvindex.app.api.access import Access
+from kvindex.errors import UnauthorizedError
 from tests.support.recorded import SMOL
 from tests.support.refusal import SECRET, refusal
 from tests.support.service import RunningService

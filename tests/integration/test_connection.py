@@ -3,13 +3,11 @@
 import json
 import signal
 import socket
-import tracemalloc
 from http.client import HTTPResponse
 from urllib.parse import urlsplit
 
 import pytest
 
-from kvindex.app.api.framing import RequestReader
 from tests.support.service import RunningService
 
 HEALTH = b"GET /healthz HTTP/1.1\r\n\r\n"
@@ -90,8 +88,11 @@ def test_a_chunked_body_is_read(wire):
     for _ in range(2):
         wire.send(CHUNKED)
         assert wire.reply() == (200, 2)
-    wire.send(CHUNKED + score(5))  # What is pipelined behind it gets no answer, and the client is told so.
-    assert (wire.reply(), wire.read()) == ((200, 2), b"")
+
+
+def test_a_request_that_follows_a_chunked_one_is_answered(wire):
+    wire.send(CHUNKED + score(5) + CHUNKED + HEALTH)
+    assert [wire.reply() for _ in range(4)] == [(200, 2), (200, 5), (200, 2), (200, None)]
 
 
 def test_an_offer_to_upgrade_is_declined_and_its_body_kept(wire):
@@ -164,16 +165,3 @@ def test_a_stop_closes_idle_connections_and_awaits_a_request_that_has_begun(serv
 def test_an_old_client_gets_a_stream_without_chunks(shared, wire):
     wire.send(b"GET /v1/snapshot HTTP/1.0\r\n\r\n")
     assert wire.read().partition(b"\r\n\r\n")[2] == shared.http.get("/v1/snapshot").content
-
-
-def test_tiny_chunks_take_no_more_room_than_their_bytes_and_go_with_the_connection():
-    reader = RequestReader(lambda request, size: None)
-    tracemalloc.start()
-    reader.feed(CHUNKED.partition(b"7")[0])
-    for _ in range(100):
-        reader.feed(b"2\r\nab\r\n" * 1000)
-    held = tracemalloc.get_traced_memory()[0]
-    reader.close()
-    left = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    assert (200_000 < held < 300_000, left < 50_000) == (True, True)

@@ -4,7 +4,6 @@ from contextlib import closing
 
 import pytest
 
-from kvindex.app.api.peers.openapi import describe_peers
 from tests.support.engine import ReplayingPublisher
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET
@@ -133,8 +132,10 @@ def test_registering_is_privileged(service):
 
 def test_a_missing_key_is_refused_in_each_apis_own_form():
     with RunningService(f"--api-key={SECRET}") as service:
-        for path, operations in describe_peers().items():
-            ((method, operation),) = operations.items()
+        paths = service.http.get("/openapi.json").json()["paths"]
+        theirs = [(path, *each) for path in paths for each in paths[path].items() if "tags" in each[1]]
+        assert len(theirs) == 13
+        for path, method, operation in theirs:
             reply = service.http.request(method, path, headers={"Authorization": ""})
             cause = reply.json()["error"] if operation["tags"] == ["Dynamo"] else reply.text
             assert (reply.status_code, cause.startswith("this service needs")) == (401, True)

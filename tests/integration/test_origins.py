@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from kvindex.app.api.access import Access, UnauthorizedError
+from kvindex.app.api.access import Access
+from kvindex.errors import UnauthorizedError
 from tests.support.browser import browser
 from tests.support.service import RunningService
 from tests.support.wire import PROMPT, stored
@@ -85,9 +86,9 @@ def test_state_is_not_changed_through_a_foreign_name(keyless):
 
 def test_beyond_loopback_only_a_browser_needs_a_name_of_ours():
     access, headers = Access(None, "0.0.0.0"), {b"host": b"kv.example.com"}
-    access.check_not_a_foreign_page("GET", "/metrics", headers)
+    access.check("GET", "/metrics", headers)
     with pytest.raises(UnauthorizedError, match="--allowed-host"):
-        access.check_not_a_foreign_page("GET", "/metrics", headers | {b"accept-language": b"en"})
+        access.check("GET", "/metrics", headers | {b"accept-language": b"en"})
 
 
 def test_the_event_port_closes_an_http_request_at_the_handshake(keyless):

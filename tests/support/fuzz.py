@@ -21,10 +21,9 @@ import msgspec
 from msgspec.msgpack import Ext, encode
 from xxhash import xxh3_64
 
-from kvindex.app.api.body import ScoreBody, parse_body
-from kvindex.app.api.errors import TooLargeError
+from kvindex.app.bodies import ScoreBody, parse_body
 from kvindex.app.settings import Settings
-from kvindex.errors import QueryError, SavedStateError
+from kvindex.errors import QueryError, SavedStateError, TooLargeError
 from kvindex.indexer import core
 from kvindex.indexer.backends.snapshot import MAGIC, VERSION, SnapshotReader, write_snapshot
 from kvindex.indexer.core import plain
@@ -79,7 +78,7 @@ def fuzz_ids(data):
     _assert_same("parse_msgpack_hashes", _exactly(data))
     _check_splitting(data)
     with suppress(QueryError, TooLargeError):
-        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS)[1]
+        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS).tokens
         if tokens is not None:
             fields = json.loads(data.decode(errors="replace"), parse_int=float)
             ids = fields["token_ids"] if fields.get("prompt") is None else fields["prompt"]
@@ -367,7 +366,7 @@ def main(name, seconds, *options):
     seeds = make_seeds()
     for function in gc.get_objects():
         if type(function) is FunctionType and str(function.__module__).startswith(
-            ("kvindex.indexer", "kvindex.app.api.body")
+            ("kvindex.indexer", "kvindex.app.bodies")
         ):
             atheris.instrument_func(function)
 

@@ -1,4 +1,4 @@
-"""`GET /v1/overview`: all that the dashboard and `kvindex doctor` show."""
+"""The reply of `GET /v1/overview`: all that the dashboard and `kvindex doctor` show."""
 
 import time
 from importlib.metadata import version
@@ -8,19 +8,21 @@ import msgspec
 from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.finding import Diagnosis
 from kvindex.app.monitoring.histogram import BOUNDS
-from kvindex.app.runtime import Runtime
-from kvindex.app.settings import MEMORY
+from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.settings import MEMORY, Settings
 from kvindex.indexer import core
 from kvindex.indexer.index.status import PodStatus
 
 
 class OverviewPod(PodStatus, frozen=True, kw_only=True):
+    """A stream's status, with its count of messages."""
+
     messages: int
     """Event batches applied."""
 
 
 class Totals(msgspec.Struct):
-    """Of this replica, since it started. Rates come from the difference between two."""
+    """This replica's totals since it started. Rates come from the difference between two."""
 
     prompt_tokens: int
     cached_tokens: int
@@ -30,7 +32,7 @@ class Totals(msgspec.Struct):
 
 
 class Overview(Diagnosis):
-    """`pods` is null while the store cannot list them."""
+    """The findings, the totals and the pods. `pods` is null while the store cannot list them."""
 
     version: str
     core: str
@@ -43,15 +45,18 @@ class Overview(Diagnosis):
 
 
 class Overviews:
-    def __init__(self, service: Runtime) -> None:
-        self._service = service
-        self._doctor = Doctor(service)
+    """Takes an overview of the service each time that one is asked for."""
+
+    def __init__(self, doctor: Doctor, metrics: RequestMetrics, settings: Settings) -> None:
+        self._doctor = doctor
+        self._metrics = metrics
+        self._settings = settings
         self._version = version("kvindex")
         self._started, self._clock_at_start = time.time(), time.monotonic()
 
     async def take(self, since_seconds: float) -> Overview:
         findings, reports = await self._doctor.examine(since_seconds)
-        settings, metrics = self._service.settings, self._service.metrics
+        settings, metrics = self._settings, self._metrics
         pods = [OverviewPod(*msgspec.structs.astuple(r.status), messages=r.messages) for r in reports or ()]
         return Overview(
             healthy=not findings,

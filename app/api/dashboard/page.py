@@ -5,7 +5,7 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-from kvindex.app.api.exchange import Reply
+from kvindex.app.api.replies import Reply
 
 PAGE_PATH = "/"
 _SCRIPTS = "dom.js", "api.js", "charts.js", "traffic.js", "findings.js", "pods.js", "prompt.js", "main.js"
@@ -23,12 +23,12 @@ def page() -> Reply:
         "require-trusted-types-for 'script'"
     )
     headers = (
-        (b"content-security-policy", policy.encode()),
-        (b"x-content-type-options", b"nosniff"),
-        (b"referrer-policy", b"no-referrer"),
-        (b"cache-control", b"no-store"),
+        ("content-security-policy", policy),
+        ("x-content-type-options", "nosniff"),
+        ("referrer-policy", "no-referrer"),
+        ("cache-control", "no-store"),
     )
-    return Reply(200, html.encode(), b"text/html; charset=utf-8", headers)
+    return Reply(200, html.encode(), "text/html; charset=utf-8", headers)
 
 
 def _read(name: str) -> str:

@@ -1,25 +1,28 @@
-"""What a peer's reply says where its own form has no room for it."""
+"""The header that carries warnings, for which the other indexers' replies have no room."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 
-from kvindex.app.api.errors import ErrorReply, reply_for
-from kvindex.app.api.exchange import Reply
+from kvindex.app.api.replies import Reply
 from kvindex.indexer.scoring.types import Caveat
 
 WARNING_HEADER = "kvindex-warning"
+WARNED: dict[int | str, dict[str, Any]] = {
+    200: {
+        "headers": {
+            WARNING_HEADER: {"description": "The codes of any warnings", "schema": {"type": "string"}}
+        }
+    }
+}
+"""The header's OpenAPI description."""
 
 _ENCODER = msgspec.json.Encoder()
 
 
-def warned_reply(answer: object, warnings: Iterable[Caveat]) -> Reply:
+def warned_reply(answer: object, warnings: Sequence[Caveat]) -> Reply:
+    if not warnings:
+        return Reply(200, _ENCODER.encode(answer))
     codes = ", ".join(dict.fromkeys(warning.code for warning in warnings))
-    headers = ((WARNING_HEADER.encode(), codes.encode()),) if codes else ()
-    return Reply(200, _ENCODER.encode(answer), headers=headers)
-
-
-def status_and_cause(error: Exception) -> tuple[int, str]:
-    """As kvindex's own routes give them."""
-    status, body = reply_for(error)
-    return status, msgspec.json.decode(body, type=ErrorReply).error.message
+    return Reply(200, _ENCODER.encode(answer), headers=((WARNING_HEADER, codes),))

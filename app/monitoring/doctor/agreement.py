@@ -1,4 +1,4 @@
-"""What the engines' own counts say of our predictions. The thresholds are those of the alerts."""
+"""The doctor's checks of callers' feedback. The thresholds are those of the alerts."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,14 +8,14 @@ from kvindex.app.monitoring.feedback import Verdict
 _ENOUGH_REPORTS = 20
 _CHECKS: tuple[tuple[Verdict, float, str, str], ...] = (
     (
-        "prompt_differs",
+        Verdict.PROMPT_DIFFERS,
         0.02,
         "The engine counted other prompt tokens than kvindex",
         "Give kvindex the engine's tokenizer and chat template (--tokenizer, --model-setting "
         "MODEL:chat_template=FILE), or let the engine tokenize (--tokenizer-url).",
     ),
     (
-        "overstated",
+        Verdict.OVERSTATED,
         0.2,
         "The engine reused less than kvindex predicted",
         "If it is always one block less, set --model-setting MODEL:eagle_drop=true. If the engine always "
@@ -23,7 +23,7 @@ _CHECKS: tuple[tuple[Verdict, float, str, str], ...] = (
         "Otherwise removals were lost, or requests queue for so long that their blocks are evicted.",
     ),
     (
-        "understated",
+        Verdict.UNDERSTATED,
         0.2,
         "The engine reused more than kvindex predicted",
         "Heal the pod if it is partial. Otherwise claim each request (/v1/claims or /v1/route), and pass "
@@ -33,7 +33,7 @@ _CHECKS: tuple[tuple[Verdict, float, str, str], ...] = (
 
 
 def agreement_findings(verdicts: Mapping[str, Sequence[Verdict]]) -> Iterator[Finding]:
-    """A large fleet may have too few reports for any one pod, so all are judged together too."""
+    """Find common disagreements, in each pod and in all together, since one pod may have few reports."""
     together = [verdict for own in verdicts.values() for verdict in own]
     for verdict, share, message, cure in _CHECKS:
         pods = [pod for pod, own in verdicts.items() if _is_common(verdict, own, share)]

@@ -1,24 +1,25 @@
-"""What callers get wrong: names that no pod goes by, and prompts that no pod holds."""
+"""The doctor's checks of callers: names that no pod goes by, and prompts that no pod holds."""
 
 import re
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
 from kvindex.app.monitoring.doctor.finding import MOST_NAMED, Finding
-from kvindex.app.runtime import Runtime
+from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.errors import QueryError
+from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.ingest.inboxes import UNNAMED_MODEL
-from kvindex.indexer.scoring.names import find_candidates, listed
+from kvindex.indexer.scoring.names import find_candidates, find_target, listed
 
 _ENOUGH_SCORES = 100
 _MOST_COMPARED = 256
 _COMPARED_CHARACTERS = 64
 
 
-def name_findings(service: Runtime, moment: float) -> Iterator[Finding]:
-    """Names that were asked for after `moment`, and are unknown still."""
-    by_model, metrics = service.backend.view.by_model, service.metrics
-    models = [name for name in metrics.unknown_models.after(moment) if not _is_served(service, name)]
+def name_findings(view: IndexView, metrics: RequestMetrics, moment: float) -> Iterator[Finding]:
+    """Find the names that were asked for after `moment`, and are unknown still."""
+    by_model = view.by_model
+    models = [name for name in metrics.unknown_models.after(moment) if not _is_served(view, name)]
     if models and by_model:
         yield Finding(
             "unknown_model",
@@ -41,10 +42,10 @@ def name_findings(service: Runtime, moment: float) -> Iterator[Finding]:
         ).about(pods)
 
 
-def hit_findings(service: Runtime) -> Iterator[Finding]:
-    """For when nothing else explains it."""
-    num_scores = sum(service.metrics.score_counts())
-    if num_scores >= _ENOUGH_SCORES and not service.metrics.cached_tokens:
+def hit_findings(metrics: RequestMetrics) -> Iterator[Finding]:
+    """Report that no prompt has matched. It is for when no other finding explains that."""
+    num_scores = sum(metrics.score_counts())
+    if num_scores >= _ENOUGH_SCORES and not metrics.cached_tokens:
         yield Finding(
             "no_hits",
             "warning",
@@ -55,7 +56,7 @@ def hit_findings(service: Runtime) -> Iterator[Finding]:
 
 
 def nearest(name: str, known: Collection[str]) -> str | None:
-    """The known name that was probably meant.
+    """Return the known name that was probably meant.
 
     >>> nearest("llama-3-8b", ["Qwen/Qwen3-8B", "meta-llama/Llama-3-8B-Instruct"])
     'meta-llama/Llama-3-8B-Instruct'
@@ -70,9 +71,9 @@ def _gist(name: str) -> str:
     return re.sub(r"[\W_]", "", name.rstrip("/").rpartition("/")[2].lower())[:_COMPARED_CHARACTERS]
 
 
-def _is_served(service: Runtime, name: str) -> bool:
+def _is_served(view: IndexView, name: str) -> bool:
     try:
-        return service.target(name).model in service.backend.view.by_model
+        return find_target(view, name, None).model in view.by_model
     except QueryError:  # An adapter of several models.
         return True
 

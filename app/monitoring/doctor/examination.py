@@ -1,4 +1,4 @@
-"""All the checks, run together."""
+"""The doctor itself, which runs all the checks together."""
 
 import time
 from typing import NamedTuple
@@ -6,11 +6,14 @@ from typing import NamedTuple
 from kvindex.app.monitoring.doctor.agreement import agreement_findings
 from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
 from kvindex.app.monitoring.doctor.finding import Finding
-from kvindex.app.monitoring.doctor.sources import source_findings
+from kvindex.app.monitoring.doctor.recency import FaultClock
+from kvindex.app.monitoring.doctor.sources import SourceCheck
 from kvindex.app.monitoring.doctor.streams import stream_findings
 from kvindex.app.monitoring.doctor.tokenizers import TokenizerCheck
-from kvindex.app.runtime import Runtime
+from kvindex.app.monitoring.feedback import FeedbackTally
+from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.errors import StoreError
+from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.status import StreamReport
 
 _STORE_CURE = (
@@ -20,6 +23,8 @@ _STORE_CURE = (
 
 
 class Examination(NamedTuple):
+    """The doctor's findings, and the streams' reports that they rest on."""
+
     findings: list[Finding]
     """Errors first."""
     reports: list[StreamReport] | None
@@ -27,26 +32,40 @@ class Examination(NamedTuple):
 
 
 class Doctor:
-    def __init__(self, service: Runtime) -> None:
-        self._service = service
-        self._tokenizers = TokenizerCheck(service)
+    """Finds the service's faults, each with its cure. A replica that scores nothing has no `tokenizers`."""
+
+    def __init__(
+        self,
+        backend: IndexBackend,
+        faults: FaultClock,
+        metrics: RequestMetrics,
+        feedback: FeedbackTally,
+        sources: SourceCheck,
+        tokenizers: TokenizerCheck | None,
+    ) -> None:
+        self._backend = backend
+        self._faults = faults
+        self._metrics = metrics
+        self._feedback = feedback
+        self._sources = sources
+        self._tokenizers = tokenizers
 
     async def examine(self, since_seconds: float) -> Examination:
-        """A fault that is older than that, and has left no harm, is taken as cured."""
-        service, moment = self._service, time.monotonic() - since_seconds
-        findings = await self._tokenizers.findings(moment)
+        """Run every check. A fault that is older than `since_seconds`, and has left no harm, is cured."""
+        moment = time.monotonic() - since_seconds
+        findings = await self._tokenizers.findings(moment) if self._tokenizers else []
         reports = None
         try:
-            reports = await service.backend.reports()
-            await service.backend.check()
+            reports = await self._backend.reports()
+            await self._backend.check()
         except StoreError as error:
             message = f"The store cannot be used: {error}."
             findings.insert(0, Finding("store_unreachable", "error", message, _STORE_CURE))
         if reports is not None:
-            service.faults.look(reports)
-            findings += source_findings(service, reports, moment)
-            findings += name_findings(service, moment)
-            findings += stream_findings(reports, service.faults, moment)
-            findings += agreement_findings(service.agreement.verdicts_after(moment))
-        findings = findings or list(hit_findings(service))
+            self._faults.look(reports)
+            findings += self._sources.findings(reports, moment)
+            findings += name_findings(self._backend.view, self._metrics, moment)
+            findings += stream_findings(reports, self._faults, moment)
+            findings += agreement_findings(self._feedback.verdicts_after(moment))
+        findings = findings or list(hit_findings(self._metrics))
         return Examination(sorted(findings, key=lambda finding: finding.severity != "error"), reports)

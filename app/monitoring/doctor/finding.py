@@ -26,7 +26,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class Diagnosis(msgspec.Struct):
-    """Errors come first."""
+    """All the findings, with errors first."""
 
     healthy: bool
     findings: list[Finding]

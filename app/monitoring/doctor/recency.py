@@ -1,4 +1,4 @@
-"""When faults last happened, so that one that has been cured is reported no more."""
+"""The times at which faults last happened, so that one that has been cured is reported no more."""
 
 import asyncio
 import time
@@ -10,24 +10,7 @@ from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.status import StreamReport
 
 FAILED_REPLAYS = "failed_replays"
-MOST_SIGHTINGS = 64
 _LOOK_SECONDS = 60
-
-
-class Sightings:
-    """The last few different names that were seen."""
-
-    def __init__(self) -> None:
-        self._times: dict[str, float] = {}
-
-    def note(self, name: str) -> None:
-        self._times.pop(name, None)
-        self._times[name] = time.monotonic()
-        if len(self._times) > MOST_SIGHTINGS:
-            del self._times[next(iter(self._times))]
-
-    def after(self, moment: float) -> list[str]:
-        return [name for name, seen in self._times.items() if seen >= moment]
 
 
 class FaultClock:

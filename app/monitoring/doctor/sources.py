@@ -1,11 +1,17 @@
-"""What keeps events from arriving, or from being kept."""
+"""The doctor's checks of what keeps events from arriving, or from being kept."""
 
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
+from kvindex.app.engines import Engines
 from kvindex.app.monitoring.doctor.finding import Finding
-from kvindex.app.runtime import Runtime
+from kvindex.app.monitoring.doctor.recency import FaultClock
+from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.status import StreamReport
+
+if TYPE_CHECKING:
+    from kvindex.app.discovery.watch import PodWatch
 
 _NEARLY_FULL = 0.9
 
@@ -50,48 +56,64 @@ _STRAYS = {
 }
 
 
-def source_findings(service: Runtime, reports: Sequence[StreamReport], moment: float) -> list[Finding]:
-    findings = [finding for reason, finding in _STRAYS.items() if service.faults.has_grown(reason, moment)]
-    heard = {report.endpoint for report in reports}
-    if silent := [source.endpoint for source in service.engines.unconnected if source.endpoint not in heard]:
-        findings.append(_NEVER_CONNECTED.about(silent))
-    findings += _of_discovery(service)
-    if not reports and not findings:
-        findings.append(_without_streams(service))
-    return [*findings, *_of_room(service)]
+class SourceCheck:
+    """Looks for stray messages, engines that cannot be reached, failing discovery and a full index."""
 
+    def __init__(
+        self,
+        backend: IndexBackend,
+        engines: Engines,
+        faults: FaultClock,
+        discovery: "PodWatch | None",
+        selector: str | None,
+    ) -> None:
+        self._backend = backend
+        self._engines = engines
+        self._faults = faults
+        self._discovery = discovery
+        self._selector = selector
 
-def _without_streams(service: Runtime) -> Finding:
-    view = service.backend.view
-    if not view.has_writer:
-        return _NO_WRITER
-    return _STRAYS[RejectReason.TOPIC] if view.stray[RejectReason.TOPIC] else _NO_EVENTS
+    def findings(self, reports: Sequence[StreamReport], moment: float) -> list[Finding]:
+        findings = [finding for reason, finding in _STRAYS.items() if self._faults.has_grown(reason, moment)]
+        heard = {report.endpoint for report in reports}
+        if silent := [
+            source.endpoint for source in self._engines.unconnected if source.endpoint not in heard
+        ]:
+            findings.append(_NEVER_CONNECTED.about(silent))
+        findings += self._of_discovery()
+        if not reports and not findings:
+            findings.append(self._without_streams())
+        return [*findings, *self._of_room()]
 
+    def _without_streams(self) -> Finding:
+        view = self._backend.view
+        if not view.has_writer:
+            return _NO_WRITER
+        return _STRAYS[RejectReason.TOPIC] if view.stray[RejectReason.TOPIC] else _NO_EVENTS
 
-def _of_discovery(service: Runtime) -> Iterator[Finding]:
-    watch = service.discovery
-    if watch and watch.fault:
-        yield Finding(
-            "discovery_failing",
-            "error",
-            f"Kubernetes is not watched, so new pods are missed: {watch.fault}",
-            "Check the API server's address, and that the service account may list and watch pods.",
-        )
-    elif watch and watch.is_synced and not watch.num_pods:
-        yield Finding(
-            "no_pods_selected",
-            "error",
-            f"No pod matches the selector {service.settings.k8s_selector!r}.",
-            "Check --k8s-selector and --k8s-namespace against the engines' labels.",
-        )
+    def _of_discovery(self) -> Iterator[Finding]:
+        watch = self._discovery
+        if watch and watch.fault:
+            yield Finding(
+                "discovery_failing",
+                "error",
+                f"Kubernetes is not watched, so new pods are missed: {watch.fault}",
+                "Check the API server's address, and that the service account may list and watch pods.",
+            )
+        elif watch and watch.is_synced and not watch.num_pods:
+            yield Finding(
+                "no_pods_selected",
+                "error",
+                f"No pod matches the selector {self._selector!r}.",
+                "Check --k8s-selector and --k8s-namespace against the engines' labels.",
+            )
 
-
-def _of_room(service: Runtime) -> Iterator[Finding]:
-    store = service.index.table
-    if store.entries >= _NEARLY_FULL * store.max_entries:
-        yield Finding(
-            "nearly_full",
-            "warning",
-            f"The index holds {store.entries:,} of at most {store.max_entries:,} entries.",
-            "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
-        )
+    def _of_room(self) -> Iterator[Finding]:
+        table = self._backend.index.table
+        if table.entries >= _NEARLY_FULL * table.max_entries:
+            yield Finding(
+                "nearly_full",
+                "warning",
+                f"The index holds {table.entries:,} of at most {table.max_entries:,} entries.",
+                "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
+            )

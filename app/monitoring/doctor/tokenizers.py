@@ -1,4 +1,4 @@
-"""Trying out the tokenizers that the service depends on."""
+"""The doctor's check of the tokenizers that the service depends on."""
 
 import asyncio
 import math
@@ -6,8 +6,9 @@ import time
 from collections import defaultdict
 
 from kvindex.app.monitoring.doctor.finding import Finding
-from kvindex.app.runtime import Runtime
 from kvindex.errors import BusyError, TokenizationError, UnavailableError
+from kvindex.tokenization.router import Tokenizers
+from kvindex.tokenization.settings import TokenizerSettings
 
 _WAIT_SECONDS = 3.0
 _REST_SECONDS = 10.0
@@ -27,20 +28,19 @@ _SLOW = Finding(
 
 
 class TokenizerCheck:
-    """It tries only what was configured or asked for, so a fleet that is asked by ids loads nothing."""
+    """Tries the tokenizers that were configured or asked for, so a fleet asked only by ids loads none."""
 
-    def __init__(self, service: Runtime) -> None:
-        self._service = service
+    def __init__(self, tokenizers: Tokenizers, text: TokenizerSettings) -> None:
+        self._tokenizers = tokenizers
+        self._text = text
         self._trials: dict[str, asyncio.Task[Finding | None]] = {}
         self._started = self._deadline = -math.inf
 
     async def findings(self, moment: float) -> list[Finding]:
-        text = self._service.text
-        if self._service.settings.role == "ingest":
-            return []
+        text = self._text
         if text.socket and (finding := await _try_socket(text.socket)):
             return [finding]
-        failed = {model for model, when in self._service.tokenizers.failed_at.items() if when >= moment}
+        failed = {model for model, when in self._tokenizers.failed_at.items() if when >= moment}
         models = sorted(text.named_models | failed, key=lambda model: (model not in failed, model))
         trials = await self._trials_of(models[: text.max_loaded])
         by_finding: defaultdict[Finding, list[str]] = defaultdict(list)
@@ -50,7 +50,7 @@ class TokenizerCheck:
         return [finding.about(names) for finding, names in by_finding.items()]
 
     async def _trials_of(self, models: list[str]) -> dict[str, asyncio.Task[Finding | None]]:
-        """Trials are waited for only while they are new, so one that hangs slows no later examination."""
+        """Start the trials that are due, and wait only for new ones, so one that hangs slows no other."""
         if time.monotonic() - self._started > _REST_SECONDS:
             self._started = time.monotonic()
             self._trials = {model: trial for model, trial in self._trials.items() if not trial.done()}
@@ -65,7 +65,7 @@ class TokenizerCheck:
 
     async def _try(self, model: str) -> Finding | None:
         try:
-            await self._service.tokenizers.try_out(model)
+            await self._tokenizers.try_out(model)
         except BusyError as error:
             return Finding("tokenizer_busy", "error", f"Text is refused: {error}.", "Add CPU or replicas.")
         except UnavailableError as error:

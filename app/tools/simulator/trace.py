@@ -16,8 +16,7 @@ import msgspec
 from msgspec import Meta, Raw
 from xxhash import xxh32_intdigest
 
-from kvindex.app.api.body import ScoreBody, decode_json, parse_body, too_many_tokens
-from kvindex.app.api.errors import TooLargeError
+from kvindex.app.bodies import ScoreBody, decode_json, parse_body, too_many_tokens
 from kvindex.app.options import Options, option
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.lines import read_lines
@@ -134,7 +133,8 @@ class _LineReader:
         return TraceRequest(0.0, ids, length, self._options.output_tokens, size)
 
     async def _from_body(self, body: bytes) -> TraceRequest:
-        fields, tokens = parse_body(body, _Body, self._settings)
+        parsed = parse_body(body, _Body, self._settings)
+        fields, tokens = parsed.fields, parsed.tokens
         model = self._index.canonical(fields.model or self._model or "")
         if tokens is None:
             tokens = await self._tokenize(model, body)
@@ -159,7 +159,7 @@ async def read_trace(path: Path, options: TraceOptions, settings: Settings, flee
                 records.append(await reader.read(line))
                 _check_time(records[-1], records[0], options)
                 _check_fit(records[-1].request, fleet)
-            except (KvindexError, TooLargeError) as error:
+            except KvindexError as error:
                 raise TraceError(f"{path}, line {number}: {str(error).removeprefix('body: ')}") from None
     if not records:
         raise TraceError(f"{path} holds no request")

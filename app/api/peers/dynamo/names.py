@@ -25,7 +25,8 @@ class Listener(NamedTuple):
 
 @lru_cache(DEFAULT_MAX_STREAMS)
 def listener_named(pod: str) -> Listener | None:
-    """
+    """Return the registration that a pod's name spells, if it is a worker's.
+
     >>> listener_named("dynamo/team/a/7/1"), listener_named("10.0.0.1:8000")
     (Listener(routing_group='team/a', instance_id=7, dp_rank=1), None)
     """

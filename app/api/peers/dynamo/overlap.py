@@ -1,24 +1,29 @@
-"""Answering `/query`: how many of a prompt's first tokens each worker of a routing group holds."""
+"""The answer to `/query`: how many of a prompt's first tokens each worker of a routing group holds."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import msgspec
 
-from kvindex.app.api.errors import NotFoundError, WrongRoleError
 from kvindex.app.api.peers.dynamo.bodies import QueryBody
 from kvindex.app.api.peers.dynamo.names import listener_named
 from kvindex.app.api.peers.dynamo.registry import Registry, index_name
-from kvindex.app.runtime import Runtime
+from kvindex.app.bodies import ParsedBody, ScoreBody
+from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.stages import Stages
+from kvindex.app.queries import QueryService
+from kvindex.errors import NotFoundError
 from kvindex.indexer.buffers import Tokens
-from kvindex.indexer.index.view import IndexView
-from kvindex.indexer.scoring.types import PodScore, Query, Ranking, Target
+from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.scoring.types import PodScore, Ranking, Target
+from kvindex.indexer.settings import IndexSettings
 
 SALT_PREFIX = "dynamo-cache-salt:"
 """Dynamo puts this before the salt that it gives to vLLM. Other engines publish the salt as it is."""
 
 
 class InstanceOverlap(msgspec.Struct, gc=False):
-    """Tokens, on the best rank. `cpu` includes `gpu`, and `disk` both. `dp` is `gpu` by rank."""
+    """The tokens on a worker's best rank. `cpu` includes `gpu`, and `disk` both. `dp` is `gpu` by rank."""
 
     longest_matched: int
     gpu: int
@@ -28,7 +33,7 @@ class InstanceOverlap(msgspec.Struct, gc=False):
 
 
 class QueryReply(msgspec.Struct):
-    """By instance id. `scores` is tokens on the GPU, by rank."""
+    """The overlaps by instance id. `scores` is tokens on the GPU, by rank."""
 
     scores: dict[int, dict[int, int]]
     frequencies: list[int]
@@ -36,42 +41,45 @@ class QueryReply(msgspec.Struct):
 
 
 class Overlaps:
-    def __init__(self, service: Runtime, registry: Registry) -> None:
-        self._service = service
-        self._registry = registry
+    """Ranks the workers of a routing group by Dynamo's rule."""
 
-    async def rank(self, body: QueryBody, tokens: Tokens) -> Ranking:
-        """A salted prompt may have two rows for a stream."""
-        service, group = self._service, body.routing_group
-        if service.settings.role == "ingest":
-            raise WrongRoleError("this replica has --role ingest; ask one with --role score")
-        model = service.index.settings.canonical(body.model_name)
-        query = Query(Target(body.model_name, model, body.lora_name or None), tokens, rule="tier_by_tier")
-        query.salt, view = body.cache_salt or None, service.backend.view
-        query.pods = _members(view, model, group)
-        ranking = await service.backend.rank(query)
-        if service.backend.view is not view:  # A shared store has listed other streams since.
-            query.pods = _members(service.backend.view, model, group)
-            ranking = await service.backend.rank(query)
+    def __init__(
+        self, queries: QueryService, registry: Registry, metrics: RequestMetrics, settings: IndexSettings
+    ) -> None:
+        self._queries = queries
+        self._registry = registry
+        self._metrics = metrics
+        self._settings = settings
+
+    async def rank(self, body: QueryBody, tokens: Tokens, stages: Stages) -> Ranking:
+        """Rank the group's workers. A salted prompt has a row for each spelling of its salt."""
+        group, salt, model = (
+            body.routing_group,
+            body.cache_salt or None,
+            self._settings.canonical(body.model_name),
+        )
+        target, members = Target(body.model_name, model, body.lora_name or None), partial(_members, group)
+        match_prefix = partial(self._queries.match_prefix, rule="tier_by_tier", select=members, target=target)
+        query, ranking = await match_prefix(ParsedBody(ScoreBody(cache_salt=salt), tokens), stages)
         if not query.pods and not self._is_registered(model, group):
             raise NotFoundError(f"no indexer for {index_name(body.model_name, group)}")
-        if query.salt:
-            query.salt = SALT_PREFIX + query.salt
-            ranking.pods += (await service.backend.rank(query)).pods
-            ranking.pods.sort(key=lambda row: -row.score)
-        service.metrics.count_ranking(ranking)
+        if salt:
+            _, other = await match_prefix(
+                ParsedBody(ScoreBody(cache_salt=SALT_PREFIX + salt), tokens), Stages()
+            )
+            ranking.pods = sorted(ranking.pods + other.pods, key=lambda row: -row.score)
+        self._metrics.count_ranking(ranking)
         return ranking
 
     def _is_registered(self, model: str, group: str) -> bool:
-        canonical = self._service.index.settings.canonical
         return any(
-            each.listener.routing_group == group and canonical(each.model_name) == model
+            each.listener.routing_group == group and self._settings.canonical(each.model_name) == model
             for each in self._registry.own()
         )
 
 
-def _members(view: IndexView, model: str, group: str) -> list[str]:
-    pods = pool.by_pod if (pool := view.by_model.get(model)) else ()
+def _members(group: str, pool: PodTable | None) -> list[str]:
+    pods = pool.by_pod if pool else ()
     return [pod for pod in pods if (listener := listener_named(pod)) and listener.routing_group == group]
 
 

@@ -1,19 +1,42 @@
 """Dynamo's workers. Nothing is kept here: they are the engines and streams that have a worker's pod name."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from kvindex.app.api.errors import NotFoundError, WrongRoleError
+import msgspec
+
 from kvindex.app.api.peers.dynamo.bodies import RegisterBody, UnregisterBody
-from kvindex.app.api.peers.dynamo.errors import ConflictError
 from kvindex.app.api.peers.dynamo.names import Listener, listener_named
-from kvindex.app.runtime import Runtime
-from kvindex.errors import QueryError, SettingError
+from kvindex.app.engines import Engines
+from kvindex.errors import ConflictError, NotFoundError, QueryError, SettingError, WrongRoleError
+from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 from kvindex.indexer.ingest.sources import Connect, checked
 
 
+class ListenerInfo(msgspec.Struct):
+    """The event endpoint of one rank."""
+
+    endpoint: str
+    status: Literal["active"] = "active"
+
+
+class WorkerInfo(msgspec.Struct):
+    """A worker. `endpoints` and `listeners` are by rank. As in Dynamo, `active` does not mean connected."""
+
+    instance_id: int
+    model_name: str
+    routing_group: str
+    block_size: int = 0
+    endpoints: dict[int, str] = {}
+    listeners: dict[int, ListenerInfo] = {}
+    source: Literal["zmq"] = "zmq"
+    status: Literal["active"] = "active"
+
+
 class Registration(NamedTuple):
+    """What is known of one rank of a worker."""
+
     listener: Listener
     model_name: str
     endpoint: str
@@ -30,20 +53,24 @@ def index_name(model_name: str, routing_group: str) -> str:
 
 
 class Registry:
-    def __init__(self, service: Runtime) -> None:
-        self._service = service
+    """Registers, lists and forgets workers. A replica that reads no events registers none."""
+
+    def __init__(self, engines: Engines, backend: IndexBackend, *, reads_events: bool) -> None:
+        self._engines = engines
+        self._backend = backend
+        self._reads_events = reads_events
 
     def own(self) -> list[Registration]:
-        """Those that this replica dials, whether or not they have spoken."""
+        """Return the registrations that this replica dials, whether or not they have spoken."""
         return [
             Registration(listener, source.model, source.endpoint, source.block_size)
-            for source in self._service.engines.followed
+            for source in self._engines.followed
             if source.pod and source.model and (listener := listener_named(source.pod))
         ]
 
     async def everyones(self) -> list[Registration]:
-        """With those that the store knows from their events. Raises StoreError."""
-        reports = await self._service.backend.reports()
+        """Return our own registrations, and those that the store knows from events. Raises StoreError."""
+        reports = await self._backend.reports()
         found = {each.listener: each for each in self.own()}
         for report in reports:
             status = report.status
@@ -53,9 +80,20 @@ class Registry:
                 found[listener] = known._replace(block_size=known.block_size or seen.block_size)
         return sorted(found.values())
 
+    async def list_workers(self, model_name: str | None, routing_group: str | None) -> list[WorkerInfo]:
+        """Return the workers of that model and that group, where they are given."""
+        workers: dict[tuple[int, str, str], WorkerInfo] = {}
+        for (group, instance_id, rank), model, endpoint, block_size in await self.everyones():
+            if model_name in (None, model) and routing_group in (None, group):
+                key = instance_id, model, group
+                worker = workers.setdefault(key, WorkerInfo(*key))
+                worker.block_size = worker.block_size or block_size or 0
+                worker.endpoints[rank], worker.listeners[rank] = endpoint, ListenerInfo(endpoint)
+        return list(workers.values())
+
     def register(self, body: RegisterBody) -> None:
-        """Only this replica's own can conflict: a worker may be registered with each, and after a restart."""
-        if self._service.settings.role == "score":
+        """Follow a worker's rank. It can conflict only with our own, since each replica may be told of it."""
+        if not self._reads_events:
             raise WrongRoleError("this replica has --role score; register with those that have --role ingest")
         listener = Listener(body.routing_group, body.instance_id, body.dp_rank or 0)
         if not is_name(listener.pod) or not is_name(body.model_name):
@@ -71,17 +109,17 @@ class Registry:
             checked(source)
             _check_agrees(new, self.own())
             self._check_is_free(new.endpoint)
-            self._service.engines.add_by_hand(source)
+            self._engines.add_by_hand(source)
         except SettingError as error:
             raise QueryError(str(error)) from None
 
     async def unregister(self, body: UnregisterBody) -> None:
-        """On every replica of a shared store. Raises StoreError."""
+        """Forget a worker or one rank, on every replica of a shared store. Raises StoreError."""
         instance = f"instance {body.instance_id}"
         found = [each for each in await self.everyones() if each.listener.instance_id == body.instance_id]
         if not found:
             raise NotFoundError(f"{instance} not found")
-        canonical = self._service.index.settings.canonical
+        canonical = self._backend.view.settings.canonical
         meant = [
             each.listener
             for each in found
@@ -94,10 +132,10 @@ class Registry:
         if not (pods := [each.pod for each in meant if rank in (None, each.dp_rank)]):
             raise NotFoundError(f"{instance} dp_rank {rank} not found")
         for pod in pods:
-            await self._service.engines.forget(pod, everywhere=True)
+            await self._engines.forget(pod, everywhere=True)
 
     def _check_is_free(self, endpoint: str) -> None:
-        for source in self._service.engines.followed:
+        for source in self._engines.followed:
             if source.endpoint == endpoint:
                 raise ConflictError(
                     f"{endpoint} is already followed, as {source.pod or 'its topic names it'}"

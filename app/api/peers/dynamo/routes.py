@@ -1,85 +1,111 @@
-"""Dynamo's routes, and what to use in place of those that kvindex does not have."""
-
-import asyncio
-from functools import partial
+"""Dynamo's routes, its two forms of error, and what to use in place of the routes that kvindex lacks."""
 
 import msgspec
+from fastapi import Request, Response
 
+from kvindex import errors
 from kvindex.app.api.access import Access
-from kvindex.app.api.body import LONG_BODY_BYTES
-from kvindex.app.api.exchange import Reply, Request, Route
-from kvindex.app.api.peers.dynamo.bodies import RegisterBody, UnregisterBody, read_body, read_query
-from kvindex.app.api.peers.dynamo.errors import UnsupportedError, refuse
-from kvindex.app.api.peers.dynamo.overlap import Overlaps, query_reply
-from kvindex.app.api.peers.dynamo.registry import Registry
-from kvindex.app.api.peers.dynamo.workers import list_workers
-from kvindex.app.api.peers.replies import warned_reply
+from kvindex.app.api.app import HttpApi
+from kvindex.app.api.openapi import describe_errors
+from kvindex.app.api.peers.dynamo.bodies import (
+    QueryBody,
+    RegisterBody,
+    UnregisterBody,
+    parse_query,
+    read_model,
+)
+from kvindex.app.api.peers.dynamo.overlap import Overlaps, QueryReply, query_reply
+from kvindex.app.api.peers.dynamo.registry import Registry, WorkerInfo
+from kvindex.app.api.peers.replies import WARNED, warned_reply
+from kvindex.app.api.reading import LONG_BODY_BYTES, in_thread
+from kvindex.app.api.replies import TEXT, Failure, Reply, json_response
+from kvindex.app.api.route_group import Headers, RouteGroup
+from kvindex.app.api.state_routes import privileged
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.runtime import Runtime
+from kvindex.app.settings import Settings
 
-_GET, _POST = ("GET", "HEAD"), ("POST",)
-_OK = b'{"status":"ok"}'
 _FOR_PEERS = "start a replica with --snapshot-peer, or share one --store"
-
-UNSUPPORTED = {
-    "/query_by_hash": (_POST, "send token_ids to /query, since block keys cannot be made from those hashes"),
-    "/dump": (_GET, "GET /v1/snapshot exports the index, and GET /v1/pods counts its blocks"),
-    "/peers": (_GET, _FOR_PEERS),
-    "/register_peer": (_POST, _FOR_PEERS),
-    "/deregister_peer": (_POST, _FOR_PEERS),
-    "/reopen_logs": (_POST, "logs go to standard error, so there is no file to reopen"),
+_UNSUPPORTED = (
+    ("POST", "/query_by_hash", "send token_ids to /query, since block keys cannot be made from those hashes"),
+    ("GET", "/dump", "GET /v1/snapshot exports the index, and GET /v1/pods counts its blocks"),
+    ("GET", "/peers", _FOR_PEERS),
+    ("POST", "/register_peer", _FOR_PEERS),
+    ("POST", "/deregister_peer", _FOR_PEERS),
+    ("POST", "/reopen_logs", "logs go to standard error, so there is no file to reopen"),
+)
+_UNREADABLE: dict[type[Exception], int] = {
+    errors.NotJsonError: 400,
+    errors.TooLargeError: 413,
+    errors.MediaTypeError: 415,
+    errors.FieldError: 422,
+}
+"""The statuses of a body that cannot be read, which Dynamo refuses in plain text."""
+_ERRORS: dict[int | str, str] = {
+    400: "Plain text: not JSON",
+    404: "No such workers",
+    409: "It contradicts an earlier registration",
+    413: "Plain text: too large",
+    415: "Plain text: Content-Type is not application/json",
+    422: "Plain text: a field is missing or of the wrong type",
 }
 
 
-class _Answers:
-    def __init__(self, service: Runtime, access: Access) -> None:
-        self._settings = service.settings
-        self._access = access
-        self._registry = Registry(service)
-        self._overlaps = Overlaps(service, self._registry)
+def add_dynamo_routes(
+    api: HttpApi, access: Access, registry: Registry, overlaps: Overlaps, settings: Settings
+) -> None:
+    group = api.add_group(_refuse, tags=["Dynamo"], responses=describe_errors(_ERRORS))
+    checks = privileged(access)
 
-    async def query(self, request: Request, stages: Stages) -> Reply:
-        if len(request.body) < LONG_BODY_BYTES:
-            body, tokens = read_query(request, self._settings)
+    @group.hot_route(
+        "/query", "The tokens of a prefix that each worker holds", QueryBody, QueryReply, responses=WARNED
+    )
+    async def query(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        media_type = headers.get(b"content-type", b"")
+        if len(body) < LONG_BODY_BYTES:
+            fields, tokens = parse_query(body, media_type, settings)
         else:
-            body, tokens = await asyncio.to_thread(read_query, request, self._settings)
+            fields, tokens = await in_thread(parse_query, body, media_type, settings)
         stages.end("parse")
-        ranking = await self._overlaps.rank(body, tokens)
-        stages.end("lookup")
+        ranking = await overlaps.rank(fields, tokens, stages)
         return warned_reply(query_reply(ranking.pods), ranking.warnings)
 
-    async def register(self, request: Request, stages: Stages) -> Reply:
-        self._access.check_privilege(request.headers)
-        self._registry.register(read_body(request, RegisterBody))
-        return Reply(201, _OK)
+    @group.route(
+        "POST", "/register", "Follow a worker's rank", RegisterBody, dependencies=checks, status_code=201
+    )
+    async def register(request: Request) -> dict[str, str]:
+        registry.register(await read_model(request, RegisterBody, settings))
+        return {"status": "ok"}
 
-    async def unregister(self, request: Request, stages: Stages) -> bytes:
-        self._access.check_privilege(request.headers)
-        await self._registry.unregister(read_body(request, UnregisterBody))
-        return _OK
+    @group.route("POST", "/unregister", "Forget a worker, or one rank", UnregisterBody, dependencies=checks)
+    async def unregister(request: Request) -> dict[str, str]:
+        await registry.unregister(await read_model(request, UnregisterBody, settings))
+        return {"status": "ok"}
 
-    async def workers(self, request: Request, stages: Stages) -> bytes:
-        return msgspec.json.encode(list_workers(await self._registry.everyones(), request.query_string))
+    @group.route("GET", "/workers", "The registered workers", reply=list[WorkerInfo])
+    async def workers(model_name: str | None = None, routing_group: str | None = None) -> Response:
+        return json_response(await registry.list_workers(model_name, routing_group))
+
+    @group.route("GET", "/health", "The process answers", response_class=Response)
+    async def health() -> Response:
+        return Response()
+
+    for method, path, advice in _UNSUPPORTED:
+        _add_unsupported(group, method, path, advice)
 
 
-async def _health(request: Request, stages: Stages) -> bytes:
-    return b""
+def _add_unsupported(group: RouteGroup, method: str, path: str, advice: str) -> None:
+    @group.route(method, path, "Not supported", status_code=501, response_description=advice)
+    async def unsupported() -> None:
+        raise errors.UnsupportedError(f"{path} is not supported by kvindex: {advice}")
 
 
-async def _unsupported(path: str, advice: str, request: Request, stages: Stages) -> bytes:
-    raise UnsupportedError(f"{path} is not supported by kvindex: {advice}")
-
-
-def dynamo_routes(service: Runtime, access: Access) -> dict[str, Route]:
-    answers, aside = _Answers(service, access), partial(Route, refuse=refuse, is_timed=False)
-    return {
-        "/query": Route(answers.query, refuse),
-        "/register": aside(answers.register),
-        "/unregister": aside(answers.unregister),
-        "/workers": aside(answers.workers, methods=_GET),
-        "/health": aside(_health, methods=_GET),
-        **{
-            path: aside(partial(_unsupported, path, advice), methods=methods)
-            for path, (methods, advice) in UNSUPPORTED.items()
-        },
-    }
+def _refuse(error: Exception) -> Reply:
+    """Answer an error in plain text if the body cannot be read, and otherwise as `{"error": "…"}`."""
+    if isinstance(error, errors.WrongMethodError):
+        return Reply(405, b"", None)
+    status, _, message = Failure.of(error)
+    if type(error) in _UNREADABLE:
+        return Reply(_UNREADABLE[type(error)], message.encode(), TEXT)
+    # To Dynamo's clients, a 404 means that there are no workers. So the wrong role must not give one.
+    status = 421 if isinstance(error, errors.WrongRoleError) else status
+    return Reply(status, msgspec.json.encode({"error": message}))

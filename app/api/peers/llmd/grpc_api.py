@@ -8,9 +8,12 @@ import msgspec
 
 from kvindex.app.api.access import Access
 from kvindex.app.api.peers.llmd.scores import BlockScorer
-from kvindex.app.api.peers.replies import WARNING_HEADER, status_and_cause
+from kvindex.app.api.peers.replies import WARNING_HEADER
+from kvindex.app.api.replies import Failure
+from kvindex.app.api.server import listen
+from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.runtime import Runtime
+from kvindex.app.settings import Settings
 from kvindex.errors import SettingError
 from kvindex.indexer.hosts import with_port
 from kvindex.protos import ProtoService
@@ -29,19 +32,25 @@ _CODES = {
 
 
 class GrpcApi:
-    def __init__(self, service: Runtime, access: Access) -> None:
-        self._service = service
+    """The gRPC server, with the same key, certificate and limit on size as HTTP."""
+
+    def __init__(
+        self, scorer: BlockScorer, access: Access, metrics: RequestMetrics, settings: Settings
+    ) -> None:
+        self._scorer = scorer
         self._access = access
-        self._scorer = BlockScorer(service)
-        most_bytes = min(service.settings.max_body_bytes, 2**31 - 1)
+        self._metrics = metrics
+        self._settings = settings
+        most_bytes = min(settings.max_body_bytes, 2**31 - 1)
         self._server = grpc.aio.server(
             handlers=[_INDEXER.handler(GetPodScores=self._get_pod_scores)],
             options=[("grpc.max_receive_message_length", most_bytes), ("grpc.so_reuseport", 0)],
         )
 
     async def start(self, host: str, port: int) -> int:
-        """Returns the port. Raises SettingError."""
-        settings, address = self._service.settings, with_port(host, port)
+        """Start serving, and return the port. Raises SettingError."""
+        listen(host, port).close()  # gRPC would report a taken port in many lines.
+        settings, address = self._settings, with_port(host, port)
         try:
             if settings.tls_cert and settings.tls_key:
                 pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
@@ -58,7 +67,7 @@ class GrpcApi:
 
     async def _get_pod_scores(self, request: Any, context: Any) -> Any:
         stages, status = Stages(), 200
-        headers = [(n.encode(), v.encode()) for n, v in context.invocation_metadata() if isinstance(v, str)]
+        headers = {n.encode(): v.encode() for n, v in context.invocation_metadata() if isinstance(v, str)}
         try:
             if self._access.has_key:
                 self._access.check_key(headers)
@@ -70,8 +79,7 @@ class GrpcApi:
                 scores=[{"pod": p, "score": s} for p, s in scores.items()]
             )
         except Exception as error:
-            status, cause = status_and_cause(error)
+            status, _, cause = Failure.of(error)
             await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
         finally:
-            stages.end("reply")
-            self._service.note_request(_ROUTE, status, headers, stages)
+            self._metrics.count_request(_ROUTE, status, headers, stages)

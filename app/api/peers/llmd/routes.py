@@ -1,66 +1,74 @@
 """llm-d's HTTP routes. Both answer `{pod: score}`, and refuse in plain text."""
 
-import asyncio
 import re
-from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from kvindex.app.api.exchange import TEXT, Reply, Request, Route, WrongMethodError
+from kvindex.app.api.app import HttpApi
+from kvindex.app.api.openapi import describe_errors
 from kvindex.app.api.peers.llmd.scores import BlockScorer
-from kvindex.app.api.peers.replies import status_and_cause, warned_reply
+from kvindex.app.api.peers.replies import WARNED, warned_reply
+from kvindex.app.api.reading import in_thread
+from kvindex.app.api.replies import TEXT, Failure, Reply
+from kvindex.app.api.route_group import Headers
+from kvindex.app.bodies import decode_json
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.runtime import Runtime
 from kvindex.errors import QueryError
-from kvindex.tokenization.request import describe_decode_error
 
-_CALLERS_FAULTS = (400, 401, 413)
+_CALLERS_FAULTS = (400, 401, 405, 413)
+_ERRORS: dict[int | str, str] = {
+    400: "Plain text: a field is wrong",
+    413: "Plain text: past a limit",
+    500: "Plain text: the tokenizer or the store cannot answer",
+}
 _EMPTY_PROMPT = re.compile(rb'"prompt"\s*:\s*""')
 _CONVERSATION = re.compile(rb'"conversation"\s*:')
 
 
+class CompletionBody(msgspec.Struct):
+    """A prompt to score. Any body of `/v1/score` will do."""
+
+    model: str
+    prompt: str
+
+
+class ChatBody(msgspec.Struct):
+    """A chat to score. Any body of `/v1/score` will do, and `conversation` may stand for `messages`."""
+
+    model: str
+    messages: list[dict[str, Any]]
+
+
 class _Prompts(msgspec.Struct, gc=False):
+    """The fields that llm-d reads differently from `/v1/score`."""
+
     prompt: Raw = msgspec.field(default_factory=Raw)
     messages: Raw = msgspec.field(default_factory=Raw)
     conversation: Raw = msgspec.field(default_factory=Raw)
 
 
-_PROMPTS = msgspec.json.Decoder(_Prompts)
+def add_llmd_routes(api: HttpApi, scorer: BlockScorer) -> None:
+    group = api.add_group(_refuse, tags=["llm-d"], responses=WARNED | describe_errors(_ERRORS))
+    scores = dict[str, float]
 
+    @group.hot_route("/score_completions", "Each pod's weighted blocks of a prompt", CompletionBody, scores)
+    async def score_completions(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        if _EMPTY_PROMPT.search(body) and (await in_thread(decode_json, body, _Prompts)).prompt == Raw(b'""'):
+            raise QueryError("prompt: must not be empty")
+        return warned_reply(*await scorer.score(body, stages))
 
-def llmd_routes(service: Runtime) -> dict[str, Route]:
-    scorer = BlockScorer(service)
-    return {
-        "/score_completions": Route(partial(_score_completion, scorer), _refuse),
-        "/score_chat_completions": Route(partial(_score_chat, scorer), _refuse),
-    }
-
-
-async def _score_completion(scorer: BlockScorer, request: Request, stages: Stages) -> Reply:
-    if _EMPTY_PROMPT.search(request.body) and (await _prompts(request.body)).prompt == Raw(b'""'):
-        raise QueryError("prompt: must not be empty")
-    return warned_reply(*await scorer.score(request.body, stages))
-
-
-async def _score_chat(scorer: BlockScorer, request: Request, stages: Stages) -> Reply:
-    """llm-d's examples send `messages`, and its server reads `conversation`. Either will do."""
-    body = request.body
-    if _CONVERSATION.search(body) and (given := await _prompts(body)).conversation and not given.messages:
-        body = b'{"messages":%b,%b' % (given.conversation, body.lstrip()[1:])
-    return warned_reply(*await scorer.score(body, stages))
-
-
-async def _prompts(body: bytes) -> _Prompts:
-    try:
-        return await asyncio.to_thread(_PROMPTS.decode, body)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise QueryError(describe_decode_error(error)) from None
+    @group.hot_route("/score_chat_completions", "Each pod's weighted blocks of a chat", ChatBody, scores)
+    async def score_chat_completions(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        if _CONVERSATION.search(body):  # llm-d's examples send `messages`, and its server reads this.
+            given = await in_thread(decode_json, body, _Prompts)
+            if given.conversation and not given.messages:
+                body = b'{"messages":%b,%b' % (given.conversation, body.lstrip()[1:])
+        return warned_reply(*await scorer.score(body, stages))
 
 
 def _refuse(error: Exception) -> Reply:
-    """llm-d answers 500 whenever a sound request cannot be scored."""
-    if isinstance(error, WrongMethodError):
-        return Reply(405, f"{error}\n".encode(), TEXT)
-    status, cause = status_and_cause(error)
-    return Reply(status if status in _CALLERS_FAULTS else 500, f"{cause}\n".encode(), TEXT)
+    """Answer an error in plain text. llm-d answers 500 whenever a sound request cannot be scored."""
+    status, _, message = Failure.of(error)
+    return Reply(status if status in _CALLERS_FAULTS else 500, f"{message}\n".encode(), TEXT)

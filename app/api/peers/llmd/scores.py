@@ -2,35 +2,46 @@
 
 from typing import NamedTuple
 
-from kvindex.app.api.body import ScoreBody
-from kvindex.app.api.exchange import Request
-from kvindex.app.api.handlers import Handlers
+from kvindex.app.api.reading import parse_prompt
+from kvindex.app.bodies import ScoreBody
+from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.runtime import Runtime
+from kvindex.app.queries import QueryService
+from kvindex.app.settings import Settings
+from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.types import Caveat, Query, Ranking
 
 
 class BlockScores(NamedTuple):
+    """Each matching pod's weighted blocks, and the ranking's warnings."""
+
     by_pod: dict[str, float]
     warnings: list[Caveat]
 
 
 class BlockScorer:
-    def __init__(self, service: Runtime) -> None:
-        self._service = service
-        self._handlers = Handlers(service)
+    """Scores a prompt as llm-d does, for its HTTP routes and its gRPC service."""
 
-    async def score(self, body: bytes, stages: Stages) -> BlockScores:
-        """`body` is as for `/v1/score`."""
-        _, query, ranking = await self._handlers.look_up(Request(body), stages, ScoreBody, _count_prefixes)
-        self._service.metrics.count_ranking(ranking)
+    def __init__(
+        self, queries: QueryService, backend: IndexBackend, metrics: RequestMetrics, settings: Settings
+    ) -> None:
+        self._queries = queries
+        self._backend = backend
+        self._metrics = metrics
+        self._settings = settings
+
+    async def score(self, json: bytes, stages: Stages) -> BlockScores:
+        """Score a prompt that is given as JSON, which is what every tokenizer reads."""
+        body = await parse_prompt(json, ScoreBody, self._settings, stages)
+        query, ranking = await self._queries.match_prefix(body, stages, "any_tier")
+        self._metrics.count_ranking(ranking)
         return BlockScores(self._weighted_blocks(query, ranking), ranking.warnings)
 
     def _weighted_blocks(self, query: Query, ranking: Ranking) -> dict[str, float]:
-        """llm-d knows no ranks, so a pod gets its best one's score."""
-        pool = self._service.backend.view.by_model.get(query.target.model or "")
+        """Return each pod's score in blocks. llm-d knows no ranks, so a pod gets its best one's."""
+        pool = self._backend.view.by_model.get(query.target.model or "")
         rows = [row for row in ranking.pods if row.cached_tokens]
         streams = find_candidates(pool, [row.pod for row in rows])[0] if pool else []
         layouts = {(name, stream.rank): stream.layout for name, stream in streams}
@@ -42,12 +53,8 @@ class BlockScorer:
         return scores
 
 
-def _count_prefixes(fields: ScoreBody, query: Query) -> None:
-    query.rule = "any_tier"
-
-
 def _block_size(layout: Layout) -> int:
-    """Of a stream that has shown no GPU block, only the offloaded chunks are known."""
+    """Return a stream's block size, or its smallest offloaded chunk if it has shown no GPU block."""
     if layout.groups or not layout.offloads:
         return layout.alignment
     return min(offload.chunk_size for offload in layout.offloads)

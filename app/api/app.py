@@ -1,0 +1,132 @@
+"""The FastAPI application: its groups of routes, the access check before them, and its errors."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvindex.app.api.access import Access
+from kvindex.app.api.dashboard.page import PAGE_PATH, page
+from kvindex.app.api.openapi import Schemas, describe_errors
+from kvindex.app.api.reading import first_fault
+from kvindex.app.api.replies import ErrorReply, refuse
+from kvindex.app.api.route_group import ErrorForm, HotRoute, RouteGroup
+from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.errors import NotFoundError, UnauthorizedError, WrongMethodError
+
+_ERRORS: dict[int | str, str] = {
+    400: "A field is wrong",
+    401: "The API key is missing or wrong",
+    404: "No such pod, or no tokenizer for a model that needs one",
+    413: "Past a limit",
+    429: "Too many requests wait to be tokenized",
+    503: "The store or the tokenizer did not answer",
+    "default": "Any other error",
+}
+
+
+class HttpApi:
+    """Gathers the groups of routes, and makes one FastAPI application of them."""
+
+    def __init__(self, access: Access, metrics: RequestMetrics, max_body_bytes: int) -> None:
+        self._access = access
+        self._metrics = metrics
+        self._max_body_bytes = max_body_bytes
+        self._schemas = Schemas()
+        self._groups: list[RouteGroup] = []
+        errors = describe_errors(_ERRORS, content=self._schemas.content(ErrorReply))
+        self.own = self.add_group(refuse, responses=errors)
+        """The group of kvindex's own routes."""
+
+    @property
+    def hot_routes(self) -> dict[bytes, HotRoute]:
+        """The hot routes, by path."""
+        return {route.path.encode(): route for group in self._groups for route in group.hot_routes}
+
+    def add_group(self, form: ErrorForm, **shared: Any) -> RouteGroup:
+        self._groups.append(RouteGroup(form, self._schemas, self._metrics, self._max_body_bytes, **shared))
+        return self._groups[-1]
+
+    def build(self) -> FastAPI:
+        app = FastAPIOffline(
+            title="kvindex",
+            version=version("kvindex"),
+            redoc_url=None,
+            redirect_slashes=False,
+            routes=[route for group in self._groups for route in group.router.routes],
+            exception_handlers={HTTPException: _raise_as_ours, RequestValidationError: _raise_as_ours},
+            # FastAPI's own spans and logs could hold an error's text, and so a prompt.
+            telemetry={"tracing": False, "metrics": False, "logs": False},
+        )
+        forms = {path: group.refuse for group in self._groups for path in group.paths}
+        app.add_middleware(_Gate, self._access, self._metrics, forms)
+        app.openapi().setdefault("components", {})["schemas"] = self._schemas.components
+        return app
+
+
+class _Gate:
+    """The middleware that checks access, answers HEAD as GET, and gives each error its API's form."""
+
+    def __init__(
+        self, app: ASGIApp, access: Access, metrics: RequestMetrics, forms: Mapping[str, ErrorForm]
+    ) -> None:
+        self._app = app
+        self._access = access
+        self._metrics = metrics
+        self._forms = forms
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_replied = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
+            await send(message)
+
+        if scope["method"] == "HEAD":  # The server has its own scope, and leaves the body out.
+            scope = {**scope, "method": "GET"}
+        try:
+            self._access.check(scope["method"], scope["path"], dict(scope["headers"]))
+            await self._app(scope, receive, send_and_note)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = self._refuse(Request(scope), error)
+            if not has_replied:  # Otherwise the server closes the connection, so the reply is seen to be cut.
+                await response(scope, receive, send)
+
+    def _refuse(self, request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
+        response = self._forms.get(path, refuse)(error).as_response()
+        if isinstance(error, WrongMethodError):
+            response.headers["allow"] = ",".join(error.allowed)
+        elif isinstance(error, UnauthorizedError):
+            self._metrics.unauthorized += 1
+            # A browser cannot send the key until the dashboard has asked for it.
+            is_browser = request.method == "GET" and "text/html" in request.headers.get("accept", "")
+            if self._access.has_key and is_browser and path == PAGE_PATH:
+                response = page().as_response()
+                response.status_code = 401
+            response.headers["www-authenticate"] = "Bearer"
+        return response
+
+
+async def _raise_as_ours(request: Request, error: Exception) -> NoReturn:
+    """Translate an error of FastAPI's, which otherwise would answer it in a form of its own."""
+    if isinstance(error, RequestValidationError):
+        raise first_fault(error.errors())
+    path = request.scope["path"]
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        routes = [route for route in request.app.routes if route.path_regex.match(path)]
+        methods = sorted(
+            {method for route in routes for method in getattr(route, "methods", ["GET"])} - {"HEAD"}
+        )
+        allowed = [*methods, "HEAD"] if "GET" in methods else methods
+        raise WrongMethodError(f"{path:.200} takes {' or '.join(methods)}", allowed)
+    raise NotFoundError(f"Not Found: {request.method} {path:.200}. The routes are listed at /docs")

@@ -1,0 +1,160 @@
+"""kvindex's own hot routes: scores, picks, claims, feedback, explanations and tokens."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import msgspec
+
+from kvindex.app.api.reading import parse_prompt
+from kvindex.app.api.replies import Reply
+from kvindex.app.api.route_group import Headers, RouteGroup
+from kvindex.app.bodies import (
+    ClaimBody,
+    RawIds,
+    RawIdsOrNull,
+    RouteBody,
+    ScoreBody,
+    decode_json,
+)
+from kvindex.app.monitoring.feedback import FeedbackBody, FeedbackTally, Verdict
+from kvindex.app.monitoring.stages import Stages
+from kvindex.app.queries import QueryService
+from kvindex.app.settings import Settings
+from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.explaining.types import Explanation
+from kvindex.indexer.routing.claims import KEY_BYTES, STEP
+from kvindex.indexer.scoring.types import MediaItem, Query, Ranking
+
+_LONG_IDS = 65_536
+"""Writing more ids than this at once would hold up the event loop for milliseconds."""
+_encode = msgspec.json.Encoder().encode
+
+
+class ScoreReply(Ranking, omit_defaults=True):
+    """Pods, best first. `token_ids` and any `mm_items` are there if the request set `return_token_ids`."""
+
+    token_ids: RawIdsOrNull | msgspec.UnsetType = msgspec.UNSET
+    mm_items: Sequence[MediaItem] = ()
+
+
+class RouteReply(ScoreReply, kw_only=True):
+    """A score's reply, and the pod that was picked and claimed, with its figures from before the claim."""
+
+    pod: str
+    dp_rank: int
+    cached_tokens: int
+    claimed_tokens: int
+
+
+class ClaimReply(msgspec.Struct):
+    """The stream that was claimed, how many tokens the claim covers, and for how many seconds."""
+
+    pod: str
+    dp_rank: int
+    claimed_tokens: int
+    expires_in: float
+
+
+class FeedbackReply(msgspec.Struct):
+    """How the prediction compares with the engine's count."""
+
+    verdict: Verdict
+
+
+class TokenizeReply(msgspec.Struct, omit_defaults=True):
+    """The ids that a score would use, and any media among them."""
+
+    token_ids: RawIds
+    count: int
+    mm_items: list[MediaItem] = msgspec.field(default_factory=list)
+
+
+class DetokenizeBody(msgspec.Struct):
+    """The ids to turn into text."""
+
+    example: ClassVar = {"token_ids": [72, 105]}
+
+    token_ids: RawIds
+    model: str | None = None
+
+
+class DetokenizeReply(msgspec.Struct):
+    """The text of the ids, with special tokens kept."""
+
+    text: str
+
+
+def add_query_routes(group: RouteGroup, queries: QueryService, settings: Settings) -> None:
+    @group.hot_route("/v1/score", "Rank pods by how much of the prompt they hold", ScoreBody, ScoreReply)
+    async def score(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        parsed = await parse_prompt(body, ScoreBody, settings, stages, headers)
+        query, ranking = await queries.score(parsed, stages)
+        if parsed.fields.return_token_ids:
+            ranking = ScoreReply(*msgspec.structs.astuple(ranking), **await _echo(query))
+        return Reply(200, _encode(ranking))
+
+    @group.hot_route("/v1/explain", "For each pod, where the match ends and why", ScoreBody, Explanation)
+    async def explain(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        parsed = await parse_prompt(body, ScoreBody, settings, stages, headers)
+        return Reply(200, _encode(await queries.explain(parsed, stages)))
+
+    @group.hot_route("/v1/route", "Pick a pod by its cache and its load, and claim it", RouteBody, RouteReply)
+    async def route(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        parsed = await parse_prompt(body, RouteBody, settings, stages, headers)
+        query, ranking, row = await queries.route(parsed, stages)
+        reply = RouteReply(
+            *msgspec.structs.astuple(ranking),
+            **await _echo(query) if parsed.fields.return_token_ids else {},
+            pod=row.pod,
+            dp_rank=row.dp_rank,
+            cached_tokens=row.cached_tokens,
+            claimed_tokens=row.claimed_tokens,
+        )
+        return Reply(200, _encode(reply))
+
+    @group.hot_route("/v1/claims", "Say that a request has been sent to a pod", ClaimBody, ClaimReply)
+    async def claim(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        row, made = await queries.claim(
+            await parse_prompt(body, ClaimBody, settings, stages, headers), stages
+        )
+        num_tokens = len(made.prefix_keys) // KEY_BYTES * STEP
+        return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, num_tokens, settings.claim_seconds)))
+
+    @group.hot_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
+    async def tokenize(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        tokens, media = await queries.tokenize(await parse_prompt(body, ScoreBody, settings, stages, headers))
+        stages.end("tokenize")
+        return Reply(200, _encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(media))))
+
+    @group.hot_route("/v1/detokenize", "The text of token ids", DetokenizeBody, DetokenizeReply)
+    async def detokenize(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        text = await queries.detokenize(await parse_prompt(body, ScoreBody, settings, stages, headers))
+        return Reply(200, _encode(DetokenizeReply(text)))
+
+
+def add_feedback_route(
+    group: RouteGroup, tally: FeedbackTally, backend: IndexBackend, max_nesting: int
+) -> None:
+    @group.hot_route(
+        "/v1/feedback", "Compare a prediction with the engine's report", FeedbackBody, FeedbackReply
+    )
+    async def feedback(body: bytes, headers: Headers, stages: Stages) -> Reply:
+        verdict = tally.note(backend.view, decode_json(body, FeedbackBody, max_nesting))
+        return Reply(200, _encode(FeedbackReply(verdict)))
+
+
+async def _echo(query: Query) -> dict[str, Any]:
+    """Return the fields that `return_token_ids` adds to a reply."""
+    ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
+    return {"token_ids": ids, "mm_items": query.media or ()}
+
+
+async def _ids_as_json(tokens: Tokens) -> msgspec.Raw:
+    pieces = []
+    for start in range(0, len(tokens), _LONG_IDS):
+        if start:
+            await asyncio.sleep(0)
+        pieces.append(_encode(tokens[start : start + _LONG_IDS].tolist())[1:-1])
+    return msgspec.Raw(b"[%s]" % b",".join(pieces))

@@ -1,0 +1,81 @@
+"""The routes that report on the service: pods, models, probes, metrics and the dashboard."""
+
+import asyncio
+from typing import Annotated
+
+import msgspec
+from fastapi import Query, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from kvindex.app.api.dashboard.overview import Overview, Overviews
+from kvindex.app.api.dashboard.page import PAGE_PATH, page
+from kvindex.app.api.replies import json_response
+from kvindex.app.api.route_group import RouteGroup
+from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS
+from kvindex.app.monitoring.index_metrics import IndexMetrics
+from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.queries import QueryService
+from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.index.status import PodStatus
+from kvindex.tokenization.backend import ModelInfo
+
+
+class PodsReply(msgspec.Struct):
+    """One row for each pod and data-parallel rank."""
+
+    pods: list[PodStatus]
+
+
+class _Collected(Collector):
+    """Metrics read on the event loop, so that a thread can do the slower work of writing them out."""
+
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def add_fleet_routes(group: RouteGroup, backend: IndexBackend, queries: QueryService) -> None:
+    @group.route("GET", "/v1/pods", "Every stream's state and blocks", reply=PodsReply)
+    async def pods() -> Response:
+        return json_response(PodsReply([report.status for report in await backend.reports()]))
+
+    @group.route("GET", "/v1/models/{model:path}", "A model's special tokens and tokenizer", reply=ModelInfo)
+    async def describe(model: str) -> Response:
+        return json_response(await queries.describe(model))
+
+
+def add_monitoring_routes(
+    group: RouteGroup,
+    readiness: Readiness,
+    requests: RequestMetrics,
+    index: IndexMetrics,
+    overviews: Overviews,
+) -> None:
+    @group.route("GET", "/healthz", "The process answers")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @group.route("GET", "/readyz", "The store can answer, and the first catch-up is over")
+    async def readyz() -> dict[str, str]:
+        await readiness.check()
+        return {"status": "ready"}
+
+    @group.route("GET", "/metrics", "Prometheus metrics", response_class=Response)
+    async def metrics() -> Response:
+        collected = _Collected([*requests.collect(), *await index.collect()])
+        return Response(await asyncio.to_thread(generate_latest, collected), media_type=CONTENT_TYPE_LATEST)
+
+    @group.route("GET", "/v1/overview", "The doctor's findings, the pods and the totals", reply=Overview)
+    async def overview(
+        since: Annotated[float, Query(ge=0, allow_inf_nan=False)] = DEFAULT_SINCE_SECONDS,
+    ) -> Response:
+        return json_response(await overviews.take(since))
+
+    @group.route("GET", PAGE_PATH, "The dashboard", include_in_schema=False)
+    async def dashboard() -> Response:
+        return page().as_response()

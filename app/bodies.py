@@ -1,0 +1,207 @@
+"""The bodies that hold a prompt, and their parser, which makes no Python object for each token."""
+
+import re
+import secrets
+import sys
+from array import array
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw
+
+from kvindex.app.settings import Settings
+from kvindex.errors import FieldError, NotJsonError, QueryError, TooLargeError
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH
+from kvindex.indexer.routing.picker import Amount, Load
+from kvindex.indexer.scoring.types import MediaItem
+from kvindex.tokenization.request import describe_decode_error
+from kvindex.tokenization.truncation import Truncation
+
+PACKED = "application/vnd.kvindex.packed"
+"""The media type of a body whose ids are binary."""
+MAX_VALUES = 1_000_000
+"""The most strings, arrays and objects. A decoder makes all before it checks any, and holds the GIL."""
+MAX_CANDIDATES = 65_536
+MAX_MEDIA_ITEMS = 16_384
+
+_NULL = Raw(b"null")
+_Name = Annotated[str, Meta(max_length=1024)]
+PodName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+IDS_SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
+RawIds = Annotated[Raw, Meta(extra_json_schema=IDS_SCHEMA)]
+"""Token ids as JSON text, which msgspec passes over."""
+RawIdsOrNull = Annotated[Raw, Meta(extra_json_schema={"anyOf": [IDS_SCHEMA, {"type": "null"}]})]
+
+
+class ScoreBody(Truncation, gc=False):
+    """A prompt to score: one of token_ids, prompt and messages. An OpenAI request body will do."""
+
+    example: ClassVar[dict[str, Any]] = {"messages": [{"role": "user", "content": "Hello"}]}
+
+    model: Annotated[_Name | None, Meta(description="A served name, an alias or an adapter's name.")] = None
+    token_ids: RawIdsOrNull = msgspec.field(default_factory=_NULL.copy)
+    prompt: Raw = msgspec.field(default_factory=_NULL.copy)
+    messages: Raw = msgspec.field(default_factory=_NULL.copy)
+    lora: _Name | None = None
+    cache_salt: str | None = None
+    mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
+    pods: Annotated[list[PodName], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = (
+        None
+    )
+    limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
+    add_special_tokens: bool | None = None
+    return_token_ids: bool | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.messages != _NULL
+
+
+class ClaimBody(ScoreBody, kw_only=True):
+    """A score's body, and the pod to which that request has been sent."""
+
+    example: ClassVar[dict[str, Any]] = {**ScoreBody.example, "pod": "10.0.0.1:8000"}
+
+    pod: PodName
+    dp_rank: Annotated[int, Meta(ge=0)] | None = None
+
+
+class RouteBody(ScoreBody):
+    """A score's body, and the pods' loads as far as they are known. A bare number is `requests`."""
+
+    loads: Annotated[dict[PodName, Amount | Load], Meta(max_length=MAX_CANDIDATES)] | None = None
+
+
+Body = TypeVar("Body", bound=ScoreBody)
+_T = TypeVar("_T")
+
+
+class ParsedBody(msgspec.Struct, Generic[Body], gc=False):
+    """A body that has been read. Its fields may be shared with other requests, so nothing may change them."""
+
+    fields: Body
+    tokens: "Tokens | None"
+    """None if the prompt is text."""
+    json: bytes = b""
+    """The whole body if the prompt is text, for the tokenizer to read."""
+
+
+_IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
+_BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
+_TEXT_START = re.compile(rb'"|\[\s*"')
+_SEARCHED_BYTES = 65_536
+_REMEMBERED_BYTES = 16_384
+_STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
+_RAW_STAND_IN = Raw(_STAND_IN)
+
+
+def parse_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+    """Read a JSON body. Raises QueryError or TooLargeError."""
+    if found := parse_ids_in_place(body, settings.max_prompt_tokens, _decode, kind, settings.max_nesting):
+        return ParsedBody(*found)
+    fields = _decode(body, kind, settings.max_nesting)
+    if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
+        return ParsedBody(fields, None, body)
+    name = "prompt" if fields.prompt != _NULL else "token_ids"
+    return ParsedBody(fields, parse_ids(name, bytes(getattr(fields, name)), settings))
+
+
+def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+    """Read a JSON object on one line, and then the ids as little-endian 32-bit integers."""
+    start = body.find(b"\n") + 1
+    if not start:
+        raise QueryError("body: a packed body is a JSON object, a line feed, and then the ids")
+    fields = _decode(body[:start], kind, settings.max_nesting, num_prompts=0)
+    count, odd_bytes = divmod(len(body) - start, 4)
+    if odd_bytes:
+        raise QueryError(f"body: packed ids take 4 bytes each, but {len(body) - start} follow the first line")
+    if count > settings.max_prompt_tokens:
+        raise too_many_tokens("body", settings)
+    tokens = array("I")
+    tokens.frombytes(memoryview(body)[start:])
+    if sys.byteorder == "big":
+        tokens.byteswap()
+    return ParsedBody(fields, tokens)
+
+
+def parse_ids_in_place(
+    body: bytes, max_tokens: int, decode: Callable[..., _T], *options: Hashable
+) -> tuple[_T, Tokens] | None:
+    """Read a body's ids where they lie, and its other fields with `decode(rest, *options)`.
+
+    Finding the end of a long array costs a JSON decoder more than reading it costs the core. So the core
+    reads what looks like the ids, and the decoder gets the rest with a stand-in in their place. The guess
+    was right only if the stand-in turns up in `token_ids` or `prompt`. Otherwise this returns None.
+    """
+    match = _IDS_START.search(body, 0, _SEARCHED_BYTES)
+    if not match:
+        return None
+    try:
+        tokens, end = core.parse_json_ids(body, start := match.end(), max_tokens)
+    except (ValueError, OverflowError):
+        return None
+    rest = body[:start] + _STAND_IN + body[end:]
+    fields = (_decode_rest if len(rest) > _REMEMBERED_BYTES else _decode_usual_rest)(rest, decode, options)
+    return None if fields is None else (fields, tokens)
+
+
+def _decode_rest(rest: bytes, decode: Callable[..., Any], options: tuple[Hashable, ...]) -> Any:
+    try:
+        fields = decode(rest, *options)
+    except QueryError:
+        return None
+    return fields if _RAW_STAND_IN in (fields.token_ids, getattr(fields, "prompt", None)) else None
+
+
+_decode_usual_rest = lru_cache(64)(_decode_rest)
+"""The same, remembered. A scheduler's bodies seldom differ in more than their ids."""
+
+
+def decode_json(body: bytes, kind: type[_T], max_nesting: int | None = None) -> _T:
+    """Decode a body. Without `max_nesting` it is not measured first, so the caller must limit its size."""
+    if max_nesting is not None:
+        depth, values = core.measure_json(body)
+        if values > MAX_VALUES:
+            raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
+        if depth > max_nesting:
+            raise TooLargeError(f"body: nested more than {max_nesting} levels deep (--max-nesting)")
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except msgspec.ValidationError as error:
+        raise FieldError(describe_decode_error(error)) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise NotJsonError(describe_decode_error(error)) from None
+
+
+def _decode(body: bytes, kind: type[Body], max_nesting: int, num_prompts: int = 1) -> Body:
+    fields = decode_json(body, kind, max_nesting)
+    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + (fields.messages != _NULL) != num_prompts:
+        rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
+        raise QueryError(f"body: {rule} of token_ids, prompt and messages")
+    return fields
+
+
+def parse_ids(name: str, text: bytes, settings: Settings) -> Tokens:
+    """Read the JSON text of the field `name` as token ids."""
+    batch = _BATCH_OF_ONE.match(text) if name == "prompt" else None
+    try:
+        tokens, end = core.parse_json_ids(text, batch.end() if batch else 0, settings.max_prompt_tokens)
+    except OverflowError:
+        raise too_many_tokens(name, settings) from None
+    except ValueError:
+        form = "text or an array" if name == "prompt" else "an array"
+        raise FieldError(f"{name}: must be {form} of integers in [0, 2^32)") from None
+    if text[end:].strip() != (b"]" if batch else b""):
+        raise QueryError(f"{name}: a batch of several prompts cannot be scored at once; send each alone")
+    return tokens
+
+
+def too_many_tokens(name: str, settings: Settings) -> TooLargeError:
+    return TooLargeError(f"{name}: more than {settings.max_prompt_tokens} tokens (--max-prompt-tokens)")
