@@ -180,7 +180,7 @@ class Runtime:
             self.drift.models,
             is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
         )
-        block_scorer = BlockScorer(queries, self.backend, metrics, settings)
+        block_scorer = BlockScorer(queries, self.backend, metrics)
         if settings.grpc_port is not None:
             from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
 
@@ -190,7 +190,7 @@ class Runtime:
             logger.info("gRPC is on port %d", self.grpc_port)
         api = HttpApi(access, metrics, settings.max_body_bytes)
         self._add_own_routes(api, access, queries, metrics)
-        add_llmd_routes(api, block_scorer)
+        add_llmd_routes(api, block_scorer, settings)
         workers = Registry(self.engines, self.backend, reads_events=settings.role != "score")
         overlaps = Overlaps(queries, workers, metrics, self.index.settings)
         add_dynamo_routes(api, access, workers, overlaps, settings)

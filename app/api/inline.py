@@ -6,20 +6,21 @@ to the ordinary lane. The service would answer the same without this module, onl
 """
 
 import asyncio
-from collections.abc import Coroutine, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from kvindex.app.api.access import Access
 from kvindex.app.api.protocol import MAX_HEAD_BYTES, HttpProtocol
 from kvindex.app.api.reading import BOM
+from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Headers, HotRoute
-from kvindex.app.monitoring.stages import Stages
 from kvindex.errors import UnauthorizedError
 
 _SMALL_PIECE_BYTES = 4096
 _MAX_DIGITS = 18
+_LENGTH = b"\r\ncontent-length: "
 
 
 class _Waiting(RequestResponseCycle):
@@ -30,6 +31,15 @@ class _Waiting(RequestResponseCycle):
 
     def __init__(self, keep_alive: bool) -> None:
         self.keep_alive = keep_alive
+
+
+class _KnownHead(NamedTuple):
+    """A head that has been parsed and admitted, as the bytes before and after its Content-Length's digits."""
+
+    before: bytes
+    after: bytes
+    route: HotRoute
+    headers: Headers
 
 
 class InlineProtocol(HttpProtocol):
@@ -45,16 +55,43 @@ class InlineProtocol(HttpProtocol):
         self._pieces: list[bytes] = []
         self._keep_alive = True
         self._waiting: _Waiting | None = None
+        self._is_between_requests = True
+        self._fresh_data = b""
+        """The bytes being parsed, if they start with the head that is being parsed."""
+        self._known: _KnownHead | None = None
+
+    def data_received(self, data: bytes) -> None:
+        """Skip the parser if the data is one whole request, with the head of the last but for its length.
+
+        A scheduler's requests seldom differ in more, and the parser's calls cost a tenth of a short score.
+        """
+        if self._known and self._is_between_requests and self._is_free():
+            before, after, route, headers = self._known
+            end = data.find(after, len(before), len(before) + _MAX_DIGITS + len(after))
+            size = len(data) - end - len(after)
+            if end > 0 and data[:end] == b"%b%d" % (before, size) and size <= route.max_body_bytes:
+                self._idle_seconds = 0
+                return self._answer(route, data[end + len(after) :], headers)
+        self._fresh_data = data if self._is_between_requests else b""
+        super().data_received(data)
+        self._fresh_data = b""
+        return None
 
     def on_message_begin(self) -> None:
-        self.url = b""
-        self.headers = []
+        """Begin a request without uvicorn's scope, which only the ordinary lane needs."""
+        self.url, self.headers, self._is_between_requests = b"", [], False
 
     def on_headers_complete(self) -> None:
         route, headers, parser = self._routes.get(self.url), dict(self.headers), self.parser
-        if route and parser.get_method() == b"POST" and self._may_take(route, headers):
+        data, self._fresh_data = self._fresh_data, b""
+        if route and parser.get_method() == b"POST" and self._is_free() and self._admits(route, headers):
             self._route, self._request_headers = route, headers
             self._keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
+            head = data[: data.find(b"\r\n\r\n") + 4] if data.startswith(b"POST") else b""
+            start = head.lower().find(length := _LENGTH + headers[b"content-length"] + b"\r\n")
+            if start > 0 and self._keep_alive:
+                before, after = head[: start + len(_LENGTH)], head[start + len(length) - 2 :]
+                self._known = _KnownHead(before, after, route, headers)
             return
         url, listed = self.url, self.headers
         super().on_message_begin()
@@ -73,13 +110,12 @@ class InlineProtocol(HttpProtocol):
         return pieces.append(body)
 
     def on_message_complete(self) -> None:
+        self._is_between_requests = True
         if (route := self._route) is None:
             return super().on_message_complete()
-        work = self._answer(route, b"".join(self._pieces).removeprefix(BOM), self._request_headers)
+        body = b"".join(self._pieces)
         self._route, self._pieces, self._head_bytes, self._unparsed_bytes = None, [], 0, 0
-        for _ in work.__await__():  # This runs it until it ends, or until it first suspends.
-            return self._continue_in_task(work)
-        return None
+        return self._answer(route, body, self._request_headers)
 
     def shutdown(self) -> None:
         if self._route:
@@ -87,41 +123,36 @@ class InlineProtocol(HttpProtocol):
         else:
             super().shutdown()
 
-    def _may_take(self, route: HotRoute, headers: Headers) -> bool:
-        size = headers.get(b"content-length", b"")
-        if (
-            not 0 < len(size) <= _MAX_DIGITS
-            or int(size) > route.max_body_bytes
-            or self._head_bytes > MAX_HEAD_BYTES
-            or b"expect" in headers
-            or b"upgrade" in headers
-            or self.flow.write_paused
-            or (self.cycle and not self.cycle.response_complete)
-        ):
-            return False
+    def _is_free(self) -> bool:
+        """Whether a reply may be written now: none is owed before it, and the client is reading."""
+        return not self.flow.write_paused and (self.cycle is None or self.cycle.response_complete)
+
+    def _admits(self, route: HotRoute, headers: Headers) -> bool:
         try:
             self._access.check("POST", route.path, headers)
         except UnauthorizedError:
             return False
-        return True
+        size = headers.get(b"content-length", b"")
+        is_plain = b"expect" not in headers and b"upgrade" not in headers and 0 < len(size) <= _MAX_DIGITS
+        return is_plain and int(size) <= route.max_body_bytes and self._head_bytes <= MAX_HEAD_BYTES
 
-    async def _answer(self, route: HotRoute, body: bytes, headers: Headers) -> None:
-        stages = Stages()
-        reply = await route.reply_to(body, headers, stages)
+    def _answer(self, route: HotRoute, body: bytes, headers: Headers) -> None:
+        """Run the answer until it ends. If it suspends, a task takes it over, and later requests queue."""
+        work = route.serve(body.removeprefix(BOM), headers, self._send)
+        for _ in work.__await__():
+            self.cycle = self._last_whole = self._waiting = _Waiting(self._keep_alive)
+            task = self.loop.create_task(work)
+            self.tasks.add(task)
+            task.add_done_callback(self.tasks.discard)
+            break
+
+    def _send(self, reply: Reply) -> None:
         waited = self._waiting
         keep_alive = waited.keep_alive if waited else self._keep_alive
         self._write(reply, keep_alive)
-        route.metrics.count_request(route.path, reply.status, headers, stages)
         if not keep_alive:
             self.transport.close()
         if waited:
             waited.response_complete, self._waiting = True, None
             if self.pipeline:
                 self.on_response_complete()
-
-    def _continue_in_task(self, work: Coroutine[Any, Any, None]) -> None:
-        """Hand a suspended answer to a task. Its cycle makes uvicorn queue the requests that follow."""
-        self.cycle = self._last_whole = self._waiting = _Waiting(self._keep_alive)
-        task = self.loop.create_task(work)
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)

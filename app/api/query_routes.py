@@ -1,21 +1,25 @@
 """kvindex's own hot routes: scores, picks, claims, feedback, explanations and tokens."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
 
-from kvindex.app.api.reading import parse_prompt
 from kvindex.app.api.replies import Reply
-from kvindex.app.api.route_group import Headers, RouteGroup
+from kvindex.app.api.route_group import Answer, Headers, Parser, RouteGroup
 from kvindex.app.bodies import (
+    PACKED,
+    Body,
     ClaimBody,
+    ParsedBody,
     RawIds,
     RawIdsOrNull,
     RouteBody,
     ScoreBody,
     decode_json,
+    parse_body,
+    parse_packed_body,
 )
 from kvindex.app.monitoring.feedback import FeedbackBody, FeedbackTally, Verdict
 from kvindex.app.monitoring.stages import Stages
@@ -29,6 +33,7 @@ from kvindex.indexer.scoring.types import MediaItem, Query, Ranking
 
 _LONG_IDS = 65_536
 """Writing more ids than this at once would hold up the event loop for milliseconds."""
+_PACKED = PACKED.encode()
 _encode = msgspec.json.Encoder().encode
 
 
@@ -87,26 +92,29 @@ class DetokenizeReply(msgspec.Struct):
 
 
 def add_query_routes(group: RouteGroup, queries: QueryService, settings: Settings) -> None:
-    @group.hot_route("/v1/score", "Rank pods by how much of the prompt they hold", ScoreBody, ScoreReply)
-    async def score(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        parsed = await parse_prompt(body, ScoreBody, settings, stages, headers)
-        query, ranking = await queries.score(parsed, stages)
-        if parsed.fields.return_token_ids:
+    def prompt_route(
+        path: str, summary: str, kind: type[Body], reply: type
+    ) -> Callable[[Answer[ParsedBody[Body]]], None]:
+        return group.hot_route(path, summary, _parser(kind, settings), kind, reply)
+
+    @prompt_route("/v1/score", "Rank pods by how much of the prompt they hold", ScoreBody, ScoreReply)
+    async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
+        query, ranking = await queries.score(body, stages)
+        if body.fields.return_token_ids:
             ranking = ScoreReply(*msgspec.structs.astuple(ranking), **await _echo(query))
         return Reply(200, _encode(ranking))
 
-    @group.hot_route("/v1/explain", "For each pod, where the match ends and why", ScoreBody, Explanation)
-    async def explain(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        parsed = await parse_prompt(body, ScoreBody, settings, stages, headers)
-        return Reply(200, _encode(await queries.explain(parsed, stages)))
+    @prompt_route("/v1/explain", "For each pod, where the match ends and why", ScoreBody, Explanation)
+    async def explain(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
+        return Reply(200, _encode(await queries.explain(body, stages)))
 
-    @group.hot_route("/v1/route", "Pick a pod by its cache and its load, and claim it", RouteBody, RouteReply)
-    async def route(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        parsed = await parse_prompt(body, RouteBody, settings, stages, headers)
-        query, ranking, row = await queries.route(parsed, stages)
+    @prompt_route("/v1/route", "Pick a pod by its cache and its load, and claim it", RouteBody, RouteReply)
+    async def route(body: ParsedBody[RouteBody], stages: Stages) -> Reply:
+        query, ranking, row = await queries.route(body, stages)
+        echo = await _echo(query) if body.fields.return_token_ids else {}
         reply = RouteReply(
             *msgspec.structs.astuple(ranking),
-            **await _echo(query) if parsed.fields.return_token_ids else {},
+            **echo,
             pod=row.pod,
             dp_rank=row.dp_rank,
             cached_tokens=row.cached_tokens,
@@ -114,35 +122,46 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
         )
         return Reply(200, _encode(reply))
 
-    @group.hot_route("/v1/claims", "Say that a request has been sent to a pod", ClaimBody, ClaimReply)
-    async def claim(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        row, made = await queries.claim(
-            await parse_prompt(body, ClaimBody, settings, stages, headers), stages
-        )
+    @prompt_route("/v1/claims", "Say that a request has been sent to a pod", ClaimBody, ClaimReply)
+    async def claim(body: ParsedBody[ClaimBody], stages: Stages) -> Reply:
+        row, made = await queries.claim(body, stages)
         num_tokens = len(made.prefix_keys) // KEY_BYTES * STEP
         return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, num_tokens, settings.claim_seconds)))
 
-    @group.hot_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
-    async def tokenize(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        tokens, media = await queries.tokenize(await parse_prompt(body, ScoreBody, settings, stages, headers))
+    @prompt_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
+    async def tokenize(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
+        tokens, media = await queries.tokenize(body)
         stages.end("tokenize")
         return Reply(200, _encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(media))))
 
-    @group.hot_route("/v1/detokenize", "The text of token ids", DetokenizeBody, DetokenizeReply)
-    async def detokenize(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        text = await queries.detokenize(await parse_prompt(body, ScoreBody, settings, stages, headers))
-        return Reply(200, _encode(DetokenizeReply(text)))
+    parse = _parser(ScoreBody, settings)
+
+    @group.hot_route("/v1/detokenize", "The text of token ids", parse, DetokenizeBody, DetokenizeReply)
+    async def detokenize(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
+        return Reply(200, _encode(DetokenizeReply(await queries.detokenize(body))))
 
 
 def add_feedback_route(
     group: RouteGroup, tally: FeedbackTally, backend: IndexBackend, max_nesting: int
 ) -> None:
+    def parse(body: bytes, headers: Headers) -> FeedbackBody:
+        return decode_json(body, FeedbackBody, max_nesting)
+
     @group.hot_route(
-        "/v1/feedback", "Compare a prediction with the engine's report", FeedbackBody, FeedbackReply
+        "/v1/feedback", "Check a prediction against the engine", parse, FeedbackBody, FeedbackReply
     )
-    async def feedback(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        verdict = tally.note(backend.view, decode_json(body, FeedbackBody, max_nesting))
-        return Reply(200, _encode(FeedbackReply(verdict)))
+    async def feedback(report: FeedbackBody, stages: Stages) -> Reply:
+        return Reply(200, _encode(FeedbackReply(tally.note(backend.view, report))))
+
+
+def _parser(kind: type[Body], settings: Settings) -> Parser[ParsedBody[Body]]:
+    """Return the parser of a body that holds a prompt, as JSON or packed."""
+
+    def parse(body: bytes, headers: Headers) -> ParsedBody[Body]:
+        is_packed = headers.get(b"content-type", b"").lower().startswith(_PACKED)
+        return (parse_packed_body if is_packed else parse_body)(body, kind, settings)
+
+    return parse
 
 
 async def _echo(query: Query) -> dict[str, Any]:

@@ -1,58 +1,67 @@
 """The declaration of routes to FastAPI, together with what it needs to describe them."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from starlette.background import BackgroundTask
 
 from kvindex.app.api.openapi import Schemas
-from kvindex.app.api.reading import read_body
+from kvindex.app.api.reading import LONG_BODY_BYTES, read_body
 from kvindex.app.api.replies import Reply
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
+from kvindex.app.queries import enter_task
 from kvindex.errors import TooLargeError
+
+_Parsed = TypeVar("_Parsed")
 
 Headers: TypeAlias = Mapping[bytes, bytes]
 """A request's headers, by lower-case name."""
-Answer: TypeAlias = Callable[[bytes, Headers, Stages], Awaitable[Reply]]
-"""Answers a request from its body. It may be started outside a task, as `kvindex.app.queries` describes."""
+Parser: TypeAlias = Callable[[bytes, Headers], _Parsed]
+Answer: TypeAlias = Callable[[_Parsed, Stages], Awaitable[Reply]]
+"""Answers a parsed request. It may be started outside a task, as `kvindex.app.queries` describes."""
 ErrorForm: TypeAlias = Callable[[Exception], Reply]
 """Answers an error in the way of one API."""
 
 
 @dataclass(frozen=True, slots=True)
 class HotRoute:
-    """A POST route that callers ask for each of their own requests. It is timed, and parses its own body."""
+    """A POST route that callers ask for each of their own requests. It is timed, and has its own parser."""
 
     path: str
-    answer: Answer
+    parse: Parser[Any]
+    answer: Answer[Any]
     refuse: ErrorForm
     max_body_bytes: int
     metrics: RequestMetrics
 
-    async def reply_to(self, body: bytes, headers: Headers, stages: Stages) -> Reply:
+    async def serve(self, body: bytes, headers: Headers, send: Callable[[Reply], None]) -> None:
+        """Parse a request, answer it, send the reply and count it. Both lanes come here."""
+        stages = Stages()
         try:
-            return await self.answer(body, headers, stages)
+            if len(body) < LONG_BODY_BYTES:
+                parsed = self.parse(body, headers)
+            else:
+                await enter_task()
+                parsed = await asyncio.to_thread(self.parse, body, headers)
+            stages.end("parse")
+            reply = await self.answer(parsed, stages)
         except Exception as error:
-            return self.refuse(error)
+            reply = self.refuse(error)
+        send(reply)
+        self.metrics.count_request(self.path, reply.status, headers, stages)
 
     async def endpoint(self, request: Request) -> Response:
-        headers = dict(request.headers.raw)
+        headers, replies = dict(request.headers.raw), list[Reply]()
         try:
             body = await read_body(request, self.max_body_bytes, "--max-body-bytes")
-        except TooLargeError as error:
-            stages, reply = Stages(), self.refuse(error)
-        else:
-            reply = await self.reply_to(body, headers, stages := Stages())
-
-        async def count() -> None:
-            self.metrics.count_request(self.path, reply.status, headers, stages)
-
-        response = reply.as_response()
-        response.background = BackgroundTask(count)
-        return response
+        except TooLargeError:
+            self.metrics.count_request(self.path, 413, headers, Stages())
+            raise
+        await self.serve(body, headers, replies.append)
+        return replies[0].as_response()
 
 
 class RouteGroup:
@@ -79,12 +88,12 @@ class RouteGroup:
         return self.router.api_route(path, methods=[method], summary=summary, openapi_extra=extra, **options)
 
     def hot_route(
-        self, path: str, summary: str, body: Any, reply: Any, **options: Any
-    ) -> Callable[[Answer], None]:
+        self, path: str, summary: str, parse: Parser[_Parsed], body: Any, reply: Any, **options: Any
+    ) -> Callable[[Answer[_Parsed]], None]:
         """Return a decorator that declares a hot route."""
 
-        def declare(answer: Answer) -> None:
-            route = HotRoute(path, answer, self.refuse, self._max_body_bytes, self._metrics)
+        def declare(answer: Answer[_Parsed]) -> None:
+            route = HotRoute(path, parse, answer, self.refuse, self._max_body_bytes, self._metrics)
             self.hot_routes.append(route)
             self.route("POST", path, summary, body, reply, name=answer.__name__, **options)(route.endpoint)
 

@@ -119,6 +119,21 @@ def test_head_gets_no_body_and_an_absolute_url_its_route(wire):
     assert [wire.reply("HEAD"), wire.reply()] == [(404, None), (200, 2)]
 
 
+@pytest.mark.parametrize(
+    "path", [b"/healthz", b"/readyz", b"/metrics", b"/v1/snapshot", b"/workers", b"/docs"]
+)
+def test_head_is_answered_on_a_get_route(wire, path):
+    wire.send(b"HEAD %b HTTP/1.1\r\n\r\n" % path + score(2))
+    assert [wire.reply("HEAD"), wire.reply()] == [(200, None), (200, 2)]
+
+
+@pytest.mark.parametrize("headers", [(), (b"Connection: close",)])
+@pytest.mark.parametrize("path", [b"/v1/scores", b"/v1/score/"])
+def test_a_mistyped_path_is_not_found_however_large_its_body(wire, path, headers):
+    wire.send(score(4_000_000, *headers, path=path))
+    assert wire.reply() == (404, "not_found")
+
+
 def test_a_client_that_has_shut_its_side_is_still_answered(wire):
     wire.send(HEALTH + score(2))
     wire.socket.shutdown(socket.SHUT_WR)
@@ -139,8 +154,14 @@ def test_a_client_that_has_shut_its_side_is_still_answered(wire):
         (CHUNKED.replace(b"Transfer", b"Transfer-Encoding: gzip\r\nTransfer"), (400, "bad_request")),
         (CHUNKED + b"\x00 junk", (200, 2)),
         (b"GET / HTTP/1.1\r\nX: " + b"x" * 66_000, (431, "too_large")),
+        (score(2, b"X: " + b"x" * 66_000), (431, "too_large")),
+        (score(2, path=b"/v1/score?" + b"x" * 66_000), (431, "too_large")),
+        (score(2, b"Connection: keep-alive").replace(b"1.1", b"1.0"), (200, 2)),
+        (score(2, b"Connection: Upgrade, close", b"Upgrade: h2c"), (200, 2)),
+        (CHUNKED.replace(b"c\r\n", b"no size\r\n"), (400, "bad_request")),
+        (b"CONNECT host:80 HTTP/1.1\r\n\r\n", (400, "bad_request")),
     ],
-    ids=range(11),
+    ids=range(17),
 )
 def test_these_end_the_connection(wire, sent, reply):
     wire.send(sent)

@@ -195,3 +195,12 @@ def test_a_snapshot_that_cannot_be_written_is_refused_at_the_start_and_counted_l
         folder.rename(tmp_path / "moved")
         wait_for(lambda: service.metric("kvindex_snapshot_failures_total"), "a failure")
         assert "cannot save the snapshot" in service.log
+
+
+def test_the_exit_status_is_not_0_if_the_last_snapshot_cannot_be_saved(tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    with RunningService(f"--snapshot={folder}/index") as service:
+        folder.rename(tmp_path / "moved")
+        service.process.terminate()
+        assert service.process.wait(20) == 2
+        assert "the last snapshot was not saved" in service.log

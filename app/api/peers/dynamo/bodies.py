@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from kvindex.app.api.peers.dynamo.names import DEFAULT_GROUP
 from kvindex.app.api.reading import parse_model, read_body
+from kvindex.app.api.route_group import Headers
 from kvindex.app.bodies import RawIds, decode_json, parse_ids, parse_ids_in_place
 from kvindex.app.settings import Settings
 from kvindex.errors import MediaTypeError, TooLargeError
@@ -55,12 +56,12 @@ class QueryBody(msgspec.Struct, gc=False):
 
 
 async def read_model(request: Request, model: type[_Model], settings: Settings) -> _Model:
-    _check_media_type(dict(request.headers.raw).get(b"content-type", b""))
+    _check_media_type(dict(request.headers.raw))
     return parse_model(await read_body(request, min(MAX_OTHER_BYTES, settings.max_body_bytes)), model)
 
 
-def parse_query(body: bytes, media_type: bytes, settings: Settings) -> tuple[QueryBody, Tokens]:
-    _check_media_type(media_type)
+def parse_query(settings: Settings, body: bytes, headers: Headers) -> tuple[QueryBody, Tokens]:
+    _check_media_type(headers)
     if len(body) > MAX_QUERY_BYTES:
         raise TooLargeError(f"body: more than {MAX_QUERY_BYTES} bytes")
     if found := parse_ids_in_place(body, settings.max_prompt_tokens, decode_json, QueryBody):
@@ -69,6 +70,6 @@ def parse_query(body: bytes, media_type: bytes, settings: Settings) -> tuple[Que
     return fields, parse_ids("token_ids", bytes(fields.token_ids), settings)
 
 
-def _check_media_type(media_type: bytes) -> None:
-    if not _JSON_TYPE.match(media_type):
+def _check_media_type(headers: Headers) -> None:
+    if not _JSON_TYPE.match(headers.get(b"content-type", b"")):
         raise MediaTypeError("Content-Type: must be application/json")

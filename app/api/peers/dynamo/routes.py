@@ -1,5 +1,7 @@
 """Dynamo's routes, its two forms of error, and what to use in place of the routes that kvindex lacks."""
 
+from functools import partial
+
 import msgspec
 from fastapi import Request, Response
 
@@ -17,12 +19,12 @@ from kvindex.app.api.peers.dynamo.bodies import (
 from kvindex.app.api.peers.dynamo.overlap import Overlaps, QueryReply, query_reply
 from kvindex.app.api.peers.dynamo.registry import Registry, WorkerInfo
 from kvindex.app.api.peers.replies import WARNED, warned_reply
-from kvindex.app.api.reading import LONG_BODY_BYTES, in_thread
 from kvindex.app.api.replies import TEXT, Failure, Reply, json_response
-from kvindex.app.api.route_group import Headers, RouteGroup
+from kvindex.app.api.route_group import RouteGroup
 from kvindex.app.api.state_routes import privileged
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
+from kvindex.indexer.buffers import Tokens
 
 _FOR_PEERS = "start a replica with --snapshot-peer, or share one --store"
 _UNSUPPORTED = (
@@ -55,18 +57,13 @@ def add_dynamo_routes(
 ) -> None:
     group = api.add_group(_refuse, tags=["Dynamo"], responses=describe_errors(_ERRORS))
     checks = privileged(access)
+    parse = partial(parse_query, settings)
 
     @group.hot_route(
-        "/query", "The tokens of a prefix that each worker holds", QueryBody, QueryReply, responses=WARNED
+        "/query", "The tokens that each worker holds", parse, QueryBody, QueryReply, responses=WARNED
     )
-    async def query(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        media_type = headers.get(b"content-type", b"")
-        if len(body) < LONG_BODY_BYTES:
-            fields, tokens = parse_query(body, media_type, settings)
-        else:
-            fields, tokens = await in_thread(parse_query, body, media_type, settings)
-        stages.end("parse")
-        ranking = await overlaps.rank(fields, tokens, stages)
+    async def query(body: tuple[QueryBody, Tokens], stages: Stages) -> Reply:
+        ranking = await overlaps.rank(*body, stages)
         return warned_reply(query_reply(ranking.pods), ranking.warnings)
 
     @group.route(

@@ -1,5 +1,6 @@
 """llm-d's `indexer.v1.IndexerService`, over the same scorer as HTTP."""
 
+import asyncio
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import msgspec
 from kvindex.app.api.access import Access
 from kvindex.app.api.peers.llmd.scores import BlockScorer
 from kvindex.app.api.peers.replies import WARNING_HEADER
+from kvindex.app.api.reading import LONG_BODY_BYTES
 from kvindex.app.api.replies import Failure
 from kvindex.app.api.server import listen
+from kvindex.app.bodies import ParsedBody, ScoreBody, parse_body
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
@@ -71,8 +74,9 @@ class GrpcApi:
         try:
             if self._access.has_key:
                 self._access.check_key(headers)
-            pods = list(request.pod_identifiers) or None
-            body = msgspec.json.encode({"model": request.model_name, "prompt": request.prompt, "pods": pods})
+            is_long = len(request.prompt) >= LONG_BODY_BYTES
+            body = await asyncio.to_thread(self._parse, request) if is_long else self._parse(request)
+            stages.end("parse")
             scores, warnings = await self._scorer.score(body, stages)
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
             return _INDEXER.messages.GetPodScoresResponse(
@@ -83,3 +87,12 @@ class GrpcApi:
             await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
         finally:
             self._metrics.count_request(_ROUTE, status, headers, stages)
+
+    def _parse(self, request: Any) -> ParsedBody[ScoreBody]:
+        """Check the request as a score's fields. They pass through JSON, which is what tokenizers read."""
+        fields = {
+            "model": request.model_name,
+            "prompt": request.prompt,
+            "pods": list(request.pod_identifiers) or None,
+        }
+        return parse_body(msgspec.json.encode(fields), ScoreBody, self._settings)

@@ -10,11 +10,11 @@ from kvindex.app.api.app import HttpApi
 from kvindex.app.api.openapi import describe_errors
 from kvindex.app.api.peers.llmd.scores import BlockScorer
 from kvindex.app.api.peers.replies import WARNED, warned_reply
-from kvindex.app.api.reading import in_thread
 from kvindex.app.api.replies import TEXT, Failure, Reply
 from kvindex.app.api.route_group import Headers
-from kvindex.app.bodies import decode_json
+from kvindex.app.bodies import ParsedBody, ScoreBody, decode_json, parse_body
 from kvindex.app.monitoring.stages import Stages
+from kvindex.app.settings import Settings
 from kvindex.errors import QueryError
 
 _CALLERS_FAULTS = (400, 401, 405, 413)
@@ -49,23 +49,28 @@ class _Prompts(msgspec.Struct, gc=False):
     conversation: Raw = msgspec.field(default_factory=Raw)
 
 
-def add_llmd_routes(api: HttpApi, scorer: BlockScorer) -> None:
-    group = api.add_group(_refuse, tags=["llm-d"], responses=WARNED | describe_errors(_ERRORS))
-    scores = dict[str, float]
-
-    @group.hot_route("/score_completions", "Each pod's weighted blocks of a prompt", CompletionBody, scores)
-    async def score_completions(body: bytes, headers: Headers, stages: Stages) -> Reply:
-        if _EMPTY_PROMPT.search(body) and (await in_thread(decode_json, body, _Prompts)).prompt == Raw(b'""'):
+def add_llmd_routes(api: HttpApi, scorer: BlockScorer, settings: Settings) -> None:
+    def parse_completion(body: bytes, headers: Headers) -> ParsedBody[ScoreBody]:
+        if _EMPTY_PROMPT.search(body) and decode_json(body, _Prompts).prompt == Raw(b'""'):
             raise QueryError("prompt: must not be empty")
-        return warned_reply(*await scorer.score(body, stages))
+        return parse_body(body, ScoreBody, settings)
 
-    @group.hot_route("/score_chat_completions", "Each pod's weighted blocks of a chat", ChatBody, scores)
-    async def score_chat_completions(body: bytes, headers: Headers, stages: Stages) -> Reply:
+    def parse_chat(body: bytes, headers: Headers) -> ParsedBody[ScoreBody]:
         if _CONVERSATION.search(body):  # llm-d's examples send `messages`, and its server reads this.
-            given = await in_thread(decode_json, body, _Prompts)
+            given = decode_json(body, _Prompts)
             if given.conversation and not given.messages:
                 body = b'{"messages":%b,%b' % (given.conversation, body.lstrip()[1:])
+        return parse_body(body, ScoreBody, settings)
+
+    async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
         return warned_reply(*await scorer.score(body, stages))
+
+    group = api.add_group(_refuse, tags=["llm-d"], responses=WARNED | describe_errors(_ERRORS))
+    summary, scores = "Each pod's weighted blocks of a", dict[str, float]
+    group.hot_route("/score_completions", f"{summary} prompt", parse_completion, CompletionBody, scores)(
+        score
+    )
+    group.hot_route("/score_chat_completions", f"{summary} chat", parse_chat, ChatBody, scores)(score)
 
 
 def _refuse(error: Exception) -> Reply:

@@ -2,12 +2,10 @@
 
 from typing import NamedTuple
 
-from kvindex.app.api.reading import parse_prompt
-from kvindex.app.bodies import ScoreBody
+from kvindex.app.bodies import ParsedBody, ScoreBody
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.queries import QueryService
-from kvindex.app.settings import Settings
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.scoring.names import find_candidates
@@ -24,17 +22,12 @@ class BlockScores(NamedTuple):
 class BlockScorer:
     """Scores a prompt as llm-d does, for its HTTP routes and its gRPC service."""
 
-    def __init__(
-        self, queries: QueryService, backend: IndexBackend, metrics: RequestMetrics, settings: Settings
-    ) -> None:
+    def __init__(self, queries: QueryService, backend: IndexBackend, metrics: RequestMetrics) -> None:
         self._queries = queries
         self._backend = backend
         self._metrics = metrics
-        self._settings = settings
 
-    async def score(self, json: bytes, stages: Stages) -> BlockScores:
-        """Score a prompt that is given as JSON, which is what every tokenizer reads."""
-        body = await parse_prompt(json, ScoreBody, self._settings, stages)
+    async def score(self, body: ParsedBody[ScoreBody], stages: Stages) -> BlockScores:
         query, ranking = await self._queries.match_prefix(body, stages, "any_tier")
         self._metrics.count_ranking(ranking)
         return BlockScores(self._weighted_blocks(query, ranking), ranking.warnings)
