@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import httpx
 
-from kvindex.app.cli.client import client_options
 from kvindex.app.engines import Engines
 from kvindex.app.files import OwnedFile
+from kvindex.app.http_client import client_options
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.index.local import LocalIndex

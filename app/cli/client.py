@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import re
-import ssl
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import httpx
 import msgspec
 
 from kvindex.app.cli.terminal import describe_tiers, print_table, printable, score_bar
+from kvindex.app.http_client import client_options
 from kvindex.errors import KvindexError
 from kvindex.indexer.scoring.types import Ranking
 from kvindex.masking import mask
@@ -22,14 +21,6 @@ _T = TypeVar("_T")
 def add_service_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--url", default=DEFAULT_URL, help="the service (default: %(default)s)")
     parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
-
-
-def client_options(api_key: str | None) -> dict[str, Any]:
-    """Return an httpx client's options. They ignore proxy variables, which would send prompts elsewhere."""
-    if api_key and not re.fullmatch("[!-~]+", api_key):
-        raise KvindexError("an API key holds only printable ASCII characters, and no spaces")
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    return {"headers": headers, "trust_env": False, "verify": ssl.create_default_context()}
 
 
 def ask(flags: argparse.Namespace, route: str, kind: type[_T], body: object = None) -> tuple[_T, bytes]:

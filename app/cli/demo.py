@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import httpx
 
-from kvindex.app.cli.client import client_options, print_ranking
+from kvindex.app.cli.client import print_ranking
 from kvindex.app.cli.config import add_setting_flags, gather_settings
 from kvindex.app.cli.serve import run_server
+from kvindex.app.http_client import client_options
 from kvindex.app.process import on_stop_signals
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.recorder import Recorder

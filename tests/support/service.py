@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import httpx
 
-from kvindex.app.cli.client import client_options
+from kvindex.app.http_client import client_options
 from kvindex.app.tools.publisher import Publisher
 from tests.support.closing import Closing
 

@@ -42,10 +42,8 @@ _UNREADABLE: dict[type[Exception], int] = {
     errors.FieldError: 422,
 }
 """The statuses of a body that cannot be read, which Dynamo refuses in plain text."""
-_ERRORS: dict[int | str, str] = {
+_BODY_ERRORS: dict[int | str, str] = {
     400: "Plain text: not JSON",
-    404: "No such workers",
-    409: "It contradicts an earlier registration",
     413: "Plain text: too large",
     415: "Plain text: Content-Type is not application/json",
     422: "Plain text: a field is missing or of the wrong type",
@@ -55,25 +53,45 @@ _ERRORS: dict[int | str, str] = {
 def add_dynamo_routes(
     api: HttpApi, access: Access, registry: Registry, overlaps: Overlaps, settings: Settings
 ) -> None:
-    group = api.add_group(_refuse, tags=["Dynamo"], responses=describe_errors(_ERRORS))
+    group = api.add_group(_refuse, tags=["Dynamo"], responses=describe_errors({"default": "An error"}))
+    missing = describe_errors(_BODY_ERRORS | {404: "No such workers"})
+    conflicting = describe_errors(_BODY_ERRORS | {409: "It contradicts an earlier registration"})
     checks = privileged(access)
     parse = partial(parse_query, settings)
 
     @group.hot_route(
-        "/query", "The tokens that each worker holds", parse, QueryBody, QueryReply, responses=WARNED
+        "/query",
+        "The tokens that each worker holds",
+        parse,
+        QueryBody,
+        QueryReply,
+        responses=WARNED | missing,
     )
     async def query(body: tuple[QueryBody, Tokens], stages: Stages) -> Reply:
         ranking = await overlaps.rank(*body, stages)
         return warned_reply(query_reply(ranking.pods), ranking.warnings)
 
     @group.route(
-        "POST", "/register", "Follow a worker's rank", RegisterBody, dependencies=checks, status_code=201
+        "POST",
+        "/register",
+        "Follow a worker's rank",
+        RegisterBody,
+        dependencies=checks,
+        status_code=201,
+        responses=conflicting,
     )
     async def register(request: Request) -> dict[str, str]:
         registry.register(await read_model(request, RegisterBody, settings))
         return {"status": "ok"}
 
-    @group.route("POST", "/unregister", "Forget a worker, or one rank", UnregisterBody, dependencies=checks)
+    @group.route(
+        "POST",
+        "/unregister",
+        "Forget a worker, or one rank",
+        UnregisterBody,
+        dependencies=checks,
+        responses=missing,
+    )
     async def unregister(request: Request) -> dict[str, str]:
         await registry.unregister(await read_model(request, UnregisterBody, settings))
         return {"status": "ok"}
