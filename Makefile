@@ -1,24 +1,38 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+FAST_NEEDS := .venv/fast-needs
 REFERENCE := .venv/reference/installed
 FUZZ := .venv/fuzz
 FUZZ_SITE := $(FUZZ)/lib/*/site-packages
 FUZZ_TARGETS ?= ids events snapshots
 FUZZ_SECONDS ?= 600
+# Many tests only wait, so there are more workers than cores. Each file stays with one worker, which starts
+# that file's servers once. The files that wait longest go first. Without cached bytecode, every worker and
+# every child process would compile the source again.
+WORKERS ?= 6
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 # llm-d needs Go 1.27.2. Any Go since 1.21 fetches the version named here, like a module.
 GO_VERSION ?= go1.27.3
-GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(BIN)/python -m tests.support.programs go)" -C plugins/llm-d
+GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(PYTHON) -m tests.support.programs go)" -C plugins/llm-d
 
-.PHONY: run test lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
+.PHONY: run test test-fast test-needs lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
 .PHONY: bench-replay plugin run-plugin test-plugin bench-plugin
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
 
-test: lint test-plugin $(REFERENCE)
+test-fast: $(FAST_NEEDS)
+	$(PYTEST) -m 'not slow' tests/integration tests/unit kvindex
+
+# Go's build runs beside the downloads, but not beside pytest, whose services it would starve.
+test:
+	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-plugin lint test-needs
+	$(PYTEST) tests/e2e tests/integration tests/unit kvindex
+
+test-needs: $(FAST_NEEDS) $(REFERENCE)
 	$(BIN)/python -m tests.support.programs
-	$(BIN)/pytest
+	$(BIN)/python -m tests.support.dynamo
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -26,10 +40,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-plugin: $(INSTALLED)
+plugin:
 	$(GO) build -o $(CURDIR)/build/kvindex-epp ./cmd/kvindex-epp
 
-run-plugin: plugin
+run-plugin: plugin $(INSTALLED)
 	$(BIN)/python -m tests.support.picker_demo
 
 # The race detector needs cgo, and so a build of its own. Only the package with goroutines gets one.
@@ -70,7 +84,7 @@ bench-redis: $(INSTALLED)
 bench-tokenizers: $(INSTALLED) $(REFERENCE)
 	$(BIN)/python -m bench.tokenizers
 
-bench-plugin: plugin
+bench-plugin: plugin $(INSTALLED)
 	$(GO) test -vet=off -c -o $(CURDIR)/build/scorer.test ./scorer
 	$(BIN)/python -m bench.plugin
 
@@ -99,8 +113,13 @@ $(INSTALLED): pyproject.toml setup.py $(wildcard indexer/core/*.pyx indexer/core
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+$(FAST_NEEDS): tests/support/texts.py | $(INSTALLED)
+	$(BIN)/python -m tests.support.programs valkey-server openssl > /dev/null
+	$(BIN)/python -m tests.support.texts
+	touch $@
+
 # transformers needs an older tokenizers, so it has an environment of its own. trl is there for its templates.
-$(REFERENCE): Makefile | $(INSTALLED)
+$(REFERENCE): Makefile
 	$(PYTHON) -m venv .venv/reference
 	.venv/reference/bin/pip install --quiet transformers==5.27.1 jinja2
 	.venv/reference/bin/pip install --quiet --no-deps trl==1.20.0

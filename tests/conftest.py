@@ -9,20 +9,26 @@ import pytest
 from hypothesis import settings
 
 from kvindex.indexer import core as active_core
-from kvindex.indexer.backends.redis import stream_writer as duty
 from kvindex.indexer.core import plain
 from kvindex.tokenization.hub import find_folder
+from tests.support.launcher import forking
 from tests.support.local_fleet import LocalFleet
 from tests.support.programs import program
-from tests.support.recorded import SMOL
+from tests.support.recorded import ROOT, SMOL
 from tests.support.redis_fleet import RedisFleet
 from tests.support.redis_servers import Server
-from tests.support.service import RunningService
+from tests.support.service import ThreadService
 
 pytest.register_assert_rewrite("tests.support.traffic", "tests.support.commands")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+TIMINGS = {
+    "grace": "indexer.ingest.liveness.GRACE_SECONDS",
+    "flush_pause": "indexer.backends.redis.stream_writer.PAUSE_SECONDS",
+}
+"""The timing constants that tests change. Only this table knows where they are."""
 
 
 @pytest.hookimpl(wrapper=True)
@@ -31,6 +37,30 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"a test may not be skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_itemcollected(item):
+    """Leaves out of the fast tier all of tests/e2e, and four in five cases of a test that takes a `seed`."""
+    seed = item.callspec.params.get("seed", 0) if hasattr(item, "callspec") else 0
+    if item.path.is_relative_to(ROOT / "tests" / "e2e") or seed % 5:
+        item.add_marker("slow")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_commands():
+    with forking():
+        yield
+
+
+@pytest.fixture
+def set_timing(monkeypatch):
+    """Changes timing constants, by their names in TIMINGS, for the code that runs in this process."""
+
+    def change(**seconds):
+        for name, value in seconds.items():
+            monkeypatch.setattr(f"kvindex.{TIMINGS[name]}", value)
+
+    return change
 
 
 @pytest.fixture
@@ -59,9 +89,9 @@ def valkey():
 
 
 @pytest.fixture
-def redis_fleet(valkey, monkeypatch):
+def redis_fleet(valkey, set_timing):
     """Makes fleets on Valkey."""
-    monkeypatch.setattr(duty, "PAUSE_SECONDS", 0)
+    set_timing(flush_pause=0)
     with ExitStack() as exits:
         yield lambda *models, url=valkey.url, **settings: exits.enter_context(
             closing(RedisFleet(url, *models, **settings))
@@ -89,7 +119,7 @@ def smol_folder():
 
 @pytest.fixture
 def service():
-    with RunningService() as running:
+    with ThreadService() as running:
         yield running
 
 

@@ -89,7 +89,8 @@ def test_the_demo_is_live_and_needs_nothing_from_elsewhere(page):
         "/v1/explain",
     }
     assert [each for each in asked if not each.startswith(url)] == []
-    assert ("default-src 'none'" in policy, "unsafe" in policy) == (True, False)
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
 
 
 def test_an_empty_service_says_why_and_then_shows_its_first_pod(page, service):
@@ -157,7 +158,8 @@ def test_names_stay_text_and_each_model_can_be_chosen(page, service):
     expect(page.locator("tbody")).to_contain_text(f"</option>{MARKUP}")
     match(page, json.dumps(PROMPT))
     expect(page.locator("#matches .name")).to_contain_text(MARKUP)
-    assert (page.locator("img").count(), overflows(page)) == (0, False)
+    assert page.locator("img").count() == 0
+    assert not overflows(page)
     page.get_by_label("Model", exact=True).select_option("other")
     match(page, json.dumps(PROMPT))
     expect(page.locator("#matches .name")).to_have_text("b")
@@ -169,7 +171,8 @@ def test_the_page_asks_for_the_key_and_keeps_it_out_of_urls(page):
     with RunningService(f"--api-key={SECRET}") as service:
         add_pod(service, "private-pod")
         response = page.goto(service.url)
-        assert (response.status, "private-pod" in response.text()) == (401, False)
+        assert response.status == 401
+        assert "private-pod" not in response.text()
         for key, problem in {"wrong": "not the key", "clé": "ASCII"}.items():
             expect(page.locator("#key")).to_be_focused()
             page.keyboard.type(f"{key}\n")

@@ -297,7 +297,8 @@ def test_a_reused_ip_starts_empty(scene, is_delete_late):
         scene.set_status("old", is_ready=False)
         scene.delete_pod("old")
     scene.catch_up()
-    assert (engines.verbs(pod), engines.ready[pod]) == (["follow", "forget", "follow"], True)
+    assert engines.verbs(pod) == ["follow", "forget", "follow"]
+    assert engines.ready[pod] is True
 
 
 def test_of_two_listed_pods_with_one_ip_the_ready_one_holds_it(scene, monkeypatch):
@@ -316,7 +317,8 @@ def test_a_successor_waits_until_the_store_has_forgotten_the_old_pod(scene):
     scene.add_pod("new", A)
     scene.catch_up()
     until(lambda: engines.verbs(pod).count("refused") > 1)
-    assert (engines.verbs(pod).count("follow"), engines.ready[pod]) == (1, False)
+    assert engines.verbs(pod).count("follow") == 1
+    assert engines.ready[pod] is False
     engines.refusals.clear()
     until(lambda: engines.verbs(pod)[-2:] == ["forget", "follow"] and engines.ready.get(pod))
 
@@ -452,7 +454,8 @@ def test_an_engine_that_dawdles_delays_only_itself_and_the_first_sync(scene, mon
     scene.add_pod("a", A)
     watch = scene.start()
     scene.catch_up()
-    assert (watch.is_synced, scene.engines.pods()) == (False, set())
+    assert watch.is_synced is False
+    assert scene.engines.pods() == set()
     monkeypatch.setattr(inquiry, "TIMEOUT_SECONDS", 0.2)
     scene.watch()
     assert scene.engines.of(scene.pod(A)) == [scene.source(A)]
@@ -483,7 +486,9 @@ def test_pods_outlast_an_absent_api_and_what_was_missed_is_made_up(scene):
     scene.delete_pod("goes")
     scene.delete_pod("replaced")
     scene.add_pod("replaced", C)
-    assert (watch.is_synced, watch.num_pods, len(engines.calls)) == (True, 3, 3)
+    assert watch.is_synced is True
+    assert watch.num_pods == 3
+    assert len(engines.calls) == 3
     relay.is_open = True
     until(lambda: watch.fault is None and len(engines.calls) == 6)
     assert [engines.verbs(scene.pod(ip)) for ip in (A, B, C)] == [

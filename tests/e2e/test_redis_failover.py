@@ -9,7 +9,6 @@ from functools import partial
 import msgspec
 import pytest
 
-from kvindex.indexer.backends.redis.replicator import AUDIT_SECONDS
 from kvindex.indexer.backends.redis.schema import KeyNames
 from tests.support.engine import ReplayingPublisher
 from tests.support.redis_servers import Cluster, Sentinels, Server
@@ -131,7 +130,7 @@ def test_a_server_that_restarts_empty_is_refilled_and_never_answered_from(own, r
         assert ask().json()["error"]["code"] == "store_unavailable"
         assert (status_of(scorer), status_of(first), status_of(scorer, "/healthz")) == (503, 503, 200)
         assert first.metric("kvindex_store_up") == 0
-        time.sleep(1.5)
+        time.sleep(1.5)  # The outage outlasts the leases.
         store.start()
         wait_for(lambda: ask().status_code == 200, "the refill")
     traffic.assert_matched_by(scorer)
@@ -250,10 +249,12 @@ def test_a_standby_asks_for_no_replay_and_invents_no_pod(own, replica):
     owner.wait_for_pod("a", last_seq=[engine.publish([stored()]) for _ in range(3)][-1], state="live")
     standby = replica(store, "all", engine.flag)
     engine.wait_for_subscriber()
-    time.sleep(0.5)
+    wait_for(lambda: status_of(standby) == 200, "the standby to settle")
     engine.requests.clear()
-    time.sleep(1)
-    assert ([pod["pod"] for pod in standby.pods()], 0 in engine.requests) == (["a"], False)
+    for _ in range(3):  # A replica that applied these would ask for the messages before them.
+        standby.wait_for_pod("a", last_seq=engine.publish([stored()]), state="live")
+    assert [pod["pod"] for pod in standby.pods()] == ["a"]
+    assert 0 not in engine.requests
 
 
 def test_a_pod_that_nobody_takes_over_is_forgotten(own, replica):
@@ -276,7 +277,7 @@ def test_a_standby_goes_on_dialling_an_added_engine_that_its_writer_forgets(own,
     engine.close()
     wait_for(lambda: standby.pods() == [], "the pod to be forgotten", pause=0.1)
     writer.close()
-    time.sleep(2 * AUDIT_SECONDS)  # Nothing shows that the standby has read the removal.
+    time.sleep(2)  # Nothing shows that the standby has read the removal.
     again = own(closing(ReplayingPublisher("kv@a@m", bind=engine.endpoint)))
     again.wait_for_subscriber()
     standby.wait_for_pod("a", last_seq=again.publish([stored()]), state="live")

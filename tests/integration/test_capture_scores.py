@@ -8,7 +8,11 @@ import pytest
 
 from tests.support.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
 from tests.support.redis_servers import Cluster, Server
-from tests.support.service import RunningService, RunningSidecar
+from tests.support.service import RunningService, RunningSidecar, ThreadService
+from tests.support.tiers import slow
+
+SAMPLE = "hybrid_swa", "lora_salt_mm", "offload_tokenless", "sglang_bigram"
+CAPTURES = [name if name in SAMPLE else slow(name) for name in COMPLETE + EXACT_GIVEN_SETTINGS]
 
 
 def play(service, lines, scorer=None):
@@ -40,27 +44,29 @@ def assert_exact_by_token_ids(name, start_service, scorer=None):
             assert row["exact"] or row["state"] == "unknown"
 
 
-@pytest.mark.parametrize("core", ["compiled", "python"])
-@pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
+@pytest.mark.parametrize("core", ["compiled", slow("python")])
+@pytest.mark.parametrize("name", CAPTURES)
 def test_a_capture_is_exact_by_token_ids(name, core):
     assert_exact_by_token_ids(name, partial(RunningService, core=core))
 
 
-@pytest.fixture(scope="module", params=["valkey", "redis", "cluster"])
+@pytest.fixture(scope="module", params=["valkey", slow("redis"), slow("cluster")])
 def store_url(request):
     with Cluster() if request.param == "cluster" else Server(name=f"{request.param}-server") as store:
         yield store.url
 
 
-@pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
-def test_a_capture_is_exact_when_one_process_writes_and_another_scores(name, store_url):
+@pytest.mark.parametrize("name", CAPTURES)
+def test_a_capture_is_exact_when_one_replica_writes_and_another_scores(name, store_url):
     store = f"--store={store_url}", f"--store-prefix={name}"
-    with RunningService(*store, "--role=score") as scorer:
-        assert_exact_by_token_ids(name, partial(RunningService, *store, "--role=ingest"), scorer)
+    with ThreadService(*store, "--role=score") as scorer:
+        assert_exact_by_token_ids(name, partial(ThreadService, *store, "--role=ingest"), scorer)
 
 
-@pytest.mark.parametrize(("core", "in_sidecar"), [("compiled", False), ("python", False), ("compiled", True)])
-@pytest.mark.parametrize("name", ["vllm-server-main", "vllm-server-bytes", "vllm-server-restart"])
+@pytest.mark.parametrize(
+    ("core", "in_sidecar"), [("compiled", False), slow("python", False), ("compiled", True)]
+)
+@pytest.mark.parametrize("name", [slow("vllm-server-main"), slow("vllm-server-bytes"), "vllm-server-restart"])
 def test_a_real_servers_requests_are_exact_as_they_were_sent(name, core, in_sidecar, tmp_path, socket_path):
     meta, *lines = lines_of(name)
     flags = [f"--lora=lora-a={SMOL}", f"--lora=lora-b={SMOL}"]

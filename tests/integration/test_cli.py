@@ -111,7 +111,8 @@ def test_the_demo_ranks_pods_prints_a_working_curl_line_and_stops_cleanly(stop):
         words = shlex.split(demo.wait_for_line("^curl .*\n")[0])
         assert "60 of 60 predictions" in demo.log
         reply = httpx.post(words[2], content=words[words.index("-d") + 1], trust_env=False).json()
-        assert (reply["pods"][0]["cached_tokens"] > 0, reply["warnings"]) == (True, [])
+        assert reply["pods"][0]["cached_tokens"] > 0
+        assert reply["warnings"] == []
 
         url = words[2].removesuffix("/v1/score")
         system_prompt = json.loads(words[-1])["messages"][0]["content"]
@@ -124,4 +125,5 @@ def test_the_demo_ranks_pods_prints_a_working_curl_line_and_stops_cleanly(stop):
         )
 
         demo.process.send_signal(stop)
-        assert (demo.process.wait(20), "Traceback" in demo.log) == (0, False)
+        assert demo.process.wait(20) == 0
+        assert "Traceback" not in demo.log

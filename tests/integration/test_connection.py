@@ -168,7 +168,8 @@ def test_these_end_the_connection(wire, sent, reply):
     assert (wire.reply(), wire.read()) == (reply, b"")
 
 
-def test_a_stop_closes_idle_connections_and_awaits_a_request_that_has_begun(service):
+def test_a_stop_closes_idle_connections_and_awaits_a_request_that_has_begun(own):
+    service = own(RunningService())
     idle, busy, request = Wire(service), Wire(service), score(2, b"Expect: 100-continue")
     with idle.socket, idle.file, busy.socket, busy.file:
         idle.send(score(1))

@@ -3,26 +3,24 @@
 import json
 import random
 import signal
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.app.tools.publisher import Publisher
+from tests.support.commands import kvindex
 from tests.support.engine import ReplayingPublisher
 from tests.support.ports import free_port
 from tests.support.prose import prose
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET
-from tests.support.service import Child, RunningService, RunningSidecar, wait_for
+from tests.support.service import Child, RunningService, RunningSidecar, ThreadService, wait_for
 from tests.support.wire import CLEARED, PROMPT, blocks, stored, tokenless
 
 
 def doctor(url, *flags):
-    command = [sys.executable, "-m", "kvindex", "doctor", "--url", url, *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return kvindex("doctor", "--url", url, *flags)
 
 
 def findings(service, **query):
@@ -42,7 +40,9 @@ def sole_finding(service, code):
     result = doctor(service.url, "--json")
     diagnosis = json.loads(result.stdout)
     (finding,) = diagnosis["findings"]
-    assert (result.returncode, diagnosis["healthy"], finding["code"]) == (1, False, code)
+    assert result.returncode == 1
+    assert diagnosis["healthy"] is False
+    assert finding["code"] == code
     return finding
 
 
@@ -95,7 +95,9 @@ def test_callers_names_are_bounded_and_stay_text(service):
     (finding,) = findings(service)
     assert (finding["count"], len(finding["names"]), len(finding["names"][0])) == (64, 8, 512)
     printed = doctor(service.url).stdout
-    assert ("\x1b" in printed, "\\x1b[2J136" in printed, "and 56 more" in printed) == (False, True, True)
+    assert "\x1b" not in printed
+    assert "\\x1b[2J136" in printed
+    assert "and 56 more" in printed
 
 
 def test_an_unknown_pod_is_named_with_its_near_match(service):
@@ -129,13 +131,14 @@ def test_a_gap_with_no_replay_socket(service):
     engine.next_seq += 1
     engine.publish([])
     finding = sole_finding(service, "gaps_without_replay")
-    assert (finding["names"], "replay_endpoint" in finding["cure"]) == (["a"], True)
+    assert finding["names"] == ["a"]
+    assert "replay_endpoint" in finding["cure"]
 
 
 @pytest.mark.parametrize(("answers", "code"), [(False, "replay_failing"), (True, "replay_too_short")])
 def test_a_gap_that_a_replay_socket_does_not_fill(own, answers, code):
     engine = own(closing(ReplayingPublisher("kv@a@m", buffer_steps=1)))
-    service = own(RunningService(engine.flag))
+    service = own(ThreadService(engine.flag))
     engine.wait_for_subscriber()
     service.wait_for_pod("a", last_seq=engine.publish([stored()]), state="live")
     engine.answers = answers
@@ -154,7 +157,7 @@ def test_a_pod_that_is_down(service):
 
 def test_an_engine_that_never_connects(own):
     endpoint = f"tcp://127.0.0.1:{free_port()}"
-    service = own(RunningService(f"--connect={endpoint}"))
+    service = own(ThreadService(f"--connect={endpoint}"))
     assert sole_finding(service, "never_connected")["names"] == [endpoint]
     own(closing(Publisher("kv@a@m", bind=endpoint)))
     wait_for_codes(service, "no_events")
@@ -174,13 +177,13 @@ def test_a_rejection_is_reported_for_as_long_as_it_harms(service):
 
 
 def test_an_index_at_its_limit():
-    with RunningService("--max-blocks=4") as service:
+    with ThreadService("--max-blocks=4") as service:
         live_engine(service)
         assert "4 of at most 4" in sole_finding(service, "nearly_full")["message"]
 
 
 def test_a_pod_past_the_limit_of_streams():
-    with RunningService("--max-streams=1") as service:
+    with ThreadService("--max-streams=1") as service:
         live_engine(service)
         service.publisher("kv@b@m").publish([stored()])
         assert "--max-streams" in sole_finding(service, "too_many_streams")["cure"]
@@ -212,7 +215,8 @@ def test_poor_agreement_with_the_engine(service, code, prompt_tokens, cached_tok
     report("b", 20, prompt_tokens=100, cached_tokens=32)
     report("a", 20, prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
     finding = sole_finding(service, code)
-    assert (finding["names"], "20 of 20" in finding["message"]) == (["a"], True)
+    assert finding["names"] == ["a"]
+    assert "20 of 20" in finding["message"]
     report("a", 100, prompt_tokens=100, cached_tokens=32)
     assert findings(service) == []
 
@@ -228,7 +232,7 @@ def test_prompts_that_never_match(service):
 
 def test_an_engine_with_another_tokenizer(smol_folder):
     rng = random.Random(0)
-    with RunningService(f"--tokenizer=m={smol_folder}") as service:
+    with ThreadService(f"--tokenizer=m={smol_folder}") as service:
 
         def letter_by_letter(text):
             ids = {c: service.score(prompt=c, return_token_ids=True)["token_ids"][0] for c in set(text)}
@@ -237,11 +241,13 @@ def test_an_engine_with_another_tokenizer(smol_folder):
         events = [stored([n], letter_by_letter(prose(rng, 400)), size=128) for n in range(12)]
         service.publisher("kv@a@m").publish(events)
         finding = sole_finding(service, "tokenizer_drift")
-    assert (finding["names"], "other tokens" in finding["message"]) == (["a"], True)
+    assert finding["names"] == ["a"]
+    assert "other tokens" in finding["message"]
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_does_not_load(tmp_path):
-    with RunningService(f"--tokenizer=m={tmp_path / 'late'}") as service:
+    with ThreadService(f"--tokenizer=m={tmp_path / 'late'}") as service:
         live_engine(service)
         assert "late is not a folder" in sole_finding(service, "no_tokenizer")["message"]
         (tmp_path / "late").mkdir()
@@ -290,7 +296,7 @@ def test_a_shared_store_without_its_writer_and_then_without_its_server(own):
 
 
 def test_a_service_that_cannot_be_asked_is_one_line_and_status_2():
-    with RunningService(f"--api-key={SECRET}") as service:
+    with ThreadService(f"--api-key={SECRET}") as service:
         assert doctor(service.url, "--api-key", SECRET).returncode == 1
         assert service.http.get("/v1/overview?since=nan").json()["error"]["message"].startswith("since:")
         for named, result in {
@@ -299,13 +305,15 @@ def test_a_service_that_cannot_be_asked_is_one_line_and_status_2():
             "cannot ask": doctor(f"127.0.0.1:{free_port()}"),
         }.items():
             (line,) = result.stderr.splitlines()
-            assert (result.returncode, result.stdout, named in line) == (2, "", True)
+            assert result.returncode == 2
+            assert result.stdout == ""
+            assert named in line
 
 
 def test_a_replay_socket_that_worked_once_and_then_fails_is_not_said_to_answer(own):
     engine = own(closing(ReplayingPublisher("kv@a@m")))
     engine.publish([stored()])
-    service = own(RunningService(engine.flag))
+    service = own(ThreadService(engine.flag))
     engine.wait_for_subscriber()
     service.wait_for_pod("a", last_seq=0, state="live")
     engine.answers = False

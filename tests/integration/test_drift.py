@@ -134,6 +134,7 @@ def test_a_disagreement_on_bos_is_drift_even_among_chats(smol_folder, tmp_path, 
         "chinese",
     ],
 )
+@pytest.mark.slow
 def test_a_healthy_fleet_raises_none(smol_folder, traffic):
     encode = encoder_with(smol_folder)
     make_ids = {
@@ -157,6 +158,7 @@ def test_a_healthy_fleet_raises_none(smol_folder, traffic):
 @pytest.mark.parametrize(
     "name", sorted(path.name.removesuffix(".jsonl.gz") for path in CAPTURES.rglob("*.gz"))
 )
+@pytest.mark.slow
 def test_no_capture_raises_it(smol_folder, name):
     def delivery(line):
         pod, payload = line["topic"].split("@")[1], base64.b64decode(line["payload"])
@@ -185,7 +187,8 @@ def test_drift_shows_in_the_reply_the_metrics_and_the_pod_until_it_ends(smol_fol
         for pod, encode in (("bad", bad), ("good", good)):
             engines[pod].publish([store_of(encode(prose(rng, 400))) for _ in range(12)])
         (warning,) = wait_for(warnings, "drift", pause=0.05)
-        assert (warning["code"], warning["message"].endswith("(bad)")) == ("tokenizer_drift", True)
+        assert warning["code"] == "tokenizer_drift"
+        assert warning["message"].endswith("(bad)")
         assert [row["exact"] for row in service.score(prompt="hi", pods=["bad", "good"])["pods"]] == [
             False,
             True,

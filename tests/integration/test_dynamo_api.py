@@ -7,7 +7,7 @@ import pytest
 from tests.support.engine import ReplayingPublisher
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET
-from tests.support.service import RunningService, wait_for
+from tests.support.service import RunningService, ThreadService, wait_for
 from tests.support.wire import PROMPT, B, blocks
 
 NOWHERE = {"instance_id": 1, "endpoint": "tcp://127.0.0.1:1", "model_name": "m", "block_size": B}
@@ -39,7 +39,7 @@ def wait_for_scores(service, expected, **fields):
 
 def test_a_scorer_replica_knows_the_workers_of_an_ingest_replica(own, register):
     store = own(Server())
-    writer, scorer = (own(RunningService(f"--store={store.url}", f"--role={r}")) for r in ("ingest", "score"))
+    writer, scorer = (own(ThreadService(f"--store={store.url}", f"--role={r}")) for r in ("ingest", "score"))
     engines = [register(writer, routing_group="g", dp_rank=rank) for rank in (0, 1)]
     assert query(scorer, routing_group="g").status_code == 404
     for count, engine in enumerate(engines, 1):
@@ -60,7 +60,7 @@ def test_a_scorer_replica_knows_the_workers_of_an_ingest_replica(own, register):
 
 def test_a_store_that_is_away_is_an_error_and_never_no_workers(own):
     with Server() as store:
-        service = own(RunningService(f"--store={store.url}"))
+        service = own(ThreadService(f"--store={store.url}"))
     for reply in (query(service), service.http.get("/workers")):
         assert (reply.status_code, type(reply.json()["error"])) == (503, str)
     reply = service.http.post("/score_completions", json={"model": "m", "prompt": PROMPT})
@@ -69,14 +69,14 @@ def test_a_store_that_is_away_is_an_error_and_never_no_workers(own):
 
 def test_registrations_outlive_a_restart_with_a_snapshot(tmp_path, register):
     flag = f"--snapshot={tmp_path / 'snapshot'}"
-    with RunningService(flag) as service:
+    with ThreadService(flag) as service:
         engine = register(service, routing_group="g", dp_rank=2)
         register(service, instance_id=5, model_name="silent", block_size=64)
         engine.publish([blocks(0, 1)])
         wait_for_scores(service, {"1": {"2": 4}}, routing_group="g")
         workers = service.http.get("/workers").json()
     engine.lose([blocks(1, 2)])
-    with RunningService(flag) as service:
+    with ThreadService(flag) as service:
         assert service.http.get("/workers").json() == workers
         wait_for_scores(service, {"1": {"2": 8}}, routing_group="g")
         assert service.http.post("/register", json=engine.registration).status_code == 409
@@ -109,7 +109,7 @@ def test_warnings_come_in_a_header_and_are_counted(service, register):
 
 
 def test_a_worker_that_is_down_gets_no_credit_and_stays_registered(own):
-    service = own(RunningService("--forget-seconds=6"))
+    service = own(ThreadService("--forget-seconds=6"))
     with closing(ReplayingPublisher("")) as engine:
         service.http.post("/register", json=NOWHERE | {"endpoint": engine.endpoint})
         engine.wait_for_subscriber()
@@ -131,7 +131,7 @@ def test_registering_is_privileged(service):
 
 
 def test_a_missing_key_is_refused_in_each_apis_own_form():
-    with RunningService(f"--api-key={SECRET}") as service:
+    with ThreadService(f"--api-key={SECRET}") as service:
         paths = service.http.get("/openapi.json").json()["paths"]
         theirs = [(path, *each) for path in paths for each in paths[path].items() if "tags" in each[1]]
         assert len(theirs) == 13

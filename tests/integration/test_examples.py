@@ -17,6 +17,7 @@ EXPECTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(EXAMPLES - SERVERS), ids=lambda path: path.name)
 def test_an_example_runs(path, service, valkey):
     arguments = {

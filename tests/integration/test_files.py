@@ -50,7 +50,8 @@ def test_a_symlink_is_followed(command, old):
 
 
 def test_a_pipe_is_written_directly(command):
-    assert kvindex(*command, "/dev/stdout").stdout.lower().startswith(("<!doctype", '{"type":"meta"'))
+    output = subprocess.check_output([sys.executable, "-m", "kvindex", *command, "/dev/stdout"], text=True)
+    assert output.lower().startswith(("<!doctype", '{"type":"meta"'))
 
 
 def test_a_report_keeps_the_mode_of_the_old_one(old):

@@ -152,7 +152,8 @@ def test_an_unannounced_model_is_zeros_with_a_warning_and_loads_nothing(service)
     assert (reply["prompt_tokens"], reply["token_ids"], reply["pods"][0]["cached_tokens"]) == (None, None, 0)
     assert reply["warnings"][0]["code"] == "unknown_model"
     response = service.http.post("/v1/tokenize", json={"model": "/etc", "prompt": "hi"})
-    assert (response.status_code, "/etc" in service.log) == (404, False)
+    assert response.status_code == 404
+    assert "/etc" not in service.log
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,8 @@ def test_health_metrics_and_docs(service):
     assert 'kvindex_stream_blocks{dp_rank="0",model="m",pod="10.0.0.1:8000",tier="gpu"} 3.0' in metrics
     page = service.http.get("/docs").text
     links = re.findall(r'(?:src|href)="([^"]+)"', page)
-    assert ("https://" in page, len(links)) == (False, 3)
+    assert "https://" not in page
+    assert len(links) == 3
     for link in links:
         size = len(service.http.get(link).raise_for_status().content)
         assert service.http.head(link).headers["content-length"] == str(size)

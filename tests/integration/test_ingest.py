@@ -1,4 +1,4 @@
-"""Lost messages, restarts and deaths, with real sockets and processes, on both stores."""
+"""Lost messages, restarts and deaths, with real sockets, on both backends."""
 
 import secrets
 import signal
@@ -15,12 +15,10 @@ import pytest
 import zmq
 
 from kvindex.app.tools.publisher import Publisher
-from kvindex.indexer.ingest import liveness, sockets
-from kvindex.indexer.ingest.subscriber import TICK_SECONDS
 from tests.support.engine import ReplayingPublisher
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
-from tests.support.service import RunningService, wait_for
+from tests.support.service import RunningService, ThreadService, wait_for
 from tests.support.wire import CLEARED, PROMPT, blocks, removed, stored
 
 BIG = 2**40
@@ -32,7 +30,7 @@ def serve(request, own):
     store = []
     if request.param == "valkey":
         store = [f"--store={request.getfixturevalue('valkey').url}", f"--store-prefix={secrets.token_hex(4)}"]
-    return lambda *flags: own(RunningService(*store, *flags))
+    return lambda *flags, kind=ThreadService: own(kind(*store, *flags))
 
 
 @pytest.fixture
@@ -43,6 +41,17 @@ def engine(own):
 def row(service, pod="a", tokens=PROMPT):
     (found,) = service.score(token_ids=tokens, pods=[pod])["pods"]
     return found["cached_tokens"], found["state"], found["exact"]
+
+
+def outwait_the_grace(service, engine):
+    """Returns once a connection that is lost now has made its pod `down`, as any earlier loss would have."""
+    witness = engine("kv@witness@other")
+    service.http.post("/v1/pods", json={"endpoint": witness.endpoint}).raise_for_status()
+    witness.wait_for_subscriber()
+    service.wait_for_pod("witness", last_seq=witness.publish([]))
+    witness.close()
+    service.wait_for_pod("witness", state="down")
+    service.http.delete("/v1/pods/witness").raise_for_status()
 
 
 def restart(engine, old, **options):
@@ -124,10 +133,8 @@ def test_a_silent_replay_socket_holds_up_no_other_stream_and_its_own_only_briefl
     service.wait_for_pod("b", last_seq=b.publish([stored()]))
     assert row(service) == (4, "partial", False)
     service.wait_for_pod("a", last_seq=2, gaps=1)
-    assert (row(service), service.metric("kvindex_stream_failed_replays_total") > 0) == (
-        (8, "partial", False),
-        True,
-    )
+    assert row(service) == (8, "partial", False)
+    assert service.metric("kvindex_stream_failed_replays_total") > 0
 
 
 def test_a_replay_that_is_cut_short_is_resumed_and_held_messages_are_bounded(serve, engine):
@@ -143,8 +150,13 @@ def test_a_replay_that_is_cut_short_is_resumed_and_held_messages_are_bounded(ser
     a.wait_for_subscriber()
     for i in range(30, 60):
         a.publish(block(i))
-    while not (reply := service.http.get("/readyz")).is_success:
-        assert reply.json()["error"]["code"] == "not_ready"
+
+    def is_ready():
+        reply = service.http.get("/readyz")
+        assert reply.is_success or reply.json()["error"]["code"] == "not_ready"
+        return reply.is_success
+
+    wait_for(is_ready, "the replay to end")
     assert a.requests[-1] >= 28
     service.wait_for_pod("a", last_seq=59, state="live")
     assert (row(service, tokens=prompt), a.requests[:2]) == ((240, "live", True), [0, 4])
@@ -223,6 +235,7 @@ def test_an_engine_whose_clock_is_set_back_is_still_followed(serve, engine):
 
 
 @pytest.mark.parametrize("direction", ["bind", "connect"])
+@pytest.mark.slow
 def test_a_backlog_during_a_slow_start_costs_no_message_and_no_connection(own, direction):
     endpoint = f"tcp://127.0.0.1:{free_port()}"
     a = own(closing(Publisher("kv@a@m", **{direction: endpoint})))
@@ -230,7 +243,7 @@ def test_a_backlog_during_a_slow_start_costs_no_message_and_no_connection(own, d
     flags = f"--snapshot-peer=http://127.0.0.1:{silent_peer.getsockname()[1]}", "--max-held-bytes=9000000"
     with ThreadPoolExecutor() as pool:
         starting = pool.submit(
-            RunningService, f"--{'connect' if direction == 'bind' else 'zmq-bind'}={endpoint}", *flags
+            ThreadService, f"--{'connect' if direction == 'bind' else 'zmq-bind'}={endpoint}", *flags
         )
         a.wait_for_subscriber()
         for events in ([stored()], *[[]] * 4000):
@@ -240,12 +253,13 @@ def test_a_backlog_during_a_slow_start_costs_no_message_and_no_connection(own, d
     assert row(service) == (16, "live", True)
 
 
-def test_a_silent_neighbour_does_not_keep_a_dead_engine_alive(serve):
+def test_a_silent_neighbour_does_not_keep_a_dead_engine_alive(serve, set_timing):
+    set_timing(grace=0.3)
     service = serve()
     service.publisher("kv@idle@m")
     dying = service.publisher("kv@a@m")
     service.wait_for_pod("a", last_seq=dying.publish([stored()]))
-    time.sleep(0.1)
+    time.sleep(0.1)  # A connection that opens just before another closes may be its successor.
     dying.close()
     assert service.wait_for_pod("a", state="down")["blocks"] == {"gpu": 4}
 
@@ -281,7 +295,8 @@ def test_an_added_engine_is_dialled_until_it_is_deleted(serve, engine):
     assert service.http.delete("/v1/pods/a").status_code == 404
 
 
-def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine):
+def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine, set_timing):
+    set_timing(grace=0.3)
     service, a = serve(), engine()
     a.lose([stored()])
     for pod in "ab":
@@ -289,14 +304,12 @@ def test_an_idle_engine_that_is_given_another_name_stays_live(serve, engine):
             "/v1/pods", json={"endpoint": a.endpoint, "replay": a.replay, "pod": pod}
         ).raise_for_status()
         service.wait_for_pod(pod, last_seq=0, state="live")
-    time.sleep(1)
+    outwait_the_grace(service, engine)
     assert [(pod["pod"], pod["state"]) for pod in service.pods()] == [("b", "live")]
 
 
 ENGINE = """
 import sys, time
-from kvindex.indexer.ingest import liveness, sockets
-from kvindex.indexer.ingest.subscriber import TICK_SECONDS
 from kvindex.app.tools.publisher import Publisher
 from tests.support.wire import stored
 engine = Publisher(f"kv@{sys.argv[1]}@m", **{sys.argv[2]: sys.argv[3]})
@@ -306,15 +319,24 @@ time.sleep(120)
 """
 
 
-def test_a_dead_engine_is_down_in_either_direction_and_an_idle_one_stays_live(serve, request):
+@pytest.fixture
+def engine_process(request):
+    def start(pod, side, endpoint):
+        process = subprocess.Popen([sys.executable, "-c", ENGINE, pod, side, endpoint])
+        request.addfinalizer(lambda: (process.kill(), process.wait()))
+        return process
+
+    return start
+
+
+@pytest.mark.slow
+def test_a_dead_engine_is_down_in_either_direction_and_an_idle_one_stays_live(serve, engine_process):
     ports = {fate: f"tcp://127.0.0.1:{free_port()}" for fate in ("killed", "frozen", "idle")}
     service = serve(*(f"--connect={endpoint}" for endpoint in ports.values()), "--forget-seconds=9")
     engines = {}
     for fate, endpoint in ports.items():
         for side, at in (("bind", endpoint), ("connect", service.endpoint)):
-            process = subprocess.Popen([sys.executable, "-c", ENGINE, f"{fate}-{side}", side, at])
-            engines[f"{fate}-{side}"] = process
-            request.addfinalizer(lambda process=process: (process.kill(), process.wait()))
+            engines[f"{fate}-{side}"] = engine_process(f"{fate}-{side}", side, at)
     for pod in engines:
         service.wait_for_pod(pod, last_seq=0, state="live")
     dead = [pod for pod in engines if not pod.startswith("idle")]
@@ -329,14 +351,18 @@ def test_a_dead_engine_is_down_in_either_direction_and_an_idle_one_stays_live(se
     assert wait_for(lambda: service.metric("kvindex_entries") == 8, "the sweep")
 
 
-def test_a_dead_engine_is_down_within_the_stated_time():
-    assert (
-        sockets.HEARTBEAT_SECONDS
-        + sockets.HEARTBEAT_TIMEOUT_SECONDS
-        + liveness.GRACE_SECONDS
-        + 2 * TICK_SECONDS
-        < 10
-    )
+@pytest.mark.slow
+def test_a_frozen_engine_is_down_within_the_stated_time(service, engine_process):
+    def seconds_until_down(pod):
+        process = engine_process(pod, "connect", service.endpoint)
+        service.wait_for_pod(pod, last_seq=0, state="live")
+        process.send_signal(signal.SIGSTOP)
+        frozen = time.monotonic()
+        service.wait_for_pod(pod, state="down")
+        return time.monotonic() - frozen
+
+    # A busy machine can only add to the time, so one attempt within it is proof.
+    assert any(seconds_until_down(pod) < 10 for pod in "abc")
 
 
 @pytest.mark.parametrize("direction", ["we connect", "it connects"])
@@ -358,7 +384,7 @@ def test_a_brief_disconnect_loses_nothing(serve, engine, own, direction):
     a.lose([removed(14)])
     proxy.mend()
     service.wait_for_pod("a", last_seq=1, state="live", gaps=0, restarts=0)
-    time.sleep(liveness.GRACE_SECONDS + 0.5)
+    outwait_the_grace(service, engine)
     assert row(service) == (12, "live", True)
 
 
@@ -380,8 +406,9 @@ def test_pods_are_followed_and_forgotten_by_hand(serve, engine):
     assert service.wait_for_pod("ns/a:80", last_seq=0, state="live")["blocks"] == {"gpu": 4}
 
 
+@pytest.mark.slow
 def test_memory_follows_live_blocks_as_prompts_and_pods_come_and_go(serve):
-    service, sizes = serve(), []
+    service, sizes = serve(kind=RunningService), []
     for turn in range(12):
         with closing(Publisher(f"kv@pod-{turn}@m", connect=service.endpoint)) as pod:
             pod.wait_for_subscriber()

@@ -6,6 +6,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.support.programs import program
@@ -35,6 +36,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 def test_each_alert_fires_for_its_fault_alone_and_none_for_a_healthy_service(service, tmp_path):
     service.wait_for_pod("a", last_seq=service.publisher("kv@a@m").publish([stored()]))
     service.score(token_ids=PROMPT)
@@ -95,7 +97,9 @@ def test_json_logs_are_one_object_a_line_and_name_their_stream():
         service.wait_for_pod('a"b', last_seq=engine.publish([stored()]))
         lines = [json.loads(line) for line in service.log.splitlines()]
     (warning,) = (line for line in lines if line["level"] == "warning")
-    assert (warning["pod"], warning["dp_rank"], "never came" in warning["message"]) == ('a"b', 0, True)
+    assert warning["pod"] == 'a"b'
+    assert warning["dp_rank"] == 0
+    assert "never came" in warning["message"]
 
 
 def test_spans_continue_the_callers_trace_and_hold_no_prompt(own):

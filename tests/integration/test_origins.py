@@ -119,6 +119,7 @@ TRY_ALL = """async ([base, events, posts, reads, mode]) => {
 }"""
 
 
+@pytest.mark.slow
 def test_in_a_browser_another_origin_gets_nothing_and_the_dashboard_works(keyless, own):
     site = own(HTTPServer(("127.0.0.1", 0), BlankPage))
     threading.Thread(target=site.serve_forever, daemon=True).start()

@@ -95,7 +95,7 @@ def test_a_stream_is_passed_on_before_it_ends(service, engines, proxy):
 
 def test_requests_go_on_without_kvindex(service, engines, proxy, monkeypatch):
     monkeypatch.setattr(service, "wait_for_pod", lambda *_, **__: None)
-    service.process.kill()
+    service.stop()
     assert complete(proxy, [1] * 40) == (engines[0].pod, 0)
 
 

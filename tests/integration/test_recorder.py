@@ -20,7 +20,7 @@ from tests.support.commands import assert_refused, kvindex
 from tests.support.engine import ReplayingPublisher
 from tests.support.recorded import capture
 from tests.support.recorders import ANYWHERE, lines_in, report_of, stop, wait_for_record
-from tests.support.service import Child, RunningService
+from tests.support.service import Child, RunningService, ThreadService
 from tests.support.wire import PROMPT, blocks, removed, stored
 
 
@@ -74,7 +74,7 @@ def test_a_replay_says_what_the_service_says_of_a_faulty_stream(tmp_path, record
     engine, path = own(closing(ReplayingPublisher("any topic"))), tmp_path / "c"
     engine.publish([blocks(0, 1)])
     source = f"{engine.flag},pod=a,model=m", "--max-frame-bytes=1000"
-    recorder, service = record(path, *source, *flags), own(RunningService(*source))
+    recorder, service = record(path, *source, *flags), own(ThreadService(*source))
     for _ in range(2):
         engine.wait_for_subscriber()
 
@@ -93,7 +93,10 @@ def test_a_replay_says_what_the_service_says_of_a_faulty_stream(tmp_path, record
 
     report, (live,) = report_of(path), service.pods()
     assert live.items() <= report["pods"][0].items()
-    assert (live["blocks"], live["rejected"], live["gaps"], "warnings" in report) == ({"gpu": 3}, 4, 0, False)
+    assert live["blocks"] == {"gpu": 3}
+    assert live["rejected"] == 4
+    assert live["gaps"] == 0
+    assert "warnings" not in report
     assert any(line.get("replayed") and line["seq"] == 1 for line in lines_in(path))
 
 
@@ -130,7 +133,8 @@ def test_a_killed_recorder_leaves_a_private_file_that_replays_with_a_warning(
 
 def test_seconds_ends_a_recording_and_an_empty_one_says_so(tmp_path):
     result = kvindex("record", "--out", tmp_path / "c.gz", ANYWHERE, "--seconds=0.1")
-    assert (result.returncode, "no message came" in result.stderr) == (0, True)
+    assert result.returncode == 0
+    assert "no message came" in result.stderr
     assert report_of(tmp_path / "c.gz") == {"pods": [], "stray_messages": 0}
 
 
@@ -163,7 +167,7 @@ def test_serve_answers_text_by_the_captures_template_and_listens_to_no_engine(tm
 def test_store_fills_redis_for_scorers_and_replaces_nothing_unasked(tmp_path, valkey, serve_replay, own):
     store = f"--store={valkey.url}", f"--store-prefix={tmp_path.name}"
     path = write(tmp_path / "c", META, message(1, 0, stored()), message(2, 1, removed(13)))
-    scorer = own(RunningService(*store, "--role=score"))
+    scorer = own(ThreadService(*store, "--role=score"))
 
     def answer():
         reply = scorer.score(token_ids=PROMPT, model="m")
@@ -182,7 +186,7 @@ def test_store_fills_redis_for_scorers_and_replaces_nothing_unasked(tmp_path, va
 @pytest.mark.parametrize("flags", [[], ["--force"]])
 def test_store_refuses_the_prefix_of_a_live_service_that_has_no_pods_yet(tmp_path, valkey, own, flags):
     store = f"--store={valkey.url}", f"--store-prefix={tmp_path.name}"
-    service = own(RunningService(*store))
+    service = own(ThreadService(*store))
     path = write(tmp_path / "c", META, message(1, 0, stored()))
     assert_refused(kvindex("replay", path, *store, *flags), "a running replica writes")
     assert service.pods() == []
@@ -201,7 +205,7 @@ def test_scorers_warn_of_a_store_that_was_filled_from_an_anonymized_capture(tmp_
     write_tokenizer(tmp_path)
     path = write(tmp_path / "c", META | {"anonymized": True}, message(1, 0, stored()))
     kvindex("replay", path, *store).check_returncode()
-    scorer = own(RunningService(*store, "--role=score", f"--tokenizer=m={tmp_path}"))
+    scorer = own(ThreadService(*store, "--role=score", f"--tokenizer=m={tmp_path}"))
     assert "anonymized capture" in str(
         scorer.score(prompt="Some text of a few blocks", model="m")["warnings"]
     )
@@ -211,7 +215,8 @@ def test_a_flag_overrides_a_captures_setting():
     result = kvindex(
         "replay", "--check", capture("eagle_drop"), "--model-setting=model-name:eagle_drop=false"
     )
-    assert (result.returncode, "try --model-setting model-name:eagle_drop=true" in result.stdout) == (1, True)
+    assert result.returncode == 1
+    assert "try --model-setting model-name:eagle_drop=true" in result.stdout
 
 
 @pytest.mark.parametrize("value", ["", "maybe"])

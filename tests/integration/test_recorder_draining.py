@@ -52,6 +52,7 @@ def test_a_burst_before_a_signal_is_kept(tmp_path, record, publisher, number, fl
     assert pod_in(path)["messages"] == STEPS
 
 
+@pytest.mark.slow
 def test_a_burst_before_the_end_of_seconds_is_kept(tmp_path, record, own):
     engine = own(closing(ReplayingPublisher("kv@a@m")))
     engine.socket.sndhwm = 0

@@ -126,7 +126,7 @@ def test_a_ledger_lost_while_no_writer_runs_is_admitted(redis_fleet, valkey, dam
 
 
 def test_a_writer_that_died_between_the_shards_and_the_ledger_leaves_no_phantom(redis_fleet, valkey):
-    fleet = redis_fleet()
+    fleet = redis_fleet(lease_seconds=3)
     fleet.send(blocks(0, 2))
     names = KeyNames(fleet.prefix)
     earlier = {key: valkey.client.dump(key) for key in (names.table, names.ledger(("a", 0)))}
@@ -238,6 +238,7 @@ def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(red
     assert (fleet.cached(), "(away)" in fleet.warnings()["no_writer"]) == ({"a": 16}, True)
 
 
+@pytest.mark.slow
 def test_a_node_that_has_left_the_cluster_is_passed_over(redis_fleet):
     with Cluster(2) as cluster, Server("cluster-enabled yes", f"cluster-port {free_port()}") as gone:
         fleet = redis_fleet(url=f"{gone.url},127.0.0.1:{cluster.nodes[0].port}")

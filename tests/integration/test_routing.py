@@ -11,7 +11,7 @@ import pytest
 import redis
 
 from tests.support.redis_servers import Cluster, Server
-from tests.support.service import RunningService, wait_for
+from tests.support.service import ThreadService, wait_for
 from tests.support.wire import CLEARED, stored
 
 PODS = ["10.0.0.1:8000", "10.0.0.2:8000", "10.0.0.3:8000", "10.0.0.4:8000"]
@@ -32,8 +32,8 @@ class Fleet:
         self.prefix = f"t{secrets.token_hex(4)}"
         if store:
             flags += [f"--store={store.url}", f"--store-prefix={self.prefix}"]
-        self.first = own(RunningService(*flags))
-        self.second = own(RunningService(*flags, "--role=score")) if store else self.first
+        self.first = own(ThreadService(*flags))
+        self.second = own(ThreadService(*flags, "--role=score")) if store else self.first
         self.engines = {pod: self.first.publisher(f"kv@{pod}@m") for pod in PODS}
         for pod in PODS:
             self.hold(pod, new_prompt(16))
@@ -90,7 +90,12 @@ def test_a_claim_shows_apart_until_its_event_comes(start):
 def test_a_claim_expires_and_takes_no_real_block_with_it(start):
     fleet, prompt = start("--claim-seconds=0.3"), new_prompt(100)
     fleet.hold(A, prompt[:48])
-    fleet.claim(A, prompt).raise_for_status()
+
+    def claim_and_see_it():  # On a busy machine, a claim can end before it is looked at.
+        fleet.claim(A, prompt).raise_for_status()
+        return fleet.credit(prompt) == {A: (48, 48)}
+
+    wait_for(claim_and_see_it, "the claim to show")
     wait_for(lambda: fleet.credit(prompt) == {A: (48, 0)}, "the claim to end")
     wait_for(lambda: fleet.first.metric("kvindex_claims") == 0, "the claim to be forgotten")
 
@@ -198,6 +203,7 @@ def test_ranks_are_claimed_and_picked_apart(own):
     assert (reply["pod"], reply["dp_rank"], reply["claimed_tokens"]) == (A, 1, 1984)
 
 
+@pytest.mark.slow
 def test_claims_are_shared_on_a_cluster_and_after_the_store_loses_them(own):
     cluster = own(Cluster())
     fleet = Fleet(own, cluster)
@@ -273,5 +279,6 @@ def test_bad_input_is_refused_with_its_cause(own):
     ]:
         sent = {"content": body, "headers": PACKED} if isinstance(body, bytes) else {"json": body}
         error = http.post(path, **sent).json()["error"]
-        assert (error["code"], cause in error["message"]) == (code, True), error
+        assert error["code"] == code, error
+        assert cause in error["message"], error
     assert "kvindex_claims 0.0" in http.get("/metrics").text

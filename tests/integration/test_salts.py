@@ -10,7 +10,7 @@ from kvindex.tokenization.backend import ModelSpec
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.tokenizer import ModelTokenizer
-from tests.support.service import RunningService
+from tests.support.service import ThreadService
 from tests.support.wire import B, as_array, removed, stored
 
 BLOCKS = 8
@@ -61,7 +61,7 @@ def test_what_a_caller_is_told_does_not_depend_on_what_another_salt_has_cached(
     worlds = []
     for number, hidden in enumerate((secrets, decoys)):
         shared = [f"--store={valkey.url}", f"--store-prefix={tmp_path.name}{number}"] * (store == "valkey")
-        service = own(RunningService(f"--tokenizer=m={tmp_path}", "--claim-seconds=600", *shared))
+        service = own(ThreadService(f"--tokenizer=m={tmp_path}", "--claim-seconds=600", *shared))
         events = [salted(list(each.encode()), theirs, 100 * i) for i, each in enumerate(hidden)]
         events += [removed(*range(100 * i + count, 100 * i + BLOCKS)) for i, count in enumerate(evicted)]
         events += [salted(list(each.encode()), ours, 1000 + 100 * i) for i, each in enumerate(cached)]
@@ -79,7 +79,8 @@ def test_what_a_caller_is_told_does_not_depend_on_what_another_salt_has_cached(
 def test_a_salted_request_matches_nothing_on_an_engine_that_publishes_no_salts(fleet):
     fleet.send(as_array(stored(), 7))
     row = fleet.row(salt="b")
-    assert (row.cached_tokens, row.exact) == (0, False)
+    assert row.cached_tokens == 0
+    assert row.exact is False
     assert fleet.explain(salt="b") == {"a": (0, "not_held")}
 
 

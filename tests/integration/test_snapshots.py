@@ -152,7 +152,8 @@ def test_a_new_replica_starts_from_the_first_peer_that_answers(engine, own):
     assert cached(when_ready(replica)) == {"a": (16, True)}
     replica.wait_for_pod("a", last_seq=engine.publish([removed(14)]), state="live")
     stranger = own(RunningService(*peers))
-    assert ("it answered 401" in stranger.log, when_ready(stranger).pods()) == (True, [])
+    assert "it answered 401" in stranger.log
+    assert when_ready(stranger).pods() == []
 
 
 @pytest.mark.parametrize(
@@ -170,12 +171,10 @@ def test_a_bad_snapshot_is_kept_and_named_in_one_line(tmp_path, data, cause):
     path = tmp_path / "index"
     path.write_bytes(data)
     line = refusal(f"--snapshot={path}")
-    assert (cause in line, str(path) in line, path.read_bytes(), len(list(tmp_path.iterdir()))) == (
-        True,
-        True,
-        data,
-        1,
-    )
+    assert cause in line
+    assert str(path) in line
+    assert path.read_bytes() == data
+    assert len(list(tmp_path.iterdir())) == 1
 
 
 @pytest.mark.parametrize("name", ["index", "link"])

@@ -5,6 +5,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from tests.support.recorded import SMOL
@@ -51,6 +52,7 @@ def test_nothing_waits_for_a_tokenizer_that_is_slow_to_load(tmp_path, smol_folde
         assert [request.result()["prompt_tokens"] for request in waiting] == [3] * 8
 
 
+@pytest.mark.slow
 def test_nothing_waits_for_a_huge_prompt(smol_folder):
     with RunningService(f"--tokenizer=m={smol_folder}") as service, ThreadPoolExecutor(2) as threads:
         assert service.score(prompt=TEXT)["prompt_tokens"] == len(SMOL_IDS)
@@ -68,7 +70,8 @@ def test_the_process_for_long_texts_reports_errors_is_replaced_and_ends_with_the
     with RunningService(f"--tokenizer=m={smol_folder}") as service:
         long = TEXT * 30_000
         response = service.http.post("/v1/score", json={"messages": [{"content": long}]})
-        assert (response.status_code, "messages[0]" in response.text) == (400, True)
+        assert response.status_code == 400
+        assert "messages[0]" in response.text
         (worker,) = psutil.Process(service.process.pid).children()
         worker.kill()
         wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE, "its end")

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from kvindex.app.tools.publisher import Publisher
-from tests.support.service import RunningService, wait_for
+from tests.support.service import ThreadService, wait_for
 from tests.support.wire import PROMPT, blocks, stored
 
 
@@ -39,15 +39,13 @@ def test_a_wrong_topic_is_named_in_the_warning_and_the_metrics(service):
         lambda: 'stray_messages_total{reason="topic"} 6.0' in service.http.get("/metrics").text, "the count"
     )
     (warning,) = service.score(token_ids=PROMPT)["warnings"]
-    assert (warning["code"], "kv@POD@MODEL: 6" in warning["message"], service.pods()) == (
-        "no_events",
-        True,
-        [],
-    )
+    assert warning["code"] == "no_events"
+    assert "kv@POD@MODEL: 6" in warning["message"]
+    assert service.pods() == []
 
 
 def test_a_frame_past_the_limit_is_counted():
-    with RunningService("--max-frame-bytes", "1000") as service:
+    with ThreadService("--max-frame-bytes", "1000") as service:
         engine = service.publisher("kv@a@m")
         engine.publish([stored(range(500), list(range(2000)))])
         service.wait_for_pod("a", last_seq=engine.publish([stored()]), rejected=1, state="partial")
@@ -69,7 +67,7 @@ def test_connect_takes_any_topic_and_its_options_override_it(tmp_path):
         flags = [
             f"--connect={engine.endpoint}{option}" for engine, option in zip(engines, options, strict=True)
         ]
-        service = stack.enter_context(RunningService(*flags))
+        service = stack.enter_context(ThreadService(*flags))
         pods = ("a", "b", "c", engines[3].endpoint.removeprefix("tcp://"))
         for engine, pod in zip(engines, pods, strict=True):
             engine.wait_for_subscriber()
@@ -79,7 +77,7 @@ def test_connect_takes_any_topic_and_its_options_override_it(tmp_path):
 
 def test_an_engine_that_restarts_at_its_address_is_followed(tmp_path):
     endpoint = f"ipc://{tmp_path}/engine"
-    with RunningService("--connect", endpoint) as service:
+    with ThreadService("--connect", endpoint) as service:
         for restarts, count in enumerate((4, 1)):
             with closing(Publisher("kv@a@m", bind=endpoint)) as engine:
                 engine.wait_for_subscriber()
@@ -91,7 +89,7 @@ def test_an_engine_that_restarts_at_its_address_is_followed(tmp_path):
 def test_a_connection_dropped_for_bad_framing_is_dialled_again():
     with socket.create_server(("127.0.0.1", 0)) as impostor:
         endpoint = f"tcp://127.0.0.1:{impostor.getsockname()[1]}"
-        with RunningService("--connect", endpoint) as service:
+        with ThreadService("--connect", endpoint) as service:
             connection, _ = impostor.accept()
             with connection:
                 # A ZMTP 3 greeting that names a security mechanism nobody has.
@@ -117,7 +115,7 @@ def two_ports_in_a_row():
 
 
 def test_ranks_bind_a_port_each_and_score_apart(two_ports_in_a_row):
-    with RunningService(f"--zmq-bind=tcp://127.0.0.1:{two_ports_in_a_row},ranks=2") as service:
+    with ThreadService(f"--zmq-bind=tcp://127.0.0.1:{two_ports_in_a_row},ranks=2") as service:
         for rank in (0, 1):
             with closing(
                 Publisher("kv@a@m", connect=f"tcp://127.0.0.1:{two_ports_in_a_row + rank}", rank=rank)

@@ -1,17 +1,27 @@
 """Running a command to its end, as a shell does."""
 
-import os
 import subprocess
-import sys
+from tempfile import TemporaryFile
+
+from tests.support.launcher import launch
 
 
 def kvindex(*arguments, stdin="", **environment):
-    command = [sys.executable, "-m", "kvindex", *map(str, arguments)]
-    return subprocess.run(
-        command, input=stdin, capture_output=True, text=True, env=os.environ | environment, timeout=60
-    )
+    with TemporaryFile("w+") as given, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        given.write(stdin)
+        given.seek(0)
+        process = launch([str(each) for each in arguments], environment, given, out, err)
+        try:
+            status = process.wait(120)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        return subprocess.CompletedProcess(arguments, status, out.read(), err.read())
 
 
 def assert_refused(result, cause):
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1), result.stderr
+    assert result.returncode == 2, result.stderr
+    assert result.stdout == ""
+    assert result.stderr.count("\n") == 1, result.stderr
     assert cause in result.stderr

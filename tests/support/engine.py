@@ -9,6 +9,7 @@ import msgspec
 import zmq
 
 from kvindex.app.tools.publisher import Publisher
+from tests.support.ports import free_endpoint
 
 _END = b"\xff" * 8
 
@@ -22,12 +23,14 @@ class ReplayingPublisher(Publisher):
         *,
         bind: str | None = None,
         connect: str | None = None,
-        replay: str = "tcp://127.0.0.1:*",
+        replay: str | None = None,
         rank: int = 0,
         buffer_steps: int = 10_000,
         sends_topic: bool = True,
     ) -> None:
-        super().__init__(topic, bind=bind, connect=connect, rank=rank)
+        super().__init__(
+            topic, bind=bind or (None if connect else free_endpoint()), connect=connect, rank=rank
+        )
         self.buffer: deque[tuple[int, bytes]] = deque(maxlen=buffer_steps)
         self.requests: list[int] = []
         self.answers = True
@@ -36,7 +39,7 @@ class ReplayingPublisher(Publisher):
         self._head = [b"", topic.encode()] if sends_topic else [b""]
         self._router = self.socket.context.socket(zmq.ROUTER)
         self._router.linger, self._router.sndhwm = 0, 0
-        self._router.bind(replay)
+        self._router.bind(replay or free_endpoint())
         self.replay = self._router.getsockopt_string(zmq.LAST_ENDPOINT)
         self._is_closing = False
         self._thread = threading.Thread(target=self._answer, daemon=True)

@@ -27,7 +27,7 @@ CONFIGS = _ROOT / "plugins" / "llm-d" / "configs"
 @cache
 def picker_binary() -> Path:
     """Builds it if it is out of date."""
-    subprocess.run(["make", "--silent", "--old-file=.venv/installed", "plugin"], cwd=_ROOT, check=True)
+    subprocess.run(["make", "--silent", "plugin"], cwd=_ROOT, check=True)
     return _ROOT / "build" / "kvindex-epp"
 
 

@@ -1,5 +1,6 @@
-"""Real vocabularies of four kinds, and texts that try their edges."""
+"""Real vocabularies of four kinds, and texts that try their edges. As a module, it downloads the former."""
 
+from kvindex.tokenization.hub import find_folder
 from tests.support.recorded import SMOL
 
 VOCABULARIES = [
@@ -51,3 +52,8 @@ PIECES = [
 def awkward_text(rng, added_tokens):
     added = rng.sample(added_tokens, min(3, len(added_tokens)))
     return "".join(rng.choices([*PIECES, *added * 2], k=rng.randrange(25)))
+
+
+if __name__ == "__main__":
+    for vocabulary in VOCABULARIES:
+        find_folder(vocabulary)

@@ -10,6 +10,7 @@ import msgspec
 from kvindex import Index
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.app.tools.publisher import Publisher
+from tests.support.ports import free_endpoint
 from tests.support.service import wait_for
 
 
@@ -19,7 +20,7 @@ class Traffic:
         self.reference = Index()
         self.num_blocks = num_blocks
         self.engines = {f"pod-{i}": SimulatedEngine(num_blocks, 4, seed=bytes([i])) for i in range(num_pods)}
-        self.publishers = {pod: Publisher(f"kv@{pod}@m") for pod in self.engines}
+        self.publishers = {pod: Publisher(f"kv@{pod}@m", bind=free_endpoint()) for pod in self.engines}
         self.prompts = [[]]
 
     @property
@@ -55,12 +56,16 @@ class Traffic:
         thread = threading.Thread(target=serve_on)
         thread.start()
         try:
-            time.sleep(0.3)
+            self._wait_for_requests(50)
             yield
-            time.sleep(0.3)
+            self._wait_for_requests(50)
         finally:
             stop.set()
             thread.join()
+
+    def _wait_for_requests(self, count):
+        total = len(self.prompts) + count
+        wait_for(lambda: len(self.prompts) >= total, "more traffic")
 
     def assert_matched_by(self, service):
         """Once the service has caught up, its states and its whole replies are the reference's."""

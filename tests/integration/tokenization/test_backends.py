@@ -70,7 +70,8 @@ def test_the_model_is_described(service, backend):
 )
 def test_a_bad_request_is_a_400_that_names_the_model(service, body):
     response = service.http.post("/v1/tokenize", json=body | {"model": "smol"})
-    assert (response.status_code, SMOL in response.json()["error"]["message"]) == (400, True)
+    assert response.status_code == 400
+    assert SMOL in response.json()["error"]["message"]
 
 
 def test_a_model_that_nobody_named_is_never_loaded(service, smol_folder):
@@ -111,7 +112,8 @@ def test_images_name_the_backend_that_can_take_them(smol_folder):
     ):
         for model, cure in (("local", "--tokenizer-url"), ("remote", "--enable-scale-out")):
             response = service.http.post("/v1/score", json=IMAGE | {"model": model})
-            assert (response.status_code, cure in response.json()["error"]["message"]) == (400, True)
+            assert response.status_code == 400
+            assert cure in response.json()["error"]["message"]
 
 
 def test_an_engine_that_fails_is_never_answered_with_zeros():
@@ -120,9 +122,7 @@ def test_an_engine_that_fails_is_never_answered_with_zeros():
         with RunningService(f"--tokenizer-url=m={url.replace('//', '//user:secret@')}") as service:
             for cause in ("does not answer as vLLM does", "did not answer"):
                 response = service.http.post("/v1/score", json={"prompt": "x"})
-                assert (response.status_code, cause in response.text, "secret" in response.text) == (
-                    503,
-                    True,
-                    False,
-                )
+                assert response.status_code == 503
+                assert cause in response.text
+                assert "secret" not in response.text
                 engine.close()

@@ -45,11 +45,13 @@ def test_its_client_can_use_our_sidecar(call, socket_path, tmp_path):
         assert call("RenderCompletion", model_name="m", prompt="hi").token_ids == [BOS, *b"hi"]
         assert call("Tokenize", model_name="m", input="hi").input_ids == list(b"hi")
         reply = call("Tokenize", model_name="m", input="aéb", add_special_tokens=True)
-        assert (reply.success, reply.input_ids) == (True, [BOS, *"aéb".encode()])
+        assert reply.success is True
+        assert reply.input_ids == [BOS, *"aéb".encode()]
         assert reply.offset_pairs == [0, 0, 0, 1, 1, 2, 1, 2, 2, 3]
 
         chat = call("RenderChatCompletion", model_name="m", messages=[USER])
-        assert (chat.success, bytes(chat.token_ids[-11:])) == (True, b"assistant: ")
+        assert chat.success is True
+        assert bytes(chat.token_ids[-11:]) == b"assistant: "
         calls = json.dumps([{"function": {"name": "f", "arguments": '{"a": 1}'}}])
         chat = call(
             "RenderChatCompletion",
@@ -73,10 +75,8 @@ def test_its_client_can_use_our_sidecar(call, socket_path, tmp_path):
 
         with pytest.raises(grpc.RpcError) as refused:
             call("RenderChatCompletion", model_name="m", messages=[USER], tools_json="[")
-        assert (refused.value.code(), "tools_json" in refused.value.details()) == (
-            grpc.StatusCode.INVALID_ARGUMENT,
-            True,
-        )
+        assert refused.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+        assert "tools_json" in refused.value.details()
         assert call("InitializeTokenizer", model_name=str(tmp_path)).success
         assert not call("InitializeTokenizer", model_name=str(bytes_with_bos(tmp_path / "other"))).success
 
@@ -177,4 +177,5 @@ def test_what_its_sidecar_cannot_be_told_or_refuses_is_an_error(theirs):
         ({"prompt": "hi", "model": "other"}, 404, "'other'"),
     ]:
         response = theirs.ask(**body)
-        assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
+        assert response.status_code == status
+        assert cause in response.json()["error"]["message"]

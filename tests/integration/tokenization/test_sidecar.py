@@ -1,12 +1,11 @@
 """The sidecar's life: absent, killed, restarted and full."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 
+from tests.support.commands import assert_refused, kvindex
 from tests.support.model_folders import BOS, bytes_with_bos
 from tests.support.service import RunningService, RunningSidecar
 
@@ -41,9 +40,7 @@ def test_a_restart_between_two_requests_fails_neither(socket_path, tmp_path, sto
 
 def test_a_live_sidecars_socket_is_not_taken_and_it_stops_cleanly(socket_path):
     with RunningSidecar(socket_path) as first:
-        command = [sys.executable, "-m", "kvindex", "tokenizer-server", "--socket", socket_path]
-        second = subprocess.run(command, capture_output=True, text=True, timeout=60)
-        assert (second.returncode, "already in use" in second.stderr) == (2, True)
+        assert_refused(kvindex("tokenizer-server", "--socket", socket_path), "already in use")
         first.process.terminate()
         assert first.process.wait(20) == 0
 
@@ -75,7 +72,8 @@ def test_a_full_queue_is_a_429(socket_path, tmp_path, full):
         requests = [threads.submit(service.http.post, "/v1/score", json={"prompt": "hi"}) for _ in range(3)]
         refused = next(as_completed(requests)).result()
         (folder / "config.json").write_text("{}")
-        assert (refused.json()["error"]["code"], "'m'" in refused.text) == ("queue_full", True)
+        assert refused.json()["error"]["code"] == "queue_full"
+        assert "'m'" in refused.text
         assert sorted(request.result().status_code for request in requests) == [200, 200, 429]
 
 
@@ -102,5 +100,6 @@ def test_errors_cross_the_socket_with_their_status_and_no_prompt_reaches_a_log(s
             ("detokenize", {"model": "m", "prompt": "private"}, 400, "token_ids"),
         ]:
             response = service.http.post(f"/v1/{route}", json=body)
-            assert (response.status_code, cause in response.text) == (status, True)
+            assert response.status_code == status
+            assert cause in response.text
         assert "private" not in sidecar.log + service.log

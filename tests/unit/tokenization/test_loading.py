@@ -74,7 +74,8 @@ def test_a_long_text_is_never_tokenized_with_other_files_than_a_short_one(folder
         assert service.score(prompt="a")["prompt_tokens"] == 1
         amend(folder / "tokenizer_config.json", **SPECIALS, add_bos_token=True)
         response = service.http.post("/v1/score", json={"prompt": "a " * 2**20})
-        assert (response.status_code, "have changed" in response.text) == (503, True)
+        assert response.status_code == 503
+        assert "have changed" in response.text
 
 
 def test_a_files_own_truncation_is_not_applied(folder):
@@ -171,7 +172,8 @@ def test_the_fingerprint_follows_whatever_decides_the_ids(folder):
         load(folder, **settings).fingerprint
         for settings in ({}, {}, {"add_bos_token": True}, {"chat_template": "t"})
     ]
-    assert (prints[0] == prints[1], len(set(prints))) == (True, 3)
+    assert prints[0] == prints[1]
+    assert len(set(prints)) == 3
 
 
 def test_a_hub_id_may_have_a_revision(smol_folder):
