@@ -45,13 +45,14 @@ def row(service, pod="a", tokens=PROMPT):
 
 def outwait_the_grace(service, engine):
     """Returns once a connection that is lost now has made its pod `down`, as any earlier loss would have."""
-    witness = engine("kv@witness@other")
+    witness = engine("kv@witness@m")
     service.http.post("/v1/pods", json={"endpoint": witness.endpoint}).raise_for_status()
     witness.wait_for_subscriber()
     service.wait_for_pod("witness", last_seq=witness.publish([]))
     witness.close()
     service.wait_for_pod("witness", state="down")
     service.http.delete("/v1/pods/witness").raise_for_status()
+    wait_for(lambda: all(pod["pod"] != "witness" for pod in service.pods()), "the witness to go")
 
 
 def restart(engine, old, **options):
