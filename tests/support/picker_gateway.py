@@ -7,27 +7,7 @@ from typing import Any, Self
 
 import grpc
 
-from kvindex.tokenization.sidecar.protobuf import build_messages
-
-# Only what we use. A field named `skipped` holds the place of a number that we do not.
-_messages = build_messages(
-    "gateway",
-    {
-        "Header": "string key, string value, bytes raw_value",
-        "HeaderList": "Header[] headers",
-        "Head": "HeaderList headers",
-        "Chunk": "bytes body, bool end_of_stream",
-        "Step": (
-            "bytes skipped, Head request_head, Head response_head, Chunk request_body, Chunk response_body"
-        ),
-        "Setting": "Header header",
-        "HeaderChanges": "Setting[] settings",
-        "BodyChanges": "bytes body, bool clear, Chunk chunk",
-        "Changes": "int32 skipped, HeaderChanges headers, BodyChanges body",
-        "Verdict": "Changes changes",
-        "Answer": "Verdict request_head, Verdict response_head, Verdict request_body, Verdict response_body",
-    },
-)
+_messages: Any = grpc.protos("tests/support/ext_proc.proto")
 _ROUTE = "/envoy.service.ext_proc.v3.ExternalProcessor/Process"
 _TIMEOUT_SECONDS = 60
 
