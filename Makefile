@@ -89,7 +89,7 @@ bench-plugin: plugin $(INSTALLED)
 	$(BIN)/python -m bench.plugin
 
 chaos: $(INSTALLED)
-	$(BIN)/python -m tests.support.chaos 10000
+	$(BIN)/python -m tests.support.chaos 10000 300
 
 soak: $(INSTALLED)
 	$(BIN)/python -m bench.scale

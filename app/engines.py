@@ -1,59 +1,40 @@
 """Adding and removing engines while the service runs: by hand, or as Kubernetes lists them."""
 
 from kvindex.indexer.backends.memory import IndexBackend
-from kvindex.indexer.ingest.sources import Connect, checked
-from kvindex.indexer.ingest.subscriber import Subscriber
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.sources import Connect
 
 
 class Engines:
-    def __init__(self, subscriber: Subscriber, backend: IndexBackend) -> None:
-        self._subscriber = subscriber
-        self._backend = backend
-        self._by_hand: dict[str, Connect] = {}
-        backend.on_removed = self._note_deleted
+    """What routes and discovery may do about engines. Removing one concerns both ingest and the store."""
 
-    @property
-    def added_by_hand(self) -> list[Connect]:
-        return list(self._by_hand.values())
+    def __init__(self, ingestor: Ingestor, backend: IndexBackend) -> None:
+        self._ingestor = ingestor
+        self._backend = backend
 
     @property
     def followed(self) -> list[Connect]:
         """All that this replica dials, however it learned of them."""
-        return self._subscriber.followed
+        return self._ingestor.followed
 
     @property
     def unconnected(self) -> list[Connect]:
-        return [each for each in self.followed if not self._subscriber.follower.is_connected(each.endpoint)]
+        return self._ingestor.unconnected
 
     def follow(self, source: Connect) -> None:
-        """Raises SettingError."""
-        self._subscriber.follow(checked(source))
+        """Follow an engine that a flag or discovery names. Raises SettingError."""
+        self._ingestor.follow(source)
 
-    def add_by_hand(self, source: Connect, *, unless_followed: bool = False) -> None:
-        """Such an engine is dialled until it is deleted, however long it is away."""
-        is_configured = self._subscriber.follows(source.endpoint) and source.endpoint not in self._by_hand
-        if not (is_configured and unless_followed):
-            self.follow(source)
-        if not is_configured:
-            self._by_hand[source.endpoint] = source
+    def add_by_hand(self, source: Connect) -> None:
+        """Follow an engine that a caller names, and keep it in snapshots. Raises SettingError."""
+        self._ingestor.follow(source, is_added=True)
 
     def set_ready(self, pod: str, is_ready: bool) -> None:
-        self._subscriber.follower.presence.set_ready(pod, is_ready)
+        self._ingestor.set_ready(pod, is_ready)
 
     async def forget(self, pod: str, *, everywhere: bool = False) -> bool:
-        """Returns whether the pod was known. Raises StoreError while a shared store is away."""
-        endpoints = self._subscriber.endpoints_of(pod)
-        for endpoint in endpoints:
-            self._unfollow(endpoint)
+        """Stop following a pod and drop its blocks. Returns whether it was known, or raises StoreError."""
+        was_dialled = self._ingestor.unfollow(pod)
         had_streams = await self._backend.remove(pod, everywhere)
         self.set_ready(pod, True)
-        return had_streams or bool(endpoints)
-
-    def _note_deleted(self, pod: str, endpoint: str | None) -> None:
-        """The pod has been deleted on another replica."""
-        if endpoint and endpoint in self._by_hand and self._subscriber.may_speak_for(endpoint, pod):
-            self._unfollow(endpoint)
-
-    def _unfollow(self, endpoint: str) -> None:
-        self._by_hand.pop(endpoint, None)
-        self._subscriber.unfollow(endpoint)
+        return had_streams or was_dialled

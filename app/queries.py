@@ -7,7 +7,7 @@ Every step that can wait calls `enter_task` first.
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from kvindex.app.bodies import Body, ClaimBody, ParsedBody, RouteBody, ScoreBody, too_many_tokens
 from kvindex.app.monitoring.metrics import RequestMetrics
@@ -17,12 +17,22 @@ from kvindex.errors import NoTokenizerError, QueryError, StoreError, Tokenizatio
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.explaining.types import Explanation, PodExplanation
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import PodTable
 from kvindex.indexer.routing.claims import Claim
 from kvindex.indexer.routing.picker import Load
 from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.names import find_target
-from kvindex.indexer.scoring.types import Caveat, MediaItem, PodScore, Query, Ranking, Target, bypasses_cache
+from kvindex.indexer.scoring.types import (
+    Caveat,
+    MediaItem,
+    PodScore,
+    Query,
+    Ranking,
+    Rule,
+    Target,
+    bypasses_cache,
+)
 from kvindex.tokenization.backend import Encoded, ModelInfo
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
@@ -36,7 +46,6 @@ MAX_EXPLAINED_ENDS = 64
 _UNKNOWN_LENGTH = "truncate_prompt_tokens: -1 cannot be applied without --model-setting MODEL:max_model_len=N"
 
 _Answer = TypeVar("_Answer", Ranking, Explanation)
-_Rule: TypeAlias = Literal["engine", "any_tier", "tier_by_tier"]
 _Selection: TypeAlias = Callable[[PodTable | None], Sequence[str] | None]
 """Chooses the candidates from the pods that serve the model, in place of the body's `pods`."""
 
@@ -124,7 +133,7 @@ class QueryService:
         self,
         body: ParsedBody[ScoreBody],
         stages: Stages,
-        rule: _Rule,
+        rule: Rule,
         select: _Selection | None = None,
         target: Target | None = None,
     ) -> Awaitable[tuple[Query, Ranking]]:
@@ -136,7 +145,7 @@ class QueryService:
         query = Query(self._find_target(body.fields), body.tokens, media=body.fields.mm_items or ())
         tokens = await self._settle_tokens(query, body)
         if query.doubt:
-            raise QueryError(query.doubt)
+            raise QueryError(str(query.doubt))
         return tokens, query.media
 
     async def detokenize(self, body: ParsedBody[ScoreBody]) -> str:
@@ -155,7 +164,7 @@ class QueryService:
         stages: Stages,
         ask: Callable[[Query], Awaitable[_Answer]],
         select: _Selection | None = None,
-        rule: _Rule = "engine",
+        rule: Rule = Rule.ENGINE,
         target: Target | None = None,
         may_retry: bool = True,
     ) -> tuple[Query, _Answer]:
@@ -227,7 +236,7 @@ class QueryService:
         if fields.truncate_prompt_tokens is not None:
             count = fields.most_tokens(max_model_len or self._text.of_model(model).max_model_len)
             if count is None:
-                query.doubt = _UNKNOWN_LENGTH
+                query.doubt = Doubt(DoubtKind.OTHER, _UNKNOWN_LENGTH)
             elif count < len(tokens):
                 spares_bos = is_framed and fields.truncation_side is None
                 spared = await self._tokenizers.count_added_before(model) if spares_bos else 0

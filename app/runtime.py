@@ -40,14 +40,16 @@ from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend
 from kvindex.indexer.hosts import with_port
 from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
-from kvindex.indexer.ingest.subscriber import Subscriber
+from kvindex.indexer.ingest.zmq_transport import ZmqTransport
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
 
 if TYPE_CHECKING:
     from kvindex.app.discovery.watch import PodWatch
     from kvindex.app.monitoring.tracing import Tracing
+    from kvindex.indexer.backends.redis.replicator import Replicator
 
 logger = logging.getLogger("kvindex")
 
@@ -90,7 +92,7 @@ class Runtime:
         self._sources = [] if recorded else settings.sources()
         self._build_index()
         self.faults = FaultClock(self.backend)
-        self.snapshots = Snapshots(self.index, self.engines, settings.snapshot)
+        self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.drift = DriftWatch(self.index, self.tokenizers, set(self.text.named_models))
         self._group = asyncio.TaskGroup()
@@ -99,7 +101,9 @@ class Runtime:
         self._exits.callback(self.snapshots.close)
         self._exits.push_async_callback(self.tokenizers.close)
         self._exits.push_async_callback(self.backend.close)
-        self._exits.callback(self._subscriber.close)
+        if self._replicator:
+            self._exits.push_async_callback(self._replicator.aclose)
+        self._exits.callback(self._transport.close)
 
     async def __aenter__(self) -> Self:
         """Start it. Raises KvindexError if a socket, the store, the snapshot or Kubernetes cannot be used."""
@@ -111,6 +115,8 @@ class Runtime:
             )
             tls = load_certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
             metrics = RequestMetrics(self._start_tracing())
+            await self._group.__aenter__()
+            self._exits.push_async_callback(self._stop_tasks)
             await self._start_index()
             await self._start_tasks()
             if listener:
@@ -126,20 +132,43 @@ class Runtime:
         settings = self.settings
         self.index = self._recorded.index if self._recorded else LocalIndex(settings.for_index())
         """The streams that this process applies. On a shared store, scores do not come from it."""
-        # In this order, so that the keeper sees a message first. It may leave it to another replica.
-        self._subscriber = Subscriber(self.index, settings.for_ingest())
-        self.backend = self._make_backend()
-        self.engines = Engines(self._subscriber, self.backend)
+        ingest = settings.for_ingest()
+        self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)
+        self.backend: IndexBackend
+        self._replicator: Replicator | None = None
+        if settings.store == MEMORY:
+            self.backend = MemoryBackend(self.index)
+            self._ingestor = Ingestor(self.index, self._transport, Leases(), ingest)
+        else:
+            from kvindex.indexer.backends.redis import address, backend, client, replicator
+
+            connect = partial(client.RedisClient, address.parse_address(settings.store))
+            lease_seconds = None if settings.role == "score" else settings.lease_seconds
+            self.backend = shared = backend.RedisBackend(
+                connect, settings.store_prefix, self.index, lease_seconds
+            )
+            self._ingestor = Ingestor(self.index, self._transport, shared.leases or Leases(), ingest)
+            if shared.leases:
+                self._replicator = replicator.Replicator(
+                    shared.leases, self._ingestor, self.index, settings.forget_seconds
+                )
+        self.engines = Engines(self._ingestor, self.backend)
 
     async def _start_index(self) -> None:
-        settings, subscriber = self.settings, self._subscriber
+        settings = self.settings
         self.discovery = self._make_discovery()
         # Events queue from here on, so that none falls between a snapshot and the subscription.
-        self.event_endpoints = [subscriber.listen(each) for each in self._sources if isinstance(each, Bind)]
+        self.event_endpoints = [
+            self._transport.listen(each.endpoint) for each in self._sources if isinstance(each, Bind)
+        ]
         for source in self._sources:
             if not isinstance(source, Bind):
                 self.engines.follow(source)
+        self._run_beside(self._transport.keep_relieving())
         await self.backend.start()
+        self._run_beside(self.backend.run())
+        if self._replicator:
+            await self._replicator.start()
         if self._recorded and settings.store != MEMORY:
             await self._recorded.write_out(self.backend)
         await self.snapshots.load_file()
@@ -148,7 +177,7 @@ class Runtime:
                 break
         if settings.snapshot:
             self._exits.push_async_callback(self._save_last_snapshot)
-        subscriber.start()
+        self._run_beside(self._ingestor.run())
         for endpoint in self.event_endpoints:
             logger.info("engines can publish to %s", endpoint)
         if settings.role == "score" and (settings.zmq_bind or settings.connect or settings.k8s_selector):
@@ -156,8 +185,6 @@ class Runtime:
 
     async def _start_tasks(self) -> None:
         """Start the background work. If any of it fails, the task that entered the runtime is ended."""
-        await self._group.__aenter__()
-        self._exits.push_async_callback(self._stop_tasks)
         self._run_beside(self.drift.run())
         self._run_beside(release_after_bursts(self.index.table))
         self._run_beside(self.faults.run())
@@ -204,7 +231,7 @@ class Runtime:
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
         settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, FeedbackTally()
-        readiness = Readiness(backend, discovery, lambda: self._subscriber.is_caught_up)
+        readiness = Readiness(backend, discovery, lambda: self._ingestor.is_caught_up)
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
         doctor = Doctor(backend, self.faults, metrics, feedback, sources, tokenizers)
@@ -229,23 +256,13 @@ class Runtime:
         await self._group.__aexit__(None, None, None)
 
     async def _save_last_snapshot(self) -> None:
-        self._subscriber.close()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         failures = self.snapshots.failures
         await self.snapshots.save()
         if self.snapshots.failures > failures:
             raise SavedStateError(f"the last snapshot was not saved to {self.settings.snapshot}")
-
-    def _make_backend(self) -> IndexBackend:
-        settings = self.settings
-        if settings.store == MEMORY:
-            return MemoryBackend(self.index)
-        from kvindex.indexer.backends.redis.backend import RedisBackend
-        from kvindex.indexer.backends.redis.replicator import Times
-
-        times = None if settings.role == "score" else Times(settings.lease_seconds, settings.forget_seconds)
-        return RedisBackend(
-            settings.store, settings.store_prefix, self.index, times, self._subscriber.follows
-        )
 
     def _make_discovery(self) -> "PodWatch | None":
         given = self.settings

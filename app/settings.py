@@ -12,17 +12,18 @@ from pydantic import Field
 from kvindex.app.capacity import default_max_blocks
 from kvindex.app.options import Options, option
 from kvindex.errors import SettingError, TokenizationError
-from kvindex.indexer.ingest.follower import DEFAULT_MAX_FRAME_BYTES, IngestSettings
-from kvindex.indexer.ingest.held import DEFAULT_MAX_HELD_BYTES
-from kvindex.indexer.ingest.liveness import DEFAULT_FORGET_SECONDS
 from kvindex.indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from kvindex.indexer.routing.picker import RouteSettings
 from kvindex.indexer.settings import (
+    DEFAULT_FORGET_SECONDS,
     DEFAULT_LEASE_SECONDS,
     DEFAULT_MAX_CLAIM_BYTES,
+    DEFAULT_MAX_FRAME_BYTES,
+    DEFAULT_MAX_HELD_BYTES,
     DEFAULT_MAX_STREAMS,
     DEFAULT_PREFIX,
     IndexSettings,
+    IngestSettings,
     ModelSettings,
 )
 from kvindex.tokenization.files import read_text

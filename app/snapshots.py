@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import httpx
 
-from kvindex.app.engines import Engines
 from kvindex.app.files import OwnedFile
 from kvindex.app.http_client import client_options
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.ingestor import Ingestor
 
 logger = logging.getLogger("kvindex")
 
@@ -27,20 +27,21 @@ _PEER_TIMEOUT = httpx.Timeout(10, connect=2)
 
 
 class Snapshots:
-    def __init__(self, index: LocalIndex, engines: Engines, path: str | None) -> None:
+    """Loads the memory index from a file or a peer at the start, and saves it to that file."""
+
+    def __init__(self, index: LocalIndex, ingestor: Ingestor, path: str | None) -> None:
         self.last_saved: float | None = None
         """Unix time."""
         self.failures = 0
         self._index = index
-        self._engines = engines
+        self._ingestor = ingestor
         self._path = Path(os.path.realpath(os.path.expanduser(path))) if path else None  # noqa: PTH111
         self._file: OwnedFile | None = None
-        self._thread = ThreadPoolExecutor(
-            1
-        )  # So that a save which was cancelled ends before the next begins.
+        # One thread, so that a save which was cancelled ends before the next begins.
+        self._thread = ThreadPoolExecutor(1)
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        for chunk in write_snapshot(self._index, self._engines.added_by_hand):
+        for chunk in write_snapshot(self._index, self._ingestor.added):
             yield chunk
             await asyncio.sleep(0)
 
@@ -115,9 +116,14 @@ class Snapshots:
             async for chunk in chunks:
                 reader.feed(chunk)
             streams, sources = reader.finish()
-        for source in sources:
+        for stream in streams:
+            self._ingestor.adopt(stream)
+        configured = {each.endpoint for each in self._ingestor.followed} - {
+            e.endpoint for e in self._ingestor.added
+        }
+        for source in (source for source in sources if source.endpoint not in configured):
             try:
-                self._engines.add_by_hand(source, unless_followed=True)
+                self._ingestor.follow(source, is_added=True)
             except SettingError as error:
                 logger.warning("an engine that the snapshot names is not followed: %s", error)
         logger.info("loaded %d streams from %s", len(streams), origin)

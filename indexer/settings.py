@@ -14,6 +14,9 @@ OTHER_TIER_WEIGHT = 0.5
 DEFAULT_MAX_BLOCKS = 100_000_000
 DEFAULT_MAX_STREAMS = 16_384
 DEFAULT_MAX_CLAIM_BYTES = 64 * 2**20
+DEFAULT_MAX_FRAME_BYTES = 64 * 2**20
+DEFAULT_MAX_HELD_BYTES = 256 * 2**20
+DEFAULT_FORGET_SECONDS = 600.0
 DEFAULT_PREFIX = "kvindex"
 DEFAULT_LEASE_SECONDS = 3.0
 
@@ -71,3 +74,14 @@ class IndexSettings:
 
     def of_model(self, model: str) -> ModelSettings:
         return self.models.get(model, ModelSettings())
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngestSettings:
+    """The limits and times by which engines are followed."""
+
+    max_frame_bytes: int = DEFAULT_MAX_FRAME_BYTES
+    max_held_bytes: int = DEFAULT_MAX_HELD_BYTES
+    forget_seconds: float = DEFAULT_FORGET_SECONDS
+    replay_port: int | None = None
+    """Where the engines that connect to us have their replay socket, for rank 0."""

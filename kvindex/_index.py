@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
 from kvindex.errors import QueryError
-from kvindex.indexer.events.topics import read_topic
+from kvindex.indexer.events.topics import BAD_TOPIC, read_topic
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import PodStatus
 from kvindex.indexer.scoring.names import find_target
@@ -39,7 +39,10 @@ class Index:
         if not 0 <= seq < 2**64:
             raise ValueError("seq must be in [0, 2^64)")
         origin = read_topic(topic if isinstance(topic, str) else topic.decode(errors="replace"))
-        self._index.receive(origin, seq, payload)
+        if origin:
+            self._index.receive(origin, seq, payload)
+        else:
+            self._index.reject_stray(BAD_TOPIC)
 
     def score(
         self,
@@ -65,4 +68,4 @@ class Index:
 
     def pods(self) -> list[PodStatus]:
         """Every stream's state, as `GET /v1/pods` gives it."""
-        return self._index.statuses()
+        return [stream.status() for stream in self._index.streams()]

@@ -112,3 +112,11 @@ class BusyError(TokenizationError):
 
 class UnavailableError(TokenizationError):
     """The tokenizer exists but did not answer in time."""
+
+
+class BehindError(KvindexError):
+    """A shared store that does not hold what this writer last put there."""
+
+
+class SupersededError(KvindexError):
+    """A stream that is now another writer's, or has been removed."""

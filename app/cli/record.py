@@ -102,5 +102,5 @@ def _show_status(text: str) -> None:
 
 
 def _describe(live: Recording) -> str:
-    streams = live.recorder.index.streams()
+    streams = live.recorder.streams()
     return f"{sum(stream.history.messages for stream in streams)} messages of {len(streams)} streams"

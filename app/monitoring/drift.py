@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from kvindex.errors import TokenizationError
 from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.stream import Stream
 from kvindex.tokenization.backend import SampleVerdict
@@ -28,13 +29,12 @@ QUIRK_WINDOW = 200
 _PAUSE_SECONDS = 0.2
 _LONGEST_PAUSE_SECONDS = 60
 _SAMPLES_A_ROUND = 8
-_PIECES = "the engine splits text into other tokens than our tokenizer does"
-_QUIRK = "the engine splits some runs of spaces, digits or punctuation otherwise than our tokenizer does"
-_START = "the engine and our tokenizer disagree on whether a prompt starts with BOS"
 
 
 @dataclass
 class _History:
+    """The verdicts on one stream's recent samples."""
+
     restarts: int
     pieces: deque[bool] = field(default_factory=lambda: deque(maxlen=WINDOW))
     starts: deque[bool | None] = field(default_factory=lambda: deque(maxlen=START_WINDOW))
@@ -49,16 +49,18 @@ class _History:
             if at_start:
                 self.starts.append(verdict.start_agrees)
 
-    def drift(self) -> str | None:
+    def drift(self) -> Doubt | None:
         if self.pieces.count(False) >= LASTING:
-            return _PIECES
+            return Doubt(DoubtKind.DRIFT_PIECES)
         if self.starts.count(False) >= max(LASTING, 3 * self.starts.count(True), len(self.starts) / 4):
-            return _START
+            return Doubt(DoubtKind.DRIFT_BOS)
         recurring = Counter(quirk for _, quirks in set(self.quirks) for quirk in quirks)
-        return _QUIRK if max(recurring.values(), default=0) >= LASTING else None
+        return Doubt(DoubtKind.DRIFT_QUIRK) if max(recurring.values(), default=0) >= LASTING else None
 
 
 class DriftWatch:
+    """Judges samples of the streams' token ids, and marks the streams that drift from our tokenizer."""
+
     def __init__(self, index: LocalIndex, tokenizers: Tokenizers, models: set[str]) -> None:
         self.models = models
         """Those that are watched. A fleet that is only asked by ids should not have tokenizers loaded."""
@@ -77,18 +79,18 @@ class DriftWatch:
     async def check_some(self) -> None:
         """Judge a few samples, taking the streams in turn."""
         streams = [
-            stream for stream in self._index.streams() if stream.samples and stream.model in self.models
+            stream for stream in self._index.streams() if stream.has_samples and stream.model in self.models
         ]
         self._turn = (self._turn + _SAMPLES_A_ROUND) % max(1, len(streams))
         for stream in islice(
             (streams[self._turn :] + streams[: self._turn]) * _SAMPLES_A_ROUND, _SAMPLES_A_ROUND
         ):
-            if stream.samples and time.monotonic() >= self._paused.get(stream.model, (0.0, 0.0))[0]:
+            if stream.has_samples and time.monotonic() >= self._paused.get(stream.model, (0.0, 0.0))[0]:
                 await self._check(stream)
 
     async def _check(self, stream: Stream) -> None:
         model, restarts = stream.model, stream.history.restarts
-        sample, at_start = stream.samples.popleft()
+        sample, at_start = stream.take_sample()
         try:
             verdict = await self._tokenizers.audit(model, sample, at_start)
         except TokenizationError:  # Requests report the cause.
@@ -106,8 +108,7 @@ class DriftWatch:
             history = self._histories[stream] = _History(restarts)
         history.add(sample, at_start, verdict)
         if (drift := history.drift()) != stream.drift:
-            stream.drift = drift
-            self._index.changed(stream)
+            stream.set_drift(drift)
             logger.warning(
                 "%s: %s", stream, f"tokenizer drift: {drift}" if drift else "tokenizer drift has ended"
             )

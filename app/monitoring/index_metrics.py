@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
@@ -137,7 +137,7 @@ def _of_streams(reports: list[StreamReport]) -> Iterator[Metric]:
     for labels, report in labelled:
         dropped.add_metric([*labels, "held"], report.dropped_while_held)
         dropped.add_metric([*labels, "orphans"], report.dropped_while_waiting)
-        for name in get_args(State):
+        for name in (State.LIVE, State.PARTIAL, State.DOWN):
             state.add_metric([*labels, name], name == report.status.state)
         for tier, count in report.status.blocks.items():
             blocks.add_metric([*labels, tier], count)

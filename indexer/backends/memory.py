@@ -1,6 +1,5 @@
 """Where a service's index is kept: what it can ask of either store, and the memory store's answers."""
 
-from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
@@ -28,8 +27,6 @@ class IndexBackend(Protocol):
     """The streams that this process applies."""
     claims: ClaimBook
     """Our own, and after `rank` those that other replicas had shared by then."""
-    on_removed: Callable[[str, str | None], None]
-    """Told the pod and the endpoint of a stream that another replica has removed."""
 
     @property
     def view(self) -> IndexView:
@@ -37,7 +34,12 @@ class IndexBackend(Protocol):
 
     @property
     def writer_figures(self) -> WriterFigures | None: ...
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Check the store. A refusal raises StoreRefusedError, and an absence is waited for."""
+
+    async def run(self) -> None:
+        """Watch the store until cancelled."""
+
     async def rank(self, query: Query) -> Ranking: ...
     async def explain(self, query: Query) -> Explanation: ...
     async def share(self, claim: Claim, seconds: float) -> None: ...
@@ -55,10 +57,12 @@ class MemoryBackend:
     def __init__(self, index: LocalIndex) -> None:
         self.index = self.view = index
         self.claims = ClaimBook(index.settings.max_claim_bytes)
-        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
         self.scorer = Scorer(index.settings)
 
     async def start(self) -> None:
+        pass
+
+    async def run(self) -> None:
         pass
 
     async def rank(self, query: Query) -> Ranking:
@@ -77,10 +81,10 @@ class MemoryBackend:
         pass
 
     async def remove(self, pod: str, everywhere: bool) -> bool:
-        ranks = self.index.ranks_of(pod)
-        for rank in ranks:
-            self.index.forget(pod, rank)
-        return bool(ranks)
+        streams = self.index.streams_of(pod)
+        for stream in streams:
+            self.index.forget(*stream.name)
+        return bool(streams)
 
     async def close(self) -> None:
         pass

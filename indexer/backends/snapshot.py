@@ -7,9 +7,10 @@ import msgspec
 from xxhash import xxh3_64
 
 from kvindex.errors import SavedStateError, SettingError
-from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.saving import Restoration, read_head, save_stream
-from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.index.stream import Stream, StreamName
 from kvindex.indexer.ingest.sources import Connect, checked
 
 MAGIC = b"kvindex snapshot"
@@ -23,7 +24,7 @@ _SOURCES, _STREAM, _PIECE, _END = b"C", b"S", b"P", b"E"
 
 
 def write_snapshot(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[bytes]:
-    """The fleet may change between two chunks. Each stream is saved as it was at one moment."""
+    """Yield a snapshot in chunks. The index may change between them, but not within a stream."""
     start = _START.pack(MAGIC, VERSION)
     digest = xxh3_64(start)
     yield start
@@ -44,9 +45,9 @@ def _frames(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[tuple[byt
 
 
 class SnapshotReader:
-    """Feed it the bytes, in chunks of any size, then `finish`. Each raises SavedStateError with the cause.
+    """Rebuilds the streams of a snapshot: all of them, or none. Call `close` either way.
 
-    The fleet gets all the streams or none. Call `close` either way.
+    Feed it the bytes, in chunks of any size, and then `finish`. Each raises SavedStateError with the cause.
     """
 
     def __init__(self, index: LocalIndex) -> None:
@@ -66,14 +67,13 @@ class SnapshotReader:
             pass
 
     def finish(self) -> tuple[list[Stream], list[Connect]]:
-        """Returns the streams, which the fleet now has, and the engines that were added by hand."""
+        """Return the streams, for the caller to adopt, and the engines that were added by hand."""
         if not self._has_ended or self._buffer:
             raise SavedStateError("it has bytes after its end" if self._has_ended else "it is cut short")
         streams = [restoration.finish() for restoration in self._restorations]
         self._restorations = []
         for stream in streams:
-            stream.doubt_until_next_message("the pod was restored from a snapshot, and has not confirmed it")
-            self._index.adopt(stream)
+            stream.suspect(Doubt(DoubtKind.RESTORED))
         return streams, self._sources
 
     def close(self) -> None:

@@ -2,20 +2,32 @@
 
 from typing import NamedTuple
 
+from kvindex.indexer.events.types import Rejection, RejectReason
+
 MAX_NAME_LENGTH = 512
 MAX_TOPIC_BYTES = 8192
 MAX_REMEMBERED_TOPICS = 16_384
 
 
+BAD_TOPIC = Rejection(RejectReason.TOPIC, "a message whose topic is not kv@POD@MODEL")
+
+
 class Origin(NamedTuple):
+    """Whom a message speaks for, and where it came from."""
+
     pod: str
     model: str
     endpoint: str | None = None
     """The engine's address, if it is we who connect."""
-    peer: str | None = None
+    host: str | None = None
     """The engine's host, if it connects to us."""
     rank: int = 0
     """That of a batch which names none."""
+    topic: str | None = None
+
+    @property
+    def address(self) -> str:
+        return self.endpoint or self.host or ""
 
 
 def is_name(text: str) -> bool:
@@ -32,4 +44,4 @@ def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> 
     named = topic.split("@", 2)
     if len(named) == 3 and named[0] == "kv":
         pod, model = pod or named[1], model or named[2]
-    return Origin(pod, model) if pod and model and is_name(pod) and is_name(model) else None
+    return Origin(pod, model, topic=topic) if pod and model and is_name(pod) and is_name(model) else None

@@ -15,10 +15,12 @@ from kvindex.indexer.explaining.rules import (
     missing_block_size,
     unbroken_tokens,
 )
-from kvindex.indexer.explaining.types import Explanation, PodExplanation
+from kvindex.indexer.explaining.types import Cause, Explanation, PodExplanation
 from kvindex.indexer.index.layout import KeyStyle
-from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.index.status import State
+from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.caveats import CACHE_BYPASSED
 from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans, run_in_memory
@@ -27,9 +29,9 @@ from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.spans import Spans
 from kvindex.indexer.scoring.types import PodScore, Query
 
-_NO_EVENTS = MatchEnd("no_events", "The pod has announced no block of this model")
-_DOWN = MatchEnd("pod_down", "The engine is down or not ready, so its blocks get no credit")
-_BYPASSED = MatchEnd("cache_bypassed", CACHE_BYPASSED.message.capitalize())
+_NO_EVENTS = MatchEnd(Cause.NO_EVENTS, "The pod has announced no block of this model")
+_DOWN = MatchEnd(Cause.POD_DOWN, "The engine is down or not ready, so its blocks get no credit")
+_BYPASSED = MatchEnd(Cause.CACHE_BYPASSED, CACHE_BYPASSED.message.capitalize())
 
 
 def explain_in_memory(index: LocalIndex, query: Query) -> list[PodExplanation]:
@@ -68,13 +70,13 @@ def explain(
 def _reason_or_gap(
     index: LocalIndex, stream: StreamInfo | None, row: PodScore, query: Query, spans: dict[int, Spans]
 ) -> MatchEnd | Gap:
-    if stream and not stream.connected:
+    if stream and stream.state is State.DOWN:
         return _DOWN
     if query.bypasses_cache:
         return _BYPASSED
     if not stream or not (layout := stream.layout):
         return (
-            MatchEnd("lost_history", "; ".join(stream.doubts).capitalize())
+            MatchEnd(Cause.LOST_HISTORY, "; ".join(map(str, stream.doubts)).capitalize())
             if stream and stream.doubts
             else _NO_EVENTS
         )

@@ -6,9 +6,11 @@ from itertools import chain, islice, repeat
 
 from kvindex.indexer.buffers import Keys, Tokens, no_keys
 from kvindex.indexer.explaining.rules import MatchEnd
+from kvindex.indexer.explaining.types import Cause
 from kvindex.indexer.index.layout import KeyStyle, Layout
 from kvindex.indexer.index.ledger.evictions import MAX_ROOTS, EvictionHistory, Root
 from kvindex.indexer.index.pods import StreamInfo
+from kvindex.indexer.index.status import State
 from kvindex.indexer.keys import root_key, step_keys
 from kvindex.indexer.scoring.lookup import Runs, marks_for
 from kvindex.indexer.scoring.types import Query
@@ -76,31 +78,34 @@ def _each_keys_holders(runs: Runs) -> Iterable[int]:
 def why_missing(gap: Gap, query: Query) -> MatchEnd:
     """What is known for certain comes first."""
     block, evictions = f"tokens {gap.start} to {gap.end - 1}", gap.evictions
-    is_partial = gap.stream.state == "partial"
+    is_partial = gap.stream.state is State.PARTIAL
     if evictions and evictions.was_evicted(gap.key):
-        return MatchEnd("evicted", f"The pod had {block}, and has evicted them")
+        return MatchEnd(Cause.EVICTED, f"The pod had {block}, and has evicted them")
     if gap.has_later_blocks and not is_partial:
         return MatchEnd(
-            "evicted", f"The pod has evicted {block}, although it has later blocks of this prompt"
+            Cause.EVICTED, f"The pod has evicted {block}, although it has later blocks of this prompt"
         )
     if other := gap.found_under:
         if other.adapter != query.target.adapter:
             owner = "the base model" if other.adapter is None else f"the adapter {other.adapter!r}"
-            return MatchEnd("other_adapter", f"The pod has {block} only for {owner}")
+            return MatchEnd(Cause.OTHER_ADAPTER, f"The pod has {block} only for {owner}")
         salt = "no" if not other.is_salted else "another" if query.salt else "a"
-        return MatchEnd("other_salt", f"The pod has {block} only for requests with {salt} cache_salt")
+        return MatchEnd(Cause.OTHER_SALT, f"The pod has {block} only for requests with {salt} cache_salt")
     if is_partial:
         return MatchEnd(
-            "lost_history", f"The pod may have {block} unknown to kvindex: {'; '.join(gap.stream.doubts)}"
+            Cause.LOST_HISTORY,
+            f"The pod may have {block} unknown to kvindex: {'; '.join(map(str, gap.stream.doubts))}",
         )
     if query.salt and not gap.layout.style.shows_salt:
         return MatchEnd(
-            "not_held", "The engine does not publish cache salts, so no salted request is matched"
+            Cause.NOT_HELD, "The engine does not publish cache salts, so no salted request is matched"
         )
     if evictions is None:
         message = f"The pod never had {block}, or has evicted them. Only the replica that writes it can tell"
-        return MatchEnd("not_held", message)
+        return MatchEnd(Cause.NOT_HELD, message)
     if evictions.has_forgotten:
         when = "in a cache reset, or longer ago than kvindex remembers"
-        return MatchEnd("never_seen", f"The pod never had {block} after this prefix, or lost them {when}")
-    return MatchEnd("never_seen", f"The pod has not had {block} after this prefix since its cache was empty")
+        return MatchEnd(Cause.NEVER_SEEN, f"The pod never had {block} after this prefix, or lost them {when}")
+    return MatchEnd(
+        Cause.NEVER_SEEN, f"The pod has not had {block} after this prefix since its cache was empty"
+    )

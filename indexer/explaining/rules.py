@@ -48,15 +48,16 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd
     size, left = layout.alignment, num_tokens - cached
     most = max(0, num_tokens - layout.uncacheable_tail) // size * size
     if not num_tokens:
-        return MatchEnd("partial_block", "The prompt is empty")
+        return MatchEnd(Cause.PARTIAL_BLOCK, "The prompt is empty")
     if not left:
-        return MatchEnd("whole_prompt", "The whole prompt is cached")
+        return MatchEnd(Cause.WHOLE_PROMPT, "The whole prompt is cached")
     if left < size:
         rest = "token does" if left == 1 else f"{left} tokens do"
-        return MatchEnd("partial_block", f"The last {rest} not fill one of the pod's blocks of {size}")
+        return MatchEnd(Cause.PARTIAL_BLOCK, f"The last {rest} not fill one of the pod's blocks of {size}")
     if cached >= most:
         return MatchEnd(
-            "last_token", "The engine always computes a prompt's last token, and so the block that it is in"
+            Cause.LAST_TOKEN,
+            "The engine always computes a prompt's last token, and so the block that it is in",
         )
     usable = min(held // size * size, most)
     if usable <= cached:
@@ -66,13 +67,13 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd
         message = (
             f"The pod has {usable} tokens, but not the window or Mamba state that a longer match would need"
         )
-        return MatchEnd("missing_window", message)
+        return MatchEnd(Cause.MISSING_WINDOW, message)
     if layout.drops_last_block and (held >= most or usable > cached + size):
         return MatchEnd(
-            "eagle_drop",
+            Cause.EAGLE_DROP,
             f"The pod has {held} tokens, but with EAGLE it computes the last block of a hit again",
         )
     if layout.drops_last_block:
         return None
     rule = "the engine loads only whole offloaded chunks, and uses no GPU block after them"
-    return MatchEnd("offload_chunk", f"The pod has {usable} tokens, but {rule}")
+    return MatchEnd(Cause.OFFLOAD_CHUNK, f"The pod has {usable} tokens, but {rule}")

@@ -1,28 +1,31 @@
 """An explanation of a ranking."""
 
-from typing import Literal, TypeAlias
+from enum import StrEnum, auto
 
 import msgspec
 
+from kvindex.indexer.index.status import State
 from kvindex.indexer.scoring.types import Caveat
 
-Cause: TypeAlias = Literal[
-    "whole_prompt",
-    "partial_block",
-    "last_token",
-    "never_seen",
-    "evicted",
-    "not_held",
-    "other_salt",
-    "other_adapter",
-    "missing_window",
-    "eagle_drop",
-    "offload_chunk",
-    "lost_history",
-    "pod_down",
-    "no_events",
-    "cache_bypassed",
-]
+
+class Cause(StrEnum):
+    """Why a match ends where it does."""
+
+    WHOLE_PROMPT = auto()
+    PARTIAL_BLOCK = auto()
+    LAST_TOKEN = auto()
+    NEVER_SEEN = auto()
+    EVICTED = auto()
+    NOT_HELD = auto()
+    OTHER_SALT = auto()
+    OTHER_ADAPTER = auto()
+    MISSING_WINDOW = auto()
+    EAGLE_DROP = auto()
+    OFFLOAD_CHUNK = auto()
+    LOST_HISTORY = auto()
+    POD_DOWN = auto()
+    NO_EVENTS = auto()
+    CACHE_BYPASSED = auto()
 
 
 class PodExplanation(msgspec.Struct):
@@ -33,7 +36,7 @@ class PodExplanation(msgspec.Struct):
     score: float
     cached_tokens: int
     tiers: dict[str, int]
-    state: Literal["live", "partial", "down", "unknown"]
+    state: State
     exact: bool
     ends_at: int
     cause: Cause

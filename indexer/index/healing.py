@@ -8,20 +8,23 @@ from kvindex.indexer.events.types import Event, Stored
 from kvindex.indexer.index.stream import Stream
 
 MAX_WANTED = 65_536
-MAX_PEERS_ASKED = 64
+MAX_LENDERS_ASKED = 64
 
 
 class Healer:
     """For one model. It helps only where engines share a hash function and a seed."""
 
     def __init__(self) -> None:
-        self.streams: dict[Stream, None] = {}
+        self._streams: dict[Stream, None] = {}
         """The last that could help comes last, and is asked first."""
         self._wanted: OrderedDict[int, set[Stream]] = OrderedDict()
         """Parents that nobody knew, and who waits for them."""
 
+    def join(self, stream: Stream) -> None:
+        self._streams[stream] = None
+
     def leave(self, stream: Stream) -> None:
-        del self.streams[stream]
+        del self._streams[stream]
         for parent in stream.ledger.tables.waiting.by_parent:
             if (needy := self._wanted.get(parent)) is not None:
                 needy.discard(stream)
@@ -48,9 +51,9 @@ class Healer:
             # A parent that is an orphan itself gets its key when the start of its chain does.
             if parent not in tables.waiting.by_parent or tables.holds(parent):
                 continue
-            peers = () if parent in self._wanted else islice(reversed(self.streams), MAX_PEERS_ASKED)
-            if peer := next((peer for peer in peers if _lend(peer, stream, parent)), None):
-                self.streams[peer] = self.streams.pop(peer)
+            lenders = () if parent in self._wanted else islice(reversed(self._streams), MAX_LENDERS_ASKED)
+            if lender := next((lender for lender in lenders if _lend(lender, stream, parent)), None):
+                self._streams[lender] = self._streams.pop(lender)
                 is_healed = True
             else:
                 self._wanted.setdefault(parent, set()).add(stream)
@@ -58,18 +61,18 @@ class Healer:
                     self._wanted.popitem(last=False)
         return is_healed
 
-    def _offer(self, peer: Stream, parent: int) -> set[Stream]:
-        if not peer.ledger.tables.known_key(parent):
+    def _offer(self, lender: Stream, parent: int) -> set[Stream]:
+        if not lender.ledger.tables.known_key(parent):
             return set()
         return {
             needy
             for needy in self._wanted.pop(parent)
-            if needy in self.streams and _lend(peer, needy, parent)
+            if needy in self._streams and _lend(lender, needy, parent)
         }
 
 
-def _lend(peer: Stream, needy: Stream, parent: int) -> bool:
-    if peer.ledger.spec.scheme != needy.ledger.spec.scheme or peer is needy:
+def _lend(lender: Stream, needy: Stream, parent: int) -> bool:
+    if lender.ledger.spec.scheme != needy.ledger.spec.scheme or lender is needy:
         return False
-    key = peer.ledger.tables.known_key(parent)
+    key = lender.ledger.tables.known_key(parent)
     return bool(key) and needy.borrow(parent, key)

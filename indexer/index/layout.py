@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.keys import Scheme
 
 
@@ -53,7 +54,7 @@ class Layout:
     drops_last_block: bool
     numbers_adapters: bool
     """Some adapter's blocks came with no adapter name."""
-    doubts: tuple[str, ...]
+    doubts: tuple[Doubt, ...]
     """Why events cannot settle any request on this stream."""
     implied: int | None = None
     """The slot of blocks that stand for the whole prefix that they end."""

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Protocol
 
 from kvindex.indexer.hosts import host_of
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.layout import KeyStyle, Layout
 from kvindex.indexer.index.status import State
 
@@ -15,17 +16,16 @@ from kvindex.indexer.index.status import State
 class StreamInfo(Protocol):
     """What a score needs to know of a stream. `Stream` says what each part means."""
 
-    pod: str
-    rank: int
-    connected: bool
-    drift: str | None
-
+    @property
+    def pod(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
     @property
     def layout(self) -> Layout | None: ...
     @property
     def state(self) -> State: ...
     @property
-    def doubts(self) -> tuple[str, ...]: ...
+    def doubts(self) -> tuple[Doubt, ...]: ...
     @property
     def adapters(self) -> Collection[str]: ...
 
@@ -90,7 +90,7 @@ class PodTable:
         self.by_pod.setdefault(stream.pod, []).append(stream)
         if host := host_of(stream.pod):
             self.pods_by_host.setdefault(host, set()).add(stream.pod)
-        self.changed()
+        self.note_new_layout()
 
     def remove(self, stream: StreamInfo) -> None:
         self.streams.remove(stream)
@@ -101,10 +101,10 @@ class PodTable:
                 self.pods_by_host[host].remove(stream.pod)
                 if not self.pods_by_host[host]:
                     del self.pods_by_host[host]
-        self.changed()
+        self.note_new_layout()
 
-    def changed(self) -> None:
-        """Call when a stream's layout has changed."""
+    def note_new_layout(self) -> None:
+        """Forget what was derived from the streams' layouts."""
         for derived in ("cohorts", "dense", "in_order"):
             self.__dict__.pop(derived, None)
 

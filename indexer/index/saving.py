@@ -2,29 +2,28 @@
 
 from collections.abc import Iterator
 from itertools import chain
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from kvindex.errors import SavedStateError
 from kvindex.indexer.buffers import Keys
-from kvindex.indexer.events.decode import MAX_GROUP, MAX_LABEL_LENGTH, MAX_RANK
+from kvindex.indexer.events.decode import MAX_GROUP, MAX_LABEL_LENGTH
 from kvindex.indexer.events.topics import is_name
+from kvindex.indexer.index.doubts import Doubt, read_doubt
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
-from kvindex.indexer.index.ledger.ledger import MAX_HOLDERS
 from kvindex.indexer.index.ledger.records import (
     Adapters,
     Added,
     Piece,
     Place,
     Record,
-    Seen,
     Waits,
     read_piece,
     write_pieces,
 )
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.index.stream import MAX_ADAPTERS, History, Stream
+from kvindex.indexer.index.stream import Head, History, Stream
 
 _MALFORMED = (msgspec.DecodeError, ValueError, LookupError, ArithmeticError, RecursionError)
 _MAX_COUNT = 2**53
@@ -34,46 +33,30 @@ _MAX_MEDIUM_LENGTH = 3 * MAX_LABEL_LENGTH
 """In upper case, one letter can become three."""
 
 
-class Head(msgspec.Struct, array_like=True):
-    """The small part of a stream, which is saved whole each time. A field may only be added at the end."""
-
-    pod: str
-    rank: Annotated[int, msgspec.Meta(ge=0, le=MAX_RANK)]
-    model: str
-    endpoint: str | None
-    seq: Annotated[int, msgspec.Meta(ge=-1)]
-    timestamp: float
-    history: History
-    spec: CacheSpec
-    places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS + 1)]
-    peer: str | None = None
+encode_stored = msgspec.msgpack.Encoder(enc_hook=Doubt.__str__).encode
+"""Encodes a stored record, with each doubt as its sentence."""
 
 
 class SavedStream(NamedTuple):
+    """A stream's head and records, and the keys of each of its holders."""
+
     head: bytes
     pieces: Iterator[Piece]
     keys: dict[Place, Keys]
 
 
-def save_head(stream: Stream) -> bytes:
-    cursor, ledger = stream.cursor, stream.ledger
-    names = stream.pod, stream.rank, stream.model, stream.endpoint
-    places = list(ledger.tables.holders)
-    return msgspec.msgpack.encode(
-        Head(*names, cursor.seq, cursor.timestamp, stream.history, ledger.spec, places, stream.peer)
-    )
-
-
 def save_stream(stream: Stream) -> SavedStream:
-    """The stream as it is now. It may go on changing while the pieces are read."""
+    """Save the stream as it is now. It may go on changing while the pieces are read."""
     checkpoint = stream.ledger.tables.checkpoint()
-    own: list[Record] = [Seen(*stream.cursor.recent()), Adapters(list(stream.adapters))]
-    return SavedStream(save_head(stream), write_pieces(chain(own, checkpoint.records)), checkpoint.keys)
+    own: list[Record] = [stream.seen(), Adapters(list(stream.adapters))]
+    return SavedStream(
+        encode_stored(stream.head()), write_pieces(chain(own, checkpoint.records)), checkpoint.keys
+    )
 
 
 def read_head(encoded: bytes) -> Head:
     try:
-        head = msgspec.msgpack.decode(encoded, type=Head)
+        head = msgspec.msgpack.decode(encoded, type=Head, dec_hook=read_doubt)
         _check_names(head)
         _check_history(head.history)
         head.spec.check(head.places)
@@ -83,7 +66,7 @@ def read_head(encoded: bytes) -> Head:
 
 
 def _check_names(head: Head) -> None:
-    if not all(map(is_name, [head.pod, head.model, *filter(None, [head.endpoint, head.peer])])):
+    if not all(map(is_name, [head.pod, head.model, *filter(None, [head.endpoint, head.host])])):
         raise ValueError("a name is empty, too long or not printable")
     if not all(
         len(medium) <= _MAX_MEDIUM_LENGTH and 0 <= group <= MAX_GROUP for medium, group in head.places
@@ -98,14 +81,14 @@ def _check_history(history: History) -> None:
     for value in chain(fields.values(), *history.rejected.items()):
         if isinstance(value, int) and not 0 <= value <= _MAX_COUNT:
             raise ValueError("a count is out of range")
-        if isinstance(value, str) and not is_name(value):
+        if isinstance(value, str | Doubt) and not is_name(str(value)):
             raise ValueError("a cause is empty, too long or not printable")
 
 
 class Restoration:
-    """A stream being rebuilt, a piece at a time. No score sees it until the fleet adopts it.
+    """A stream being rebuilt, a piece at a time. No score sees it until the index adopts it.
 
-    Raises SavedStateError for anything malformed. Call `abandon` unless the fleet adopts the stream.
+    Raises SavedStateError for anything malformed. Call `abandon` unless the index adopts the stream.
     """
 
     def __init__(self, index: LocalIndex, head: Head) -> None:
@@ -114,12 +97,7 @@ class Restoration:
         self.has_token_ids = False
         """Whether any record held token ids, which may be of no use any more."""
         self._index = index
-        self._stream = stream = Stream(head.pod, head.rank, head.model, index.settings, index.table)
-        stream.endpoint, stream.history, stream.ledger.spec = head.endpoint, head.history, head.spec
-        stream.peer = head.peer
-        stream.cursor.resume(head.seq, head.timestamp)
-        for place in head.places:
-            stream.ledger.tables.open(place)
+        self._stream = index.make_stream(head)
 
     def apply(self, piece: bytes) -> None:
         try:
@@ -130,9 +108,7 @@ class Restoration:
 
     def finish(self) -> Stream:
         try:
-            self._stream.ledger.update_layout()
-            self._stream.ledger.tables.trim_waiting()
-            self._stream.ledger.tables.waiting.dropped = 0  # The history has counted them.
+            self._stream.ledger.finish_restoring()
         except _MALFORMED as error:
             raise SavedStateError(f"the layout of {self._stream} is malformed: {error!r:.200}") from None
         return self._stream
@@ -143,19 +119,13 @@ class Restoration:
     def _restore(self, record: Record) -> None:
         stream = self._stream
         self.has_token_ids |= isinstance(record, Waits)
-        if isinstance(record, Seen):
-            stream.cursor.recall(record.numbers, record.digests)
-        elif isinstance(record, Adapters):
-            if len(record.names) > MAX_ADAPTERS:
-                raise ValueError(f"more than {MAX_ADAPTERS} adapters")
-            stream.adapters = dict.fromkeys(record.names)
-        elif isinstance(record, Added) and not self._index.table.has_room(len(record.hashes) // 8):
+        if isinstance(record, Added) and not self._index.table.has_room(len(record.hashes) // 8):
             stream.reject(self._index.table.full())
             self.is_cut_short = True
         elif isinstance(record, Waits) and not _fits(record, stream.ledger.spec):
             raise ValueError("a waiting store's tokens do not make its blocks")
         else:
-            stream.ledger.tables.restore(record)
+            stream.restore(record)
 
 
 def _fits(store: Waits, spec: CacheSpec) -> bool:

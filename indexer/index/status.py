@@ -1,19 +1,19 @@
 """What operators are told of a stream."""
 
-from typing import Literal
+from enum import StrEnum
 
 import msgspec
 
-State = Literal["live", "partial", "down"]
+from kvindex.indexer.index.doubts import Doubt
 
-BEHIND = "kvindex is seconds behind the pod's events"
-DOWN = "the engine is down, so its blocks get no credit"
-UNWRITTEN = "no ingest replica is writing the pod's events to the store"
 
-LATE_JOIN = "the engine was publishing before kvindex listened"
-LIMIT_REACHED = "a limit was reached"
-MESSAGES_LOST = "messages were lost"
-UNREADABLE = "an event was unreadable"
+class State(StrEnum):
+    """How far a pod's answers can be trusted. Only a candidate that has sent nothing is `unknown`."""
+
+    LIVE = "live"
+    PARTIAL = "partial"
+    DOWN = "down"
+    UNKNOWN = "unknown"
 
 
 class PodStatus(msgspec.Struct, frozen=True):
@@ -51,3 +51,5 @@ class StreamReport(msgspec.Struct, frozen=True):
     lag_seconds: float = 0.0
     endpoint: str | None = None
     """The engine's address, if it is we who connect."""
+    doubts: tuple[Doubt, ...] = ()
+    """Those that the status gives as sentences."""

@@ -1,28 +1,25 @@
-"""One publisher's numbered messages, and how far we can trust what we made of them."""
+"""A stream: one publisher's numbered messages, and how far we can trust what we made of them."""
 
 import logging
 import math
 from collections import deque
-from typing import Literal
+from collections.abc import Collection
+from enum import Enum, StrEnum, auto
+from typing import Annotated, Final, TypeAlias
 
 import msgspec
 
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.cursor import Arrival, Cursor
+from kvindex.indexer.events.decode import MAX_RANK
+from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Stored
+from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.index.ledger.ledger import Ledger
-from kvindex.indexer.index.status import (
-    BEHIND,
-    DOWN,
-    LATE_JOIN,
-    LIMIT_REACHED,
-    MESSAGES_LOST,
-    UNREADABLE,
-    PodStatus,
-    State,
-    StreamReport,
-)
+from kvindex.indexer.index.ledger.cache_spec import CacheSpec
+from kvindex.indexer.index.ledger.ledger import MAX_HOLDERS, Ledger
+from kvindex.indexer.index.ledger.records import Adapters, Place, Record, Seen
+from kvindex.indexer.index.status import PodStatus, State, StreamReport
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.settings import IndexSettings
 
@@ -31,12 +28,36 @@ logger = logging.getLogger("kvindex")
 MAX_ADAPTERS = 4096
 MAX_SAMPLES = 16
 SAMPLE_TOKENS = 128
+BEHIND_SECONDS = 2.0
 
-# The others cannot hide a block: stray frames have no number, and an unknown type is no store or removal.
-_LOSES_HISTORY = (RejectReason.PAYLOAD, RejectReason.EVENT, RejectReason.LIMIT, RejectReason.FRAME_SIZE)
+LOSS_BY_REJECTION = {
+    RejectReason.FRAME_SIZE: DoubtKind.UNREADABLE,
+    RejectReason.PAYLOAD: DoubtKind.UNREADABLE,
+    RejectReason.EVENT: DoubtKind.UNREADABLE,
+    RejectReason.LIMIT: DoubtKind.LIMIT_REACHED,
+}
+"""The other reasons cannot hide a block: stray frames have no number, and an unknown type is no store."""
 
-Contact = Literal["heard", "lost", "down"]
-"""A lost connection leaves a stream its credit for a moment, in case it is soon back."""
+StreamName: TypeAlias = tuple[str, int]
+"""A pod and a data-parallel rank."""
+
+
+class Contact(Enum):
+    """The state of a stream's connection. A lost one leaves the stream its credit for a moment."""
+
+    HEARD = auto()
+    LOST = auto()
+    DOWN = auto()
+
+
+class Count(StrEnum):
+    """The counts in a stream's history that ingest adds to."""
+
+    REDELIVERIES = auto()
+    REPLAYS = auto()
+    REPLAYED = auto()
+    FAILED_REPLAYS = auto()
+    DROPPED_WHILE_HELD = auto()
 
 
 class History(msgspec.Struct, array_like=True):
@@ -48,10 +69,10 @@ class History(msgspec.Struct, array_like=True):
     restarts: int = 0
     rejected: dict[str, int] = {}
     unreadable_seq: int = -1
-    lost: str | None = None
+    lost: Doubt | None = None
     """Why some events were last missed."""
     cleared_since_loss: bool = False
-    suspicion: str | None = None
+    suspicion: Doubt | None = None
     """Why messages may have been missed since the last one. The next one's number will tell."""
     replays: int = 0
     replayed: int = 0
@@ -61,247 +82,372 @@ class History(msgspec.Struct, array_like=True):
     was_down: bool = False
 
 
+class Head(msgspec.Struct, array_like=True):
+    """The small part of a stream, which is saved whole each time. A field may only be added at the end."""
+
+    pod: str
+    rank: Annotated[int, msgspec.Meta(ge=0, le=MAX_RANK)]
+    model: str
+    endpoint: str | None
+    seq: Annotated[int, msgspec.Meta(ge=-1)]
+    timestamp: float
+    history: History
+    spec: CacheSpec
+    places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS + 1)]
+    host: str | None = None
+
+    @classmethod
+    def new(cls, origin: Origin, rank: int, model: str) -> "Head":
+        return cls(origin.pod, rank, model, origin.endpoint, -1, 0.0, History(), CacheSpec(), [], origin.host)
+
+
 class Stream:
-    def __init__(self, pod: str, rank: int, model: str, settings: IndexSettings, table: BlockTable) -> None:
-        self.pod = pod
-        self.rank = rank
-        self.model = model
-        self.endpoint: str | None = None
-        self.peer: str | None = None
-        """These two as in its last message's origin."""
-        self.cursor = Cursor()
-        self.history = History()
-        self.ledger = Ledger(model, settings.of_model(model), table)
-        self.adapters: dict[str, None] = {}
-        """The names that its events have shown, oldest first."""
-        self.samples: deque[tuple[Tokens, bool]] = deque(maxlen=MAX_SAMPLES)
-        """Recent pieces of prompts as the engine tokenized them, and whether each starts its prompt."""
-        self.drift: str | None = None
-        """How those differ from our tokenizer's, if whoever checks them has found that they do."""
-        self.contact: Contact = "heard"
-        self.connected = True
-        self.is_catching_up = self.is_behind = False
-        self.least_lag_seconds = math.inf
-        self.lag_seconds = 0.0
-        """From the engine's timestamp to our reading of its last live message."""
+    """One pod's data-parallel rank: its cursor, its ledger and its doubts.
+
+    Only its own methods change it, and each enters it in `changed`. Those that can change its model or its
+    layout are for `LocalIndex` alone, which then lists it anew.
+    """
+
+    def __init__(
+        self, head: Head, settings: IndexSettings, table: BlockTable, changed: "dict[Stream, None]"
+    ) -> None:
+        self.pod: Final = head.pod
+        self.rank: Final = head.rank
+        self.name: Final[StreamName] = head.pod, head.rank
+        self._model = head.model
+        self._origin = Origin(head.pod, head.model, head.endpoint, head.host)
+        self._cursor = Cursor()
+        if head.seq >= 0:
+            self._cursor.resume(head.seq, head.timestamp)
+        self._history = head.history
+        self._ledger = Ledger(head.model, settings.of_model(head.model), table, head.spec, head.places)
+        self._adapters: dict[str, None] = {}
+        self._samples: deque[tuple[Tokens, bool]] = deque(maxlen=MAX_SAMPLES)
+        self._drift: Doubt | None = None
+        self._contact = Contact.HEARD
+        self._is_catching_up = self._is_behind = False
+        self._lag_seconds, self._least_lag_seconds = 0.0, math.inf
         self._settings = settings
         self._table = table
-        self._doubts: tuple[str, ...] | None = None
+        self._changed = changed
+        self._doubts: tuple[Doubt, ...] | None = None
+
+    def __str__(self) -> str:
+        return f"pod {self.pod} rank {self.rank}"
 
     @property
-    def layout(self) -> Layout | None:
-        return self.ledger.layout
+    def log_fields(self) -> dict[str, str | int]:
+        return {"pod": self.pod, "dp_rank": self.rank, "model": self._model}
+
+    @property
+    def model(self) -> str:
+        return self._model
+
+    @property
+    def origin(self) -> Origin:
+        """Where its last message came from."""
+        return self._origin
+
+    @property
+    def position(self) -> tuple[float, int]:
+        """The time and the number of the last message that was applied."""
+        return self._cursor.timestamp, self._cursor.seq
 
     @property
     def last_seq(self) -> int:
-        return max(self.cursor.seq, self.history.unreadable_seq)
+        return max(self._cursor.seq, self._history.unreadable_seq)
+
+    @property
+    def history(self) -> History:
+        return self._history
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._ledger
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._ledger.layout
+
+    @property
+    def adapters(self) -> Collection[str]:
+        """The names that its events have shown, oldest first."""
+        return self._adapters
+
+    @property
+    def contact(self) -> Contact:
+        return self._contact
+
+    @property
+    def drift(self) -> Doubt | None:
+        """Why the engine's token ids are not those of our requests, if that has been found."""
+        return self._drift
+
+    @property
+    def least_lag_seconds(self) -> float:
+        """The age of its freshest message, which is about how far the engine's clock is behind ours."""
+        return self._least_lag_seconds
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self._samples)
 
     @property
     def has_lost(self) -> bool:
-        """A clear makes up for a loss, unless some tier outlasts it."""
-        history = self.history
-        return history.lost is not None and (not history.cleared_since_loss or self.ledger.outlasts_clear)
+        """Whether history is missing for good. A clear makes up for a loss, unless a tier outlasts it."""
+        history = self._history
+        return history.lost is not None and (not history.cleared_since_loss or self._ledger.outlasts_clear)
 
     @property
-    def is_simple(self) -> bool:
-        """Whether it is of no matter where one batch ends and the next begins."""
-        tables = self.ledger.tables
-        return (
-            len(tables.holders) == 1 and bool(self.layout) and not (tables.waiting.by_parent or self._missing)
-        )
+    def can_merge_batches(self) -> bool:
+        """Whether consecutive batches can be applied as one."""
+        return self._ledger.is_dense and self._contact is Contact.HEARD and not self._missing
 
     @property
-    def _missing(self) -> str | None:
+    def _missing(self) -> Doubt | None:
         """Why history is missing, or may be."""
         if self.has_lost:
-            return self.history.lost
-        if self.contact == "lost":
-            return "the connection to the engine is lost"
-        if self.is_behind:
-            return BEHIND
-        return "a replay is under way" if self.is_catching_up else self.history.suspicion
+            return self._history.lost
+        if self._contact is Contact.LOST:
+            return Doubt(DoubtKind.DISCONNECTED)
+        if self._is_behind:
+            return Doubt(DoubtKind.BEHIND)
+        return Doubt(DoubtKind.REPLAYING) if self._is_catching_up else self._history.suspicion
 
     @property
     def state(self) -> State:
-        return "down" if not self.connected else "partial" if self._missing else "live"
+        return State.DOWN if self._contact is Contact.DOWN else State.PARTIAL if self._missing else State.LIVE
 
     @property
-    def doubts(self) -> tuple[str, ...]:
-        """Why no answer for this stream is certain. Empty if the events settle everything."""
+    def doubts(self) -> tuple[Doubt, ...]:
+        """Why no answer for this stream is certain. It is empty if the events settle everything."""
         if self._doubts is None:
-            ledger = self.ledger
+            ledger = self._ledger
             doubts = list(ledger.layout.doubts) if ledger.layout else []
-            if not self.connected:
-                doubts.append(DOWN)
-            elif self._missing:
-                doubts.append(f"history is missing, because {self._missing}")
+            if self._contact is Contact.DOWN:
+                doubts.append(Doubt(DoubtKind.DOWN))
+            elif missing := self._missing:
+                doubts.append(missing.as_missing_history())
             if ledger.orphans:
-                doubts.append("some blocks have no known place in a prompt")
+                doubts.append(Doubt(DoubtKind.ORPHANS))
             if ledger.has_lookalikes:
-                doubts.append("the engine keeps apart blocks that its events show as equal")
-            self._doubts = tuple(doubts)
+                doubts.append(Doubt(DoubtKind.LOOKALIKES))
+            self._doubts = (*doubts, self._drift) if self._drift else tuple(doubts)
         return self._doubts
 
     def arrival(self, model: str, seq: int, timestamp: float, payload: bytes) -> Arrival:
-        """Changes nothing."""
-        arrival = self.cursor.classify(seq, timestamp, payload)
+        """Say what a message's number means here. Changes nothing."""
+        arrival = self._cursor.classify(seq, timestamp, payload)
         if arrival is Arrival.REDELIVERY or arrival is Arrival.RESTART:
             return arrival
-        if model != self.model:
+        if model != self._model:
             return Arrival.RESTART
-        return Arrival.NEXT if seq == self.history.unreadable_seq + 1 else arrival
+        return Arrival.NEXT if seq == self._history.unreadable_seq + 1 else arrival
 
-    def receive(self, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
-        """Returns the events that it applied."""
-        history = self.history
-        is_next = seq == self.cursor.seq + 1 and model == self.model
-        if not is_next and not self._admit(model, seq, batch.timestamp, payload):
-            history.redeliveries += 1
+    def receive(self, origin: Origin, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
+        """Take in one message, whatever its number. Returns the events that were applied."""
+        self._origin = origin
+        is_next = seq == self._cursor.seq + 1 and model == self._model
+        if not is_next and not self._make_way(model, seq, batch.timestamp, payload):
+            self.count(Count.REDELIVERIES)
             return []
-        self.cursor.advance(seq, batch.timestamp, payload)
+        self._cursor.advance(seq, batch.timestamp, payload)
         self.apply(batch.events, 1)
         for rejection in batch.rejections:
             self.reject(rejection)
         return batch.events
 
+    def advance(self, seq: int, batch: Batch, payload: bytes) -> bool:
+        """Move the cursor past a message if it is sound and simply the next. `apply` must follow."""
+        if seq != self._cursor.seq + 1 or batch.rank != self.rank or batch.rejections:
+            return False
+        self._cursor.advance(seq, batch.timestamp, payload)
+        return True
+
     def apply(self, events: list[Event], num_messages: int) -> None:
-        """The events of the messages that the cursor has just passed."""
-        history = self.history
+        """Apply the events of the messages that the cursor has just passed."""
+        history = self._history
         history.messages += num_messages
-        history.suspicion = self._doubts = None
-        refused = self.ledger.apply(events, history.lost is not None and self.has_lost)
+        history.suspicion = None
+        self._touch()
+        refused = self._ledger.apply(events, history.lost is not None and self.has_lost)
         self._note(events)
-        if (waiting := self.ledger.tables.waiting).dropped:
-            history.dropped_while_waiting += waiting.dropped
-            waiting.dropped = 0
+        if dropped := self._ledger.tables.waiting.take_dropped():
+            history.dropped_while_waiting += dropped
             if not self.has_lost:
-                self.lose(LIMIT_REACHED)
+                self.lose(DoubtKind.LIMIT_REACHED)
         for rejection in refused:
             self.reject(rejection)
 
-    def _admit(self, model: str, seq: int, timestamp: float, payload: bytes) -> bool:
-        """Make way for a message that is not simply the next. False for one that has come before."""
-        arrival = self.arrival(model, seq, timestamp, payload)
-        if arrival is Arrival.RESTART:
-            self.restart(model)
-            arrival = self.arrival(model, seq, timestamp, payload)
-        if arrival not in (Arrival.NEXT, Arrival.REDELIVERY):
-            self._skip_to(seq, arrival)
-        return arrival is not Arrival.REDELIVERY
-
     def borrow(self, parent: int, key: int) -> bool:
         """Learn a parent's key from another stream, if this one may have missed it. Returns if it did."""
-        self._doubts = None
-        return self.has_lost and self.ledger.borrow(parent, key)
+        self._touch()
+        return self.has_lost and self._ledger.borrow(parent, key)
+
+    def restart(self, model: str) -> None:
+        logger.info("%s has restarted; its blocks are dropped", self)
+        self._ledger.tables.close()
+        self._ledger = Ledger(model, self._settings.of_model(model), self._table, CacheSpec())
+        if model != self._model:
+            self._model = model
+            self._adapters.clear()
+        self._cursor = Cursor()
+        self._history.restarts += 1
+        self._history.unreadable_seq = -1
+        self._history.lost = self._drift = None
+        self._samples.clear()
+        self._touch()
 
     def reject(self, rejection: Rejection, seq: int | None = None) -> None:
-        """Something was skipped. `seq` is its number, if it was a whole message."""
-        self.count(rejection)
+        """Note that something was skipped. `seq` is its number, if it was a whole message."""
+        self.count_rejection(rejection)
         if seq == self.last_seq + 1:
-            self.history.unreadable_seq = seq
-        if rejection.reason in _LOSES_HISTORY:
-            self.lose(LIMIT_REACHED if rejection.reason is RejectReason.LIMIT else UNREADABLE)
+            self._history.unreadable_seq = seq
+        if loss := LOSS_BY_REJECTION.get(rejection.reason):
+            self.lose(loss)
 
-    def count(self, rejection: Rejection) -> None:
-        rejected = self.history.rejected
+    def count_rejection(self, rejection: Rejection) -> None:
+        rejected = self._history.rejected
         if rejection.reason not in rejected:
             logger.warning("%s: skipped %s. More of this kind are only counted", self, rejection.detail)
         rejected[rejection.reason.value] = rejected.get(rejection.reason, 0) + 1
+        self._touch()
 
-    def doubt_until_next_message(self, cause: str) -> None:
-        """A message may have been missed. Our next one will show a gap if it was."""
-        self.history.suspicion, self._doubts = cause, None
+    def count(self, which: Count, number: int = 1) -> None:
+        setattr(self._history, which, getattr(self._history, which) + number)
+        self._touch()
 
-    def vouch(self) -> None:
-        """The engine has confirmed that no message was missed."""
-        self.history.suspicion = self._doubts = None
+    def lose(self, kind: DoubtKind) -> None:
+        """Note that history is missing. What is known is kept, since no engine announces a block again."""
+        self._history.lost, self._history.cleared_since_loss = Doubt(kind), False
+        self._touch()
+
+    def suspect(self, doubt: Doubt | None) -> None:
+        """Note that a message may have been missed, which the next will show, or with None that none was."""
+        self._history.suspicion = doubt
+        self._touch()
 
     def set_catching_up(self, is_catching_up: bool) -> None:
-        self.is_catching_up, self._doubts = is_catching_up, None
-
-    def set_behind(self, is_behind: bool) -> None:
-        self.is_behind, self._doubts = is_behind, None
+        if is_catching_up != self._is_catching_up:
+            self._is_catching_up = is_catching_up
+            self._touch()
 
     def set_contact(self, contact: Contact) -> None:
-        """A stream that is down keeps its blocks, but gets no credit for them."""
-        self.contact, self.connected, self._doubts = contact, contact != "down", None
-        self.history.was_down = not self.connected
+        if contact is not self._contact:
+            self._contact, self._history.was_down = contact, contact is Contact.DOWN
+            self._touch()
+
+    def set_origin(self, origin: Origin) -> None:
+        self._origin = origin
+        self._touch()
+
+    def set_drift(self, drift: Doubt | None) -> None:
+        self._drift = drift
+        self._touch()
+
+    def note_lag(self, seconds: float, busy_seconds: float) -> bool:
+        """Note a live message's age, and how long its socket has not been empty. Returns if we are behind.
+
+        Age alone would blame an engine's clock, and a busy socket alone a pod's flooding neighbour.
+        """
+        self._lag_seconds = seconds
+        if seconds < self._least_lag_seconds:
+            self._least_lag_seconds = seconds
+        is_behind = busy_seconds > BEHIND_SECONDS and seconds - self._least_lag_seconds > BEHIND_SECONDS
+        if is_behind != self._is_behind:
+            self._is_behind = is_behind
+            self._touch()
+        return is_behind
+
+    def note_drained(self) -> None:
+        """Note that its socket is empty."""
+        self.note_lag(self._lag_seconds, 0)
+
+    def take_sample(self) -> tuple[Tokens, bool]:
+        """Take a recent piece of a prompt as the engine tokenized it, and whether it starts its prompt."""
+        return self._samples.popleft()
 
     def status(self) -> PodStatus:
         return PodStatus(
             pod=self.pod,
             dp_rank=self.rank,
-            model=self.model,
+            model=self._model,
             state=self.state,
             last_seq=self.last_seq,
-            block_size=self.ledger.spec.block_size,
-            blocks=self.ledger.blocks_by_tier(),
-            gaps=self.history.gaps,
-            orphans=self.ledger.orphans,
-            rejected=sum(self.history.rejected.values()),
-            restarts=self.history.restarts,
-            doubts=(*self.doubts, self.drift) if self.drift else self.doubts,
+            block_size=self._ledger.spec.block_size,
+            blocks=self._ledger.blocks_by_tier(),
+            gaps=self._history.gaps,
+            orphans=self._ledger.orphans,
+            rejected=sum(self._history.rejected.values()),
+            restarts=self._history.restarts,
+            doubts=tuple(map(str, self.doubts)),
         )
 
     def report(self) -> StreamReport:
-        history = self.history
+        history = self._history
         return StreamReport(
             self.status(),
             history.messages,
             history.redeliveries,
             dict(history.rejected),
-            bool(self.drift),
+            bool(self._drift and self._drift.kind in DRIFT_KINDS),
             history.replays,
             history.replayed,
             history.failed_replays,
             history.dropped_while_held,
             history.dropped_while_waiting,
-            self.lag_seconds,
-            self.endpoint,
+            self._lag_seconds,
+            self._origin.endpoint,
+            self.doubts,
         )
 
-    @property
-    def log_fields(self) -> dict[str, str | int]:
-        return {"pod": self.pod, "dp_rank": self.rank, "model": self.model}
+    def head(self) -> Head:
+        (timestamp, seq), origin, ledger = self.position, self._origin, self._ledger
+        names, places = (self.pod, self.rank, self._model, origin.endpoint), list(ledger.tables.holders)
+        return Head(*names, seq, timestamp, self._history, ledger.spec, places, origin.host)
 
-    def __str__(self) -> str:
-        return f"pod {self.pod} rank {self.rank}"
+    def seen(self, after_seq: int = -1) -> Seen:
+        """Make the record of the digests of its recent messages."""
+        return Seen(*self._cursor.recent(self._cursor.seq - after_seq))
 
-    def restart(self, model: str) -> None:
-        logger.info("%s has restarted; its blocks are dropped", self)
-        self.history.restarts += 1
-        self.ledger.tables.close()
-        self.ledger = Ledger(model, self._settings.of_model(model), self._table)
-        if model != self.model:
-            self.model = model
-            self.adapters.clear()
-        self.cursor = Cursor()
-        self.history.unreadable_seq = -1
-        self.history.lost = self.drift = self._doubts = None
-        self.samples.clear()
-
-    def _skip_to(self, seq: int, arrival: Arrival) -> None:
-        """Keep what is known. An engine never announces a resident block again, so purging would be worse."""
-        if not self.has_lost:
-            logger.warning("%s is partial: messages %d to %d never came", self, self.last_seq + 1, seq - 1)
-        if arrival is Arrival.GAP:
-            self.history.gaps += 1
-            self.lose(MESSAGES_LOST)
+    def restore(self, record: Record) -> None:
+        """Apply a saved record. Raises ValueError or KeyError if it is malformed."""
+        if isinstance(record, Seen):
+            self._cursor.recall(record.numbers, record.digests)
+        elif isinstance(record, Adapters):
+            if len(record.names) > MAX_ADAPTERS:
+                raise ValueError(f"more than {MAX_ADAPTERS} adapters")
+            self._adapters = dict.fromkeys(record.names)
         else:
-            self.lose(LATE_JOIN)
+            self._ledger.tables.restore(record)
 
-    def lose(self, cause: str) -> None:
-        self.history.lost, self.history.cleared_since_loss, self._doubts = cause, False, None
+    def _touch(self) -> None:
+        self._doubts = self._changed[self] = None
+
+    def _make_way(self, model: str, seq: int, timestamp: float, payload: bytes) -> bool:
+        """Prepare for a message that is not simply the next. Returns false if it has come before."""
+        arrival = self.arrival(model, seq, timestamp, payload)
+        if arrival is Arrival.RESTART:
+            self.restart(model)
+            arrival = self.arrival(model, seq, timestamp, payload)
+        if arrival is Arrival.GAP or arrival is Arrival.LATE_JOIN:
+            if not self.has_lost:
+                logger.warning(
+                    "%s is partial: messages %d to %d never came", self, self.last_seq + 1, seq - 1
+                )
+            self._history.gaps += arrival is Arrival.GAP
+            self.lose(DoubtKind.MESSAGES_LOST if arrival is Arrival.GAP else DoubtKind.LATE_JOIN)
+        return arrival is not Arrival.REDELIVERY
 
     def _note(self, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, Stored):
                 # Single later blocks are mostly generated text, and media has no text at all.
                 if event.dense and (event.parent is None or len(event.hashes) > 1) and not event.marks:
-                    self.samples.append((event.tokens[:SAMPLE_TOKENS], event.parent is None))
-                if isinstance(event.adapter, str) and event.adapter not in self.adapters:
-                    if len(self.adapters) >= MAX_ADAPTERS:
-                        del self.adapters[next(iter(self.adapters))]
-                    self.adapters[event.adapter] = None
+                    self._samples.append((event.tokens[:SAMPLE_TOKENS], event.parent is None))
+                if isinstance(event.adapter, str) and event.adapter not in self._adapters:
+                    if len(self._adapters) >= MAX_ADAPTERS:
+                        del self._adapters[next(iter(self._adapters))]
+                    self._adapters[event.adapter] = None
             elif isinstance(event, Cleared):
-                self.history.cleared_since_loss = True
+                self._history.cleared_since_loss = True

@@ -4,12 +4,16 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 from kvindex.indexer.events.cursor import Arrival
-from kvindex.indexer.index.local import LocalIndex, Message, StreamName
-from kvindex.indexer.index.stream import Stream
-from kvindex.indexer.ingest.held import Budget, HeldMessages
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.stream import Count, Stream, StreamName
+from kvindex.indexer.ingest.queues import BoundedQueue, Budget
+from kvindex.indexer.ingest.transport import ReplayKey, Transport
 
 logger = logging.getLogger("kvindex")
 
@@ -22,17 +26,44 @@ IDLE_SECONDS = 30.0
 _ATTEMPTS = 3
 _BREAK_SECONDS = 0.5
 """A pause this long within a reply means that the rest was dropped."""
+_OBJECT_BYTES = 250
 
 
-class ReplayChannel(Protocol):
-    def ask(self, start: int) -> None:
-        """Request every batch from `start` on. Nothing more arrives of an earlier request."""
+class StreamOwner(Protocol):
+    """What decides which streams this replica follows."""
 
-    def hang_up(self) -> None: ...
+    def open_stream(self, origin: Origin, rank: int) -> Stream | None:
+        """Find or make a stream, unless it is another replica's to write or past the limit."""
+
+    def remove_stream(self, name: StreamName) -> None: ...
+
+    def is_listed(self, key: ReplayKey) -> bool:
+        """Whether a shared store has a stream of this engine, which is then not ours to start."""
+
+
+class Phase(Enum):
+    """What a recovery is doing. Only while it catches up is the stream in doubt."""
+
+    NEW = auto()
+    IDLE = auto()
+    POLLING = auto()
+    CATCHING_UP = auto()
+
+
+class _Continuity(Enum):
+    """Whether the engine is known to be the one that was heard last, and has not restarted unseen."""
+
+    KNOWN = auto()
+    TO_ASK = auto()
+    """Even the next number proves nothing, so live messages wait for the replay socket's word."""
+    UNKNOWN = auto()
+    """The replay socket has failed to tell."""
 
 
 @dataclass
 class _Request:
+    """A request to the replay socket that has not ended."""
+
     start: int
     deadline: float
     attempts: int
@@ -42,67 +73,90 @@ class _Request:
 
 
 class Recovery:
-    """A replay starts at the cursor itself, not after it. Another batch there, or none, shows a restart."""
+    """Puts one stream's live and replayed messages in order, and asks for those that are missing.
+
+    A replay starts at the cursor itself, not after it. Another batch there, or none, shows a restart.
+    """
 
     def __init__(
-        self, index: LocalIndex, channel: ReplayChannel, clock: Callable[[], float], budget: Budget
+        self,
+        key: ReplayKey,
+        endpoint: str,
+        index: LocalIndex,
+        owner: StreamOwner,
+        transport: Transport,
+        clock: Callable[[], float],
+        budget: Budget,
     ) -> None:
-        self.name: StreamName | None = None
+        self.endpoint = endpoint
+        self.name = None if isinstance(key, str) else key
         """None until a message has named the stream."""
-        self.is_catching_up = False
-        self.has_asked = False
-        self.is_listed: Callable[[], bool] = lambda: False
-        """Whether a shared store has a stream of this engine, which is then not ours to start."""
+        self.phase = Phase.NEW
+        self._key = key
         self._index = index
-        self._channel = channel
+        self._owner = owner
+        self._transport = transport
         self._clock = clock
-        self._held = HeldMessages(budget)
+        self._held = BoundedQueue[Message](budget)
+        self._num_unasked = 0
+        """The held messages that came after the last request, whose reply may have ended short of them."""
         self._request: _Request | None = None
+        self._continuity = _Continuity.KNOWN
         self._is_connected = True
-        self._was_away = False
-        """The engine may have restarted unseen, so even the next number proves nothing."""
-        self._must_ask = False
         self._floor = -math.inf
         """The time of the newest replayed batch. An older live one is a repeat, or from before a restart."""
-        self._has_spoken = False
-        self._next_poll = math.inf
+        self._next_poll: float | None = math.inf
+        """None if the engine has spoken since the last tick."""
 
     @property
     def is_idle(self) -> bool:
-        return self._is_connected and not (self._held or self._must_ask or self._request or self._was_away)
+        """Whether the stream's next message would be applied at once."""
+        return (
+            self._is_connected and self._continuity is _Continuity.KNOWN and not (self._held or self._request)
+        )
+
+    @property
+    def stream(self) -> Stream | None:
+        return self._index.find(*self.name) if self.name else None
 
     def live(self, message: Message) -> None:
-        self._has_spoken = True
+        """Apply a live message, or hold it until those before it have come."""
+        self._next_poll = None
         stream = self._stream_for(message)
         if stream is None:
             return
         if not self._is_connected:
-            self._was_away = self._must_ask = True
-        if not (self._held or self._must_ask) and self._is_next(stream, message):
+            self._continuity = _Continuity.TO_ASK
+        if not self._held and self._continuity is not _Continuity.TO_ASK and self._is_next(stream, message):
             if self._request:
                 self._finish(stream)
-            self._was_away = False
+            self._continuity = _Continuity.KNOWN
             self._index.apply(message)
             return
-        stream.history.dropped_while_held += self._held.add(message)
+        self._num_unasked += 1
+        size = _OBJECT_BYTES * (1 + len(message.batch.events)) + 2 * len(
+            message.payload
+        )  # It is held decoded.
+        if dropped := self._held.add(message, size):
+            stream.count(Count.DROPPED_WHILE_HELD, len(dropped))
         if self._request:
-            self._show_catching_up(stream, True)
+            self._set_phase(stream, Phase.CATCHING_UP)
         else:
             self._drain(stream, has_news=False)
 
     def replayed(self, message: Message) -> None:
-        if self._stream is None and self.is_listed():
+        """Apply a batch from the replay socket."""
+        if self.stream is None and self._owner.is_listed(self._key):
             self._finish(None)
-        request = self._go_on(message.seq)
+        request = self._check_order(message.seq)
         stream = self._stream_for(message) if request else None
         if request is None or stream is None:
             return
         if self._request is not request:
             self._ask(stream)
             return
-        arrival = self._index.arrival(stream, message)
-        self._was_away = self._must_ask = False
-        if arrival is Arrival.RESTART:
+        self._continuity = _Continuity.KNOWN
+        if self._index.arrival(stream, message) is Arrival.RESTART:
             self._index.restart(stream, message.origin.model)
             self._floor = -math.inf
             if request.start:
@@ -112,82 +166,85 @@ class Recovery:
             self._index.apply(self._held.pop())  # The engine's buffer has moved on past these.
         self._floor = message.batch.timestamp
         if self._index.arrival(stream, message) is not Arrival.REDELIVERY:
-            stream.history.replayed += 1
-            self._show_catching_up(stream, True)
+            stream.count(Count.REPLAYED)
+            self._set_phase(stream, Phase.CATCHING_UP)
             self._note_news(request)
             self._index.apply(message)
 
-    def replayed_unreadable(self, seq: int, reject: Callable[[], None]) -> None:
-        if (request := self._go_on(seq)) and (self._stream is None or seq > self._stream.last_seq):
+    def replayed_unreadable(self, seq: int) -> bool:
+        """Note a batch from the replay socket that cannot be read. Returns whether it is news."""
+        if (request := self._check_order(seq)) and (self.stream is None or seq > self.stream.last_seq):
             self._note_news(request)
-            reject()
+            return True
+        return False
 
     def ended(self) -> None:
-        """The engine has sent its end marker."""
-        request, stream = self._request, self._stream
+        """Act on the replay socket's end marker."""
+        request, stream = self._request, self.stream
         if request is None:
             return
         if request.last_seq is None and stream and stream.last_seq >= 0:
-            if not self._was_away:
+            if self._continuity is _Continuity.KNOWN:
                 self._fail(stream, "has none of the engine's messages")
                 return
-            self._floor = math.nextafter(stream.cursor.timestamp, math.inf)
-            self._was_away = self._must_ask = False
+            self._floor, self._continuity = math.nextafter(stream.position[0], math.inf), _Continuity.KNOWN
             self._held.clear()
             self._index.restart(stream, stream.model)
             self._ask(stream)
         elif request.has_news and not self._held:
             self._ask(stream)  # The last batches may have been dropped, and the end marker not.
         else:
-            self._was_away = self._must_ask = False
+            self._continuity = _Continuity.KNOWN
             if stream:
-                stream.vouch()
+                stream.suspect(None)
             self._finish(stream)
             self._drain(stream, request.has_news)
 
+    def resume(self, stream: Stream) -> None:
+        """Take on a stream that was restored, or followed before, and that the engine has yet to confirm."""
+        self.close()
+        if self.name and self.name != stream.name:
+            self._owner.remove_stream(self.name)
+        self.name, self._is_connected = stream.name, False
+
     def interrupt(self) -> None:
-        """The connection is lost, or the stream was restored."""
+        """Note that the connection is lost."""
         self._is_connected = False
 
     def verify(self) -> None:
-        """The engine is connected, for the first time or again."""
+        """Catch up with an engine that has connected, for the first time or again."""
         if not self._is_connected:
-            self._is_connected = self._was_away = self._must_ask = True
-        elif self.has_asked:
+            self._is_connected, self._continuity = True, _Continuity.TO_ASK
+        elif self.phase is not Phase.NEW:
             return
-        self._has_spoken = True
-        self._catch_up(self._stream)
+        self._next_poll = None
+        self._catch_up(self.stream)
 
     def tick(self) -> None:
         now, request = self._clock(), self._request
         if request:
             if now > request.deadline:
                 self._ask_again(request, "does not answer" if request.last_seq is None else "breaks off")
-        elif self._has_spoken:
-            self._has_spoken, self._next_poll = False, now + QUIET_SECONDS
+        elif self._next_poll is None:
+            self._next_poll = now + QUIET_SECONDS
         elif now >= self._next_poll:
             self._next_poll = math.inf
             if self._is_connected:
-                self._ask(self._stream)
+                self._ask(self.stream)
 
     def close(self) -> None:
         self._held.clear()
-        self._finish(self._stream)
-
-    @property
-    def _stream(self) -> Stream | None:
-        return self._index.find(*self.name) if self.name else None
+        self._finish(self.stream)
 
     def _stream_for(self, message: Message) -> Stream | None:
-        """None if the stream is another replica's to write, or past the limit."""
         if (name := (message.origin.pod, message.batch.rank)) != self.name:
             if self.name:  # A replay socket belongs to one publisher, so the earlier one has gone.
                 self._held.clear()
-                self._index.remove(*self.name)
-                self._floor, self._was_away, self._must_ask = -math.inf, False, False
+                self._owner.remove_stream(self.name)
+                self._floor, self._continuity = -math.inf, _Continuity.KNOWN
                 self._finish(None)
             self.name = name
-        stream = self._index.find(*name) or self._index.open_stream(message.origin, message.batch.rank)
+        stream = self._owner.open_stream(message.origin, message.batch.rank)
         if stream is None:
             self.close()
         return stream
@@ -195,8 +252,8 @@ class Recovery:
     def _is_next(self, stream: Stream, message: Message) -> bool:
         return message.batch.timestamp >= self._floor and self._index.arrival(stream, message) is Arrival.NEXT
 
-    def _go_on(self, seq: int) -> _Request | None:
-        """The request, unless this reply shows that the engine's socket dropped some before it."""
+    def _check_order(self, seq: int) -> _Request | None:
+        """Return the request, unless this reply shows that the engine's socket dropped some before it."""
         request = self._request
         if request and request.last_seq is not None and seq != request.last_seq + 1:
             self._ask_again(request, "drops batches")
@@ -212,74 +269,73 @@ class Recovery:
         """Apply what is held, up to a hole that the replay socket may yet fill."""
         held, index = self._held, self._index
         while held and stream:
-            message = held.first
+            message, is_unasked = held.first, self._num_unasked >= len(held)
             if message.batch.timestamp < self._floor:
-                if message.seq > stream.last_seq and held.is_first_unasked:  # Or the clock was set back.
+                if message.seq > stream.last_seq and is_unasked:  # Or the clock was set back.
                     self._catch_up(stream)
                     return
-                stream.history.redeliveries += 1
+                stream.count(Count.REDELIVERIES)
                 held.pop()
                 continue
             arrival = index.arrival(stream, message)
             if arrival is Arrival.RESTART:
                 index.restart(stream, message.origin.model)
-                self._was_away = self._must_ask = False
-                arrival, has_news = index.arrival(stream, message), True
+                self._continuity, arrival, has_news = _Continuity.KNOWN, index.arrival(stream, message), True
             is_hole = arrival in (Arrival.GAP, Arrival.LATE_JOIN)
-            if self._must_ask or (is_hole and (has_news or held.is_first_unasked)):
+            if self._continuity is _Continuity.TO_ASK or (is_hole and (has_news or is_unasked)):
                 self._catch_up(stream)
                 return
-            self._was_away &= arrival is Arrival.REDELIVERY
+            if arrival is not Arrival.REDELIVERY:
+                self._continuity = _Continuity.KNOWN
             index.apply(held.pop())
         held.clear()
 
     def _catch_up(self, stream: Stream | None) -> None:
-        """Ask, and keep the stream in doubt meanwhile. A mere poll does not."""
-        self._show_catching_up(stream, True)
+        self._set_phase(stream, Phase.CATCHING_UP)
         self._ask(stream)
 
     def _ask(self, stream: Stream | None, attempts: int = 1) -> None:
-        self.has_asked = True
-        if stream is None and self.is_listed():
+        if self.phase is not Phase.CATCHING_UP:
+            self.phase = Phase.POLLING
+        if stream is None and self._owner.is_listed(self._key):
             self._finish(None)
             return
-        start = max(0, stream.cursor.seq) if stream else 0
-        self._request = _Request(start, self._clock() + TIMEOUT_SECONDS, attempts)
-        self._held.note_asked()
-        self._channel.ask(start)
+        start = max(0, stream.position[1]) if stream else 0
+        self._request, self._num_unasked = _Request(start, self._clock() + TIMEOUT_SECONDS, attempts), 0
+        self._transport.ask_replay(self._key, self.endpoint, start)
 
     def _ask_again(self, request: _Request, cause: str) -> None:
         if request.has_news:
-            self._ask(self._stream)
+            self._ask(self.stream)
         elif request.last_seq is not None and request.attempts < _ATTEMPTS:
-            self._ask(self._stream, request.attempts + 1)
+            self._ask(self.stream, request.attempts + 1)
         else:
-            self._fail(self._stream, cause)
+            self._fail(self.stream, cause)
 
     def _fail(self, stream: Stream | None, cause: str) -> None:
         if stream:
             if not stream.history.failed_replays:
                 logger.warning("%s: its replay socket %s. More failures are only counted", stream, cause)
-            stream.history.failed_replays += 1
-            if self.is_catching_up:
-                stream.doubt_until_next_message(f"the engine's replay socket {cause}")
-        self._must_ask, self._floor = False, -math.inf
-        self._held.note_asked()
-        self._finish(stream, is_failure=True)
+            stream.count(Count.FAILED_REPLAYS)
+            if self.phase is Phase.CATCHING_UP:
+                stream.suspect(Doubt(DoubtKind.REPLAY_FAILED, cause))
+        if self._continuity is _Continuity.TO_ASK:
+            self._continuity = _Continuity.UNKNOWN
+        self._floor, self._num_unasked = -math.inf, 0
+        self._set_phase(stream, Phase.IDLE)
+        self._finish(stream)
         self._drain(stream, has_news=False)
 
-    def _finish(self, stream: Stream | None, is_failure: bool = False) -> None:
+    def _finish(self, stream: Stream | None) -> None:
         self._request = None
-        self._channel.hang_up()
-        self._next_poll = self._clock() + IDLE_SECONDS
-        if stream and self.is_catching_up and not is_failure:
-            stream.history.replays += 1
-        self._show_catching_up(stream, False)
-        if stream:
-            self._index.changed(stream)
+        self._transport.end_replay(self._key)
+        if self._next_poll is not None:
+            self._next_poll = self._clock() + IDLE_SECONDS
+        if stream and self.phase is Phase.CATCHING_UP:
+            stream.count(Count.REPLAYS)
+        self._set_phase(stream, Phase.NEW if self.phase is Phase.NEW else Phase.IDLE)
 
-    def _show_catching_up(self, stream: Stream | None, is_catching_up: bool) -> None:
-        self.is_catching_up = is_catching_up
-        if stream and stream.is_catching_up != is_catching_up:
-            stream.set_catching_up(is_catching_up)
-            self._index.changed(stream)
+    def _set_phase(self, stream: Stream | None, phase: Phase) -> None:
+        self.phase = phase
+        if stream:
+            stream.set_catching_up(phase is Phase.CATCHING_UP)

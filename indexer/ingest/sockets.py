@@ -1,11 +1,10 @@
 """Opening ZMQ sockets, and watching their connections."""
 
-import asyncio
 import errno
 import os
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
@@ -56,7 +55,7 @@ def bind(subscription: Socket, endpoint: str) -> None:
     subscription.bind(endpoint)
 
 
-def peer_host(descriptor: int) -> str:
+def remote_host(descriptor: int) -> str:
     """The host at the other end of a connection. Empty for a Unix socket, or one that has since closed."""
     try:
         connection = socket.socket(fileno=descriptor)
@@ -81,25 +80,21 @@ def why_not_replaceable(path: Path) -> str | None:
 
 
 class Monitor:
-    """Calls `on_event` with each of a socket's connection events, and its descriptor."""
+    """Reports a socket's connection events. Its `descriptor` becomes readable when there may be some."""
 
-    def __init__(self, watched: Socket, events: int, on_event: Callable[[int, int], None]) -> None:
+    def __init__(self, watched: Socket, events: int) -> None:
         self._watched = watched
-        self._on_event = on_event
-        self._loop = asyncio.get_running_loop()
         # pyzmq's default address is the descriptor's, which a socket that is still closing may have had.
         self._socket = watched.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
-        self._loop.add_reader(self._socket.fileno(), self.read)
-        self._first_read = self._loop.call_soon(self.read)
+        self.descriptor = self._socket.fileno()
 
-    def read(self) -> None:
+    def read(self) -> Iterator[tuple[int, int]]:
+        """Yield each waiting event with the descriptor of its connection."""
         with suppress(zmq.Again):
             while True:
                 event = recv_monitor_message(self._socket, zmq.NOBLOCK)
-                self._on_event(event["event"], int(event["value"]))
+                yield event["event"], int(event["value"])
 
     def close(self) -> None:
-        self._first_read.cancel()
-        self._loop.remove_reader(self._socket.fileno())
         self._watched.disable_monitor()
         self._socket.close(linger=0)

@@ -1,11 +1,14 @@
 """Where events come from: the values of `--zmq-bind` and `--connect`."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from kvindex.errors import SettingError
 from kvindex.indexer.events.decode import MAX_RANK
-from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, MAX_REMEMBERED_TOPICS, Origin, is_name, read_topic
+
+UNNAMED_MODEL = "default"
 
 _TCP = re.compile(r"tcp://(?P<host>[^/@\s]+):(?P<port>\d{1,5}|\*)", re.ASCII)
 
@@ -27,6 +30,18 @@ class Connect(NamedTuple):
     """That of its batches which name none."""
     block_size: int | None = None
     """As whoever added it has said. It is only repeated to them: blocks go by their events."""
+
+    def origin(self, topic: bytes) -> Origin:
+        """Name the sender of a message from this engine, for which any topic will do."""
+        return _origin_at(self, topic)
+
+
+@lru_cache(MAX_REMEMBERED_TOPICS)
+def _origin_at(source: Connect, topic: bytes) -> Origin:
+    text = topic.decode(errors="replace")
+    unnamed = Origin(source.pod or source.endpoint.removeprefix("tcp://"), source.model or UNNAMED_MODEL)
+    named = read_topic(text, source.pod, source.model) or unnamed
+    return named._replace(endpoint=source.endpoint, rank=source.rank, topic=text)
 
 
 def parse_bind(text: str) -> list[Bind]:

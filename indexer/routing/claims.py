@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 from typing import NamedTuple
 
-from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
 from kvindex.indexer.scoring.types import Query
 

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvindex.indexer.index.local import StreamName
 from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.index.status import State
+from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.routing.claims import STEP, ClaimBook
 from kvindex.indexer.scoring.caveats import request_doubts
 from kvindex.indexer.scoring.names import find_candidates
@@ -35,7 +36,7 @@ def credit(
         stream = streams.get(spelt)
         name = (stream.pod, stream.rank) if stream else spelt
         claimed = book.by_stream.get(name)
-        if claimed and prefix_keys and row.state != "down":
+        if claimed and prefix_keys and row.state is not State.DOWN:
             reach = _reusable(claimed.reach(prefix_keys, row.cached_tokens), stream, len(query.tokens or ()))
             if reach > row.cached_tokens:
                 row = replace(row, claimed_tokens=reach - row.cached_tokens)
@@ -51,7 +52,7 @@ def _streams_of(pool: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
 
 
 def _zeros(stream: StreamInfo, query: Query) -> PodScore:
-    has_doubts = stream.doubts or stream.drift or (stream.layout and request_doubts(stream.layout, query))
+    has_doubts = stream.doubts or (stream.layout and request_doubts(stream.layout, query))
     return PodScore(stream.pod, stream.rank, 0.0, 0, {}, stream.state, not has_doubts)
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, TypeAlias
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from kvindex.indexer.index.status import State
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimBook, Claimed
 from kvindex.indexer.routing.credit import Candidate
 from kvindex.indexer.scoring.types import PodScore
@@ -77,7 +78,7 @@ def pick(
         # A burst outruns any report, so claims count even where there is one.
         return queued, max(load.requests / ranks[pod], len(claimed.prefixes))
 
-    usable = [candidate for candidate in candidates if candidate.row.state != "down"] or candidates
+    usable = [candidate for candidate in candidates if candidate.row.state is not State.DOWN] or candidates
     work = [work_of(candidate) for candidate in usable]
     most = min(requests for _, requests in work) + settings.max_imbalance
     costs = [

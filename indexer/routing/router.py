@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 from kvindex.errors import NoPodError, UnknownPodError
 from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.routing.claims import Claim, ClaimBook, prefix_keys_of
 from kvindex.indexer.routing.credit import Candidate, credit
 from kvindex.indexer.routing.picker import Load, RouteSettings, claim_for, pick
 from kvindex.indexer.scoring.names import listed, match_names
-from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking
+from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, WarningCode
 
 _NO_POOL = PodTable()
 
@@ -37,9 +38,9 @@ class Router:
         """For the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
         prefix_keys = prefix_keys_of(query)
         for candidate in self._credit(view, query, prefix_keys, ranking, now):
-            if candidate.row.state != "unknown" and rank in (None, candidate.row.dp_rank):
+            if candidate.row.state is not State.UNKNOWN and rank in (None, candidate.row.dp_rank):
                 return self._take(candidate, prefix_keys, ranking, now)
-        if ranking.pods[0].state != "unknown":
+        if ranking.pods[0].state is not State.UNKNOWN:
             raise UnknownPodError(f"dp_rank: no event has come from rank {rank} of {ranking.pods[0].pod!r}")
         raise UnknownPodError("pod: " + ". ".join(warning.message for warning in ranking.warnings))
 
@@ -55,7 +56,7 @@ class Router:
         meant = match_names(loads, {row.pod for row in ranking.pods})
         if unused := loads.keys() - meant.keys():
             message = f"loads: ignored for {listed(unused)}, since no single candidate goes by that name"
-            ranking.warnings.append(Caveat("unknown_pod", message))
+            ranking.warnings.append(Caveat(WarningCode.UNKNOWN_POD, message))
         loads = {pod: loads[name] for name, pod in meant.items()}
         best = pick(candidates, ranking.prompt_tokens or 0, prefix_keys, loads, self.book, self.settings)
         return self._take(best, prefix_keys, ranking, now)

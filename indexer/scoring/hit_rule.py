@@ -6,6 +6,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from math import lcm
 from typing import NamedTuple
 
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Group, Layout
 from kvindex.indexer.scoring.spans import Spans, end_of_span_at, total_length, union
 
@@ -13,7 +14,7 @@ from kvindex.indexer.scoring.spans import Spans, end_of_span_at, total_length, u
 class Hit(NamedTuple):
     tokens: int
     tiers: dict[str, int]
-    doubts: tuple[str, ...] = ()
+    doubts: tuple[Doubt, ...] = ()
 
 
 def find_hit(
@@ -116,5 +117,5 @@ def _split_by_tier(
         covered = wider
     # A window group needs no early blocks, so a hybrid hit can have tokens that no offload tier holds.
     tiers["gpu"] += end - total_length(covered)
-    doubts = tuple(f"the engine's rule for the {tier!r} tier is not known" for tier in unruled)
+    doubts = tuple(Doubt(DoubtKind.UNKNOWN_TIER_RULE, repr(tier)) for tier in unruled)
     return Hit(end, {tier: tokens for tier, tokens in tiers.items() if tokens}, doubts)

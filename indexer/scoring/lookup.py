@@ -10,7 +10,7 @@ from kvindex.indexer.index.pods import DenseGroup, KeyGroup
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.keys import Mark, media_mark, root_key, step_keys
 from kvindex.indexer.scoring.spans import Spans
-from kvindex.indexer.scoring.types import Query
+from kvindex.indexer.scoring.types import Query, Rule
 
 Runs: TypeAlias = list[tuple[int, int]]
 """(number of keys, holders) for each stretch of keys with the same holders."""
@@ -70,7 +70,7 @@ def find_prefixes(
     scheme, stride = style.scheme, size // style.scheme.step
     marks = marks_for(query, style) if query.media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt)
-    tail = dense.layout.uncacheable_tail if query.rule == "engine" else 0
+    tail = dense.layout.uncacheable_tail if query.rule is Rule.ENGINE else 0
     end = (len(tokens) - max(scheme.lookahead, tail)) // size * size
     window, widest = _first_and_widest(windows, scheme.step, size, end)
     prefixes, going_on, position = [], dense.holders & wanted, 0

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 from kvindex.errors import QueryError
 from kvindex.indexer.buffers import Keys
-from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
+from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring import caveats
 from kvindex.indexer.scoring.hit_rule import find_hit
@@ -23,15 +24,15 @@ from kvindex.indexer.scoring.lookup import (
 from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from kvindex.indexer.scoring.spans import Spans
-from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking
+from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking, Rule
 from kvindex.indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
-_Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[str, ...]]
+_Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[Doubt, ...]]
 """A hit's score, tokens, tiers and doubts."""
 
 _NOTHING: _Worth = 0.0, 0, {}, ()
 _NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
-_RULES = {"engine": find_hit, "any_tier": prefix_on_any_tier, "tier_by_tier": prefix_tier_by_tier}
+_RULES = {Rule.ENGINE: find_hit, Rule.ANY_TIER: prefix_on_any_tier, Rule.TIER_BY_TIER: prefix_tier_by_tier}
 
 
 class _TierWeights(dict[str, float]):
@@ -40,20 +41,20 @@ class _TierWeights(dict[str, float]):
 
 
 class Scorer:
-    """Changes nothing."""
+    """Ranks pods by the cached prefix of a prompt. It changes nothing."""
 
     def __init__(self, settings: IndexSettings) -> None:
         given = {tier.lower(): weight for tier, weight in settings.tier_weights.items()}
         self._weights = _TierWeights(DEFAULT_TIER_WEIGHTS | given)
 
     def rank(self, index: LocalIndex, query: Query) -> Ranking:
-        """From the fleet's own store."""
+        """Rank from the block table in this process."""
         return run_in_memory(self.steps(index, query), index.table)
 
     def steps(
         self, view: IndexView, query: Query, windows: Windows | None = None
     ) -> Generator[list[Keys], list[Runs], Ranking]:
-        """From any store: this yields keys, and must be sent their runs."""
+        """Rank from any store. This yields keys, and must be sent their runs."""
         target, tokens = query.target, query.tokens
         ranking = Ranking(target.name, None if tokens is None else len(tokens), [], [])
         if query.media and tokens is not None:
@@ -82,10 +83,10 @@ class Scorer:
             if adapter and not hits and not any(adapter in stream.adapters for stream in pool.streams):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
         if query.pods is not None:
-            ranking.pods += [PodScore(name, 0, 0.0, 0, {}, "unknown", False) for name in unknown]
+            ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
             ranking.pods.sort(key=_NAME)
         ranking.pods.sort(key=_SCORE, reverse=True)
-        if RejectReason.LIMIT in view.stray:
+        if view.leaves_out_streams:
             ranking.warnings.append(caveats.streams_refused(view))
         return ranking
 
@@ -124,17 +125,18 @@ def _add_rows(
 ) -> None:
     is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
     wants_all, rows = query.pods is not None, ranking.pods
-    doubted: list[tuple[str, tuple[str, ...], str | None]] = []
+    doubted: list[tuple[str, tuple[Doubt, ...]]] = []
+    live = State.LIVE
     for name, stream in candidates:
-        score, cached, tiers, doubts = hits.get(stream, _NOTHING) if stream.connected else _NOTHING
+        own = stream.doubts  # Every state but `live` has a doubt.
+        state = stream.state if own else live
+        score, cached, tiers, doubts = _NOTHING if own and state is State.DOWN else hits.get(stream, _NOTHING)
         if not is_plain and (layout := stream.layout):
             doubts = caveats.request_doubts(layout, query) + doubts
-        if stream.doubts or doubts or stream.drift:
-            doubted.append((name, stream.doubts + doubts, stream.drift))
-            if cached or wants_all:
-                rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), stream.state, False))
-        elif cached or wants_all:  # Every other state has a doubt.
-            rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), "live", True))
+        if own or doubts:
+            doubted.append((name, own + doubts))
+        if cached or wants_all:
+            rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), state, not (own or doubts)))
     if doubted:
         ranking.warnings += caveats.about_doubts(doubted)
 

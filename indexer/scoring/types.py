@@ -1,11 +1,14 @@
 """A question for the scorer, and its answer."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from enum import Enum, StrEnum, auto
+from typing import Annotated
 
 import msgspec
 
 from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.index.doubts import Doubt
+from kvindex.indexer.index.status import State
 
 
 class MediaItem(msgspec.Struct, frozen=True):
@@ -25,7 +28,33 @@ class Target(msgspec.Struct, frozen=True, gc=False):
     adapter: str | None
 
 
+class Rule(Enum):
+    """What counts as cached: what the engine would reuse, or a plain prefix as in `prefix_rules`."""
+
+    ENGINE = auto()
+    ANY_TIER = auto()
+    TIER_BY_TIER = auto()
+
+
+class WarningCode(StrEnum):
+    """The codes of the warnings in a reply."""
+
+    NO_EVENTS = auto()
+    UNKNOWN_MODEL = auto()
+    UNKNOWN_POD = auto()
+    UNKNOWN_ADAPTER = auto()
+    APPROXIMATE = auto()
+    POD_DOWN = auto()
+    NO_WRITER = auto()
+    NO_TOKENIZER = auto()
+    TOKENIZER_DRIFT = auto()
+    CLAIM_NOT_SHARED = auto()
+    CACHE_BYPASSED = auto()
+
+
 class Query(msgspec.Struct, gc=False):
+    """A prompt, with all else that decides which pods hold it."""
+
     target: Target
     tokens: "Tokens | None"
     """None if the model is unknown and its text could not be tokenized."""
@@ -33,10 +62,9 @@ class Query(msgspec.Struct, gc=False):
     media: Sequence[MediaItem] = ()
     pods: Sequence[str] | None = None
     bypasses_cache: bool = False
-    doubt: str | None = None
+    doubt: Doubt | None = None
     """Why `tokens` may not be the engine's, if there is a reason."""
-    rule: Literal["engine", "any_tier", "tier_by_tier"] = "engine"
-    """What counts as cached: what the engine would reuse, or a plain prefix as in `prefix_rules`."""
+    rule: Rule = Rule.ENGINE
 
 
 class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -47,14 +75,14 @@ class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     score: float
     cached_tokens: int
     tiers: dict[str, int]
-    state: Literal["live", "partial", "down", "unknown"]
+    state: State
     exact: bool
     claimed_tokens: int = 0
     """Tokens after the cached ones that a request just sent there is about to cache."""
 
 
 class Caveat(msgspec.Struct, frozen=True, gc=False):
-    """Why an answer may mislead."""
+    """A warning: why an answer may mislead. Its code is a `WarningCode`, or one of a later release."""
 
     code: str
     message: str

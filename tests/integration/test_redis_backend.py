@@ -10,15 +10,17 @@ import msgspec
 import pytest
 
 from kvindex.errors import SettingError, StoreError
-from kvindex.indexer.backends.redis import mirror, nodes, replicator
+from kvindex.indexer.backends.redis import client, replicator
 from kvindex.indexer.backends.redis.address import parse_address
 from kvindex.indexer.backends.redis.schema import KeyNames
+from kvindex.indexer.index.ledger import tables
 from kvindex.indexer.scoring.types import Query, Target
 from tests.support.ports import free_port
 from tests.support.recorded import ROOT
 from tests.support.redis_servers import Cluster, Server
 from tests.support.refusal import refusal
 from tests.support.saved_streams import assert_goes_on
+from tests.support.service import wait_for
 from tests.support.wire import CLEARED, HASHES, PROMPT, blocks, removed, stored, tokenless
 
 FORMAT_1 = ROOT / "tests" / "formats" / "redis-1.msgpack"
@@ -134,7 +136,7 @@ def test_a_writer_that_died_between_the_shards_and_the_ledger_leaves_no_phantom(
     fleet.hand_over(
         lambda: [valkey.client.restore(key, 0, data, replace=True) for key, data in earlier.items()]
     )
-    fleet.until(lambda: fleet.keeper.writer_figures.rewrites)
+    fleet.until(lambda: fleet.backend.writer_figures.rewrites)
     fleet.send(seq=1)
     assert (fleet.cached(), fleet.status().state) == ({"a": 8}, "live")
 
@@ -156,11 +158,11 @@ def test_a_store_and_a_removal_of_one_block_by_two_writers_both_hold(redis_fleet
 
 
 def test_changes_that_pile_up_are_dropped_for_one_rewrite(redis_fleet, monkeypatch):
-    monkeypatch.setattr(mirror, "_JOURNAL_BYTES", 10_000)
+    monkeypatch.setattr(tables, "_JOURNAL_BYTES", 10_000)
     fleet = redis_fleet()
     fleet.send(blocks(0, 1))
     fleet.send(*[stored(), removed(*HASHES)] * 100, blocks(1, 2))
-    assert (fleet.cached(), fleet.status().state, fleet.keeper.writer_figures.rewrites) == (
+    assert (fleet.cached(), fleet.status().state, fleet.backend.writer_figures.rewrites) == (
         {"a": 8},
         "live",
         1,
@@ -172,13 +174,13 @@ def test_a_prompt_of_1024_blocks_is_one_round_trip_whatever_the_block_sizes(redi
     fleet.send(stored(range(1024), prompt, size=16))
     fleet.send(stored(range(256), prompt[:6144], size=24), pod="b")
     query = Query(fleet._target("m", None), array("I", prompt))
-    exchange = nodes.Connections.exchange
+    exchange = client._Connections.exchange
 
     def counted(self, requests):
         trips.extend(commands for commands in requests.values() if sum(map(len, commands)) > 5000)
         return exchange(self, requests)
 
-    monkeypatch.setattr(nodes.Connections, "exchange", counted)
+    monkeypatch.setattr(client._Connections, "exchange", counted)
     assert [row.cached_tokens for row in fleet._rank(query).pods] == [16 * 1023, 6144]
     assert len(trips) == 1
 
@@ -191,8 +193,7 @@ def test_an_owner_that_was_away_while_the_store_was_emptied_keeps_its_whole_ledg
     newcomer.send(seq=1)
     assert newcomer.status().state == "partial"
     owner.send(removed(14))
-    while owner.run(_answer(owner)) != [(12, "live")]:
-        pass
+    wait_for(lambda: owner.run(_answer(owner)) == [(12, "live")], "the owner's ledger to win")
 
 
 async def _answer(fleet):
@@ -207,7 +208,7 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     owner.send(stored())
     earlier = {key: valkey.client.dump(key) for key in keys_of(valkey, owner)}
     owner.send(CLEARED)
-    standby.run(standby.keeper.writer.tick())
+    standby.run(standby.replicator.tick())
     standby.send(stored())
     standby.send(CLEARED)
     standby.run(asyncio.sleep(0.1))
@@ -222,8 +223,11 @@ def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_resto
     fleet = redis_fleet()
     fleet.send(stored(range(100_000), [7] * 100_000, size=1), stored([-1], PROMPT[:1], size=1))
     fleet.hand_over()
+    answers = []
     while not fleet.index.find("a", 0):
-        assert fleet.run(_answer(fleet)) == [(1, "partial")]
+        answers.append(fleet.run(_answer(fleet)))
+    assert len(answers) > 1
+    assert answers[:-1] == [[(1, "partial")]] * (len(answers) - 1)
 
 
 def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(redis_fleet, valkey):
@@ -233,8 +237,7 @@ def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(red
     fleet.send(stored())
     assert fleet.cached() == {"a": 16, "away": 16}
     valkey.client.delete(*keys_of(valkey, fleet))
-    while not fleet.run(_answer(fleet)):
-        pass
+    wait_for(lambda: fleet.run(_answer(fleet)), "scores to be answered again")
     assert (fleet.cached(), "(away)" in fleet.warnings()["no_writer"]) == ({"a": 16}, True)
 
 
@@ -251,10 +254,9 @@ def test_a_writer_outlives_a_field_that_it_cannot_read(redis_fleet, valkey):
     fleet = redis_fleet()
     fleet.send(stored())
     valkey.client.hset(KeyNames(fleet.prefix).shards[3], "slots", "x")
-    fleet.until(lambda: fleet.keeper.writer.session.fault)
+    fleet.until(lambda: fleet.backend.leases.session.fault)
     valkey.client.delete(*keys_of(valkey, fleet))
-    while fleet.run(_answer(fleet)) != [(16, "live")]:
-        pass
+    wait_for(lambda: fleet.run(_answer(fleet)) == [(16, "live")], "the writer to refill the store")
 
 
 def test_prefixes_keep_indexes_apart(redis_fleet):
@@ -274,7 +276,7 @@ def test_a_full_server_costs_the_lease_until_there_is_room(redis_fleet):
         while "no_writer" not in fleet.warnings():
             assert fleet.cached() == {"a": 8}
         with pytest.raises(StoreError, match="maxmemory"):
-            fleet.run(fleet.keeper.check())
+            fleet.run(fleet.backend.check())
         server.client.config_set("maxmemory", 0)
         while fleet.warnings() or fleet.cached() != {"a": 16}:
             assert fleet.status().gaps == 0
@@ -288,7 +290,7 @@ def test_data_written_in_format_1_opens_whole(redis_fleet, valkey):
     fleet.until(lambda: len(fleet.index.streams()) == 3)
     fleet.call(lambda: None)
     assert_goes_on(fleet)
-    assert fleet.keeper.writer_figures.rewrites == 0
+    assert fleet.backend.writer_figures.rewrites == 0
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,8 @@ def load(data, fleet, step=2**20):
     with closing(SnapshotReader(fleet.index)) as reader:
         for start in range(0, len(data), step):
             reader.feed(data[start : start + step])
-        reader.finish()
+        for stream in reader.finish()[0]:
+            fleet.index.adopt(stream)
     return fleet
 
 

@@ -30,6 +30,7 @@ from kvindex.indexer.core import plain
 from kvindex.indexer.events.decode import decode_batch, decode_in_full
 from kvindex.indexer.events.topics import Origin, is_name
 from kvindex.indexer.index.ledger import records
+from kvindex.indexer.index.saving import encode_stored
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import MediaItem, Query, Target
@@ -115,7 +116,7 @@ def _queries(fleet):
     queries = []
     for model in fleet.by_model:
         prompts = [array("I", PROMPT)]
-        prompts += [s.samples[0][0] + array("I", [0, 0]) for s in fleet.streams() if s.samples][:1]
+        prompts += [s._samples[0][0] + array("I", [0, 0]) for s in fleet.streams() if s.has_samples][:1]
         queries += [Query(Target(model, model, None), prompt) for prompt in prompts]
         queries.append(
             Query(Target(model, model, "sql"), prompts[0], "salt", [MediaItem("cat", 5, 6)], ["a"])
@@ -132,7 +133,7 @@ def _scores(fleet, queries):
 def _use(fleet):
     """All that the service reads from a fleet. A shared store is sent the reports and layouts."""
     _scores(fleet, _queries(fleet))
-    encode([(stream.report(), stream.layout) for stream in fleet.streams()])
+    encode_stored([(stream.report(), stream.layout) for stream in fleet.streams()])
     return b"".join(write_snapshot(fleet, []))
 
 
@@ -140,7 +141,10 @@ def load(fleet, snapshot, chunk_size=2**20):
     with closing(SnapshotReader(fleet)) as reader:
         for start in range(0, len(snapshot), chunk_size):
             reader.feed(snapshot[start : start + chunk_size])
-        return reader.finish()[0]
+        streams = reader.finish()[0]
+    for stream in streams:
+        fleet.adopt(stream)
+    return streams
 
 
 def _assert_round_trip(fleet, flags):
@@ -152,7 +156,9 @@ def _assert_round_trip(fleet, flags):
     ]
     # Loading asks the peers for missing parents again, and they may have learned some since.
     if [_waiting(stream) for stream in saved] == [_waiting(stream) for stream in copy.streams()]:
-        assert [stream.status().blocks for stream in saved] == [status.blocks for status in copy.statuses()]
+        assert [stream.status().blocks for stream in saved] == [
+            stream.status().blocks for stream in copy.streams()
+        ]
         queries = _queries(fleet)
         assert _scores(fleet, queries) == _scores(copy, queries)
 

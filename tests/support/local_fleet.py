@@ -8,6 +8,7 @@ import msgspec
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.explaining.explainer import explain
 from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.stream import Contact
 from kvindex.indexer.scoring.lookup import run_in_memory
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.scorer import Scorer
@@ -35,7 +36,7 @@ class LocalFleet:
         self._next_seq[pod, rank] = seq + 1
 
         def deliver():
-            self.call(self.index.receive, Origin(pod, model, f"tcp://{pod}"), seq, payload)
+            self.call(self._receive, Origin(pod, model, f"tcp://{pod}"), seq, payload)
 
         deliver()
         return deliver
@@ -72,7 +73,16 @@ class LocalFleet:
         function(*arguments)
 
     def statuses(self):
-        return self.index.statuses()
+        return [stream.status() for stream in self.index.streams()]
+
+    def remove(self, pod):
+        self.index.forget(pod, 0)
+
+    def set_contact(self, pod, contact):
+        self.call(self.index.find(pod, 0).set_contact, Contact[contact.upper()])
+
+    def _receive(self, origin, seq, payload):
+        self.index.receive(origin, seq, payload)
 
     def _target(self, model, lora):
         return find_target(self.index, model, lora)

@@ -1,15 +1,33 @@
-"""LocalFleet's twin on a shared store: one keeper writes, and another that knows nothing else answers."""
+"""LocalFleet's twin on a shared store: one replica writes, and another that knows nothing else answers."""
 
 import asyncio
 import secrets
+from functools import partial
 
 import uvloop
 
+from kvindex.indexer.backends.redis.address import parse_address
 from kvindex.indexer.backends.redis.backend import RedisBackend
-from kvindex.indexer.backends.redis.replicator import Times
-from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.replicator import Replicator
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.types import Batch
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.ingest.ingestor import Ingestor
 from kvindex.indexer.scoring.names import find_target
+from kvindex.indexer.settings import IngestSettings
 from tests.support.local_fleet import LocalFleet
+from tests.support.queue_transport import QueueTransport
+
+
+class _AlwaysConnected(Ingestor):
+    """An ingestor that takes itself for connected to every engine, since these tests have no sockets."""
+
+    def follows(self, endpoint):
+        return bool(endpoint)
+
+    def adopt(self, stream):
+        self._index.adopt(stream)
 
 
 class RedisFleet(LocalFleet):
@@ -19,10 +37,11 @@ class RedisFleet(LocalFleet):
         self.level = True
         """Whether a change waits until scores can see it."""
         self._lease_seconds = lease_seconds
+        self._connect = partial(RedisClient, parse_address(url))
         self._runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-        self.scorer = RedisBackend(url, self.prefix, LocalIndex(self.index.settings), None, lambda _: False)
-        self._start_writer()
-        self.run(self.scorer.start())
+        self.scorer = RedisBackend(self._connect, self.prefix, LocalIndex(self.index.settings), None)
+        self.run(self._start_writer())
+        self._watching = self.run(self._watch())
 
     def run(self, work):
         return self._runner.run(asyncio.wait_for(work, 60))
@@ -30,19 +49,20 @@ class RedisFleet(LocalFleet):
     def call(self, function, *arguments):
         async def calling():
             function(*arguments)
+            self.backend.leases.note_changes()
             if self.level:
-                await self.keeper.writer.until_level()
+                await self.replicator.until_level()
             if self.index.stray:
-                await self.keeper.writer.tick()
+                await self.replicator.tick()
 
         self.run(calling())
 
     def hand_over(self, meanwhile=lambda: None):
         """Stop the writer, and start one that has only the store to go by."""
-        self.run(self.keeper.close())
+        self.run(self._stop_writer())
         meanwhile()
         self.index = LocalIndex(self.index.settings)
-        self._start_writer()
+        self.run(self._start_writer())
 
     def until(self, condition):
         async def waiting():
@@ -54,18 +74,37 @@ class RedisFleet(LocalFleet):
     def statuses(self):
         return [report.status for report in self.run(self.scorer.reports())]
 
+    def remove(self, pod):
+        self.run(self.backend.remove(pod, everywhere=True))
+
     def close(self):
         if self._runner:
-            self.run(self.keeper.close())
+            self._watching.cancel()
+            self.run(self._stop_writer())
             self.run(self.scorer.close())
             self._runner.close()
             self._runner = None
 
-    def _start_writer(self):
-        self.keeper = RedisBackend(
-            self.url, self.prefix, self.index, Times(self._lease_seconds, 600), lambda _: True
-        )
-        self.run(self.keeper.start())
+    async def _watch(self):
+        await self.scorer.start()
+        return asyncio.create_task(self.scorer.run())
+
+    async def _start_writer(self):
+        self.backend = RedisBackend(self._connect, self.prefix, self.index, self._lease_seconds)
+        self._ingestor = _AlwaysConnected(self.index, QueueTransport(), self.backend.leases, IngestSettings())
+        self.replicator = Replicator(self.backend.leases, self._ingestor, self.index, 600)
+        await self.backend.start()
+        await self.replicator.start()
+
+    async def _stop_writer(self):
+        await self.replicator.aclose()
+        await self.backend.close()
+
+    def _receive(self, origin, seq, payload):
+        if not isinstance(batch := decode_batch(payload), Batch):
+            self.index.reject(origin, batch, seq)
+        elif self.backend.leases.admits(message := Message(origin, seq, batch, payload)):
+            self._ingestor.resume(message)
 
     def _target(self, model, lora):
         self.run(self.scorer.check())
@@ -75,4 +114,4 @@ class RedisFleet(LocalFleet):
         return self.run(self.scorer.rank(query))
 
     def _explain(self, query):
-        return self.run(self.keeper.explain(query)).pods
+        return self.run(self.backend.explain(query)).pods

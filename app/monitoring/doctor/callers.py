@@ -8,7 +8,7 @@ from kvindex.app.monitoring.doctor.finding import MOST_NAMED, Finding
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.errors import QueryError
 from kvindex.indexer.index.view import IndexView
-from kvindex.indexer.ingest.inboxes import UNNAMED_MODEL
+from kvindex.indexer.ingest.sources import UNNAMED_MODEL
 from kvindex.indexer.scoring.names import find_candidates, find_target, listed
 
 _ENOUGH_SCORES = 100

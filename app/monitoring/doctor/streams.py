@@ -6,16 +6,9 @@ from collections.abc import Iterator, Sequence
 from kvindex.app.monitoring.doctor.finding import Finding
 from kvindex.app.monitoring.doctor.recency import FAILED_REPLAYS, FaultClock
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.status import (
-    BEHIND,
-    DOWN,
-    LATE_JOIN,
-    LIMIT_REACHED,
-    MESSAGES_LOST,
-    UNREADABLE,
-    UNWRITTEN,
-    StreamReport,
-)
+from kvindex.indexer.index.doubts import DRIFT_KINDS, DoubtKind
+from kvindex.indexer.index.status import StreamReport
+from kvindex.indexer.index.stream import LOSS_BY_REJECTION
 
 _HEAL = "Then reset the engine's cache (/reset_prefix_cache in vLLM, /flush_cache in SGLang) or restart it."
 _GIVE_REPLAY = (
@@ -79,7 +72,7 @@ _DRIFT_CURE = (
     "If it is BOS, set --model-setting MODEL:add_bos_token=true or false. Otherwise give --tokenizer the "
     "engine's own files, or let the engine tokenize with --tokenizer-url MODEL=URL."
 )
-_REJECTIONS: dict[str, tuple[str, str]] = {
+_REJECTIONS: dict[RejectReason, tuple[str, str]] = {
     RejectReason.FRAMES: (
         "messages that are not a topic, a number and a batch",
         "Find what else publishes there.",
@@ -93,19 +86,16 @@ _REJECTIONS: dict[str, tuple[str, str]] = {
         f"Raise the one that the log names, such as --max-blocks. {_HEAL}",
     ),
 }
-_LOSS_BY_REJECTION: dict[str, str] = {
-    RejectReason.FRAME_SIZE: UNREADABLE,
-    RejectReason.PAYLOAD: UNREADABLE,
-    RejectReason.EVENT: UNREADABLE,
-    RejectReason.LIMIT: LIMIT_REACHED,
+_PASSING = {
+    *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
+    *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL),
+    *DRIFT_KINDS,
 }
-_MISSING = "history is missing, because "
-_PASSING = "connection to the engine", "replay", "unreadable message", "behind"
-"""Words of the doubts that the next message or replay settles, or that have a finding of their own."""
+"""The doubts that the next message or replay settles, or that have a finding of their own."""
 
 
 def stream_findings(reports: Sequence[StreamReport], faults: FaultClock, moment: float) -> list[Finding]:
-    """A counted fault is reported if it happened after `moment`, or still leaves its pod partial."""
+    """Report the streams' faults. One that is counted must be after `moment`, or leave its pod partial."""
     pods: defaultdict[Finding, set[str]] = defaultdict(set)
     for report in reports:
         for finding in _of_stream(report, faults, moment):
@@ -114,38 +104,38 @@ def stream_findings(reports: Sequence[StreamReport], faults: FaultClock, moment:
 
 
 def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Iterator[Finding]:
-    doubts = [doubt.removeprefix(_MISSING) for doubt in report.status.doubts]
-    if UNWRITTEN in doubts:
+    doubts = {doubt.kind for doubt in report.doubts}
+    if DoubtKind.UNWRITTEN in doubts:
         yield _UNWRITTEN
         return
-    if DOWN in doubts:
+    if DoubtKind.DOWN in doubts:
         yield _DOWN
         return
-    if report.drifts and doubts:
-        yield Finding("tokenizer_drift", "error", f"Tokenizer drift: {doubts.pop()}.", _DRIFT_CURE)
-    if BEHIND in doubts:
+    for drift in (doubt for doubt in report.doubts if doubt.kind in DRIFT_KINDS):
+        yield Finding("tokenizer_drift", "error", f"Tokenizer drift: {drift}.", _DRIFT_CURE)
+    if DoubtKind.BEHIND in doubts:
         yield _BEHIND
     if fails_now := faults.has_grown(FAILED_REPLAYS, moment, report):
         yield _REPLAY_FAILS
     for reason, (what, cure) in _REJECTIONS.items():
-        still_hurts = reason in report.rejected and _LOSS_BY_REJECTION.get(reason) in doubts
+        still_hurts = reason in report.rejected and LOSS_BY_REJECTION.get(reason) in doubts
         if still_hurts or faults.has_grown(reason, moment, report):
             yield Finding("rejected_events", "warning", f"kvindex skipped {what}.", cure)
     yield from _of_doubts(report, doubts, fails_now)
 
 
-def _of_doubts(report: StreamReport, doubts: list[str], replay_fails_now: bool) -> Iterator[Finding]:
-    """Missing history brings other doubts with it, so it is reported alone."""
-    if LATE_JOIN in doubts or MESSAGES_LOST in doubts:
+def _of_doubts(report: StreamReport, doubts: set[DoubtKind], replay_fails_now: bool) -> Iterator[Finding]:
+    """Report a stream's doubts. Missing history brings others with it, so it is reported alone."""
+    if DoubtKind.LATE_JOIN in doubts or DoubtKind.MESSAGES_LOST in doubts:
         if report.failed_replays > 0:
             yield _REPLAY_FAILS if replay_fails_now or not report.replayed else _REPLAY_UNSURE
         elif report.replays or report.replayed:
             yield _REPLAY_TOO_SHORT
         else:
-            yield _LATE_JOIN if LATE_JOIN in doubts else _GAPS
-    elif not any(_LOSS_BY_REJECTION.get(reason) in doubts for reason in report.rejected):
-        for doubt in doubts:
-            if not any(words in doubt for words in _PASSING):
+            yield _LATE_JOIN if DoubtKind.LATE_JOIN in doubts else _GAPS
+    elif not any(loss in doubts and reason in report.rejected for reason, loss in LOSS_BY_REJECTION.items()):
+        for doubt in report.doubts:
+            if doubt.kind not in _PASSING:
                 yield Finding(
                     "approximate",
                     "warning",

@@ -1,22 +1,24 @@
-"""Putting recorded messages into a fleet, in runs as the service does, and counting what they bring."""
+"""Putting recorded messages into an index, several at a time as the service does."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from functools import lru_cache
 
 from kvindex.app.tools.captures.capture import MessageLine
 from kvindex.indexer.events.decode import decode_batch
-from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, Origin, read_topic
-from kvindex.indexer.events.types import Batch, Cleared, Event, Removed, Stored
-from kvindex.indexer.index.local import LocalIndex, StreamName
-from kvindex.indexer.index.local import Message as Decoded
-from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
+from kvindex.indexer.events.types import Cleared, Event, Rejection, Removed, Stored
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.stream import Contact, StreamName
 
-_RUN_BYTES = 65_536
+_WAITING_BYTES = 262_144
+
+_read_topic = lru_cache(MAX_REMEMBERED_TOPICS)(read_topic)
 
 
 @dataclass(slots=True)
 class Churn:
-    """Blocks as announced: each copy, tier and attention group counts."""
+    """A stream's blocks as they were announced: each copy, tier and attention group counts."""
 
     stored: int = 0
     removed: int = 0
@@ -32,72 +34,49 @@ class Churn:
                 self.clears += 1
 
 
-@dataclass(slots=True)
-class _Run:
-    """Messages that a simple stream's cursor has passed, and whose events wait to be applied together."""
-
-    stream: Stream
-    model: str
-    """As the messages spell it."""
-    events: list[Event] = field(default_factory=list)
-    num_messages: int = 0
-
-
 class Intake:
-    """Call `settle` before anything else reads or changes the fleet."""
+    """Applies message lines, and counts their churn. Call `settle` before anything else uses the index."""
 
     def __init__(self, index: LocalIndex) -> None:
         self.churn: defaultdict[StreamName, Churn] = defaultdict(Churn)
         self._index = index
-        self._origins: dict[tuple[str, str | None, str | None], Origin | None] = {}
-        self._runs: dict[StreamName, _Run] = {}
+        self._waiting: dict[str, tuple[Origin, deque[list[bytes]]]] = {}
+        """By pod. Only messages whose order among other pods' cannot matter wait here."""
         self._waiting_bytes = 0
 
-    def take(self, message: MessageLine) -> None:
-        names = message.topic, message.pod, message.model
-        if (origin := self._origins.get(names)) is None:
-            if len(self._origins) >= MAX_REMEMBERED_TOPICS:
-                self._origins.clear()
-            origin = self._origins[names] = read_topic(*names)
-        batch = decode_batch(message.payload)
-        if origin is None or not isinstance(batch, Batch):
+    def take(self, line: MessageLine) -> None:
+        origin = _read_topic(line.topic, line.pod, line.model)
+        if origin is None:
+            self._index.reject_stray(BAD_TOPIC)
+            return
+        frames, waiting = [b"", line.seq.to_bytes(8), line.payload], self._waiting.get(origin.pod)
+        if waiting is None:
+            streams = self._index.streams_of(origin.pod)
+            if streams and all(stream.can_merge_batches for stream in streams):
+                waiting = self._waiting[origin.pod] = origin, deque()
+        if waiting is None or waiting[0] is not origin:
             self.settle()
-            self._index.receive(origin, message.seq, message.payload)
+            self._apply(origin, deque([frames]))
             return
-        run = self._runs.get((origin.pod, batch.rank)) or self._start_run(origin, batch.rank)
-        is_next = run and run.model == origin.model and message.seq == run.stream.cursor.seq + 1
-        if run is None or not is_next or batch.rejections:
-            self._take_alone(Decoded(origin, message.seq, batch, message.payload))
-            return
-        run.stream.cursor.advance(message.seq, batch.timestamp, message.payload)
-        run.events += batch.events
-        run.num_messages += 1
-        self._waiting_bytes += len(message.payload)
-        if self._waiting_bytes > _RUN_BYTES:
+        waiting[1].append(frames)
+        self._waiting_bytes += len(line.payload)
+        if self._waiting_bytes > _WAITING_BYTES:
             self.settle()
 
     def settle(self) -> None:
-        for run in self._runs.values():
-            if run.num_messages:
-                self._index.apply_more(run.stream, run.events, run.num_messages)
-                self.churn[run.stream.pod, run.stream.rank].count(run.events)
-        self._runs.clear()
+        for origin, queue in self._waiting.values():
+            self._apply(origin, queue)
+        self._waiting.clear()
         self._waiting_bytes = 0
 
-    def _start_run(self, origin: Origin, rank: int) -> _Run | None:
-        stream = self._index.find(origin.pod, rank)
-        model = self._index.settings.canonical(origin.model)
-        if not (stream and stream.connected and stream.is_simple and stream.model == model):
-            return None
-        run = self._runs[origin.pod, rank] = _Run(stream, origin.model)
-        return run
-
-    def _take_alone(self, message: Decoded) -> None:
-        self.settle()
-        index, name = self._index, (message.origin.pod, message.batch.rank)
-        repeats = stream.history.redeliveries if (stream := index.find(*name)) else 0
-        index.apply(message)
-        if stream := index.find(*name):
-            index.set_contact(*name, "heard")
-            if stream.history.redeliveries == repeats:
-                self.churn[name].count(message.batch.events)
+    def _apply(self, origin: Origin, queue: deque[list[bytes]]) -> None:
+        index = self._index
+        while queue:
+            _, number, payload = queue.popleft()
+            if isinstance(batch := decode_batch(payload), Rejection):
+                index.reject(origin, batch, int.from_bytes(number))
+                continue
+            events = index.apply(message := Message(origin, int.from_bytes(number), batch, payload))
+            if stream := index.find(origin.pod, batch.rank):
+                stream.set_contact(Contact.HEARD)
+                self.churn[stream.name].count(events + index.apply_following(message, queue))

@@ -10,13 +10,11 @@ import msgspec
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.tokenization.settings import TokenizerSettings
 
 _POLL_SECONDS = 0.02
-_ANONYMIZED = (
-    "the pod comes from an anonymized capture, so no text and no real token ids can match its blocks"
-)
 
 
 class _Progress(NamedTuple):
@@ -39,7 +37,8 @@ class RecordedState:
         }
         is_anonymized = any(meta.anonymized for meta in metas)
         for stream in replay.index.streams() if is_anonymized else ():
-            stream.samples.clear()  # No tokenizer can judge stand-ins, so the drift watch must not try.
+            while stream.has_samples:  # No tokenizer can judge stand-ins, so the drift watch must not try.
+                stream.take_sample()
         return cls(replay.index, templates, is_anonymized)
 
     def with_templates(self, text: TokenizerSettings) -> TokenizerSettings:
@@ -52,12 +51,10 @@ class RecordedState:
         return replace(text, models={**text.models, **recorded})
 
     async def write_out(self, backend: IndexBackend) -> None:
-        """Have a shared store's keeper write every stream, until scores see all. Raises StoreError."""
+        """Wait until a shared store has every stream, and scores see all. Raises StoreError."""
         streams = self.index.streams()
-        for stream in streams:
-            if self.is_anonymized:
-                stream.drift = _ANONYMIZED
-            self.index.changed(stream)
+        for stream in streams if self.is_anonymized else ():
+            stream.set_drift(Doubt(DoubtKind.ANONYMIZED))
         wanted = {_Progress(stream.pod, stream.rank, stream.last_seq) for stream in streams}
         while not await _has_written(backend, wanted):
             if len(self.index.streams()) < len(streams):

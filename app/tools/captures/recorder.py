@@ -1,163 +1,162 @@
-"""Recording what the service's subscriber makes of live streams, in the order in which it applies them."""
+"""Recording live streams, in the order in which the service would apply their messages."""
 
+import asyncio
+import math
 import time
+from collections import deque
 from collections.abc import Callable
 
 from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, RejectedLine, StreamLine, TimedLine
-from kvindex.app.tools.captures.draining import Drain
-from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES, Origin, read_topic
-from kvindex.indexer.events.types import Rejection, RejectReason
-from kvindex.indexer.index import local
-from kvindex.indexer.index.local import LocalIndex, StreamName
-from kvindex.indexer.index.status import LATE_JOIN
-from kvindex.indexer.index.stream import Contact, Stream
-from kvindex.indexer.ingest.follower import IngestSettings
-from kvindex.indexer.ingest.pump import Received
-from kvindex.indexer.ingest.subscriber import Subscriber
+from kvindex.indexer.events.topics import MAX_TOPIC_BYTES, Origin, read_topic
+from kvindex.indexer.events.types import Event, Rejection, RejectReason
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.stream import Contact, Stream, StreamName
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.zmq_transport import TURN_MESSAGES, ZmqTransport
 from kvindex.indexer.settings import IndexSettings
 
+MAX_DRAIN_SECONDS = 120
 
-class Recorder:
-    """Create, use and close it on one event loop. Add sources to its subscriber, and then start it."""
+_TICK_SECONDS = 0.01
+_QUIET_TICKS = 50
+"""Ticks, not seconds, so that a process which was kept from running does not take that for silence."""
 
-    def __init__(self, index: IndexSettings, ingest: IngestSettings) -> None:
+
+class Recorder(LocalIndex):
+    """An index that writes a line for each thing that is done to it, so that a replay can do the same."""
+
+    def __init__(self, settings: IndexSettings, sink: Callable[[TimedLine], None]) -> None:
+        super().__init__(settings)
         self.started = time.time()
-        self.is_drained = False
         self._origin_of_time = time.monotonic()
-        self._sink: Callable[[TimedLine], None] = lambda record: None
-        self.index = _WitnessedIndex(index, self.write)
-        self.subscriber = Subscriber(self.index, ingest)
-        self.subscriber.delivery.overhear = self.index.overhear
-        # With anything in front of the intake, messages are applied one by one, so that each is seen.
-        take = self.index.intake
-        self.index.intake = lambda message: take(message)
-
-    def start(self, sink: Callable[[TimedLine], None]) -> None:
         self._sink = sink
-        self.subscriber.start()
+        self._written_pods: set[str] = set()
+        self._pods_with_gaps: set[str] = set()
+        self._dropped_from: set[str] = set()
+        """The pods of which a full queue has dropped a message."""
+        self._stopped: float | None = None
+        self._passed: set[StreamName] = set()
+        """The streams that have brought a message from after the stop."""
+        self._idle_ticks = self._quiet_ticks = self._num_later = 0
 
-    def write(self, record: TimedLine) -> None:
-        """Stamps the record with the time."""
-        record.t = round(time.monotonic() - self._origin_of_time, 6)
-        self._sink(record)
+    def write(self, line: TimedLine) -> None:
+        line.t = round(time.monotonic() - self._origin_of_time, 6)
+        self._sink(line)
 
     def last_seq(self, pod: str, rank: int = 0) -> int:
-        stream = self.index.find(pod, rank)
+        stream = self.find(pod, rank)
         return stream.last_seq if stream else -1
 
-    async def drain(self, is_cut: Callable[[], bool]) -> None:
-        """A wait until all that was published so far is written, or `is_cut`, or the drain's time is up."""
-        self.index.drain = drain = Drain(self.subscriber)
-        self.is_drained = await drain.run(lambda: len(self.index.streams()), is_cut)
+    async def drain(self, ingestor: Ingestor, transport: ZmqTransport, is_cut: Callable[[], bool]) -> bool:
+        """Wait until all that was published so far is written. Returns false if that was cut short."""
+        self._stopped, deadline = time.time(), time.monotonic() + MAX_DRAIN_SECONDS
+        while not is_cut() and time.monotonic() < deadline:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._idle_ticks += transport.is_idle
+            self._quiet_ticks += 1
+            all_had_a_turn = transport.is_idle or self._num_later > TURN_MESSAGES * len(self.streams())
+            if (
+                self._quiet_ticks >= _QUIET_TICKS
+                and all_had_a_turn
+                and self._passed >= set(ingestor.catching_up)
+            ):
+                return True
+        return False
 
-    def finish(self) -> set[str]:
-        """The end of the recording. Returns the pods that have lost messages, or may have.
+    def finish(self, is_drained: bool) -> set[str]:
+        """End the recording, and return the pods that have lost messages, or may have.
 
         A gap shows by its numbers. For a loss at a stream's end, its next message is written as rejected.
         """
-        index, lost = self.index, set(self.index.pods_with_gaps)
-        passed = index.drain.passed if index.drain else set()
-        unread = [
-            (stream, stream.last_seq + 1)
-            for stream in index.streams()
-            if (stream.pod, stream.rank) not in passed
-            and (not self.is_drained or (stream.history.dropped_while_held and stream.history.suspicion))
-        ]
-        for stream, seq in unread:
-            self.write(RejectedLine(RejectReason.LIMIT, stream.pod, stream.model, seq))
-            lost.add(stream.pod)
-        self._sink = lambda record: None
-        return lost | (index.dropped_from - index.written_pods)
-
-    def close(self) -> None:
-        self.subscriber.close()
-
-
-class _WitnessedIndex(LocalIndex):
-    """Writes a line for each thing that is done to it, so that a replay can do the same."""
-
-    def __init__(self, settings: IndexSettings, write: Callable[[TimedLine], None]) -> None:
-        super().__init__(settings)
-        self.drain: Drain | None = None
-        self.written_pods: set[str] = set()
-        self.pods_with_gaps: set[str] = set()
-        self.dropped_from: set[str] = set()
-        """The pods of which a full queue has dropped a message."""
-        self._write = write
-        self._topics: dict[tuple[str, str], str] = {}
-        self._num_replayed: dict[StreamName, int] = {}
-        self._payload: bytes | None = None
-        """That of the live message being read."""
-
-    def overhear(self, run: list[Received]) -> None:
-        for received in run:
-            frames, origin = received.frames, received.origin
-            topic = frames[0][:MAX_TOPIC_BYTES].decode(errors="replace")
-            if origin:
-                if len(self._topics) >= MAX_REMEMBERED_TOPICS:
-                    self._topics.clear()
-                self._topics[origin.pod, origin.model] = topic
-            elif len(frames) == 3 and len(frames[1]) == 8:
-                self._write(MessageLine(int.from_bytes(frames[1]), frames[2], topic))
-
-    def receive(self, origin: Origin | None, seq: int, payload: bytes) -> local.Message | None:
-        self._payload = payload
-        try:
-            return super().receive(origin, seq, payload)
-        finally:
-            self._payload = None
-
-    def apply(self, message: local.Message) -> None:
-        name = message.origin.pod, message.batch.rank
-        line, stream = self._line(message.origin, message.seq, message.payload), self.find(*name)
-        if stream and stream.history.replayed > self._num_replayed.get(name, 0):
-            line.replayed, self._num_replayed[name] = True, stream.history.replayed
-        self._write(line)
-        super().apply(message)
-        if stream := self.find(*name):
+        lost = self._pods_with_gaps | (self._dropped_from - self._written_pods)
+        for stream in self.streams():
             history = stream.history
-            self.written_pods.add(stream.pod)
-            was_dropped = history.dropped_while_held or stream.pod in self.dropped_from
-            if history.gaps or (was_dropped and history.messages == 1 and history.lost == LATE_JOIN):
-                self.pods_with_gaps.add(stream.pod)
-            if self.drain:
-                self.drain.note(stream, message)
+            if stream.name not in self._passed and (
+                not is_drained or (history.dropped_while_held and history.suspicion)
+            ):
+                self.write(RejectedLine(RejectReason.LIMIT, stream.pod, stream.model, stream.last_seq + 1))
+                lost.add(stream.pod)
+        return lost
 
-    def note_dropped(self, pod: str) -> None:
-        self.dropped_from.add(pod)
-        super().note_dropped(pod)
+    def apply(self, message: Message) -> list[Event]:
+        line = _line(message.origin, message.seq, message.payload)
+        line.replayed = message.is_replayed or None
+        self.write(line)
+        events = super().apply(message)
+        if stream := self.find(message.origin.pod, message.batch.rank):
+            history = stream.history
+            self._written_pods.add(stream.pod)
+            was_dropped = history.dropped_while_held or stream.pod in self._dropped_from
+            if history.gaps or (
+                was_dropped and history.messages == 1 and history.lost == Doubt(DoubtKind.LATE_JOIN)
+            ):
+                self._pods_with_gaps.add(stream.pod)
+            if self._stopped:
+                self._note_draining(stream, message.batch.timestamp - self._stopped)
+        return events
+
+    def apply_following(
+        self, message: Message, queue: deque[list[bytes]], max_frame_bytes: float = math.inf
+    ) -> list[Event]:
+        return []  # Each message needs its line.
 
     def open_stream(self, origin: Origin, rank: int) -> Stream | None:
         if stream := super().open_stream(origin, rank):
-            self._write(StreamLine(origin.pod, "up", rank))
+            self.write(StreamLine(origin.pod, "up", rank))
         return stream
 
-    def reject(self, origin: Origin | None, rejection: Rejection, seq: int | None = None) -> None:
-        if origin and seq is not None and self._payload is not None:
-            self._write(self._line(origin, seq, self._payload))
+    def reject(
+        self, origin: Origin, rejection: Rejection, seq: int | None = None, payload: bytes | None = None
+    ) -> None:
+        if seq is None or payload is None:
+            self.write(RejectedLine(rejection.reason, origin.pod, origin.model, seq))
         else:
-            pod, model = origin[:2] if origin else (None, None)
-            self._write(RejectedLine(rejection.reason, pod, model, seq))
+            self.write(_line(origin, seq, payload))
         super().reject(origin, rejection, seq)
 
+    def reject_stray(self, rejection: Rejection, frames: list[bytes] | None = None) -> None:
+        if frames:
+            topic = frames[0][:MAX_TOPIC_BYTES].decode(errors="replace")
+            self.write(MessageLine(int.from_bytes(frames[1]), frames[2], topic))
+        elif rejection.reason is not RejectReason.LIMIT:  # A replay has a limit of its own.
+            self.write(RejectedLine(rejection.reason))
+        super().reject_stray(rejection)
+
+    def note_dropped(self, pod: str, count: int) -> None:
+        self._dropped_from.add(pod)
+        super().note_dropped(pod, count)
+
     def restart(self, stream: Stream, model: str) -> None:
-        self._write(DroppedLine(stream.pod, stream.rank, model))
+        self.write(DroppedLine(stream.pod, stream.rank, model))
         super().restart(stream, model)
 
-    def remove(self, pod: str, rank: int) -> None:
-        if self.find(pod, rank):
-            self._write(DroppedLine(pod, rank))
-        self._num_replayed.pop((pod, rank), None)
-        super().remove(pod, rank)
+    def forget(self, pod: str, rank: int) -> None:
+        self.write(DroppedLine(pod, rank))
+        super().forget(pod, rank)
 
-    def set_contact(self, pod: str, rank: int, contact: Contact) -> None:
-        if (stream := self.find(pod, rank)) and stream.connected == (contact == "down"):
-            self._write(StreamLine(pod, "down" if stream.connected else "up", rank))
-        super().set_contact(pod, rank, contact)
+    def set_contact(self, stream: Stream, contact: Contact) -> None:
+        if (contact is Contact.DOWN) != (stream.contact is Contact.DOWN):
+            self.write(StreamLine(stream.pod, "down" if contact is Contact.DOWN else "up", stream.rank))
+        super().set_contact(stream, contact)
 
-    def _line(self, origin: Origin, seq: int, payload: bytes) -> MessageLine:
-        names = origin.pod, origin.model
-        line = MessageLine(seq, payload, self._topics.get(names, f"kv@{origin.pod}@{origin.model}"))
-        if (named := read_topic(line.topic)) is None or named[:2] != names:
-            line.pod, line.model = names
-        return line
+    def _note_draining(self, stream: Stream, seconds_after_stop: float) -> None:
+        """Note a message that was written after the stop, and when its engine says that it was published.
+
+        The least lag is how far the engine's clock is behind ours, unless we were late from the start. So a
+        clock is taken to be behind only once we have had time to spare.
+        """
+        lag = stream.least_lag_seconds
+        is_offset = lag < 0 or (self._idle_ticks >= _QUIET_TICKS and lag < math.inf)
+        if stream.name in self._passed or seconds_after_stop + (lag if is_offset else 0) > 0:
+            self._passed.add(stream.name)
+            self._num_later += 1
+        else:
+            self._quiet_ticks = self._num_later = 0
+
+
+def _line(origin: Origin, seq: int, payload: bytes) -> MessageLine:
+    line = MessageLine(seq, payload, origin.topic or f"kv@{origin.pod}@{origin.model}")
+    if (named := read_topic(line.topic)) is None or named[:2] != origin[:2]:
+        line.pod, line.model = origin[:2]
+    return line

@@ -12,13 +12,17 @@ from kvindex.app.tools.captures.capture import Meta
 from kvindex.app.tools.captures.recorder import Recorder
 from kvindex.app.tools.captures.writer import CaptureWriter, own_capture
 from kvindex.errors import CaptureError
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
+from kvindex.indexer.ingest.zmq_transport import ZmqTransport
 from kvindex.indexer.scoring.names import listed
 
 FLUSH_SECONDS = 0.25
 
 
 class Recording(NamedTuple):
+    """A recording that is under way."""
+
     recorder: Recorder
     writer: CaptureWriter
     bound: list[str]
@@ -40,32 +44,44 @@ async def recording(
 
     Raises KvindexError, on leaving too: the file could not be written, or messages were lost.
     """
-    sources, anonymizer = settings.sources(), Anonymizer()
+    anonymizer, ingest = Anonymizer(), settings.for_ingest()
     with (
         closing(own_capture(out, force=force)) as file,
-        closing(Recorder(settings.for_index(), settings.for_ingest())) as recorder,
+        closing(ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)) as transport,
     ):
-        bound = [recorder.subscriber.listen(source) for source in sources if isinstance(source, Bind)]
-        for source in sources:
-            if not isinstance(source, Bind):
-                recorder.subscriber.follow(source)
+        recorder = Recorder(
+            settings.for_index(), lambda line: writer.write(anonymizer.rewrite(line) if anonymize else line)
+        )
+        ingestor, bound = Ingestor(recorder, transport, Leases(), ingest), []
+        for source in settings.sources():
+            if isinstance(source, Bind):
+                bound.append(transport.listen(source.endpoint))
+            else:
+                ingestor.follow(source)
         writer = CaptureWriter(out, Meta(started=recorder.started, anonymized=anonymize or None), file=file)
-        recorder.start(lambda record: writer.write(anonymizer.rewrite(record) if anonymize else record))
         flushing = asyncio.create_task(_keep_flushing(writer))
+        tasks = [
+            flushing,
+            asyncio.create_task(ingestor.run()),
+            asyncio.create_task(transport.keep_relieving()),
+        ]
+        is_drained = False
         try:
             writer.flush()
             yield Recording(recorder, writer, bound, flushing)
         finally:
             try:
-                await recorder.drain(lambda: flushing.done() or is_cut())
+                is_drained = await recorder.drain(ingestor, transport, lambda: flushing.done() or is_cut())
             finally:
-                if not flushing.cancel():
-                    flushing.exception()  # Closing the file raises it again.
-                _finish(recorder, writer)
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(
+                    *tasks, return_exceptions=True
+                )  # Closing the file raises its fault again.
+                _finish(writer, recorder.finish(is_drained), is_drained)
 
 
-def _finish(recorder: Recorder, writer: CaptureWriter) -> None:
-    lost, is_drained = recorder.finish(), recorder.is_drained
+def _finish(writer: CaptureWriter, lost: set[str], is_drained: bool) -> None:
     writer.close(is_whole=is_drained, may_replace=is_drained and not lost)
     if not is_drained:
         pods = f" of {listed(lost)}" if lost else ""

@@ -17,6 +17,7 @@ from kvindex.errors import CaptureError, QueryError
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Rejection
 from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.stream import Contact
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Caveat, Query, bypasses_cache
@@ -68,10 +69,14 @@ class Replay:
     def _note(self, record: StreamLine | RejectedLine | DroppedLine) -> None:
         index = self.index
         if isinstance(record, StreamLine):
-            index.set_contact(record.pod, record.dp_rank or 0, "heard" if record.event == "up" else "down")
+            if stream := index.find(record.pod, record.dp_rank or 0):
+                stream.set_contact(Contact.HEARD if record.event == "up" else Contact.DOWN)
         elif isinstance(record, RejectedLine):
             rejection = Rejection(record.reason, f"a message that the recorder refused ({record.reason})")
-            index.reject(read_topic("", record.pod, record.model), rejection, record.seq)
+            if origin := read_topic("", record.pod, record.model):
+                index.reject(origin, rejection, record.seq)
+            else:
+                index.reject_stray(rejection)
         elif (stream := index.find(record.pod, record.dp_rank)) and (
             origin := read_topic("", record.pod, record.model)
         ):

@@ -8,9 +8,9 @@ import msgspec
 from kvindex.app.tools.captures.intake import Churn
 from kvindex.indexer.index.ledger.records import IMPLIED
 from kvindex.indexer.index.ledger.tables import Holder
-from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import PodStatus
-from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.index.stream import Stream, StreamName
 
 _KEYS_A_LOOKUP = 65_536
 

@@ -2,15 +2,25 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from redis import exceptions
+from redis.asyncio.connection import (
+    AbstractConnection,
+    Connection,
+    RedisSSLContext,
+    SSLConnection,
+    UnixDomainSocketConnection,
+)
 from redis.crc import key_slot
+from redis.exceptions import RedisError, ResponseError
 
-from kvindex.errors import StoreError, StoreRefusedError
-from kvindex.indexer.backends.redis.address import Address, Node
+from kvindex.errors import SettingError, StoreError, StoreRefusedError
+from kvindex.indexer.backends.redis.address import Address, Login, Node, Tls
 from kvindex.indexer.backends.redis.calls import Command, Reply, pack
-from kvindex.indexer.backends.redis.nodes import Connections
 from kvindex.indexer.backends.redis.schema import unknown_format
 from kvindex.masking import mask
 
@@ -33,8 +43,8 @@ class RedisClient:
         self.address = address
         self.moves = 0
         """Goes up whenever a key may have come to be on another server."""
-        self._connections = Connections(address.login, address.db, address.tls)
-        self._sentinels = Connections(address.sentinel_login, 0, address.tls)
+        self._connections = _Connections(address.login, address.db, address.tls)
+        self._sentinels = _Connections(address.sentinel_login, 0, address.tls)
         self._known = list(address.nodes)
         """Servers or Sentinels. The first is asked first."""
         self._master: Node | None = None
@@ -64,7 +74,7 @@ class RedisClient:
             except (StoreError, *_FAILURES):
                 self._known.append(self._known.pop(0))
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._connections.close_idle()
         await self._sentinels.close_idle()
 
@@ -126,7 +136,7 @@ class RedisClient:
         self._routes.clear()
         self._master = None
         self._known.append(self._known.pop(0))
-        await self.close()
+        await self.aclose()
 
     async def _find_master(self) -> Node:
         """Raises the last Sentinel's failure if none answers."""
@@ -168,3 +178,65 @@ class RedisClient:
             return StoreError(f"{store} did not answer in time")
         verb = "failed" if isinstance(error, exceptions.ResponseError) else "cannot be reached"
         return StoreError(f"{store} {verb}: {text}")
+
+
+class _Connections:
+    """A pool of connections to single servers. One that fails is closed, as replies may be in flight."""
+
+    def __init__(self, login: Login, db: int, tls: Tls | None) -> None:
+        self._options: dict[str, Any] = {"db": db, "protocol": 2, **login._asdict()}
+        self._options |= {"socket_timeout": None, "socket_connect_timeout": None}
+        self._idle: defaultdict[Node, list[AbstractConnection]] = defaultdict(list)
+        self._tls = tls and RedisSSLContext(cert_reqs="required", **tls._asdict())
+        try:
+            if self._tls:
+                self._tls.get()  # Reading certificates takes milliseconds, so connections share them.
+        except OSError as error:
+            raise SettingError(f"the --store URL's certificates cannot be read: {error}") from None
+
+    async def exchange(self, requests: dict[Node, list[bytes]]) -> dict[Node, list[Reply]]:
+        """Send each node its commands, and only then read. A command's error is returned as its reply."""
+        busy = {node: self._take(node) for node in requests}
+        try:
+            for node, connection in busy.items():
+                await connection.send_packed_command(b"".join(requests[node]), check_health=False)
+            replies = {
+                node: await _read(connection, len(requests[node])) for node, connection in busy.items()
+            }
+        except BaseException:
+            await _close(list(busy.values()))
+            raise
+        for node, connection in busy.items():
+            self._idle[node].append(connection)
+        return replies
+
+    async def close_idle(self) -> None:
+        idle, self._idle = self._idle, defaultdict(list)
+        await _close([connection for several in idle.values() for connection in several])
+
+    def _take(self, node: Node) -> AbstractConnection:
+        if idle := self._idle.get(node):
+            return idle.pop()
+        if not node.port:
+            return UnixDomainSocketConnection(path=node.host, **self._options)
+        if self._tls is None:
+            return Connection(host=node.host, port=node.port, **self._options)
+        connection = SSLConnection(host=node.host, port=node.port, **self._options)
+        connection.ssl_context = self._tls
+        return connection
+
+
+async def _read(connection: AbstractConnection, count: int) -> list[Reply]:
+    replies = []
+    for _ in range(count):
+        try:
+            replies.append(await connection.read_response(disable_decoding=True))
+        except ResponseError as error:
+            replies.append(error)
+    return replies
+
+
+async def _close(connections: list[AbstractConnection]) -> None:
+    for connection in connections:
+        with suppress(RedisError, OSError, asyncio.TimeoutError):
+            await connection.disconnect(nowait=True)

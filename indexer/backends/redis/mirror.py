@@ -5,30 +5,44 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvindex.indexer.backends.redis.schema import LedgerHead, Owner, Progress, StreamMetadata
-from kvindex.indexer.backends.redis.session import BehindError, WriterSession, checked
-from kvindex.indexer.backends.redis.slots import Slots
+from kvindex.errors import BehindError, SavedStateError
+from kvindex.indexer.backends.redis.calls import Command, Reply
+from kvindex.indexer.backends.redis.schema import (
+    SHARDS,
+    LedgerHead,
+    Owner,
+    Progress,
+    SlotState,
+    StreamMetadata,
+)
+from kvindex.indexer.backends.redis.session import WriterSession, checked
+from kvindex.indexer.backends.redis.shards import Stamps, is_behind
+from kvindex.indexer.backends.redis.slots import SlotAllocator, Slots
 from kvindex.indexer.backends.redis.stored_ledger import StoredLedger
+from kvindex.indexer.backends.redis.table import TableContents, read_metadata
+from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.ledger.journal import Journal, KeyChanges
-from kvindex.indexer.index.ledger.ledger import Ledger
-from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, Seen, Waits, write_pieces
-from kvindex.indexer.index.local import StreamName
-from kvindex.indexer.index.saving import save_head, save_stream
-from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, Waits, write_pieces
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.saving import Restoration, encode_stored, read_head, save_stream
+from kvindex.indexer.index.status import State
+from kvindex.indexer.index.stream import Contact, Stream, StreamName
 
 _SMALL_BYTES = 64 * 1024
-_JOURNAL_BYTES = 4 * 2**20
-_STALE = "the store is being brought level with the pod's events"
 
 
-def marked_stale(metadata: StreamMetadata) -> StreamMetadata:
-    state = "partial" if metadata.state == "live" else metadata.state
-    return msgspec.structs.replace(
-        metadata, state=state, doubts=tuple(dict.fromkeys((*metadata.doubts, _STALE)))
-    )
+def stale_metadata(encoded: bytes | None) -> bytes:
+    """Mark a stream's stored metadata, if it has any, as being rewritten."""
+    return encode_stored(_marked_stale(read_metadata(encoded))) if encoded else b""
 
 
-class _Cut(NamedTuple):
+def _marked_stale(metadata: StreamMetadata) -> StreamMetadata:
+    state = State.PARTIAL if metadata.state is State.LIVE else metadata.state
+    doubts = tuple(dict.fromkeys((*metadata.doubts, Doubt(DoubtKind.REWRITING))))
+    return msgspec.structs.replace(metadata, state=state, doubts=doubts)
+
+
+class _Flush(NamedTuple):
     """All that one flush writes, taken at one moment."""
 
     new_places: list[Place]
@@ -42,140 +56,203 @@ class _Cut(NamedTuple):
     progress: bytes
 
 
-class StreamMirror:
-    """A flush writes the shards, then the ledger, then the table. So `last_seq` is never ahead of a score.
+class Confirmed(NamedTuple):
+    """What the store had confirmed before an audit began. It may since have gone further, but not back."""
 
-    Whatever is found amiss in the shards has one cure: the stream is written again under new slots.
+    read_ledger: Command
+    writes: list[tuple[SlotState, list[int]]]
+    fence: int
+    step: int
+    published: tuple[bytes | None, bytes | None]
+
+
+class StreamMirror:
+    """The store's copy of one stream: its slots in the shards, its ledger, and its row in the table.
+
+    A flush writes them in that order, so `last_seq` is never ahead of a score. Whatever is found amiss in
+    the shards has one cure: the stream is written again under new slots.
     """
 
-    def __init__(self, session: WriterSession, name: StreamName, owner: Owner) -> None:
+    def __init__(
+        self,
+        session: WriterSession,
+        allocator: SlotAllocator,
+        name: StreamName,
+        owner: Owner,
+        contents: TableContents,
+    ) -> None:
         self.owner = owner
-        self.slots = Slots(session)
-        self.stored = StoredLedger(session, name)
-        self.metadata: StreamMetadata | None = None
-        self.progress = b""
-        """These two as they were last published."""
-        self.published: tuple[bytes | None, bytes | None] = None, None
-        """The same, as the table must hold them. None while it may hold an earlier or a later one."""
-        self.are_slots_lost = self.needs_checkpoint = self.needs_metadata = False
         self._session = session
         self._name = name
-        self._ledger: Ledger | None = None
+        self._slots = Slots(session, allocator)
+        self._stored = StoredLedger(session, name)
+        self._progress = contents.progress.get(name, b"")
+        self._metadata = read_metadata(contents.metadata[name]) if self._progress else None
+        """These two as they were last published."""
+        self._published: tuple[bytes | None, bytes | None] = None, None
+        """The same, as the table must hold them. None while it may hold an earlier or a later one."""
+        self._are_slots_lost = self._needs_checkpoint = False
+        self._needs_metadata = True
+        self._journal: Journal | None = None
         self._seq = -1
 
-    def follow(self, stream: Stream) -> None:
-        """The store is level with the stream as it is now. Keep its further changes."""
-        self._ledger, self._seq = stream.ledger, stream.cursor.seq
-        stream.ledger.tables.journal = Journal()
+    async def take(self) -> bytes | None:
+        """Shut earlier writers out of the stored ledger, and return its head."""
+        return (await self._stored.take(self.owner.fence))[0]
 
-    def bound_journal(self, stream: Stream) -> None:
-        """Drop changes that have piled up past what it costs to write the whole stream."""
-        tables = stream.ledger.tables
-        size = tables.journal.size if tables.journal else 0
-        if size > _JOURNAL_BYTES and size > _JOURNAL_BYTES + 3 * tables.saved_size:
-            tables.journal, self.are_slots_lost = None, True
+    async def take_again(self, owner: Owner) -> None:
+        """Go on under a higher fence, and write again whatever is not as we left it."""
+        self.owner, self._needs_metadata = owner, True
+        _, is_as_left = await self._stored.take(owner.fence)
+        self._needs_checkpoint |= not is_as_left
+
+    async def restore(self, index: LocalIndex, head: bytes) -> Stream:
+        """Rebuild the stream from an earlier writer's ledger, and keep its slots if they match it."""
+        try:
+            stored = msgspec.msgpack.decode(head, type=LedgerHead)
+        except msgspec.DecodeError as error:
+            raise SavedStateError(f"its head is malformed: {error}") from None
+        restoration = Restoration(index, read_head(bytes(stored.stream)))
+        try:
+            async for piece in self._stored.read():
+                restoration.apply(piece)
+            stream = restoration.finish()
+            is_sound = not restoration.is_cut_short and all(
+                len(slot.writes) == SHARDS for slot in stored.slots
+            )
+            self._are_slots_lost = not (is_sound and await self._slots.adopt(stored.slots, stored.shards))
+        except BaseException:
+            restoration.abandon()
+            raise
+        self._follow(stream)
+        self._needs_checkpoint = restoration.has_token_ids
+        return stream
+
+    def note_slots_lost(self) -> None:
+        self._are_slots_lost = True
+
+    def close(self) -> None:
+        self._slots.release()
 
     async def flush(self, stream: Stream) -> None:
-        """Raises BehindError, after which the caller must make sure of its lease and flush again."""
-        session = self._session
-        if not self.are_slots_lost and stream.ledger is self._ledger:
+        """Write what has changed. After a BehindError, the caller must check its lease and try again."""
+        session, tables = self._session, stream.ledger.tables
+        if self._has_all_changes(stream):
             async with session.flush_turns:
-                if not self.are_slots_lost and stream.ledger is self._ledger:
-                    await self._write(self._cut_changes(stream))
+                if self._journal and self._has_all_changes(stream):
+                    await self._write(self._take_changes(stream, self._journal))
                     return
-        if self.are_slots_lost and self.metadata:
-            await self._publish(marked_stale(self.metadata), self.progress)
-        async with (
-            session.rewrite_turns if stream.ledger.tables.saved_size > _SMALL_BYTES else session.flush_turns
-        ):
-            session.rewrites += self.are_slots_lost
-            self.slots.release()
-            await self._write(self._cut_whole(stream))
+        if self._are_slots_lost and self._metadata:
+            await self._publish(_marked_stale(self._metadata), self._progress)
+        async with session.rewrite_turns if tables.saved_size > _SMALL_BYTES else session.flush_turns:
+            self._slots.release(is_rewrite=self._are_slots_lost)
+            saved = save_stream(stream)
+            changes = {place: [(True, keys)] for place, keys in saved.keys.items()}
+            await self._write(self._take(stream, list(changes), changes, saved.pieces, None))
 
-    def _cut_whole(self, stream: Stream) -> _Cut:
-        saved = save_stream(stream)
-        changes = {place: [(True, keys)] for place, keys in saved.keys.items()}
-        return self._cut(stream, list(changes), changes, saved.pieces, is_checkpoint=True)
+    def confirmed(self) -> Confirmed | None:
+        """Note what an audit that begins now must find, unless all is to be written again anyway."""
+        if self._are_slots_lost:
+            return None
+        writes, stored = (
+            [(state, list(state.writes)) for state in self._slots.by_place.values()],
+            self._stored,
+        )
+        return Confirmed(stored.audit(), writes, stored.fence, stored.step, self._published)
 
-    def _cut_changes(self, stream: Stream) -> _Cut:
+    def is_behind(self, confirmed: Confirmed, stamps: Stamps, ledger: Reply, contents: TableContents) -> bool:
+        """Whether an audit has found less in the store than was confirmed."""
+        in_use = list(map(id, self._slots.by_place.values()))
+        if any(is_behind(stamps, *slot) for slot in confirmed.writes if id(slot[0]) in in_use):
+            self._are_slots_lost = True
+            return True
+        owner = contents.owners.get(self._name)
+        if owner is None or owner.writer != self.owner.writer or owner.fence < confirmed.fence:
+            return True
+        # A record that was sent during the audit may or may not have been seen, so it is not judged.
+        rows = zip(confirmed.published, self._published, (contents.metadata, contents.progress), strict=True)
+        return self._stored.is_behind(ledger, confirmed.fence, confirmed.step) or any(
+            sent is not None and sent is current and found.get(self._name) != sent
+            for sent, current, found in rows
+        )
+
+    def _follow(self, stream: Stream) -> None:
+        """Keep the stream's further changes, since the store is level with it as it is now."""
+        self._journal, self._seq = stream.ledger.tables.start_journal(), stream.position[1]
+
+    def _has_all_changes(self, stream: Stream) -> bool:
+        """Whether the journal leads from the store's copy to the stream. After a restart it does not."""
+        self._are_slots_lost |= bool(self._journal and self._journal.is_abandoned)
+        return (
+            not self._are_slots_lost
+            and self._journal is not None
+            and self._journal is stream.ledger.tables.journal
+        )
+
+    def _take_changes(self, stream: Stream, journal: Journal) -> _Flush:
         tables = stream.ledger.tables
-        journal = tables.journal or Journal()
-        places = [p for p in tables.holders if p in journal.emptied or p not in self.slots.by_place]
-        if self.needs_checkpoint or self.stored.size > _SMALL_BYTES + 1.5 * tables.saved_size:
-            return self._cut(stream, places, journal.keys, save_stream(stream).pieces, is_checkpoint=True)
-        records: list[Record] = [*journal.records, Seen(*stream.cursor.recent(stream.cursor.seq - self._seq))]
-        if self.metadata is None or self.metadata.adapters != tuple(stream.adapters):
+        places = [p for p in tables.holders if p in journal.emptied or p not in self._slots.by_place]
+        if self._needs_checkpoint or self._stored.size > _SMALL_BYTES + 1.5 * tables.saved_size:
+            return self._take(stream, places, journal.keys, save_stream(stream).pieces, None)
+        records: list[Record] = [*journal.records, stream.seen(self._seq)]
+        if self._metadata is None or self._metadata.adapters != tuple(stream.adapters):
             records.append(Adapters(list(stream.adapters)))
-        return self._cut(stream, places, journal.keys, write_pieces(records), is_checkpoint=False)
+        return self._take(stream, places, journal.keys, write_pieces(records), journal)
 
-    def _cut(
+    def _take(
         self,
         stream: Stream,
         new_places: list[Place],
         changes: Mapping[Place, KeyChanges],
         pieces: Iterator[Piece],
-        is_checkpoint: bool,
-    ) -> _Cut:
-        journal = stream.ledger.tables.journal
-        shortened = journal.shortened if journal and not is_checkpoint else []
-        self.follow(stream)
-        self.are_slots_lost = self.needs_checkpoint = False
-        model = stream.model if stream.history.messages else None
+        logged: Journal | None,
+    ) -> _Flush:
+        """Take all else that a flush writes. Its pieces are those of a journal, or else a checkpoint."""
+        self._follow(stream)
+        self._are_slots_lost = self._needs_checkpoint = False
+        model, drift = stream.model if stream.history.messages else None, stream.drift
+        drift = drift if drift and drift.kind in DRIFT_KINDS else None
+        doubts = tuple(doubt for doubt in stream.doubts if doubt is not drift)
         metadata = StreamMetadata(
-            model, stream.state, stream.doubts, stream.drift, tuple(stream.adapters), stream.layout, (), None
+            model, stream.state, doubts, drift, tuple(stream.adapters), stream.layout, (), None
         )
-        cursor = stream.cursor
-        progress = msgspec.msgpack.encode(
-            Progress(
-                stream.report(), cursor.seq, cursor.timestamp, stream.endpoint, stream.contact == "heard"
-            )
-        )
+        (timestamp, seq), is_heard = stream.position, stream.contact is Contact.HEARD
+        progress = encode_stored(Progress(stream.report(), seq, timestamp, stream.origin.endpoint, is_heard))
         slots = {place: holder.slot for place, holder in stream.ledger.tables.holders.items()}
-        return _Cut(
-            new_places,
-            changes,
-            pieces,
-            is_checkpoint,
-            shortened,
-            save_head(stream),
-            slots,
-            metadata,
-            progress,
-        )
+        shortened, head = logged.shortened if logged else [], encode_stored(stream.head())
+        return _Flush(new_places, changes, pieces, not logged, shortened, head, slots, metadata, progress)
 
-    async def _write(self, cut: _Cut) -> None:
-        slots = self.slots
+    async def _write(self, flush: _Flush) -> None:
+        slots = self._slots
         try:
-            for place in cut.new_places:
+            for place in flush.new_places:
                 await slots.open(place)
-            for place, changes in cut.changes.items():
+            for place, changes in flush.changes.items():
                 await slots.write(place, changes)
         except BehindError:
-            self.are_slots_lost = True
+            self._are_slots_lost = True
             raise
-        head = LedgerHead(msgspec.Raw(cut.head), list(slots.by_place.values()), slots.digest)
+        head = LedgerHead(msgspec.Raw(flush.head), list(slots.by_place.values()), slots.digest)
         try:
-            await self.stored.append(cut.pieces, msgspec.msgpack.encode(head), cut.is_checkpoint)
-            await self.stored.erase_token_ids(cut.shortened)
+            await self._stored.append(flush.pieces, encode_stored(head), flush.is_checkpoint)
+            await self._stored.erase_token_ids(flush.shortened)
         except BehindError:
-            self.needs_checkpoint = True
+            self._needs_checkpoint = True
             raise
-        numbers = {local: slots.by_place[place].number for place, local in cut.local_slots.items()}
-        layout = cut.metadata.layout and cut.metadata.layout.with_slots(numbers)
+        numbers = {local: slots.by_place[place].number for place, local in flush.local_slots.items()}
+        layout = flush.metadata.layout and flush.metadata.layout.with_slots(numbers)
         metadata = msgspec.structs.replace(
-            cut.metadata, layout=layout, slots=tuple(numbers.values()), shards=slots.digest
+            flush.metadata, layout=layout, slots=tuple(numbers.values()), shards=slots.digest
         )
-        await self._publish(metadata, cut.progress)
+        await self._publish(metadata, flush.progress)
         slots.release_unused()
 
     async def _publish(self, metadata: StreamMetadata, progress: bytes) -> None:
-        encoded = (
-            msgspec.msgpack.encode(metadata) if self.needs_metadata or metadata != self.metadata else b""
-        )
-        stored_metadata = encoded or self.published[0]
-        self.published = None if encoded else stored_metadata, None
+        encoded = encode_stored(metadata) if self._needs_metadata or metadata != self._metadata else b""
+        stored = encoded or self._published[0]
+        self._published = None if encoded else stored, None
         checked(
             await self._session.run(self._session.table.publish(self._name, self.owner, progress, encoded))
         )
-        self.metadata, self.progress, self.needs_metadata = metadata, progress, False
-        self.published = stored_metadata, progress
+        self._metadata, self._progress, self._needs_metadata = metadata, progress, False
+        self._published = stored, progress

@@ -1,30 +1,24 @@
-"""An ingest replica: it renews its lease, audits the store, and has a duty for each stream that it hears."""
+"""Writing this replica's streams to the store."""
 
 import asyncio
 import logging
-import time
-from collections.abc import Awaitable, Callable, Coroutine
+import os
+import socket
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
 
-from kvindex.errors import StoreError
-from kvindex.indexer.backends.redis import sweeper
-from kvindex.indexer.backends.redis.audit import Stamps, audit
-from kvindex.indexer.backends.redis.backlog import Backlog
-from kvindex.indexer.backends.redis.client import RedisClient
-from kvindex.indexer.backends.redis.removal import remove_stream
-from kvindex.indexer.backends.redis.schema import KeyNames, Lease
-from kvindex.indexer.backends.redis.session import WriterSession
-from kvindex.indexer.backends.redis.stream_writer import StreamWriter
+from kvindex.errors import StoreError, StoreRefusedError
+from kvindex.indexer.backends.redis import shards
+from kvindex.indexer.backends.redis.lease import LeaseTable, StreamLease
+from kvindex.indexer.backends.redis.schema import Lease
 from kvindex.indexer.backends.redis.table import TableContents
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.local import LocalIndex, Message, StreamName
-from kvindex.indexer.index.stream import Stream
-from kvindex.indexer.ingest.held import Budget
+from kvindex.indexer.index.stream import StreamName
+from kvindex.indexer.index.view import IndexView
+from kvindex.indexer.ingest.ingestor import Ingestor
 
 logger = logging.getLogger("kvindex")
 
-MAX_BACKLOG_BYTES = 256 * 2**20
 TICK_SECONDS = 0.2
 AUDIT_SECONDS = 1.0
 TOMBSTONE_SECONDS = 60
@@ -36,47 +30,40 @@ _NOBODY = "nobody"
 _CLOSE_SECONDS = 2.0
 
 
-class Times(NamedTuple):
-    lease_seconds: float
-    forget_seconds: float
-
-
 class Replicator:
-    """Puts itself in front of the fleet's intake. Create, use and close it on the fleet's loop."""
+    """An ingest replica's writer: it runs the streams' leases, renews its own, and audits the store."""
 
     def __init__(
-        self, client: RedisClient, names: KeyNames, index: LocalIndex, name: str, times: Times
+        self, leases: LeaseTable, ingestor: Ingestor, view: IndexView, forget_seconds: float
     ) -> None:
-        self.session = WriterSession(client, names, index, times.lease_seconds)
-        self._name = name
-        self._forget_seconds = times.forget_seconds
+        self._leases = leases
+        self._session = leases.session
+        self._ingestor = ingestor
+        self._view = view
+        self._forget_seconds = forget_seconds
+        self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._unwritten: dict[StreamName, float] = {}
         """Streams with no writer, and since when."""
-        self._duties: dict[StreamName, StreamWriter] = {}
-        self._serving: dict[StreamName, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._budget = Budget(MAX_BACKLOG_BYTES)
+        self._removals: dict[StreamName, asyncio.Task[None]] = {}
         self._sweeping: asyncio.Task[None] | None = None
         self._generation: bytes | None = None
         self._version: bytes | None = None
         self._is_refilling = self._is_lagging = False
         self._rested = 0.0
-        self._renewed = self._audited = time.monotonic()
-        index.intake, index.on_change = self._admit, self._note_change
-        index.is_ours, index.on_remove = self._is_ours, self._remove
-        index.is_listed = lambda endpoint: bool(
-            self.session.contents and endpoint in self.session.contents.endpoints.values()
-        )
+        self._renewed = self._audited = self._session.clock()
 
-    @property
-    def lag_seconds(self) -> float:
-        """How long the oldest change has waited to be written."""
-        now = time.monotonic()
-        return now - min((duty.unwritten_since or now for duty in self._duties.values()), default=now)
-
-    async def run(self) -> None:
-        # Apart, so that a long audit does not cost the lease.
-        await asyncio.gather(self._keep_doing(self._keep_lease), self._keep_doing(self._survey))
+    async def start(self) -> None:
+        """Begin to write. Raises StoreRefusedError; a store that is only away is waited for."""
+        try:
+            await self.tick()
+        except StoreRefusedError:
+            raise
+        except StoreError as error:
+            self._session.note_fault(error)
+        # The lease has a task of its own, so that a long audit does not cost it.
+        for work in (self._keep_doing(self._keep_lease), self._keep_doing(self._survey), self._run_leases()):
+            self._own(asyncio.create_task(work))
 
     async def tick(self) -> None:
         """Renew the lease, and audit if it is time. Raises StoreError."""
@@ -85,147 +72,136 @@ class Replicator:
 
     async def until_level(self) -> None:
         """Wait until every message that was applied here is visible to scores."""
-        while any(duty.unwritten_since for duty in self._duties.values()):
+        self._leases.note_changes()
+        while any(lease.unwritten_since for lease in self._leases.by_name.values()):
             await asyncio.sleep(0.001)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Write what is left and give up the lease, so that a standby need not wait for it to run out."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(0 if self.session.fault else _CLOSE_SECONDS):
+            async with asyncio.timeout(0 if self._session.fault or not self._tasks else _CLOSE_SECONDS):
                 await self.until_level()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         with suppress(StoreError):
-            if self._generation and not self.session.fault:
+            if self._generation and not self._session.fault:
                 await self._renew(0)
 
-    async def _keep_doing(self, step: Callable[[], Awaitable[None]]) -> None:
-        while True:
-            await asyncio.sleep(
-                TICK_SECONDS / 10 if self._is_lagging and not self.session.fault else TICK_SECONDS
-            )
-            try:
-                await step()
-            except StoreError as error:
-                self.session.note_fault(error)
-            except Exception as error:
-                if not self.session.fault:
-                    logger.exception("the store could not be checked")
-                self.session.note_fault(StoreError(f"the store could not be checked: {type(error).__name__}"))
-
-    async def _keep_lease(self) -> None:
-        await self.session.client.check_master()
-        if not self.session.stuck_calls:  # A lease says that events are being written, so it must run out.
-            self._version = await self._renew(self.session.lease_seconds)
-
-    async def _survey(self) -> None:
-        session, started = self.session, time.monotonic()
-        is_news = session.contents is None or session.contents.header.version != self._version
-        is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
-        if is_due and not session.stuck_calls and self._generation:
-            contents, stamps = await audit(session, self._duties)
-            if (
-                contents.header.generation == self._generation
-            ):  # Otherwise the next renewal must see it first.
-                await self._act_on(contents, stamps)
-            self._audited = time.monotonic()
-            self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
-
-    def _admit(self, message: Message) -> None:
-        duty = self._duty((message.origin.pod, message.batch.rank))
-        if duty is None:
-            self.session.index.refuse_stream(message.origin.pod)
-        elif duty.admits(message):
-            self.session.apply(message)
-
-    def drop(self, pod: str) -> None:
-        """Have no more to do with a pod. What the store holds of it stays."""
-        for name in [name for name in self._duties if name[0] == pod]:
-            self._drop(name)
-
-    def _drop(self, name: StreamName) -> None:
-        if self._duties.pop(name, None):
-            self._serving.pop(name).cancel()
-        self.session.index.forget(*name)
-
-    def _remove(self, name: StreamName) -> None:
-        self._drop(name)
-        self._start(self.session.remove(name))
-
-    def _is_ours(self, name: StreamName) -> bool:
-        duty = self._duty(name)
-        return duty is not None and duty.may_apply
-
-    def _note_change(self, stream: Stream) -> None:
-        if duty := self._duty((stream.pod, stream.rank)):
-            duty.note_change(stream)
-        else:
-            self.session.index.forget(stream.pod, stream.rank)
-
-    def _duty(self, name: StreamName) -> StreamWriter | None:
-        if name not in self._duties and len(self._duties) < self.session.index.settings.max_streams:
-            duty = self._duties[name] = StreamWriter(self.session, name, Backlog(self._budget))
-            self._serving[name] = self._start(self._serve(name, duty))
-        return self._duties.get(name)
-
-    async def _serve(self, name: StreamName, duty: StreamWriter) -> None:
-        try:
-            await duty.run()
-        except Exception:
-            # Giving up the lease would not do: it covers the other streams too.
-            logger.exception("pod %s rank %d could not be written, and is removed", *name)
-            self.session.index.forget(*name)
-            await self.session.remove(name)
-        finally:
-            if self._duties.get(name) is duty:
-                del self._duties[name], self._serving[name]
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
+    def _own(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
+    async def _run_leases(self) -> None:
+        leases = self._leases
+        while True:
+            removed, opened = await leases.take_news()
+            self._removals = {name: task for name, task in self._removals.items() if not task.done()}
+            for name in removed:
+                self._removals[name] = self._own(asyncio.create_task(self._session.remove(name)))
+            for name in opened:
+                self._own(leases.start(name, self._serve(name, leases.by_name[name])))
+
+    async def _serve(self, name: StreamName, lease: StreamLease) -> None:
+        if removal := self._removals.get(name):  # It would remove the stream that has come back too.
+            await asyncio.wait([removal])
+        try:
+            await lease.run(self._ingestor)
+        except Exception:
+            # Giving up this writer's lease would not do: it covers the other streams too.
+            logger.exception("pod %s rank %d could not be written, and is removed", *name)
+            self._leases.note_removed(name)
+        else:
+            self._leases.drop(name)
+
+    async def _keep_doing(self, step: Callable[[], Awaitable[None]]) -> None:
+        session = self._session
+        while True:
+            await asyncio.sleep(TICK_SECONDS / 10 if self._is_lagging and not session.fault else TICK_SECONDS)
+            try:
+                await step()
+            except StoreError as error:
+                session.note_fault(error)
+            except Exception as error:
+                if not session.fault:
+                    logger.exception("the store could not be checked")
+                session.note_fault(StoreError(f"the store could not be checked: {type(error).__name__}"))
+
+    async def _keep_lease(self) -> None:
+        await self._session.client.check_master()
+        if not self._session.is_stuck:  # A lease says that events are being written, so it must run out.
+            self._version = await self._renew(self._session.lease_seconds)
+
     async def _renew(self, seconds: float) -> bytes:
-        """Returns the table's version."""
-        session, duties, stray = self.session, self._duties.values(), self.session.index.stray
-        if time.monotonic() - self._renewed > session.lease_seconds:
+        """Renew this writer's lease, and return the table's version."""
+        session, view, lag = self._session, self._view, self._leases.lag_seconds
+        if session.clock() - self._renewed > session.lease_seconds:
             session.note_trouble()
+        leases = self._leases.by_name.values()
         self._is_refilling = (self._is_refilling or not self._generation) and not all(
-            duty.is_settled or duty.holds_only for duty in duties
+            lease.is_settled for lease in leases
         )
-        lag = self.lag_seconds
         self._is_lagging = lag > _LAGGING_SECONDS
-        strays = stray[RejectReason.TOPIC], stray[RejectReason.LIMIT]
-        lease = Lease(self._name, *strays, lag > _BUSY_SECONDS, self._is_refilling, self._is_lagging)
-        call = session.table.renew(session.writer, lease, seconds, self._generation)
+        strays = view.stray[RejectReason.TOPIC], view.stray[RejectReason.LIMIT] * view.leaves_out_streams
+        own = Lease(self._name, *strays, lag > _BUSY_SECONDS, self._is_refilling, self._is_lagging)
+        call = session.table.renew(session.writer, own, seconds, self._generation)
         ((generation, version),) = await session.client.run([call])
-        self._renewed = time.monotonic()
+        self._renewed = session.clock()
         if self._generation not in (None, generation):
             logger.warning("the store has lost its stream table, and is being refilled")
             self._is_refilling = True
             session.note_trouble()
-            session.next_slot = 0
-            for duty in duties:
-                duty.check()
+            self._leases.slots.note_stamps([])
+            for lease in leases:
+                lease.suspect_copy()
         self._generation = generation
         return bytes(version)
 
-    async def _act_on(self, contents: TableContents, stamps: Stamps) -> None:
-        session = self.session
-        session.show(contents)
-        session.next_slot = [*stamps[0], None].index(None)
+    async def _survey(self) -> None:
+        session, started = self._session, self._session.clock()
+        is_news = session.contents is None or session.contents.header.version != self._version
+        is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
+        if is_due and not session.is_stuck and self._generation:
+            contents, stamps = await self._audit()
+            if (
+                contents.header.generation == self._generation
+            ):  # Otherwise the next renewal must see it first.
+                await self._act_on(contents, stamps)
+            self._audited = session.clock()
+            self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
+
+    async def _audit(self) -> tuple[TableContents, shards.Stamps]:
+        """Compare the store with what we put there, so that a flush, a failover or an eviction shows."""
+        session = self._session
+        expected = [
+            (lease, lease.mirror, confirmed)
+            for lease in self._leases.by_name.values()
+            if lease.mirror and (confirmed := lease.mirror.confirmed())
+        ]
+        stamps = await shards.read_all_stamps(session.client, session.names)
+        ledgers = await session.client.run([each.read_ledger for *_, each in expected]) if expected else []
+        contents = await session.table.contents()
+        for (lease, mirror, confirmed), ledger in zip(expected, ledgers, strict=True):
+            if mirror.is_behind(confirmed, stamps, ledger, contents):
+                lease.suspect_copy()
+        return contents, stamps
+
+    async def _act_on(self, contents: TableContents, stamps: shards.Stamps) -> None:
+        session, slots = self._session, self._leases.slots
+        session.note_contents(contents)
+        slots.note_stamps(stamps[0])
         for name, endpoint in contents.endpoints.items():
-            if session.follows(endpoint):
-                self._duty(name)
+            if self._ingestor.follows(endpoint):
+                self._leases.open(name)
         may_sweep = session.is_calm and not contents.header.is_refilling and self._sweeping not in self._tasks
-        if may_sweep and (garbage := sweeper.find_garbage(session, contents, stamps)):
-            self._sweeping = self._start(self._sweep(garbage))
+        if may_sweep and (garbage := slots.find_garbage(contents, stamps)):
+            self._sweeping = self._own(asyncio.create_task(slots.sweep(garbage)))
         await self._tidy(contents)
 
     async def _tidy(self, contents: TableContents) -> None:
-        session, now = self.session, time.monotonic()
+        """Remove the streams that nobody takes over, and the notes of old removals."""
+        session, now = self._session, self._session.clock()
         unwritten = (
             [name for name in contents.progress if not contents.lease_of(name)] if session.is_calm else []
         )
@@ -233,17 +209,15 @@ class Replicator:
         for name, since in self._unwritten.items():
             if now - since > self._forget_seconds:
                 logger.warning("pod %s rank %d is forgotten, since no replica has taken it over", *name)
-                await remove_stream(session.client, session.names, name)
+                await session.table.remove(name)
         ended = contents.header.now - 1000 * TOMBSTONE_SECONDS
         calls = []
         for name, owner in contents.owners.items():
             if not owner.writer and owner.fence < ended:
                 calls.append(session.table.erase(name, owner))
-            elif owner.writer == session.writer and name not in self._duties:  # The table was set back.
-                calls.append(session.table.claim(name, owner, _NOBODY, 0))
+            elif (
+                owner.writer == session.writer and name not in self._leases.by_name
+            ):  # The table was set back.
+                calls.append(session.table.acquire(name, owner, _NOBODY, 0))
         if calls:
             await session.client.run(calls)
-
-    async def _sweep(self, garbage: sweeper.Garbage) -> None:
-        with suppress(StoreError):
-            await sweeper.sweep(self.session, garbage)

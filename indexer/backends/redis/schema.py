@@ -10,10 +10,11 @@ from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
 from kvindex.errors import SettingError, StoreRefusedError
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.ledger.records import Place
-from kvindex.indexer.index.local import StreamName
 from kvindex.indexer.index.status import State, StreamReport
+from kvindex.indexer.index.stream import StreamName
 
 FORMAT = b"1"
 """Each key holds this in its field `format`. `format.lua` checks it too."""
@@ -100,8 +101,8 @@ class StreamMetadata(msgspec.Struct, frozen=True):
     model: str | None
     """None until the stream has sent a readable message."""
     state: State
-    doubts: tuple[str, ...]
-    drift: str | None
+    doubts: tuple[Doubt, ...]
+    drift: Doubt | None
     adapters: tuple[str, ...]
     layout: Layout | None
     slots: tuple[int, ...]
@@ -121,7 +122,7 @@ class Progress(msgspec.Struct, frozen=True):
 
 
 class SlotState(msgspec.Struct, array_like=True):
-    """A holder's slot, and the token that each shard must have for it."""
+    """A holder's slot, and the stamp that each shard must have for it."""
 
     place: Place
     number: int

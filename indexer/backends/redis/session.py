@@ -1,83 +1,115 @@
-"""What the parts of one writer share: its identity, its link, and what it last saw of the store."""
+"""A writer's session with the store: its identity, its calls, and what it last saw there."""
 
 import asyncio
 import logging
 import math
 import secrets
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Final, TypeVar
 
-from kvindex.errors import StoreError
+from kvindex.errors import BehindError, StoreError
 from kvindex.indexer.backends.redis.calls import Command, Reply
 from kvindex.indexer.backends.redis.client import RedisClient
-from kvindex.indexer.backends.redis.removal import remove_stream
 from kvindex.indexer.backends.redis.schema import KeyNames
 from kvindex.indexer.backends.redis.table import StreamTable, TableContents
-from kvindex.indexer.index.local import LocalIndex, StreamName
+from kvindex.indexer.index.stream import StreamName
 
 logger = logging.getLogger("kvindex")
 
 RETRY_SECONDS = 0.1
 
 _T = TypeVar("_T")
-
-
-class BehindError(Exception):
-    """The store does not hold what this writer last put there."""
-
-
-class SupersededError(Exception):
-    """The stream is now another writer's, or has been removed."""
+_TAKEOVERS_A_LOOK = 16
 
 
 class WriterSession:
-    def __init__(self, client: RedisClient, names: KeyNames, index: LocalIndex, lease_seconds: float) -> None:
-        self.client = client
-        self.names = names
-        self.table = StreamTable(client, names)
-        self.index = index
-        self.apply = index.intake
-        """Where a message goes once it is known to be this replica's to apply."""
-        self.lease_seconds = lease_seconds
-        self.writer = secrets.token_hex(8)
-        self.contents: TableContents | None = None
-        """None until the store has answered, and again while it does not."""
-        self.fault: str | None = None
-        self.stuck_calls = 0
-        self.rewrites = 0
-        self.marks: set[bytes] = set()
-        """Those of the slots that are in use here. Any other of this writer's may be swept."""
-        self.next_slot = 0
-        """No slot below this is known to be free."""
-        self.takeovers_left = 0
-        """How many more streams may be taken from living writers, until the next view."""
-        self.follows: Callable[[str], bool] = lambda endpoint: False
-        """Whether this replica connects to an engine's address."""
-        self.on_removed: Callable[[str, str | None], None] = lambda pod, endpoint: None
+    """Knows whether the store answers this writer, and what its stream table last held."""
+
+    def __init__(
+        self, client: RedisClient, names: KeyNames, lease_seconds: float, clock: Callable[[], float]
+    ) -> None:
+        self.client: Final = client
+        self.names: Final = names
+        self.table: Final = StreamTable(client, names)
+        self.lease_seconds: Final = lease_seconds
+        self.clock: Final = clock
+        self.writer: Final = secrets.token_hex(8)
         # Waiting for a turn is what batches a stream's changes when there are many.
-        self.flush_turns = asyncio.Semaphore(16)
-        self.rewrite_turns = asyncio.Semaphore(2)
-        self.bulk_turns = asyncio.Semaphore(2)
+        self.flush_turns: Final = asyncio.Semaphore(16)
+        self.rewrite_turns: Final = asyncio.Semaphore(2)
+        self.bulk_turns: Final = asyncio.Semaphore(2)
         self._call_turns = asyncio.Semaphore(16)
+        self._contents: TableContents | None = None
+        self._fault: str | None = None
+        self._num_stuck = self._takeovers_left = 0
         self._troubled = -math.inf
-        self._viewed = asyncio.Event()
+        self._looked = asyncio.Event()
+
+    @property
+    def contents(self) -> TableContents | None:
+        """The stream table, which is None until the store has answered, and again while it does not."""
+        return self._contents
+
+    @property
+    def fault(self) -> str | None:
+        return self._fault
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether some write has failed, and is being tried again."""
+        return self._num_stuck > 0
+
+    @property
+    def is_calm(self) -> bool:
+        """Whether a missing lease shows that its writer is gone. After trouble with the store it does not."""
+        return self.clock() - self._troubled > self.lease_seconds
 
     async def try_once(self, *calls: Command) -> list[Reply]:
-        """Raises StoreError. Waiting for a turn here does not count against the link's timeout."""
+        """Run calls, or raise StoreError. The wait for a turn does not count against the timeout."""
         async with self._call_turns:
             return await self.client.run(calls)
 
     async def run(self, *calls: Command) -> list[Reply]:
-        """Tries until the store answers, and counts among `stuck_calls` meanwhile."""
+        """Run calls, however long the store takes to answer."""
         return await self._retry(partial(self.try_once, *calls), counts_as_stuck=True)
 
     async def remove(self, name: StreamName) -> None:
-        """Tries until the store answers."""
-        self.contents = None  # A stream of that name must not be judged by the table as it was.
-        await self._retry(partial(remove_stream, self.client, self.names, name), counts_as_stuck=False)
-        self.contents = None
+        """Remove a stream from the store, however long that takes."""
+        await self._retry(partial(self.table.remove, name), counts_as_stuck=False)
+        self.forget_contents()
+
+    def note_fault(self, error: StoreError) -> None:
+        if self._fault is None:
+            logger.warning("events are kept until they can be written: %s", error)
+        self._fault, self._contents = str(error), None
+        self.note_trouble()
+
+    def note_trouble(self) -> None:
+        self._troubled = self.clock()
+
+    def note_contents(self, contents: TableContents) -> None:
+        if self._fault:
+            logger.info("the store takes writes again")
+        self._contents, self._fault, self._takeovers_left = contents, None, _TAKEOVERS_A_LOOK
+        looked, self._looked = self._looked, asyncio.Event()
+        looked.set()
+
+    def forget_contents(self) -> None:
+        """Keep a stream that comes back after its removal from being judged by the table as it was."""
+        self._contents = None
+
+    async def next_contents(self) -> None:
+        await self._looked.wait()
+
+    def evens_load(self, contents: TableContents, writer: str) -> bool:
+        """Whether to take a stream from a living writer that has more. If so, it is counted as taken."""
+        loads = contents.loads
+        if loads[writer] - loads[self.writer] < 2 or not self._takeovers_left or not self.is_calm:
+            return False
+        self._takeovers_left -= 1
+        loads.update({writer: -1, self.writer: 1})
+        return True
 
     async def _retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool) -> _T:
         is_stuck = False
@@ -88,39 +120,15 @@ class WriterSession:
                 except StoreError as error:
                     self.note_fault(error)
                     if counts_as_stuck and not is_stuck:
-                        self.stuck_calls += 1
+                        self._num_stuck += 1
                         is_stuck = True
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self.stuck_calls -= is_stuck
-
-    def note_fault(self, error: StoreError) -> None:
-        if self.fault is None:
-            logger.warning("events are kept until they can be written: %s", error)
-        self.fault, self.contents = str(error), None
-        self.note_trouble()
-
-    def note_trouble(self) -> None:
-        self._troubled = time.monotonic()
-
-    @property
-    def is_calm(self) -> bool:
-        """After trouble with the store, a missing lease does not yet show that its writer is gone."""
-        return time.monotonic() - self._troubled > self.lease_seconds
-
-    def show(self, contents: TableContents) -> None:
-        if self.fault:
-            logger.info("the store takes writes again")
-        self.contents, self.fault, self.takeovers_left = contents, None, 16
-        viewed, self._viewed = self._viewed, asyncio.Event()
-        viewed.set()
-
-    async def next_contents(self) -> None:
-        await self._viewed.wait()
+            self._num_stuck -= is_stuck
 
 
 def checked(replies: Sequence[Reply]) -> Sequence[Reply]:
-    """A script answers nothing when what it found is not what the call expected."""
+    """Raise BehindError if a script answered nothing, as it does when it finds what it did not expect."""
     if None in replies:
         raise BehindError
     return replies

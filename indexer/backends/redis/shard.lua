@@ -1,7 +1,7 @@
 -- One shard. A field of 8 bytes is a block key, and its value a holder set: groups of 4 bytes, each
 -- a slot divided by 16 and then a bit for each of those 16 slots, in rising order.
--- A slot that is in use has a token. Every write names the token that it expects, and sets the next.
-local function token_field(slot)
+-- A slot that is in use has a stamp. Every write names the stamp that it expects, and sets the next.
+local function stamp_field(slot)
   return string.format('token%07d', slot)
 end
 
@@ -60,44 +60,44 @@ local function apply(packed, slot, is_holder)
   end
 end
 
-local function open(slot, token, identity)
+local function open(slot, stamp, identity)
   if not format then
     redis.call('HSET', key, 'format', '1', 'id', identity, 'slots', 0)
   end
   if slot >= tonumber(redis.call('HGET', key, 'slots')) then
     redis.call('HSET', key, 'slots', slot + 1)
   end
-  redis.call('HSET', key, token_field(slot), token)
+  redis.call('HSET', key, stamp_field(slot), stamp)
 end
 
 -- Opens the lowest free slot from ARGV[2] on. Gives up after a few, and says where to go on.
 if verb == 'allot' then
-  local first, token = tonumber(ARGV[2]), ARGV[3]
+  local first, stamp = tonumber(ARGV[2]), ARGV[3]
   for slot = first, first + 511 do
-    local found = redis.call('HGET', key, token_field(slot))
-    if not found or found == token then
-      open(slot, token, ARGV[4])
+    local found = redis.call('HGET', key, stamp_field(slot))
+    if not found or found == stamp then
+      open(slot, stamp, ARGV[4])
       return {1, slot}
     end
   end
   return {0, first + 512}
 end
 
--- Returns the shard's identity, or nothing if the token is not the expected one. An empty token is none.
+-- Returns the shard's identity, or nothing if the stamp is not the expected one. An empty stamp is none.
 if verb == 'write' then
-  local slot, expected, token = tonumber(ARGV[2]), ARGV[3], ARGV[4]
-  local found = redis.call('HGET', key, token_field(slot)) or ''
-  if found ~= token then
+  local slot, expected, stamp = tonumber(ARGV[2]), ARGV[3], ARGV[4]
+  local found = redis.call('HGET', key, stamp_field(slot)) or ''
+  if found ~= stamp then
     if found ~= expected then
       return false
-    elseif token == '' then
-      redis.call('HDEL', key, token_field(slot))
+    elseif stamp == '' then
+      redis.call('HDEL', key, stamp_field(slot))
     elseif expected == '' then
-      open(slot, token, ARGV[5])
+      open(slot, stamp, ARGV[5])
     else
       apply(ARGV[6], slot, false)
       apply(ARGV[5], slot, true)
-      redis.call('HSET', key, token_field(slot), token)
+      redis.call('HSET', key, stamp_field(slot), stamp)
     end
   end
   return redis.call('HGET', key, 'id')
@@ -108,7 +108,7 @@ if verb == 'sweep' then
   local cursor, count, mark, masks = ARGV[2], ARGV[3], ARGV[4], {}
   for i = 5, #ARGV do
     local slot = tonumber(ARGV[i])
-    if (redis.call('HGET', key, token_field(slot)) or ''):sub(1, #mark) ~= mark then
+    if (redis.call('HGET', key, stamp_field(slot)) or ''):sub(1, #mark) ~= mark then
       return false
     end
     local group = math.floor(slot / 16)

@@ -6,11 +6,13 @@ from array import array
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, groupby, pairwise
+from typing import TypeAlias
 
 import numpy as np
 
 from kvindex.indexer.backends.redis.calls import Command, Reply, Script, command
-from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames, shards_digest
+from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames, SlotState, shards_digest
 from kvindex.indexer.buffers import Keys, no_keys
 from kvindex.indexer.index.ledger.journal import KeyChanges
 from kvindex.indexer.scoring.lookup import Runs
@@ -21,7 +23,10 @@ AUDIT_SLOTS = 512
 MAX_SLOTS = 2**20
 WRITER_BYTES = 8
 MARK_BYTES = WRITER_BYTES + 4
-"""A token starts with a mark: the writer's id, and a random part that is new for each use of a slot."""
+"""A stamp starts with a mark: the writer's id, and a random part that is new for each use of a slot."""
+
+Stamps: TypeAlias = list[list[bytes | None]]
+"""By shard, and then by slot."""
 
 _SCRIPT = Script("shard")
 _FIELD = np.dtype([("size", "S4"), ("key", "<u8"), ("end", "S2")])
@@ -44,7 +49,7 @@ def allot(shard: bytes, first: int, new: bytes) -> Command:
 
 
 def swap_stamp(shard: bytes, slot: int, expected: bytes, new: bytes) -> Command:
-    """An empty token is none, so this also opens a slot and frees it."""
+    """An empty stamp is none, so this also opens a slot and frees it."""
     return _SCRIPT(shard, "write", slot, expected, new, "" if expected else secrets.token_hex(8), "")
 
 
@@ -57,8 +62,25 @@ def sweep(shard: bytes, cursor: bytes, count: int, mark: bytes, slots: Sequence[
     return _SCRIPT(shard, "sweep", cursor, count, mark, *slots)
 
 
-def read_stamps(shard: bytes, slots: range) -> Command:
-    return command("HMGET", shard, *(b"token%07d" % slot for slot in slots))
+async def read_all_stamps(client: RedisClient, names: KeyNames) -> Stamps:
+    sizes = await client.run([command("HGET", name, "slots") for name in names.shards])
+    num_slots = max(int(size or 0) for size in sizes)
+    stamps: Stamps = [[] for _ in names.shards]
+    for start in range(0, num_slots, AUDIT_SLOTS):
+        fields = [b"token%07d" % slot for slot in range(start, min(start + AUDIT_SLOTS, num_slots))]
+        replies = await client.run([command("HMGET", name, *fields) for name in names.shards])
+        for of_shard, reply in zip(stamps, replies, strict=True):
+            of_shard += reply
+    return stamps
+
+
+def is_behind(stamps: Stamps, slot: SlotState, writes: list[int]) -> bool:
+    """Whether some shard has lost a slot, or some of so many writes to it."""
+    for of_shard, least in zip(stamps, writes, strict=True):
+        found = of_shard[slot.number] if slot.number < len(of_shard) else None
+        if not found or not found.startswith(slot.mark) or writes_in(found) < least:
+            return True
+    return False
 
 
 def in_slices(changes: KeyChanges) -> Iterator[dict[int, tuple[Keys, Keys]]]:

@@ -1,28 +1,95 @@
-"""Deciding when to claim a stream that this replica does not own."""
+"""Standing by for a stream that this replica does not write: keeping its messages, and when to take it."""
 
-import time
 from enum import Enum, auto
+from itertools import takewhile
+from typing import NamedTuple
 
-from kvindex.indexer.backends.redis.backlog import Backlog
 from kvindex.indexer.backends.redis.schema import Lease, Owner, Progress
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.table import TableContents
-from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.events.types import Batch
+from kvindex.indexer.index.local import Message
+from kvindex.indexer.index.status import State
+from kvindex.indexer.index.stream import Stream, StreamName
+from kvindex.indexer.ingest.queues import BoundedQueue, Budget
+
+_MESSAGE_BYTES = 200
+
+
+class _Kept(NamedTuple):
+    """A message in a backlog, which is not kept decoded."""
+
+    timestamp: float
+    seq: int
+    origin: Origin
+    payload: bytes
+    arrived: float
+
+
+class Backlog:
+    """The messages of a stream that the store's cursor has not passed, in case we have to take it over.
+
+    Past the budget it drops its oldest. A takeover then meets a gap, and treats it like any other.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._kept = BoundedQueue[_Kept](budget)
+        self._passed: tuple[float, int] | None = None
+        """The position of the last message that was trimmed."""
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    @property
+    def first_arrived(self) -> float:
+        return self._kept.first.arrived
+
+    def add(self, message: Message, now: float) -> None:
+        kept = _Kept(message.batch.timestamp, message.seq, message.origin, message.payload, now)
+        self._kept.add(kept, _MESSAGE_BYTES + len(message.payload))
+
+    def pop(self) -> Message | None:
+        _, seq, origin, payload, _ = self._kept.pop()
+        batch = decode_batch(payload, origin.rank)
+        return Message(origin, seq, batch, payload) if isinstance(batch, Batch) else None
+
+    def trim(self, position: tuple[float, int]) -> bool:
+        """Drop what a stored cursor has passed. Returns whether this replica is in step with that cursor."""
+        if self._passed != position:
+            # By place if possible, since clocks can step back. Not by number, since engines restart.
+            count = next((i + 1 for i, kept in enumerate(self._kept) if kept[:2] == position), None)
+            if count is None:
+                count = sum(1 for _ in takewhile(lambda kept: kept[:2] < position, self._kept))
+            for _ in range(count):
+                self._passed = self._kept.pop()[:2]
+        return self._kept.first.seq == position[1] + 1 if self._kept else self._passed == position
+
+    def has_trimmed_past(self, position: tuple[float, int]) -> bool:
+        """Whether the store has been set back to that position since."""
+        return self._passed is not None and self._passed > position
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._passed = None
 
 
 class Decision(Enum):
-    CLAIM = auto()
+    """What a standby should do about its stream."""
+
+    ACQUIRE = auto()
     WAIT = auto()
     """It has no writer, but that one may be on its way back."""
     STAND_BY = auto()
     """It has a writer."""
     LEAVE = auto()
     """It has no writer, but nothing shows that this replica hears its engine."""
-    REMOVED = auto()
+    DELETED = auto()
 
 
 class Standby:
-    """The fence makes any claim safe. But one made while the store is behind the owner costs a gap."""
+    """Decides when to acquire a stream. The fence makes that safe at any time, but too early costs a gap."""
 
     def __init__(self, session: WriterSession, name: StreamName, backlog: Backlog, last_fence: int) -> None:
         """`last_fence` is the one with which this replica last owned the stream, or 0."""
@@ -34,13 +101,14 @@ class Standby:
         self._had_owner = bool(last_fence)
         self._fence = last_fence and last_fence + 1
         self._first_lease: Lease | None = None
-        self._cursor: tuple[float, int] | None = None
-        self._cursor_moved = time.monotonic()
+        self._position: tuple[float, int] | None = None
+        self._moved = session.clock()
 
-    def judge(self, contents: TableContents) -> Decision:
+    def decide(self, contents: TableContents, stream: Stream | None, is_dialled: bool) -> Decision:
+        """Decide from the table, our own copy of the stream, and whether we dial its engine."""
         session, owner = self._session, contents.owners.get(self._name)
         if owner and not owner.writer and self._had_owner:
-            return Decision.LEAVE if contents.forgotten.get(self._name) == owner else Decision.REMOVED
+            return Decision.LEAVE if contents.forgotten.get(self._name) == owner else Decision.DELETED
         self._had_owner |= bool(owner and owner.writer)
         progress, lease = contents.progress_of(self._name), contents.lease_of(self._name)
         self._note_setback(owner, progress)
@@ -49,52 +117,37 @@ class Standby:
         if owner and lease and owner.writer != session.writer:
             self._first_lease = self._first_lease or lease
             self.missed_nothing |= lease.until > self._first_lease.until + 500 * session.lease_seconds
-            if self._is_unheard(lease, progress) or (
-                is_in_step and self._evens_load(contents, owner.writer, lease)
-            ):
-                return Decision.CLAIM
-            return Decision.STAND_BY
-        stream = session.index.find(*self._name)
+            is_due = not lease.is_busy and (
+                self._is_unheard(progress) or (is_in_step and session.evens_load(contents, owner.writer))
+            )
+            return Decision.ACQUIRE if is_due else Decision.STAND_BY
         # Another writer may not have got round to putting this stream back.
         is_awaited = owner is None and any(
             lease.is_refilling for writer, lease in contents.header.leases.items() if writer != session.writer
         )
-        if ((is_awaited and not stream) or not session.is_calm) and not (
-            stream and stream.state == "live" and progress is None
-        ):
+        is_only_copy = stream and stream.state is State.LIVE and progress is None
+        if ((is_awaited and not stream) or not session.is_calm) and not is_only_copy:
             return Decision.WAIT
-        is_followed = progress and progress.endpoint and session.follows(progress.endpoint)
-        return Decision.CLAIM if stream or self._backlog.held or is_in_step or is_followed else Decision.LEAVE
+        return Decision.ACQUIRE if stream or self._backlog or is_in_step or is_dialled else Decision.LEAVE
 
     def _note_setback(self, owner: Owner | None, progress: Progress | None) -> None:
-        """After a failover the table may be behind the true owner, and behind what this replica holds."""
-        fence = owner.fence if owner else 0
-        if fence < self._fence or (self._cursor and (not progress or progress.timestamp < self._cursor[0])):
+        """Notice a table that a failover has put behind the true owner, or behind what this replica holds."""
+        fence, position = owner.fence if owner else 0, self._position
+        if fence < self._fence or (position and (not progress or progress.timestamp < position[0])):
             self._session.note_trouble()
-            self._cursor = None
+            self._position = None
         self._fence = fence
 
     def _trim(self, progress: Progress) -> bool:
-        if (cursor := (progress.timestamp, progress.seq)) != self._cursor:
-            self._cursor, self._cursor_moved = cursor, time.monotonic()
-        return self._backlog.trim(*cursor)
+        if (position := (progress.timestamp, progress.seq)) != self._position:
+            self._position, self._moved = position, self._session.clock()
+        return self._backlog.trim(position)
 
-    def _is_unheard(self, lease: Lease, progress: Progress | None) -> bool:
-        """The engine reaches us and not its writer, as when it has connected to another replica."""
-        if not self._backlog.held or lease.is_busy or not self._session.is_calm:
+    def _is_unheard(self, progress: Progress | None) -> bool:
+        """Whether the engine reaches us and not its writer, as when it has connected to another replica."""
+        session = self._session
+        if not self._backlog or not session.is_calm:
             return False
         if progress and not progress.is_heard and progress.endpoint is None:
             return True
-        waited = time.monotonic() - max(self._cursor_moved, self._backlog.held[0].arrived)
-        return waited > self._session.lease_seconds
-
-    def _evens_load(self, contents: TableContents, writer: str, lease: Lease) -> bool:
-        loads, own = contents.loads, self._session.writer
-        if loads[writer] - loads[own] < 2 or lease.is_busy or not self._session.is_calm:
-            return False
-        if not self._session.takeovers_left:
-            return False
-        self._session.takeovers_left -= 1
-        loads[writer] -= 1
-        loads[own] += 1
-        return True
+        return session.clock() - max(self._moved, self._backlog.first_arrived) > session.lease_seconds

@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 
 import msgspec
 
-from kvindex.errors import SavedStateError
+from kvindex.errors import SavedStateError, SupersededError
 from kvindex.indexer.backends.redis.calls import LEDGER, Command, Reply, command
-from kvindex.indexer.backends.redis.session import SupersededError, WriterSession, checked
+from kvindex.indexer.backends.redis.session import WriterSession, checked
 from kvindex.indexer.index.ledger.records import Piece, Record, Waits
-from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.index.stream import StreamName
 
 _NO_PIECE = Piece(b"", [])
 _PIECES_A_READ = 8

@@ -43,19 +43,19 @@ local stream, expected = ARGV[3], ARGV[4]
 local owner = redis.call('HGET', key, 'o' .. stream) or ''
 
 if verb == 'publish' then
-  local progress, card = ARGV[5], ARGV[6]
+  local progress, metadata = ARGV[5], ARGV[6]
   if owner ~= expected then
     return false
   end
   redis.call('HSET', key, 'p' .. stream, progress)
-  if card ~= '' then
-    redis.call('HSET', key, 'c' .. stream, card, 'version', version)
+  if metadata ~= '' then
+    redis.call('HSET', key, 'c' .. stream, metadata, 'version', version)
   end
   return 1
 end
 
 -- Gives the stream to a writer, or to nobody, unless its owner has changed. Returns the owner.
-if verb == 'claim' then
+if verb == 'acquire' then
   local writer, least_fence = ARGV[5], tonumber(ARGV[6])
   if owner == expected then
     -- The clock keeps fences rising even after the table has been lost.

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from kvindex.errors import StoreError
-from kvindex.indexer.backends.redis.calls import Command, Reply, Script, command, pack, pairs
+from kvindex.indexer.backends.redis.calls import LEDGER, Command, Reply, Script, command, pack, pairs
 from kvindex.indexer.backends.redis.client import RedisClient
 from kvindex.indexer.backends.redis.schema import (
     FORMAT,
@@ -22,7 +22,8 @@ from kvindex.indexer.backends.redis.schema import (
     stream_name,
     unknown_format,
 )
-from kvindex.indexer.index.local import StreamName
+from kvindex.indexer.index.doubts import read_doubt
+from kvindex.indexer.index.stream import StreamName
 
 SETTLE_MILLISECONDS = 1000
 """How long after the table was lost every living writer has had to say so."""
@@ -30,8 +31,8 @@ SETTLE_MILLISECONDS = 1000
 _T = TypeVar("_T")
 _SCRIPT = Script("table")
 _LEASES = msgspec.json.Decoder(dict[str, Lease])
-_CARD = msgspec.msgpack.Decoder(StreamMetadata)
-_PROGRESS = msgspec.msgpack.Decoder(Progress)
+_METADATA = msgspec.msgpack.Decoder(StreamMetadata, dec_hook=read_doubt)
+_PROGRESS = msgspec.msgpack.Decoder(Progress, dec_hook=read_doubt)
 
 
 @dataclass(frozen=True)
@@ -80,12 +81,13 @@ class TableContents:
 
 
 def read_metadata(encoded: bytes) -> StreamMetadata:
-    return _decode(_CARD, encoded)
+    return _decode(_METADATA, encoded)
 
 
 class StreamTable:
     def __init__(self, client: RedisClient, names: KeyNames) -> None:
         self._client = client
+        self._names = names
         self._key = names.table
         self._clock = Command(self._key, pack("TIME"))
         self.read_version = command("HGET", self._key, "version")
@@ -123,7 +125,7 @@ class StreamTable:
         encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
-    def claim(
+    def acquire(
         self,
         name: StreamName,
         expected: Owner | None,
@@ -135,7 +137,7 @@ class StreamTable:
     ) -> Command:
         least = max(above, expected.fence if expected else 0) + 1
         return self._call(
-            "claim",
+            "acquire",
             stream_id(name),
             expected.encode() if expected else "",
             writer,
@@ -150,6 +152,19 @@ class StreamTable:
 
     def erase(self, name: StreamName, owner: Owner) -> Command:
         return self._call("erase", stream_id(name), owner.encode())
+
+    async def remove(self, name: StreamName, *, forgets: bool = True) -> None:
+        """End a stream's scores at once, and have its writer stand down. Raises StoreError.
+
+        `forgets` is false if someone asked for the removal, which then ends the following of its engine too.
+        """
+        owner = None
+        while owner is None or owner.writer:
+            (found,) = await self._client.run([self.acquire(name, owner, "", 0, forgets=forgets)])
+            if found is None:
+                return
+            owner = Owner.decode(found) if found else None
+        await self._client.run([LEDGER(self._names.ledger(name), "erase", owner.fence)])
 
     def _call(self, verb: str, *arguments: bytes | str | int) -> Command:
         return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)

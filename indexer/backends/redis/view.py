@@ -8,14 +8,15 @@ from kvindex.errors import StoreError
 from kvindex.indexer.backends.redis.schema import Lease, Progress, StreamMetadata
 from kvindex.indexer.backends.redis.table import TableContents, TableHeader, read_metadata
 from kvindex.indexer.events.types import RejectReason
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.index.local import StreamName
 from kvindex.indexer.index.pods import PodTable
-from kvindex.indexer.index.status import BEHIND, UNWRITTEN, State, StreamReport
+from kvindex.indexer.index.status import State, StreamReport
+from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.settings import IndexSettings
 
-_LOST_BLOCKS = "the store has lost the pod's blocks"
+_BLOCKS_LOST = Doubt(DoubtKind.BLOCKS_LOST)
 _REMEMBERED_MILLISECONDS = 600_000
 _REFILLING = "the store has lost data, and is being refilled"
 _EMPTIED = "the store has lost data, and no ingest replica is there to refill it"
@@ -26,11 +27,9 @@ class _Listed:
     pod: str
     rank: int
     model: str | None
-    connected: bool
-    drift: str | None
     layout: Layout | None
     state: State
-    doubts: tuple[str, ...]
+    doubts: tuple[Doubt, ...]
     adapters: tuple[str, ...]
     writer: str | None
 
@@ -66,6 +65,7 @@ class StoredView(IndexView):
                 {RejectReason.TOPIC: lease.bad_topics, RejectReason.LIMIT: lease.refused_streams}
             )
         self.stray = +self.stray
+        self.leaves_out_streams = RejectReason.LIMIT in self.stray
 
     def check(self) -> None:
         if self.fault:
@@ -76,17 +76,19 @@ class StoredView(IndexView):
 
     def report(self, name: StreamName, progress: Progress) -> StreamReport:
         stream, report = self._streams[name], progress.report
-        doubts = (*stream.doubts, stream.drift) if stream.drift else stream.doubts
+        doubts = tuple(map(str, stream.doubts))
         status = msgspec.structs.replace(
             report.status, state=stream.state, doubts=doubts, writer=stream.writer
         )
-        return msgspec.structs.replace(report, status=status)
+        return msgspec.structs.replace(report, status=status, doubts=stream.doubts)
 
     def _add_vanished(self, contents: TableContents, last: "StoredView") -> None:
         now, vanished = contents.header.now, dict(last._vanished)
         if contents.header.generation != last.header.generation:
             for name, stream in last._streams.items():
-                metadata = StreamMetadata(stream.model, "partial", (_LOST_BLOCKS,), None, (), None, (), None)
+                metadata = StreamMetadata(
+                    stream.model, State.PARTIAL, (_BLOCKS_LOST,), None, (), None, (), None
+                )
                 vanished.setdefault(name, (metadata, now + _REMEMBERED_MILLISECONDS))
         for name, (metadata, until) in vanished.items():
             if until > now and name not in contents.owners:
@@ -94,27 +96,21 @@ class StoredView(IndexView):
                 self._add(name, metadata, None)
 
     def _add(self, name: StreamName, metadata: StreamMetadata, lease: Lease | None) -> None:
-        doubts = metadata.doubts if lease else (*metadata.doubts, UNWRITTEN)
+        doubts = metadata.doubts if lease else (*metadata.doubts, Doubt(DoubtKind.UNWRITTEN))
         if lease and lease.is_lagging:
-            doubts += (BEHIND,)
+            doubts += (Doubt(DoubtKind.BEHIND),)
         self.has_blocks |= metadata.shards is not None
         layout = metadata.layout
         if metadata.shards not in (None, self.digest):
-            doubts, layout = (*doubts, _LOST_BLOCKS), None  # Its slots may since have gone to another stream.
+            doubts, layout = (*doubts, _BLOCKS_LOST), None  # Its slots may since have gone to another stream.
             if lease or not self.has_writer:
                 self.fault = _REFILLING if lease else _EMPTIED
-        state = "partial" if metadata.state == "live" and doubts != metadata.doubts else metadata.state
-        writer = lease.name if lease else None
+        state = (
+            State.PARTIAL if metadata.state is State.LIVE and doubts != metadata.doubts else metadata.state
+        )
+        doubts = (*doubts, metadata.drift) if metadata.drift else doubts
         stream = _Listed(
-            *name,
-            metadata.model,
-            state != "down",
-            metadata.drift,
-            layout,
-            state,
-            doubts,
-            metadata.adapters,
-            writer,
+            *name, metadata.model, layout, state, doubts, metadata.adapters, lease.name if lease else None
         )
         self._streams[name] = stream
         if metadata.model is not None:

@@ -8,6 +8,7 @@ import msgspec
 
 from kvindex.indexer.events.decode import MAX_BLOCK_SIZE, MAX_LABEL_LENGTH, MAX_LOOKAHEAD
 from kvindex.indexer.events.types import GPU, Form
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Group, KeyStyle, Layout, Offload
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
 from kvindex.indexer.keys import MAX_STEP, Scheme
@@ -135,28 +136,24 @@ class CacheSpec(msgspec.Struct, array_like=True):
 
     def _doubts(
         self, groups: tuple[Group, ...], drops_last_block: bool, settings: ModelSettings
-    ) -> list[str]:
+    ) -> list[Doubt]:
         doubts = []
         specs = self._groups.values()
         for spec in specs:
             # Engines that name no kinds have only full attention, unless they have several groups.
             is_full = spec.kind in _FULL_KINDS or (spec.kind is None and len(specs) == 1)
             if not is_full and spec.lookback() is None:
-                doubts.append(
-                    f"an attention group of kind {spec.kind or 'unknown'!r} is taken for full attention"
-                )
+                doubts.append(Doubt(DoubtKind.UNKNOWN_ATTENTION, repr(spec.kind or "unknown")))
         has_mamba = any(spec.kind == "mamba" for spec in specs)
         if has_mamba and (settings.prefix_match_unit or any(spec.has_tails for spec in specs)):
-            doubts.append("hits can end inside a block, at places that events do not show")
+            doubts.append(Doubt(DoubtKind.HITS_INSIDE_BLOCKS))
         if any(group.lookback is not None for group in groups):
             unsettled = {
                 "offloading": self._chunk_sizes,
                 "eagle_drop": drops_last_block,
                 "full_reports": settings.full_reports,
             }
-            doubts += [
-                f"a hybrid model with {name} has no known rule" for name, used in unsettled.items() if used
-            ]
+            doubts += [Doubt(DoubtKind.UNKNOWN_HYBRID_RULE, name) for name, used in unsettled.items() if used]
         elif drops_last_block and self._chunk_sizes:
-            doubts.append("offloading with eagle_drop has no known rule")
+            doubts.append(Doubt(DoubtKind.UNKNOWN_EAGLE_RULE))
         return list(dict.fromkeys(doubts))

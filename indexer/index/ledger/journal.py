@@ -31,8 +31,13 @@ class Journal:
         self.emptied: set[Place] = set()
         self.shortened: list[tuple[Waits, Waits | None]] = []
         """Waiting stores, and what is left of each. A saved copy must erase the token ids that have gone."""
+        self.is_abandoned = False
         self.size = 0
         """About how many bytes all this takes."""
+
+    def abandon(self) -> None:
+        self.is_abandoned, self.records, self.shortened = True, [], []
+        self.keys.clear()
 
     def note(self, record: Change, size: int = 0) -> None:
         self.records.append(record)

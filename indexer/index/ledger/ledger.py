@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import gcd
 
 import msgspec
@@ -14,7 +14,7 @@ from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.ledger.cache_spec import SGLANG_HOST, CacheSpec, tier_of
 from kvindex.indexer.index.ledger.evictions import Root
 from kvindex.indexer.index.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
-from kvindex.indexer.index.ledger.records import IMPLIED, Waits, unpack_hashes
+from kvindex.indexer.index.ledger.records import IMPLIED, Place, Waits, unpack_hashes
 from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.keys import MAX_STEP, Scheme, root_key
@@ -42,9 +42,16 @@ class Ledger:
     removals came between are then already accounted for.
     """
 
-    def __init__(self, model: str, settings: ModelSettings, table: BlockTable) -> None:
+    def __init__(
+        self,
+        model: str,
+        settings: ModelSettings,
+        table: BlockTable,
+        spec: CacheSpec,
+        places: Iterable[Place] = (),
+    ) -> None:
         self.layout: Layout | None = None
-        self.spec = CacheSpec()
+        self.spec = spec
         self.tables = LedgerTables(table)
         self._model = model
         self._settings = settings
@@ -56,6 +63,8 @@ class Ledger:
         self._unplaced: list[Stored] = []
         self._layout_is_stale = False
         self._is_partial = False
+        for place in places:
+            self.tables.open(place)
 
     def apply(self, events: Sequence[Event], is_partial: bool) -> list[Rejection]:
         """Apply one batch. Returns a rejection for each store that a limit kept out."""
@@ -66,8 +75,9 @@ class Ledger:
             return self._apply(events)
         finally:
             self._placed.clear()
+            self.tables.bound_journal()
             if self._layout_is_stale:
-                self.update_layout()
+                self._update_layout()
 
     def borrow(self, parent: int, key: int) -> bool:
         """Learn a missing parent's key from elsewhere. Returns whether any store still waited for it.
@@ -86,14 +96,24 @@ class Ledger:
             self._usual = None
             tables.add(tables.open(IMPLIED), hashes, keys)
         self._name(hashes, keys)
-        self.update_layout()
+        self._update_layout()
         return True
 
-    def update_layout(self) -> None:
+    def finish_restoring(self) -> None:
+        self._update_layout()
+        self.tables.trim_waiting()
+        self.tables.waiting.take_dropped()  # The stream's history has counted them.
+
+    def _update_layout(self) -> None:
         self._layout_is_stale = False
         layout = self.spec.layout({p: holder.slot for p, holder in self._holders.items()}, self._settings)
         if layout != self.layout:
             self.layout = layout
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it has one holder, and no store that waits for a parent."""
+        return len(self._holders) == 1 and self.layout is not None and not self.tables.waiting.by_parent
 
     @property
     def orphans(self) -> int:

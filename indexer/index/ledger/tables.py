@@ -23,9 +23,13 @@ from kvindex.indexer.index.ledger.records import (
 from kvindex.indexer.index.ledger.waiting import WaitingStores, size_of
 from kvindex.indexer.index.table import BlockTable
 
+_JOURNAL_BYTES = 4 * 2**20
+
 
 @dataclass(slots=True)
 class Holder:
+    """One tier and attention group of a stream: its slot in the block table, and its blocks."""
+
     place: Place
     slot: int
     blocks: core.CopyTable
@@ -54,6 +58,17 @@ class LedgerTables:
             if place[0] != GPU and place != IMPLIED and self._departed is None:
                 self._departed = DepartedBlocks()
         return self.holders[place]
+
+    def start_journal(self) -> Journal:
+        self.journal = Journal()
+        return self.journal
+
+    def bound_journal(self) -> None:
+        """Drop changes that have piled up past what it costs to save the whole ledger."""
+        journal = self.journal
+        if journal and journal.size > _JOURNAL_BYTES and journal.size > _JOURNAL_BYTES + 3 * self.saved_size:
+            journal.abandon()
+            self.journal = None
 
     def close(self) -> None:
         for holder in self.holders.values():

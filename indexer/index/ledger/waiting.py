@@ -28,7 +28,7 @@ class WaitingStores:
         self.by_parent: OrderedDict[int, dict[int, Waits]] = OrderedDict()
         """By parent, and then by the store's identity."""
         self.size = 0
-        self.dropped = 0
+        self._num_dropped = 0
         self._by_last: dict[int, dict[int, Waits]] = {}
         """The same stores, by the hash of their last block."""
         self._on_change = on_change
@@ -39,7 +39,12 @@ class WaitingStores:
     def add(self, store: Waits) -> None:
         self._enter(store)
         while self.size > MAX_WAITING_BYTES:
-            self.dropped += len(self.take_children([next(iter(self.by_parent))]))
+            self._num_dropped += len(self.take_children([next(iter(self.by_parent))]))
+
+    def take_dropped(self) -> int:
+        """Return how many stores the bound has dropped since the last call."""
+        count, self._num_dropped = self._num_dropped, 0
+        return count
 
     def parents_among(self, hashes: EngineHashes, keys: Keys) -> dict[int, int]:
         """The key of each of these blocks for which some store waits. Changes nothing."""

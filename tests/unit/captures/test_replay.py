@@ -30,7 +30,7 @@ def test_a_capture_is_exact_and_claims_to_be(core, name):
         line["cached_tokens"] for line in lines_of(name) if line["type"] == "query"
     ]
     assert "approximate" not in {warning.code for each in comparisons for warning in each.warnings}
-    assert {(status.state, status.orphans, status.rejected) for status in replay.index.statuses()} == {
+    assert {(status.state, status.orphans, status.rejected) for status in replay.summaries()} == {
         ("live", 0, 0)
     }
 

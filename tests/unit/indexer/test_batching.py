@@ -1,18 +1,18 @@
-"""Messages that are applied in runs, against the same messages one at a time."""
+"""Messages that are applied together, against the same messages one at a time."""
 
+import asyncio
 import random
-import time
+from collections import deque
 
 import msgspec
 import pytest
 
-from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.delivery import Delivery
-from kvindex.indexer.ingest.follower import Follower, IngestSettings
-from kvindex.indexer.ingest.liveness import Connection
-from kvindex.indexer.ingest.pump import Received
-from kvindex.indexer.settings import IndexSettings
+from kvindex.indexer.index.stream import Stream
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.transport import Connection, ConnectionChange, LiveMessages
+from kvindex.indexer.settings import IndexSettings, IngestSettings
+from tests.support.queue_transport import QueueTransport
 from tests.support.wire import CLEARED, HASHES, blocks, removed, stored, tokenless
 
 ODD_EVENTS = [CLEARED, CLEARED, ["Unknown"], stored([], [1]), tokenless(11), stored(lora_name="sql")]
@@ -32,36 +32,38 @@ def traffic(rng):
         yield pod, [b"", seq.to_bytes(8), payload][: 3 if rng.random() < 0.99 else 2]
 
 
-def outcome(messages, run_length, max_blocks):
-    fleet, line = LocalIndex(IndexSettings(max_blocks=max_blocks)), Connection("engine", is_dialled=True)
-    follower = Follower(fleet, IngestSettings(), time.monotonic, None)
-    follower.opened(line)
-    tap = Delivery(fleet, follower, 2**20).tap(None, None)
-    for pod in "ab":  # One after the other, since a run keeps the order only within a source.
-        own = [Received(frames, Origin(pod, "m", "engine"), line) for name, frames in messages if name == pod]
-        for start in range(0, len(own), run_length):
-            tap.handle(own[start : start + run_length])
+async def outcome(messages, group_size, max_blocks):
+    index, transport = LocalIndex(IndexSettings(max_blocks=max_blocks)), QueueTransport()
+    ingesting = asyncio.create_task(Ingestor(index, transport, Leases(), IngestSettings()).run())
+    transport.put(ConnectionChange(connection := Connection("engine", is_dialled=False), True))
+    for pod in "ab":  # One after the other, since a group keeps the order only within a source.
+        own = [frames for name, frames in messages if name == pod]
+        for start in range(0, len(own), group_size):
+            transport.put(
+                LiveMessages(connection, f"kv@{pod}@m".encode(), deque(own[start : start + group_size]))
+            )
+    while not transport.is_idle:
+        await asyncio.sleep(0)
+    ingesting.cancel()
     return [
         (
             s.status(),
             s.history,
-            s.cursor.recent(),
+            s.seen(),
             [sorted(h.blocks.dump()[1]) for h in s.ledger.tables.holders.values()],
         )
-        for s in fleet.streams()
+        for s in index.streams()
     ]
 
 
 @pytest.mark.parametrize("max_blocks", [7, 10**6])
-def test_runs_leave_what_single_messages_do_on_the_plain_core(use_core, max_blocks, monkeypatch):
-    apply_more, counts = LocalIndex.apply_more, []
-    monkeypatch.setattr(
-        LocalIndex, "apply_more", lambda *given: (counts.append(given[3]), apply_more(*given))
-    )
+def test_merged_batches_leave_what_single_ones_do_on_the_plain_core(use_core, max_blocks, monkeypatch):
+    apply, counts = Stream.apply, []
+    monkeypatch.setattr(Stream, "apply", lambda *given: (counts.append(given[2]), apply(*given)))
     for seed in range(150):
         messages = list(traffic(random.Random(seed)))[: 10 + seed]
         use_core("python")
-        expected = outcome(messages, 1, max_blocks)
+        expected = asyncio.run(outcome(messages, 1, max_blocks))
         use_core("compiled")
-        assert outcome(messages, 64, max_blocks) == expected, seed
-    assert (sum(counts) > 500) == (max_blocks > 7)
+        assert asyncio.run(outcome(messages, 64, max_blocks)) == expected, seed
+    assert (sum(count for count in counts if count > 1) > 500) == (max_blocks > 7)

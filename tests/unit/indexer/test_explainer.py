@@ -23,7 +23,7 @@ def test_each_pod_has_a_cause_of_its_own(fleet):
     fleet.send(stored(), removed(*HASHES[1:]), pod="evicted")
     fleet.send(stored([1], [7] * 4), pod="late", seq=5)
     fleet.send(stored(), pod="down")
-    fleet.call(fleet.index.set_contact, "down", 0, "down")
+    fleet.set_contact("down", "down")
     assert fleet.explain() == {
         "all": (16, "partial_block"),
         "short": (8, "never_seen"),

@@ -12,8 +12,8 @@ from kvindex.errors import SavedStateError
 from kvindex.indexer import core
 from kvindex.indexer.core import plain
 from kvindex.indexer.index.ledger import records
-from kvindex.indexer.index.saving import Head
-from kvindex.indexer.index.stream import History
+from kvindex.indexer.index.saving import encode_stored
+from kvindex.indexer.index.stream import Head, History
 from tests.support import fuzz
 from tests.support.local_fleet import LocalFleet
 from tests.support.wire import blocks, stored, tokenless
@@ -54,14 +54,14 @@ def test_any_value_in_extra_keys_costs_only_its_event(value):
 def test_the_layout_of_a_huge_window_can_be_stored():
     local = LocalFleet()
     local.send(stored(kv_cache_spec_kind="sliding_window", kv_cache_spec_sliding_window=2**64 - 1))
-    assert encode(local.index.find("a", 0).layout)
+    assert encode_stored(local.index.find("a", 0).layout)
     assert local.cached() == {"a": 16}
 
 
 def test_the_layout_of_many_block_sizes_can_be_stored():
     local = LocalFleet()
     local.send(*(stored([size], [1] * size, size=size, group_idx=size) for size in range(1, 60)))
-    assert encode(local.index.find("a", 0).layout)
+    assert encode_stored(local.index.find("a", 0).layout)
     assert local.cached([1] * 100) == {}
 
 

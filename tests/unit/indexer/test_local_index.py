@@ -9,6 +9,7 @@ import pytest
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.indexer.backends.redis import mirror, reader
 from kvindex.indexer.index import healing
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.ledger.records import IMPLIED
 from kvindex.indexer.scoring import lookup
 from tests.support.local_fleet import LocalFleet
@@ -182,11 +183,11 @@ def test_a_successor_goes_on_as_if_it_had_heard_everything(redis_fleet, seed, ch
 
     def doubt_alike(fleet):
         for stream in fleet.index.streams():
-            stream.doubt_until_next_message("no replica was listening for a time")
+            stream.suspect(Doubt(DoubtKind.UNHEARD))
 
     fleet = redis_fleet()
     assert _run_chaos(seed, fleet, hand_over) == _run_chaos(seed, LocalFleet(), doubt_alike)
-    assert fleet.keeper.writer_figures.rewrites == 0
+    assert fleet.backend.writer_figures.rewrites == 0
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,13 +1,10 @@
 """Restarts, gaps and limits."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from kvindex.indexer.events.cursor import RECENT
 from kvindex.indexer.events.decode import MAX_EVENTS
 from kvindex.indexer.index.ledger import waiting
-from kvindex.indexer.ingest import lateness
 from tests.support.wire import CLEARED, PROMPT, blocks, removed, stored, tokenless
 
 
@@ -83,9 +80,9 @@ def test_an_unreadable_message_is_counted_against_the_rank_that_it_follows(fleet
 
 def test_a_disconnected_stream_gets_no_credit_but_loses_nothing(fleet):
     fleet.send(stored())
-    fleet.call(fleet.index.set_contact, "a", 0, "down")
+    fleet.set_contact("a", "down")
     assert (fleet.row().cached_tokens, fleet.row().state) == (0, "down")
-    fleet.call(fleet.index.set_contact, "a", 0, "heard")
+    fleet.set_contact("a", "heard")
     assert (fleet.row().cached_tokens, fleet.row().state) == (16, "live")
 
 
@@ -193,14 +190,27 @@ def test_a_tier_that_shows_only_after_a_clear_is_still_missing_its_history(fleet
     assert fleet.status().state == "partial"
 
 
-def test_only_a_stream_that_is_late_on_a_busy_socket_is_behind(fleet, monkeypatch):
+def test_only_a_stream_that_is_late_on_a_busy_socket_is_behind(fleet):
     for pod in ("flooding", "skewed"):
         fleet.send(stored(), pod=pod)
-    watch, (flooding, skewed) = lateness.Lateness(fleet.index), fleet.index.streams()
-    for now in (100, 101, 102, 103):
-        monkeypatch.setattr(lateness, "time", SimpleNamespace(time=lambda now=now: now))
-        fleet.call(watch.note, flooding, 100)
-        fleet.call(watch.note, skewed, now - 60)
-        assert [status.state for status in fleet.statuses()] == ["partial" if now == 103 else "live", "live"]
-    fleet.call(watch.drained)
+    flooding, skewed = fleet.index.streams()
+    for seconds in range(4):
+        fleet.call(flooding.note_lag, seconds, seconds)
+        fleet.call(skewed.note_lag, 60, seconds)
+        assert [status.state for status in fleet.statuses()] == [
+            "partial" if seconds == 3 else "live",
+            "live",
+        ]
+    fleet.call(flooding.note_drained)
+    assert fleet.warnings() == {}
+
+
+def test_the_warning_of_streams_left_out_ends_when_there_is_room_again(new_fleet):
+    fleet = new_fleet(max_streams=1)
+    fleet.send(stored())
+    fleet.send(stored(), pod="b")
+    assert "past the limit" in fleet.warnings()["approximate"]
+    fleet.remove("a")
+    fleet.send(stored(), pod="b", seq=0)
+    assert fleet.cached() == {"b": 16}
     assert fleet.warnings() == {}

@@ -98,7 +98,7 @@ def test_the_real_index_predicts_each_hit_from_the_events(core, block_size):
     served = run_policy(workload, policy, assumptions)
     assert [one.expected_prefill_tokens for one in served] == [one.prefill_tokens for one in served]
     assert 0 < workload.prompt_tokens - sum(one.prefill_tokens for one in served) < workload.reusable_tokens
-    statuses = policy.events.index.statuses()
+    statuses = [stream.status() for stream in policy.events.index.streams()]
     assert [(s.state, s.gaps, s.orphans, s.rejected) for s in statuses] == [("live", 0, 0, 0)] * 3
     assert all(0 < status.blocks["gpu"] <= assumptions.cache_blocks for status in statuses)
 

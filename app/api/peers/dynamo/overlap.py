@@ -15,7 +15,7 @@ from kvindex.app.queries import QueryService
 from kvindex.errors import NotFoundError
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.index.pods import PodTable
-from kvindex.indexer.scoring.types import PodScore, Ranking, Target
+from kvindex.indexer.scoring.types import PodScore, Ranking, Rule, Target
 from kvindex.indexer.settings import IndexSettings
 
 SALT_PREFIX = "dynamo-cache-salt:"
@@ -59,7 +59,9 @@ class Overlaps:
             self._settings.canonical(body.model_name),
         )
         target, members = Target(body.model_name, model, body.lora_name or None), partial(_members, group)
-        match_prefix = partial(self._queries.match_prefix, rule="tier_by_tier", select=members, target=target)
+        match_prefix = partial(
+            self._queries.match_prefix, rule=Rule.TIER_BY_TIER, select=members, target=target
+        )
         query, ranking = await match_prefix(ParsedBody(ScoreBody(cache_salt=salt), tokens), stages)
         if not query.pods and not self._is_registered(model, group):
             raise NotFoundError(f"no indexer for {index_name(body.model_name, group)}")

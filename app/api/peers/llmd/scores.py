@@ -28,7 +28,7 @@ class BlockScorer:
         self._metrics = metrics
 
     async def score(self, body: ParsedBody[ScoreBody], stages: Stages) -> BlockScores:
-        query, ranking = await self._queries.match_prefix(body, stages, "any_tier")
+        query, ranking = await self._queries.match_prefix(body, stages, Rule.ANY_TIER)
         self._metrics.count_ranking(ranking)
         return BlockScores(self._weighted_blocks(query, ranking), ranking.warnings)
 

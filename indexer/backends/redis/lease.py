@@ -1,0 +1,341 @@
+"""Which streams this replica writes: for each it stands by, acquires it, writes it and stands down."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from enum import Enum, auto
+from typing import Any
+
+from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
+from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
+from kvindex.indexer.backends.redis.schema import Owner, Progress
+from kvindex.indexer.backends.redis.session import WriterSession
+from kvindex.indexer.backends.redis.slots import SlotAllocator
+from kvindex.indexer.backends.redis.standby import Backlog, Decision, Standby
+from kvindex.indexer.backends.redis.table import TableContents
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.status import State
+from kvindex.indexer.index.stream import Head, Stream, StreamName
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.queues import Budget
+
+logger = logging.getLogger("kvindex")
+
+MAX_BACKLOG_BYTES = 256 * 2**20
+PAUSE_SECONDS = 0.002
+"""Between two flushes of a stream, so that a burst of messages is written as one."""
+
+_MESSAGES_A_TURN = 16
+
+
+class Role(Enum):
+    """What this replica does with a stream's live messages."""
+
+    UNDECIDED = auto()
+    """It applies them and keeps them too, until the store has said whose the stream is."""
+    STANDBY = auto()
+    """It only keeps them."""
+    CATCHING_UP = auto()
+    """It keeps them behind those that it is applying, after a takeover."""
+    WRITER = auto()
+
+
+class _Copy(Enum):
+    """What is known of the store's copy of a stream."""
+
+    UNKNOWN = auto()
+    SUSPECT = auto()
+    PRESENT = auto()
+
+
+class StreamLease:
+    """This replica's part in one stream. `run` takes it through its roles."""
+
+    def __init__(
+        self,
+        name: StreamName,
+        session: WriterSession,
+        slots: SlotAllocator,
+        index: LocalIndex,
+        budget: Budget,
+    ) -> None:
+        progress = session.contents.progress_of(name) if session.contents else None
+        self.role = Role.STANDBY if progress else Role.UNDECIDED
+        self.mirror: StreamMirror | None = None
+        """There while it is the writer."""
+        self.unwritten_since: float | None = None
+        self._name = name
+        self._session = session
+        self._slots = slots
+        self._index = index
+        self._backlog = Backlog(budget)
+        self._endpoint = progress.endpoint if progress else None
+        self._copy = _Copy.UNKNOWN
+        self._generation: bytes | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the store has the stream, or must get it from another replica."""
+        return self._copy is _Copy.PRESENT or self.role in (Role.STANDBY, Role.CATCHING_UP)
+
+    def admits(self, message: Message) -> bool:
+        self._endpoint = message.origin.endpoint
+        if self.role is not Role.WRITER:
+            self._backlog.add(message, self._session.clock())
+        return self.role is Role.WRITER or self.role is Role.UNDECIDED
+
+    def note_change(self) -> None:
+        self.unwritten_since = self.unwritten_since or self._session.clock()
+        self._changed.set()
+
+    def suspect_copy(self) -> None:
+        """Note that the store may not be as we left it."""
+        self._copy = _Copy.SUSPECT
+        if self.role is Role.WRITER:
+            self.note_change()
+
+    def release_backlog(self) -> None:
+        self._backlog.clear()
+
+    async def run(self, ingestor: Ingestor) -> None:
+        """Serve until this replica has no more to do with the stream."""
+        last_fence = 0
+        while acquired := await self._acquire(ingestor, last_fence):
+            owner, contents, missed_nothing = acquired
+            mirror = StreamMirror(self._session, self._slots, self._name, owner, contents)
+            try:
+                if not await self._take_over(ingestor, mirror, contents, missed_nothing):
+                    return
+                await self._write(mirror)
+            except SupersededError:
+                logger.info("pod %s rank %d is no longer written by this replica", *self._name)
+            finally:
+                mirror.close()
+            self._stand_down()
+            last_fence = mirror.owner.fence
+            await self._session.next_contents()
+
+    def _stand_down(self) -> None:
+        self.role, self.mirror, self.unwritten_since = Role.STANDBY, None, None
+        self._index.forget(*self._name)
+
+    async def _acquire(self, ingestor: Ingestor, last_fence: int) -> tuple[Owner, TableContents, bool] | None:
+        """Wait to own the stream. Returns the table as it was, and whether no message passed unheard."""
+        session, name = self._session, self._name
+        standby = Standby(session, name, self._backlog, last_fence)
+        while True:
+            decision = Decision.WAIT
+            if contents := session.contents:
+                is_dialled = ingestor.follows(contents.endpoints.get(name, ""))
+                decision = standby.decide(contents, self._index.find(*name), is_dialled)
+            if decision is Decision.STAND_BY:
+                self._stand_down()
+                self._copy = _Copy.PRESENT
+            elif decision is Decision.LEAVE or decision is Decision.DELETED:
+                self._stand_down()
+                if decision is Decision.DELETED:
+                    ingestor.note_deleted(name[0], self._endpoint)
+                return None
+            elif contents and decision is Decision.ACQUIRE:
+                # Without a writer the stream was in doubt. It must stay so until it is restored.
+                stale = b"" if contents.lease_of(name) else stale_metadata(contents.metadata.get(name))
+                call = session.table.acquire(name, contents.owners.get(name), session.writer, 0, stale)
+                try:  # Only once: after an outage the decision no longer holds.
+                    (found,) = await session.try_once(call)
+                    if found and (owner := Owner.decode(found)).writer == session.writer:
+                        return owner, contents, standby.missed_nothing
+                except StoreError as error:
+                    session.note_fault(error)
+            await session.next_contents()
+
+    async def _take_over(
+        self, ingestor: Ingestor, mirror: StreamMirror, contents: TableContents, missed_nothing: bool
+    ) -> bool:
+        """Become the writer, from the stored ledger unless ours is whole. Returns if a stream is left."""
+        session, index, name = self._session, self._index, self._name
+        self._copy = _Copy.UNKNOWN if self._copy is _Copy.SUSPECT else self._copy
+        self.unwritten_since, self._generation = session.clock(), contents.header.generation
+        head = await mirror.take()
+        progress, stream = contents.progress_of(name), index.find(*name)
+        is_whole = (
+            stream
+            and stream.state is State.LIVE
+            and (not progress or stream.position[0] >= progress.timestamp)
+        )
+        if head and not is_whole:
+            self._stand_down()
+            self.unwritten_since = session.clock()
+            try:
+                stream = await mirror.restore(index, head)
+                logger.info("%s is resumed from the store at message %d", stream, stream.last_seq)
+            except SavedStateError as error:
+                logger.error("the stored ledger of pod %s rank %d cannot be read: %s", *name, error)
+                stream = None
+        elif progress:
+            mirror.note_slots_lost()
+        if self.role is Role.STANDBY:
+            self.role = Role.CATCHING_UP
+            if progress and not stream:
+                stream = self._without_ledger(progress)
+            await self._catch_up(ingestor, stream, missed_nothing)
+        self._backlog.clear()
+        self.role, self.mirror = Role.WRITER, mirror
+        self.note_change()
+        if index.find(*name) is None:
+            await session.remove(name)
+        return index.find(*name) is not None
+
+    def _without_ledger(self, progress: Progress) -> Stream:
+        """Make a stream of which the table is all that is left: it has no blocks, and says so."""
+        (pod, rank), model = self._name, progress.report.status.model
+        head = Head.new(Origin(pod, model, progress.endpoint), rank, model)
+        head.seq, head.timestamp, head.history.messages = (
+            progress.seq,
+            progress.timestamp,
+            progress.report.messages,
+        )
+        stream = self._index.make_stream(head)
+        stream.lose(DoubtKind.LEDGER_LOST)
+        return stream
+
+    async def _catch_up(self, ingestor: Ingestor, stream: Stream | None, missed_nothing: bool) -> None:
+        backlog = self._backlog
+        if stream:
+            if not backlog.trim(stream.position) and (
+                backlog.has_trimmed_past(stream.position) or not missed_nothing
+            ):
+                stream.suspect(Doubt(DoubtKind.UNHEARD))
+            ingestor.adopt(stream)
+        while backlog:
+            for _ in range(min(_MESSAGES_A_TURN, len(backlog))):
+                if message := backlog.pop():
+                    ingestor.resume(message)
+            await asyncio.sleep(0)
+
+    async def _write(self, mirror: StreamMirror) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            started = self._session.clock()
+            try:
+                if self._copy is _Copy.SUSPECT:
+                    await self._acquire_again(mirror)
+                if (stream := self._index.find(*self._name)) is None:
+                    raise SupersededError
+                await mirror.flush(stream)
+            except BehindError:
+                self.suspect_copy()
+            else:
+                self._copy = _Copy.SUSPECT if self._copy is _Copy.SUSPECT else _Copy.PRESENT
+                self.unwritten_since = started if self._changed.is_set() else None
+            await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _acquire_again(self, mirror: StreamMirror) -> None:
+        """Raise our fence, unless a later writer has the stream. An earlier one means a table set back."""
+        session, fence = self._session, mirror.owner.fence
+        owner: Owner | None = mirror.owner
+        while True:
+            self._copy = _Copy.UNKNOWN
+            (found,) = await session.run(session.table.acquire(self._name, owner, session.writer, fence))
+            owner = Owner.decode(found) if found else None
+            if found is None:
+                await session.next_contents()
+            elif owner and owner.fence > fence and owner.writer == session.writer:
+                break
+            elif owner and owner.fence > fence and not await self._knows_better(owner):
+                raise SupersededError
+        self._generation = session.contents.header.generation if session.contents else self._generation
+        await mirror.take_again(owner)
+
+    async def _knows_better(self, successor: Owner) -> bool:
+        """Whether the store was emptied while we were away, so that ours is the only whole ledger."""
+        await self._session.next_contents()
+        contents, stream = self._session.contents, self._index.find(*self._name)
+        if not (contents and stream and successor.writer) or stream.has_lost:
+            return False
+        progress = contents.progress_of(self._name)
+        is_live_there = progress and progress.report.status.state is State.LIVE
+        return contents.header.generation != self._generation and not is_live_there
+
+
+class LeaseTable(Leases):
+    """This replica's leases, which ingest asks before it applies a message. `Replicator` runs them."""
+
+    def __init__(self, session: WriterSession, index: LocalIndex) -> None:
+        self.session = session
+        self.slots = SlotAllocator(session)
+        self.by_name: dict[StreamName, StreamLease] = {}
+        self._index = index
+        self._budget = Budget(MAX_BACKLOG_BYTES)
+        self._tasks: dict[StreamName, asyncio.Task[None]] = {}
+        self._new: set[StreamName] = set()
+        self._removed: list[StreamName] = []
+        self._has_news = asyncio.Event()
+
+    @property
+    def lag_seconds(self) -> float:
+        """How long the oldest change has waited to be written."""
+        self.note_changes()
+        now = self.session.clock()
+        return now - min((lease.unwritten_since or now for lease in self.by_name.values()), default=now)
+
+    def admits(self, message: Message) -> bool:
+        if lease := self.open((message.origin.pod, message.batch.rank)):
+            return lease.admits(message)
+        self._index.refuse_stream(message.origin.pod)
+        return False
+
+    def may_open(self, name: StreamName) -> bool:
+        return (lease := self.open(name)) is not None and lease.role is not Role.STANDBY
+
+    def is_writing(self, name: StreamName) -> bool:
+        return name in self.by_name and self.by_name[name].role is Role.WRITER
+
+    def is_listed(self, endpoint: str) -> bool:
+        return bool(self.session.contents and endpoint in self.session.contents.endpoints.values())
+
+    def note_removed(self, name: StreamName) -> None:
+        self.drop(name)
+        self.session.forget_contents()
+        self._removed.append(name)
+        self._has_news.set()
+
+    def note_changes(self) -> None:
+        for stream in self._index.take_changed():
+            if lease := self.open(stream.name):
+                lease.note_change()
+            else:
+                self._index.forget(*stream.name)
+
+    def open(self, name: StreamName) -> StreamLease | None:
+        """Find or make a stream's lease, unless that is past the limit."""
+        if name not in self.by_name and len(self.by_name) < self._index.settings.max_streams:
+            self.by_name[name] = StreamLease(name, self.session, self.slots, self._index, self._budget)
+            self._new.add(name)
+            self._has_news.set()
+        return self.by_name.get(name)
+
+    def drop(self, name: StreamName) -> None:
+        """Have no more to do with a stream. What the store holds of it stays."""
+        if lease := self.by_name.pop(name, None):
+            lease.release_backlog()
+        if task := self._tasks.pop(name, None):
+            task.cancel()
+        self._new.discard(name)
+        self._index.forget(*name)
+        self._index.note_room()
+
+    def start(self, name: StreamName, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run a lease's work as a task, which ends when the lease is dropped."""
+        self._tasks[name] = asyncio.create_task(work)
+        return self._tasks[name]
+
+    async def take_news(self) -> tuple[list[StreamName], list[StreamName]]:
+        """Wait for streams that were removed or leases that were opened, and return the names of both."""
+        await self._has_news.wait()
+        self._has_news.clear()
+        news, self._removed, self._new = (self._removed, sorted(self._new)), [], set()
+        return news

@@ -1,0 +1,104 @@
+"""Doubts: the reasons why an answer for a stream may not be the engine's."""
+
+from enum import Enum
+from typing import Final
+
+_HISTORY = "history is missing, because "
+
+
+class DoubtKind(Enum):
+    """What a doubt is about. Its value is the sentence for replies, with `{}` for any detail.
+
+    Snapshots and Redis hold those sentences too. To reword one, keep the old wording known to `read_doubt`.
+    """
+
+    # History that is lost, until the engine restarts or clears its cache.
+    LATE_JOIN = "the engine was publishing before kvindex listened"
+    MESSAGES_LOST = "messages were lost"
+    UNREADABLE = "an event was unreadable"
+    LIMIT_REACHED = "a limit was reached"
+    LEDGER_LOST = "the store lost the pod's ledger while it had no writer"
+    # History that may be missing, until the next message or a replay shows that it is not.
+    DISCONNECTED = "the connection to the engine is lost"
+    INTERRUPTED = "the connection to the engine was lost for a time"
+    REPLAYING = "a replay is under way"
+    REPLAY_FAILED = "the engine's replay socket {}"
+    BEHIND = "kvindex is seconds behind the pod's events"
+    QUEUE_FULL = "kvindex fell too far behind"
+    RANK_UNREADABLE = "one of the pod's ranks sent an unreadable message"
+    RESTORED = "the pod was restored from a snapshot, and has not confirmed it"
+    UNHEARD = "no replica was listening for a time"
+    # The stream as a whole.
+    DOWN = "the engine is down, so its blocks get no credit"
+    ORPHANS = "some blocks have no known place in a prompt"
+    LOOKALIKES = "the engine keeps apart blocks that its events show as equal"
+    # The shared store.
+    UNWRITTEN = "no ingest replica is writing the pod's events to the store"
+    REWRITING = "the store is being brought level with the pod's events"
+    BLOCKS_LOST = "the store has lost the pod's blocks"
+    # The engine's cache.
+    UNKNOWN_ATTENTION = "an attention group of kind {} is taken for full attention"
+    HITS_INSIDE_BLOCKS = "hits can end inside a block, at places that events do not show"
+    UNKNOWN_HYBRID_RULE = "a hybrid model with {} has no known rule"
+    UNKNOWN_EAGLE_RULE = "offloading with eagle_drop has no known rule"
+    UNKNOWN_TIER_RULE = "the engine's rule for the {} tier is not known"
+    # The request.
+    NO_SALTS = "the engine does not publish cache salts, so no salted request is matched"
+    NO_MEDIA = "the engine does not publish media items"
+    MEDIA_LIKE_SALT = "the engine publishes a media item in the first block just as it does a salt"
+    NO_ADAPTER_NAMES = "the engine does not publish adapter names"
+    # The token ids.
+    DRIFT_PIECES = "the engine splits text into other tokens than our tokenizer does"
+    DRIFT_QUIRK = (
+        "the engine splits some runs of spaces, digits or punctuation otherwise than our tokenizer does"
+    )
+    DRIFT_BOS = "the engine and our tokenizer disagree on whether a prompt starts with BOS"
+    ANONYMIZED = (
+        "the pod comes from an anonymized capture, so no text and no real token ids can match its blocks"
+    )
+    OTHER = "{}"
+
+
+DRIFT_KINDS = frozenset([DoubtKind.DRIFT_PIECES, DoubtKind.DRIFT_QUIRK, DoubtKind.DRIFT_BOS])
+
+
+class Doubt:
+    """One reason why an answer is not exact. It is no struct, so that msgspec stores it as its sentence."""
+
+    __slots__ = ("_detail", "_sentence", "kind")
+
+    def __init__(self, kind: DoubtKind, detail: str = "", *, of_history: bool = False) -> None:
+        self.kind: Final = kind
+        self._detail = detail
+        self._sentence = _HISTORY * of_history + kind.value.format(detail)
+
+    def as_missing_history(self) -> "Doubt":
+        return Doubt(self.kind, self._detail, of_history=True)
+
+    def __str__(self) -> str:
+        return self._sentence
+
+    def __repr__(self) -> str:
+        return f"Doubt({self._sentence!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Doubt) and self._sentence == other._sentence
+
+    def __hash__(self) -> int:
+        return hash(self._sentence)
+
+
+def read_doubt(_: type, stored: object) -> Doubt:
+    """Read a stored sentence, as a hook of msgspec's. One that this release does not know is kept as it is.
+
+    >>> read_doubt(Doubt, "history is missing, because the engine's replay socket breaks off").kind.name
+    'REPLAY_FAILED'
+    """
+    if not isinstance(stored, str):
+        raise TypeError("a doubt is stored as text")
+    text = stored.removeprefix(_HISTORY)
+    for kind in DoubtKind:
+        before, has_detail, after = kind.value.partition("{}")
+        if text.startswith(before) and text.endswith(after) if has_detail else text == before:
+            break
+    return Doubt(kind, text[len(before) : len(text) - len(after)], of_history=text != stored)

@@ -1,0 +1,454 @@
+"""The way of a live message from the transport to the index: it is named, admitted and put in order."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kvindex.errors import SettingError
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
+from kvindex.indexer.events.types import Batch, Rejection, RejectReason
+from kvindex.indexer.hosts import with_port
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.stream import Stream, StreamName
+from kvindex.indexer.ingest.liveness import LivenessTracker, Turn
+from kvindex.indexer.ingest.queues import Budget
+from kvindex.indexer.ingest.recovery import Phase, Recovery
+from kvindex.indexer.ingest.sources import Connect, checked
+from kvindex.indexer.ingest.transport import (
+    Connection,
+    ConnectionChange,
+    Delivery,
+    Drained,
+    LiveMessages,
+    Overflow,
+    ReplayKey,
+    ReplayReply,
+    Transport,
+)
+from kvindex.indexer.settings import IngestSettings
+
+logger = logging.getLogger("kvindex")
+
+SLICE_SECONDS = 0.00025
+"""How long ingest may keep the event loop from a score."""
+TICK_SECONDS = 0.2
+FIRST_CONTACT_SECONDS = 3.0
+"""How long readiness waits for an engine that has not connected."""
+
+_SWEEP_REST_SECONDS = 0.002
+"""A score by text takes several turns of the loop, and should not wait for a slice at each."""
+_BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
+
+
+class Leases:
+    """Says which streams this replica may apply. This class is for the memory store, where all are ours."""
+
+    def admits(self, message: Message) -> bool:
+        """Whether to apply a live message now. One that is not admitted may come back by `resume`."""
+        return True
+
+    def may_open(self, name: StreamName) -> bool:
+        return True
+
+    def is_writing(self, name: StreamName) -> bool:
+        """Whether the stream's messages need not be shown to `admits`."""
+        return True
+
+    def is_listed(self, endpoint: str) -> bool:
+        """Whether a shared store has a stream from that endpoint."""
+        return False
+
+    def note_removed(self, name: StreamName) -> None:
+        """Have a stream that the index has dropped for good removed from a shared store too."""
+
+    def note_changes(self) -> None:
+        """Have the streams that have changed written to a shared store."""
+
+
+@dataclass
+class _Dialled:
+    """An engine that we dial."""
+
+    source: Connect
+    is_added: bool
+    """Whether it was added by hand, and not by a flag or by discovery."""
+    connection: Connection | None = None
+    topic: bytes | None = None
+    """That of its last message since it connected."""
+
+
+class Ingestor:
+    """Owns the engines that are followed, and each stream's liveness, replay state and lag.
+
+    Create and use it on the loop that owns the index. Messages wait in the transport until it runs.
+    """
+
+    def __init__(
+        self,
+        index: LocalIndex,
+        transport: Transport,
+        leases: Leases,
+        settings: IngestSettings,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._index = index
+        self._transport = transport
+        self._leases = leases
+        self._settings = settings
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._liveness = LivenessTracker(index, clock, settings.forget_seconds)
+        self._budget = Budget(settings.max_held_bytes)
+        self._dialled: dict[str, _Dialled] = {}
+        self._recoveries: dict[ReplayKey, Recovery] = {}
+        self._hosts: dict[StreamName, str] = {}
+        """Of the streams whose engines connect to us, and have a recovery."""
+        self._behind: defaultdict[str, set[Stream]] = defaultdict(set)
+        """By socket."""
+        self._last_added = clock()
+        self._next_slice: asyncio.Handle | None = None
+
+    # The way of a message.
+
+    async def run(self) -> None:
+        """Ingest until cancelled. The streams are then left as they stand, so that they can be saved."""
+        self._transport.notify(self._wake)
+        try:
+            while True:
+                await asyncio.sleep(TICK_SECONDS)
+                try:
+                    self._tick()
+                except Exception:  # One stream must not end the watch on all.
+                    logger.exception("the streams' connections could not be checked")
+                self._wake()
+        finally:
+            self._transport.notify(None)
+            if self._next_slice:
+                self._next_slice.cancel()
+
+    def _wake(self) -> None:
+        if self._next_slice is None:
+            self._next_slice = self._loop.call_soon(self._run_slice)
+
+    def _run_slice(self) -> None:
+        """Take deliveries for a moment, and sweep the block table if there is time left."""
+        clock, table = self._clock, self._index.table
+        deadline, has_more = clock() + SLICE_SECONDS, True
+        while has_more and clock() < deadline:
+            try:
+                if has_more := (delivery := self._transport.receive()) is not None:
+                    self._take(delivery)
+            except Exception:  # One message must not end ingest for every pod.
+                logger.exception("a message could not be read")
+        while table.needs_sweep and clock() < deadline:
+            table.sweep()
+        self._leases.note_changes()
+        self._next_slice = None
+        if has_more:
+            self._wake()
+        elif table.needs_sweep:
+            self._next_slice = self._loop.call_later(_SWEEP_REST_SECONDS, self._run_slice)
+
+    def _take(self, delivery: Delivery | None) -> None:
+        match delivery:
+            case LiveMessages():
+                self._take_live(delivery)
+            case ReplayReply():
+                self._take_reply(delivery)
+            case ConnectionChange(connection, is_open):
+                self._take_change(connection, is_open)
+            case Overflow(connection, topic, count) if origin := self._origin(connection, topic):
+                self._index.note_dropped(origin.pod, count)
+            case Drained(socket):
+                for stream in self._behind.pop(socket, ()):
+                    stream.note_drained()
+
+    def _take_live(self, live: LiveMessages) -> None:
+        origin, queue = self._origin(live.connection, live.topic), live.queue
+        while queue:
+            frames = queue.popleft()
+            is_framed = len(frames) == 3 and len(frames[1]) == 8
+            if origin is None:
+                self._index.reject_stray(
+                    BAD_TOPIC if is_framed else _BAD_FRAMES, frames if is_framed else None
+                )
+            elif not is_framed:
+                self._reject(origin, _BAD_FRAMES)
+            elif isinstance(batch := self._decode(origin, frames[2]), Rejection):
+                self._reject(origin, batch, int.from_bytes(frames[1]), frames[2])
+            else:
+                try:
+                    self._take_message(Message(origin, int.from_bytes(frames[1]), batch, frames[2]), live)
+                except Exception as error:
+                    self._fail(origin, error)
+
+    def _take_message(self, message: Message, live: LiveMessages) -> None:
+        """Apply a message in its turn, and with it those behind it that need none of these checks."""
+        name = message.origin.pod, message.batch.rank
+        recovery = self.resume(message) if self._leases.admits(message) else None
+        if self._liveness.heard(name, live.connection):
+            self._act_on_turns()
+        if (stream := self._index.find(*name)) is None:
+            return
+        if stream.note_lag(time.time() - message.batch.timestamp, live.busy_seconds):
+            self._behind[live.connection.socket].add(stream)
+        if live.queue and (not recovery or recovery.is_idle) and self._leases.is_writing(name):
+            self._index.apply_following(message, live.queue, self._settings.max_frame_bytes)
+
+    def resume(self, message: Message) -> Recovery | None:
+        """Apply a live message that has been admitted, or give it to its recovery, which is returned."""
+        if recovery := self._recovery_for(message.origin, message.batch.rank):
+            recovery.live(message)
+        elif self.open_stream(message.origin, message.batch.rank):
+            self._index.apply(message)
+        return recovery
+
+    def _take_reply(self, reply: ReplayReply) -> None:
+        recovery = self._recoveries[reply.key]
+        if reply.seq is None:
+            recovery.ended()
+        elif origin := self._origin_of_reply(reply, recovery.stream):
+            try:
+                if isinstance(batch := self._decode(origin, reply.payload), Batch):
+                    self._take_replayed(reply.key, Message(origin, reply.seq, batch, reply.payload, True))
+                elif recovery.replayed_unreadable(reply.seq):
+                    self._reject(origin, batch, reply.seq)
+            except Exception as error:
+                self._fail(origin, error)
+
+    def _take_replayed(self, key: ReplayKey, message: Message) -> None:
+        recovery, name = self._recoveries[key], (message.origin.pod, message.batch.rank)
+        if not isinstance(key, str):
+            if name == key:  # The socket that we guessed may be another engine's.
+                recovery.replayed(message)
+            return
+        recovery.replayed(message)
+        if (
+            (stream := recovery.stream)
+            and stream.name == name
+            and (connection := self._dialled[key].connection)
+        ):
+            stream.set_origin(message.origin._replace(endpoint=key, host=None))
+            self._liveness.heard(name, connection)
+            self._act_on_turns()
+
+    def _take_change(self, connection: Connection, is_open: bool) -> None:
+        recovery = None
+        if connection.is_dialled:
+            dialled, recovery = self._dialled[connection.address], self._recoveries.get(connection.address)
+            dialled.connection, dialled.topic = (connection, None) if is_open else (None, dialled.topic)
+        (self._liveness.opened if is_open else self._liveness.closed)(connection)
+        if recovery and not is_open:
+            recovery.interrupt()
+        self._act_on_turns()
+        if recovery and is_open:
+            recovery.verify()
+
+    def _tick(self) -> None:
+        self._liveness.tick()
+        self._act_on_turns()
+        for name in [name for name in self._hosts if not self._index.find(*name)]:
+            self._drop_recovery(name)
+        for recovery in list(self._recoveries.values()):
+            recovery.tick()
+
+    def _act_on_turns(self) -> None:
+        for stream, turn in self._liveness.take_turns():
+            if turn is Turn.GONE:
+                self.remove_stream(stream.name)
+            elif recovery := self._recovery_for(stream.origin, stream.rank):
+                (recovery.interrupt if turn is Turn.LOST else recovery.verify)()
+
+    def _decode(self, origin: Origin, payload: bytes) -> Batch | Rejection:
+        if len(payload) > (limit := self._settings.max_frame_bytes):
+            detail = f"a frame of {len(payload)} bytes; the limit is {limit} (--max-frame-bytes)"
+            return Rejection(RejectReason.FRAME_SIZE, detail)
+        return decode_batch(payload, origin.rank)
+
+    def _reject(
+        self, origin: Origin, rejection: Rejection, seq: int | None = None, payload: bytes | None = None
+    ) -> None:
+        if self._index.streams_of(origin.pod) or self.open_stream(origin, origin.rank):
+            is_read = rejection.reason is not RejectReason.FRAME_SIZE
+            self._index.reject(origin, rejection, seq, payload if is_read else None)
+
+    def _fail(self, origin: Origin, error: Exception) -> None:
+        logger.exception("pod %s: a message could not be applied", origin.pod)
+        self._reject(origin, Rejection(RejectReason.EVENT, f"the rest of a batch, after {type(error)}"))
+
+    def _origin(self, connection: Connection, topic: bytes) -> Origin | None:
+        if not connection.is_dialled:
+            return _origin_from(connection.address, topic)
+        dialled = self._dialled[connection.address]
+        dialled.topic = topic
+        return dialled.source.origin(topic)
+
+    def _origin_of_reply(self, reply: ReplayReply, stream: Stream | None) -> Origin | None:
+        if not isinstance(reply.key, str):
+            if stream and reply.topic is not None:
+                return _origin_from(self._hosts[reply.key], reply.topic)
+            return stream.origin if stream else None
+        dialled = self._dialled[reply.key]
+        dialled.topic = dialled.topic if reply.topic is None else reply.topic
+        if dialled.topic is None and stream:
+            return stream.origin._replace(rank=dialled.source.rank)
+        return dialled.source.origin(dialled.topic or b"")
+
+    # Streams and their recoveries.
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether every replay socket has been asked, and has answered."""
+        is_early = self._clock() - self._last_added < FIRST_CONTACT_SECONDS
+        is_unasked = is_early and any(each.phase is Phase.NEW for each in self._recoveries.values())
+        return not (is_unasked or self.catching_up or self._transport.has_set_aside)
+
+    @property
+    def catching_up(self) -> list[StreamName | None]:
+        """The streams for which a replay is under way, with None for one that no message has named yet."""
+        return [each.name for each in self._recoveries.values() if each.phase is Phase.CATCHING_UP]
+
+    def open_stream(self, origin: Origin, rank: int) -> Stream | None:
+        """Find or make a stream, unless it is another replica's to write or past the limit."""
+        stream = self._index.find(origin.pod, rank)
+        if stream is None and self._leases.may_open((origin.pod, rank)):
+            stream = self._index.open_stream(origin, rank)
+            if stream:
+                self._liveness.meet(stream)
+        return stream
+
+    def adopt(self, stream: Stream) -> None:
+        """Follow a stream that was restored, and have its engine confirm it."""
+        self._index.adopt(stream)
+        recovery = self._recovery_for(stream.origin, stream.rank) if stream.history.messages else None
+        if recovery:
+            recovery.resume(stream)
+        self._liveness.meet(stream)
+        self._act_on_turns()
+        if recovery and self._liveness.hears(stream):
+            recovery.verify()
+
+    def remove_stream(self, name: StreamName) -> None:
+        if self._index.find(*name):
+            self._index.forget(*name)
+            self._leases.note_removed(name)
+
+    def is_listed(self, key: ReplayKey) -> bool:
+        return isinstance(key, str) and self._leases.is_listed(key)
+
+    def set_ready(self, pod: str, is_ready: bool) -> None:
+        """Note what Kubernetes says of a pod. One that is not ready keeps its blocks, but is `down`."""
+        self._liveness.set_ready(pod, is_ready)
+        self._act_on_turns()
+        self._leases.note_changes()
+
+    def _recovery_for(self, origin: Origin, rank: int) -> Recovery | None:
+        if origin.endpoint:
+            return self._recoveries.get(origin.endpoint)
+        port, name = self._settings.replay_port, (origin.pod, rank)
+        if not port or not origin.host or port + rank >= 2**16:
+            return None
+        if self._hosts.get(name) != origin.host:
+            has_moved = name in self._hosts
+            recovery = self._add_recovery(name, f"tcp://{with_port(origin.host, port + rank)}")
+            self._hosts[name] = origin.host
+            if has_moved:
+                recovery.interrupt()
+                recovery.verify()
+        return self._recoveries[name]
+
+    def _add_recovery(self, key: ReplayKey, endpoint: str) -> Recovery:
+        self._drop_recovery(key)
+        self._last_added = self._clock()
+        recovery = Recovery(key, endpoint, self._index, self, self._transport, self._clock, self._budget)
+        self._recoveries[key] = recovery
+        return recovery
+
+    def _drop_recovery(self, key: ReplayKey) -> None:
+        if recovery := self._recoveries.pop(key, None):
+            recovery.close()
+        if not isinstance(key, str):
+            self._hosts.pop(key, None)
+
+    # The engines that we dial.
+
+    @property
+    def followed(self) -> list[Connect]:
+        return [each.source for each in self._dialled.values()]
+
+    @property
+    def added(self) -> list[Connect]:
+        return [each.source for each in self._dialled.values() if each.is_added]
+
+    @property
+    def unconnected(self) -> list[Connect]:
+        return [each.source for each in self._dialled.values() if not each.connection]
+
+    def follows(self, endpoint: str) -> bool:
+        return endpoint in self._dialled
+
+    def follow(self, source: Connect, *, is_added: bool = False) -> None:
+        """Dial an engine until it is deleted, in place of any source at its endpoint. Raises SettingError."""
+        endpoint = checked(source).endpoint
+        if (dialled := self._dialled.get(endpoint)) is None:
+            if len(self._dialled) >= self._index.settings.max_streams:
+                self._index.refuse_stream(source.pod or endpoint)
+                raise SettingError(
+                    f"{len(self._dialled)} engines are followed, which is the limit (--max-streams)"
+                )
+            self._transport.dial(endpoint)
+            dialled = self._dialled[endpoint] = _Dialled(source, is_added)
+        elif dialled.source == source:
+            return
+        elif source.pod != dialled.source.pod:  # The connection stays, so that no message is missed.
+            for stream in self._index.streams_at(endpoint):
+                if stream.pod != source.pod:
+                    self.remove_stream(stream.name)
+        dialled.source = source
+        self._drop_recovery(endpoint)
+        if source.replay:
+            recovery = self._add_recovery(endpoint, source.replay)
+            for stream in self._index.streams_at(endpoint)[-1:]:
+                recovery.resume(stream)
+            if dialled.connection:
+                recovery.verify()
+
+    def unfollow(self, pod: str) -> bool:
+        """Stop dialling a pod's engines, whether or not they have spoken. Returns whether there were any."""
+        heard = {stream.origin.endpoint for stream in self._index.streams_of(pod)}
+        endpoints = [
+            endpoint
+            for endpoint, each in self._dialled.items()
+            if endpoint in heard
+            or pod in (each.source.origin(b"").pod, each.source.origin(each.topic or b"").pod)
+        ]
+        for endpoint in endpoints:
+            self._hang_up(endpoint)
+        return bool(endpoints)
+
+    def note_deleted(self, pod: str, endpoint: str | None) -> None:
+        """Stop dialling an added engine that was deleted on another replica, unless it has a new name."""
+        if (dialled := self._dialled.get(endpoint or "")) and dialled.is_added:
+            named = dialled.source.pod if dialled.topic is None else dialled.source.origin(dialled.topic).pod
+            if named in (None, pod):
+                self._hang_up(dialled.source.endpoint)
+
+    def _hang_up(self, endpoint: str) -> None:
+        self._drop_recovery(endpoint)
+        self._transport.hang_up(endpoint)
+        if connection := self._dialled.pop(endpoint).connection:
+            self._liveness.closed(connection)
+            self._act_on_turns()
+        self._index.note_room()
+
+
+@lru_cache(MAX_REMEMBERED_TOPICS)
+def _origin_from(host: str, topic: bytes) -> Origin | None:
+    """Name the sender of a message from an engine that has connected to us."""
+    origin = read_topic(topic.decode(errors="replace"))
+    return origin and origin._replace(host=host)

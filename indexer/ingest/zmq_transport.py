@@ -1,0 +1,330 @@
+"""The ZMQ sockets to the engines, read on the event loop."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import zmq
+
+from kvindex.errors import SettingError
+from kvindex.indexer import core
+from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES
+from kvindex.indexer.index.stream import BEHIND_SECONDS
+from kvindex.indexer.ingest.queues import BoundedQueue, Budget
+from kvindex.indexer.ingest.sockets import (
+    QUEUED_MESSAGES,
+    Context,
+    Monitor,
+    Socket,
+    bind,
+    open_socket,
+    remote_host,
+)
+from kvindex.indexer.ingest.transport import (
+    Connection,
+    ConnectionChange,
+    Delivery,
+    Drained,
+    LiveMessages,
+    Overflow,
+    ReplayKey,
+    ReplayReply,
+)
+
+logger = logging.getLogger("kvindex")
+
+TURN_MESSAGES = 64
+TURN_BYTES = 32_768
+"""A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
+RELIEF_SECONDS = 1.0
+
+_REFILL_READS = QUEUED_MESSAGES // 2 + 1
+"""libzmq reads from a connection again each time half of its queue has been taken."""
+_MESSAGE_BYTES = 300
+_REDIAL_SECONDS = 1.0
+_LEFTOVER_SECONDS = 5.0
+_END_OF_REPLAY = b"\xff" * 8
+_DIALLING_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+
+
+class _Remote:
+    """An engine's connection, and the topics that have come over it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.topics: set[bytes] = set()
+        self.closed = 0.0
+
+
+class _Subscription:
+    """A SUB socket and its connections: any number if it is bound, and one at a time if it dials."""
+
+    def __init__(self, socket: Socket, endpoint: str, is_dialled: bool, budget: Budget) -> None:
+        self.socket = socket
+        self.endpoint = endpoint
+        self.is_dialled = is_dialled
+        self.monitor = Monitor(
+            socket, _DIALLING_EVENTS if is_dialled else zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        )
+        self.open: dict[int, _Remote] = {}
+        """By descriptor, which also ties a message to its connection. A dialled one is under 0."""
+        self.closed: dict[int, _Remote] = {}
+        """Those that may have messages queued, although a new connection may have their descriptor."""
+        self.set_aside = BoundedQueue[LiveMessages](budget)
+        self.num_reads = 0
+        self.busy_since: float | None = None
+        self.redial: asyncio.TimerHandle | None = None
+
+
+class ZmqTransport:
+    """Owns the sockets and their connections, and knows when each socket was last seen empty.
+
+    Create, use and close it on one event loop, with `keep_relieving` running beside it.
+    """
+
+    def __init__(self, max_frame_bytes: int, max_aside_bytes: int) -> None:
+        self._max_frame_bytes = max_frame_bytes
+        self._budget = Budget(max_aside_bytes)
+        self._loop = asyncio.get_running_loop()
+        self._context: Context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._readers: dict[Socket, _Subscription | ReplayKey] = {}
+        self._dialled: dict[str, _Subscription] = {}
+        self._replays: dict[ReplayKey, Socket] = {}
+        self._ready: dict[Socket, None] = {}
+        self._deliveries: deque[Delivery] = deque()
+        self._on_ready: Callable[[], None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every socket was empty at its last turn, with nothing set aside."""
+        return not (self._ready or self._deliveries)
+
+    @property
+    def has_set_aside(self) -> bool:
+        return any(subscription.set_aside for subscription in self._subscriptions())
+
+    def notify(self, on_ready: Callable[[], None] | None) -> None:
+        self._on_ready = on_ready
+        if on_ready:
+            on_ready()
+
+    def receive(self) -> Delivery | None:
+        ready, deliveries = self._ready, self._deliveries
+        while ready and not deliveries:
+            socket = next(iter(ready))
+            del ready[socket]
+            reader = self._readers[socket]
+            if (
+                self._read_live(reader)
+                if isinstance(reader, _Subscription)
+                else self._read_reply(socket, reader)
+            ):
+                ready[socket] = None
+        return deliveries.popleft() if deliveries else None
+
+    def listen(self, endpoint: str) -> str:
+        """Let engines connect to an endpoint, and return it with any wildcard port resolved."""
+        return self._subscribe(endpoint, is_dialled=False).socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def dial(self, endpoint: str) -> None:
+        self._dialled[endpoint] = self._subscribe(endpoint, is_dialled=True)
+
+    def hang_up(self, endpoint: str) -> None:
+        self._discard(self._dialled.pop(endpoint).socket)
+        for delivery in [self._deliveries.popleft() for _ in range(len(self._deliveries))]:
+            if isinstance(delivery, Drained | ReplayReply) or delivery.connection.address != endpoint:
+                self._deliveries.append(delivery)
+
+    def ask_replay(self, key: ReplayKey, endpoint: str, start: int) -> None:
+        self.end_replay(key)  # Each request has its own socket, so no earlier reply can be taken for its.
+        try:
+            socket = self._replays[key] = open_socket(
+                self._context, zmq.DEALER, endpoint, self._max_frame_bytes
+            )
+            self._watch(socket, key)
+            socket.connect(endpoint)
+            socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
+        except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
+            logger.warning("cannot ask the replay socket %s: %s", endpoint, error)
+
+    def end_replay(self, key: ReplayKey) -> None:
+        if (socket := self._replays.pop(key, None)) is not None:
+            self._discard(socket)
+
+    async def keep_relieving(self) -> None:
+        """Read each connection enough to refill, every second, even if what is read must be set aside.
+
+        A connection whose queue stays full hears no heartbeats either, and libzmq takes it for dead.
+        """
+        while True:
+            await asyncio.sleep(RELIEF_SECONDS)
+            for each in self._subscriptions():
+                wanted, each.num_reads = len(each.open) * _REFILL_READS - each.num_reads, 0
+                while wanted > 0 and each.socket in self._ready and self._set_aside(each):
+                    wanted -= _REFILL_READS
+                    await asyncio.sleep(0)
+
+    def close(self) -> None:
+        self._on_ready = None
+        for socket in list(self._readers):
+            self._discard(socket)
+        self._replays.clear()
+        self._deliveries.clear()
+        self._context.destroy(linger=0)
+
+    def _subscriptions(self) -> list[_Subscription]:
+        return [reader for reader in self._readers.values() if isinstance(reader, _Subscription)]
+
+    def _subscribe(self, endpoint: str, *, is_dialled: bool) -> _Subscription:
+        """Open a SUB socket. Raises SettingError."""
+        try:
+            with ExitStack() as undo:
+                socket = undo.enter_context(
+                    open_socket(self._context, zmq.SUB, endpoint, self._max_frame_bytes)
+                )
+                subscription = _Subscription(socket, endpoint, is_dialled, self._budget)
+                undo.callback(subscription.monitor.close)
+                if is_dialled:
+                    socket.connect(endpoint)
+                else:
+                    bind(socket, endpoint)
+                undo.pop_all()
+        except zmq.ZMQError as error:
+            action = f"connect to {endpoint}" if is_dialled else f"open {endpoint} for events"
+            raise SettingError(f"cannot {action}: {zmq.strerror(error.errno or 0)}") from None
+        self._watch(socket, subscription)
+        self._loop.add_reader(subscription.monitor.descriptor, self._read_monitor, subscription)
+        self._read_monitor(subscription)
+        return subscription
+
+    def _watch(self, socket: Socket, reader: _Subscription | ReplayKey) -> None:
+        self._readers[socket] = reader
+        self._loop.add_reader(socket.fileno(), self._wake, socket)
+        self._wake(socket)
+
+    def _wake(self, socket: Socket) -> None:
+        """Give a socket a turn. Any call on it may use up its descriptor's one signal, and so needs this."""
+        self._ready[socket] = None
+        if self._on_ready:
+            self._on_ready()
+        else:
+            socket.get(zmq.EVENTS)
+
+    def _discard(self, socket: Socket) -> None:
+        if isinstance(reader := self._readers.pop(socket), _Subscription):
+            if reader.redial:
+                reader.redial.cancel()
+            reader.set_aside.clear()
+            self._loop.remove_reader(reader.monitor.descriptor)
+            reader.monitor.close()
+        self._ready.pop(socket, None)
+        self._loop.remove_reader(socket.fileno())
+        socket.close()
+
+    def _read_reply(self, socket: Socket, key: ReplayKey) -> bool:
+        """Deliver one reply, since each may end the request. Returns whether there may be more."""
+        messages = core.receive_messages(socket, 1, TURN_BYTES)
+        for frames, _ in messages:
+            if len(frames) in (3, 4) and len(frames[-2]) == 8:
+                seq = None if frames[-2] == _END_OF_REPLAY else int.from_bytes(frames[-2])
+                topic = frames[1][:MAX_TOPIC_BYTES] if len(frames) == 4 else None
+                self._deliveries.append(ReplayReply(key, topic, seq, frames[-1]))
+        return bool(messages)
+
+    def _read_live(self, subscription: _Subscription) -> bool:
+        """Deliver one turn's messages. Returns whether there may be more."""
+        groups = (
+            [subscription.set_aside.pop()]
+            if subscription.set_aside
+            else self._read(subscription, TURN_MESSAGES)
+        )
+        now, since = time.monotonic(), subscription.busy_since
+        if not groups:
+            subscription.busy_since = None
+            if since and now - since > BEHIND_SECONDS:
+                self._deliveries.append(Drained(subscription.endpoint))
+            return False
+        subscription.busy_since = since = since or now
+        for group in groups:
+            group.busy_seconds = now - since
+            self._deliveries.append(group)
+        return True
+
+    def _read(self, subscription: _Subscription, most: int) -> list[LiveMessages]:
+        """Take waiting messages from a socket, and group them by connection and topic."""
+        messages = core.receive_messages(subscription.socket, most, TURN_BYTES)
+        subscription.num_reads += len(messages)
+        groups: dict[tuple[int, bytes], LiveMessages] = {}
+        for frames, descriptor in messages:
+            source = 0 if subscription.is_dialled else descriptor, frames[0][:MAX_TOPIC_BYTES]
+            if (group := groups.get(source)) is None:
+                group = groups[source] = LiveMessages(self._sender(subscription, *source), source[1], deque())
+            group.queue.append(frames)
+        if not messages and not subscription.is_dialled:
+            subscription.closed.clear()
+        return list(groups.values())
+
+    def _sender(self, subscription: _Subscription, descriptor: int, topic: bytes) -> Connection:
+        """Find the connection that a message came over, which may have only just opened, or have closed."""
+        remote = subscription.open.get(descriptor)
+        if remote and topic in remote.topics and not subscription.closed:
+            return remote.connection
+        self._read_monitor(subscription)
+        remote, old = subscription.open.get(descriptor), subscription.closed.get(descriptor)
+        if old and time.monotonic() - old.closed > _LEFTOVER_SECONDS:
+            del subscription.closed[descriptor]
+        elif old and topic in old.topics:
+            return old.connection
+        remote = remote or old or _remote_of(subscription, "")
+        if len(remote.topics) >= MAX_REMEMBERED_TOPICS:
+            remote.topics.clear()
+        remote.topics.add(topic)
+        return remote.connection
+
+    def _read_monitor(self, subscription: _Subscription) -> None:
+        for event, descriptor in subscription.monitor.read():
+            if subscription.redial:
+                subscription.redial.cancel()
+            if event == zmq.EVENT_CONNECT_RETRIED:
+                continue
+            key = 0 if subscription.is_dialled else descriptor
+            if remote := subscription.open.pop(key, None):
+                remote.closed = time.monotonic()
+                if not subscription.is_dialled:
+                    subscription.closed[key] = remote
+                self._deliveries.append(ConnectionChange(remote.connection, False))
+            if event != zmq.EVENT_DISCONNECTED:
+                remote = _remote_of(subscription, "" if subscription.is_dialled else remote_host(descriptor))
+                subscription.open[key] = remote
+                self._deliveries.append(ConnectionChange(remote.connection, True))
+            elif subscription.is_dialled:
+                # libzmq dials again after a lost connection, but not after one with bad framing.
+                subscription.redial = self._loop.call_later(_REDIAL_SECONDS, self._dial_again, subscription)
+            self._wake(subscription.socket)
+
+    def _dial_again(self, subscription: _Subscription) -> None:
+        with suppress(zmq.ZMQError):
+            subscription.socket.disconnect(subscription.endpoint)
+        subscription.socket.connect(subscription.endpoint)
+        self._wake(subscription.socket)
+
+    def _set_aside(self, subscription: _Subscription) -> bool:
+        """Read enough for one connection's refill into the queue. Returns whether there was that much."""
+        wanted = _REFILL_READS
+        while wanted > 0 and (groups := self._read(subscription, wanted)):
+            for group in groups:
+                wanted -= len(group.queue)
+                size = sum(_MESSAGE_BYTES + sum(map(len, frames)) for frames in group.queue)
+                for lost in subscription.set_aside.add(group, size):
+                    self._deliveries.append(Overflow(lost.connection, lost.topic, len(lost.queue)))
+        subscription.num_reads = 0
+        return wanted <= 0
+
+
+def _remote_of(subscription: _Subscription, host: str) -> _Remote:
+    address = subscription.endpoint if subscription.is_dialled else host
+    return _Remote(Connection(address, is_dialled=subscription.is_dialled, socket=subscription.endpoint))

@@ -1,0 +1,49 @@
+"""A transport without sockets, which delivers whatever a test puts into it."""
+
+from collections import deque
+
+from kvindex.indexer.ingest.transport import LiveMessages
+
+
+class QueueTransport:
+    has_set_aside = False
+
+    def __init__(self):
+        self._deliveries, self._on_ready = deque(), None
+
+    def put(self, delivery):
+        self._deliveries.append(delivery)
+        if self._on_ready:
+            self._on_ready()
+
+    def put_live(self, connection, topic, *messages):
+        """Deliver frames, in one group with those before them if those still wait, as a socket does."""
+        last = self._deliveries[-1] if self._deliveries else None
+        if isinstance(last, LiveMessages) and (last.connection, last.topic) == (connection, topic):
+            last.queue.extend(messages)
+        else:
+            self.put(LiveMessages(connection, topic, deque(messages)))
+
+    @property
+    def is_idle(self):
+        return not self._deliveries
+
+    def notify(self, on_ready):
+        self._on_ready = on_ready
+        if on_ready:
+            on_ready()
+
+    def receive(self):
+        return self._deliveries.popleft() if self._deliveries else None
+
+    def dial(self, endpoint):
+        pass
+
+    def hang_up(self, endpoint):
+        pass
+
+    def ask_replay(self, key, endpoint, start):
+        pass
+
+    def end_replay(self, key):
+        pass
