@@ -31,6 +31,7 @@ from kvindex.indexer.scoring.types import (
     Ranking,
     Rule,
     Target,
+    WarningCode,
     bypasses_cache,
 )
 from kvindex.tokenization.backend import Encoded, ModelInfo
@@ -105,7 +106,7 @@ class QueryService:
             await backend.share(claim, self._settings.claim_seconds)
         except StoreError as error:
             message = f"other replicas will not see this claim: {error}"
-            ranking.warnings.append(Caveat("claim_not_shared", message))
+            ranking.warnings.append(Caveat(WarningCode.CLAIM_NOT_SHARED, message))
         self._count_and_cut(ranking, fields.limit)
         return query, ranking, row
 
@@ -126,7 +127,9 @@ class QueryService:
             try:
                 await self._add_text(model, query.tokens, explanation.pods)
             except TokenizationError as error:
-                explanation.warnings.append(Caveat("no_tokenizer", f"the text is left out: {error}"))
+                explanation.warnings.append(
+                    Caveat(WarningCode.NO_TOKENIZER, f"the text is left out: {error}")
+                )
         return explanation
 
     def match_prefix(
@@ -220,7 +223,7 @@ class QueryService:
             if model in self._backend.view.by_model:
                 raise
             if model in self._named_models:
-                warning = Caveat("no_tokenizer", str(error))
+                warning = Caveat(WarningCode.NO_TOKENIZER, str(error))
         if body.tokens is None:
             stages.end("tokenize")
         return warning

@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 TIMINGS = {
     "grace": "indexer.ingest.liveness.GRACE_SECONDS",
-    "flush_pause": "indexer.backends.redis.stream_writer.PAUSE_SECONDS",
+    "flush_pause": "indexer.backends.redis.lease.PAUSE_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""
 

@@ -69,6 +69,10 @@ class Network(QueueTransport):
         super().__init__()
         self._world, self._requests = world, {}
 
+    def notify(self, on_ready):
+        """The reader is woken a little late, so that messages pile up and are applied as one batch."""
+        super().notify(on_ready and partial(self._world.after, 0.003, on_ready))
+
     def ask_replay(self, key, endpoint, start):
         request = self._requests[key] = object()
         engine = self._world.engines[endpoint.removeprefix("tcp://").partition(":")[0]]

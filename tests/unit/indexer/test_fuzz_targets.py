@@ -11,6 +11,7 @@ from msgspec.msgpack import decode, encode
 from kvindex.errors import SavedStateError
 from kvindex.indexer import core
 from kvindex.indexer.core import plain
+from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.ledger import records
 from kvindex.indexer.index.saving import encode_stored
 from kvindex.indexer.index.stream import Head, History
@@ -85,13 +86,14 @@ def _shape(scheme=(4, 0), groups=None, chunks=None):
 
 def _with_head(**changes):
     sources, head, *rest = _frames()
-    return [sources, b"S" + encode(msgspec.structs.replace(decode(head[1:], type=Head), **changes)), *rest]
+    changed = msgspec.structs.replace(decode(head[1:], type=Head, dec_hook=read_doubt), **changes)
+    return [sources, b"S" + encode(changed, enc_hook=str), *rest]
 
 
 def test_a_head_of_what_events_can_bring_is_loaded():
     shape = _shape((16, 64), {0: ["k" * 64, 2**64 - 1, 2**20]}, {CPU: 2**31})
     places = [GPU, CPU, records.IMPLIED, (("ΐ" * 64).upper(), 65_535)]
-    frames = _with_head(spec=shape, places=places, rank=65_535, seq=2**64 - 1, peer="", pod="p" * 512)
+    frames = _with_head(spec=shape, places=places, rank=65_535, seq=2**64 - 1, host="", pod="p" * 512)
     assert len(fuzz.load(LocalFleet().index, fuzz.framed(frames))) == 1
 
 
@@ -102,7 +104,7 @@ def test_a_head_of_what_events_can_bring_is_loaded():
         {"pod": "a\x1b[2J"},
         {"model": "m" * 513},
         {"endpoint": "tcp://a\n"},
-        {"peer": "\n"},
+        {"host": "\n"},
         {"rank": -1},
         {"rank": 65_536},
         {"history": History(messages=-1)},

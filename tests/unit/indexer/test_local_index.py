@@ -170,7 +170,7 @@ def test_the_stores_agree_on_senseless_and_damaged_streams(redis_fleet, seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_successor_goes_on_as_if_it_had_heard_everything(redis_fleet, seed, checkpoints, monkeypatch):
     # A successor asks the other pods anew, and so may heal more than its predecessor had.
-    monkeypatch.setattr(healing, "MAX_PEERS_ASKED", 0)
+    monkeypatch.setattr(healing, "MAX_LENDERS_ASKED", 0)
     monkeypatch.setattr(healing, "MAX_WANTED", 0)
     if checkpoints:
         monkeypatch.setattr(mirror, "_SMALL_BYTES", 0)

@@ -9,7 +9,7 @@ from kvindex.app.queries import QueryService
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.scoring.names import find_candidates
-from kvindex.indexer.scoring.types import Caveat, Query, Ranking
+from kvindex.indexer.scoring.types import Caveat, Query, Ranking, Rule
 
 
 class BlockScores(NamedTuple):
