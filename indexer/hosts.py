@@ -2,7 +2,8 @@
 
 
 def with_port(host: str, port: int) -> str:
-    """
+    """Join a host and a port.
+
     >>> with_port("10.0.0.1", 80), with_port("fd00::1", 80)
     ('10.0.0.1:80', '[fd00::1]:80')
     """

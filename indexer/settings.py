@@ -36,7 +36,7 @@ MODEL_SETTING_NAMES = ModelSettings.__struct_fields__
 
 
 def parse_model_settings(model: str, values: Mapping[str, object]) -> ModelSettings:
-    """Values may be spelt as text: "true", "32"."""
+    """Read a model's settings, whose values may be spelt as text: "true", "32"."""
     for name in values:
         if name not in MODEL_SETTING_NAMES:
             known = ", ".join(MODEL_SETTING_NAMES)
@@ -49,6 +49,8 @@ def parse_model_settings(model: str, values: Mapping[str, object]) -> ModelSetti
 
 @dataclass(frozen=True, kw_only=True)
 class IndexSettings:
+    """The names, weights and limits of an index."""
+
     aliases: Mapping[str, str] = field(default_factory=dict)
     adapters: Mapping[str, str] = field(default_factory=dict)
     models: Mapping[str, ModelSettings] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Where we are in a stream, and what a message's number therefore means."""
+"""The cursor of a stream, which tells what a message's number means."""
 
 from array import array
 from enum import Enum, auto
@@ -9,6 +9,8 @@ RECENT = 256
 
 
 class Arrival(Enum):
+    """How a message stands to those before it."""
+
     NEXT = auto()
     LATE_JOIN = auto()
     GAP = auto()
@@ -17,7 +19,10 @@ class Arrival(Enum):
 
 
 class Cursor:
-    """A number alone cannot tell a restart from a redelivery, so this keeps a time and digests too."""
+    """The last message of a stream that was applied.
+
+    A number alone cannot tell a restart from a redelivery, so this keeps a time and digests too.
+    """
 
     __slots__ = ("_digests", "_is_resumed", "_numbers", "seq", "timestamp")
 
@@ -29,7 +34,7 @@ class Cursor:
         self._digests = array("Q", bytes(8 * RECENT))
 
     def classify(self, seq: int, timestamp: float, payload: bytes) -> Arrival:
-        """Changes nothing."""
+        """Tell how a message stands to the cursor, without moving it."""
         if seq == self.seq + 1:
             return Arrival.NEXT
         if seq > self.seq:

@@ -1,4 +1,4 @@
-"""From a msgpack payload to events: vLLM's arrays (to 0.23) and maps (since 0.24), and SGLang's maps."""
+"""The decoder of event batches: vLLM's arrays (to 0.23) and maps (since 0.24), and SGLang's maps."""
 
 from array import array
 from typing import Annotated, TypeVar
@@ -139,13 +139,13 @@ def decode_in_full(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
 
 
 def _count_events(payload: bytes) -> int:
-    """Without making an object for each. Only an array with a 32-bit length can be too long."""
+    """Count a batch's events without making an object for each. Only a 32-bit length can be too long."""
     head = memoryview(msgspec.msgpack.decode(payload, type=_BatchHead).events)[:5]
     return int.from_bytes(head[1:], "big") if head[0] == 0xDD else 0
 
 
 def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
-    """One at a time, so that a bad one costs only itself."""
+    """Decode events one at a time, so that a bad one costs only itself."""
     events: list[Event] = []
     rejections: list[Rejection] = []
     for raw in raws:
@@ -232,7 +232,10 @@ def _per_block(raw: Raw, decoder: msgspec.msgpack.Decoder[list[_T]]) -> list[_T]
 
 
 def _is_dense(wire: _StoredArray, medium: str, num_hashes: int, num_tokens: int) -> bool:
-    """Only an offload tier may leave out the tokens, and only a window or Mamba group some hashes."""
+    """Tell whether a store has a hash for every block of its tokens.
+
+    Only an offload tier may leave out the tokens, and only a window or Mamba group some hashes.
+    """
     if not num_tokens:
         if num_hashes and medium == GPU:
             raise ValueError("a GPU store has no token_ids")
@@ -248,7 +251,7 @@ def _is_dense(wire: _StoredArray, medium: str, num_hashes: int, num_tokens: int)
 
 
 def _append_lookahead(tokens: Tokens, per_block: list[list[int]], num_hashes: int) -> int:
-    """Each block's lookahead is the start of the next block, so only the last one's is news."""
+    """Append the last block's lookahead. That of any other is the start of the next block."""
     if len(per_block) != num_hashes or len(per_block[0]) != len(per_block[-1]):
         raise ValueError("lookahead_token_ids must have one list of one length for each hash")
     tokens.extend(per_block[-1])

@@ -11,6 +11,8 @@ BlockExtras: TypeAlias = list[Any] | None
 
 
 class Extras(NamedTuple):
+    """The salt and the marks that a store's `extra_keys` hold."""
+
     salt: str | None
     marks: Sequence[Mark]
     bare_media: bool

@@ -1,4 +1,4 @@
-"""Making an event from its blocks, and from what the decoder made of another with the same other bytes."""
+"""Event templates, which spare the decoder an event that differs from an earlier one only in its blocks."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ MAX_TEMPLATES = 4096
 
 
 class Templates:
-    """Only a memo: it gives what the decoder would, or nothing."""
+    """A memo of decoded events. It gives what the decoder would, or nothing."""
 
     def __init__(self) -> None:
         self._stores: dict[bytes, tuple[Form, str | int | None]] = {}
         self._removals: dict[bytes, tuple[str, int]] = {}
 
     def learn(self, pieces: Sequence[SplitEvent], events: Sequence[Event]) -> None:
-        """A salt, media or a lookahead depends on the block's place, so such an event is no template."""
+        """Remember the events that have no salt, media or lookahead, which depend on a block's place."""
         for (rest, *_), event in zip(pieces, events, strict=True):
             if len(self._stores) + len(self._removals) >= MAX_TEMPLATES:
                 self._stores.clear()

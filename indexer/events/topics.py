@@ -1,4 +1,4 @@
-"""Naming the pod and model that a message speaks for."""
+"""The topic of a message, which names its pod and model."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ class Origin(NamedTuple):
 
 
 def is_name(text: str) -> bool:
-    """Names reach logs, terminals and metric labels, so they are short and hold no control characters."""
+    """Tell whether a name is short and printable, as it must be to reach logs and metric labels."""
     return 0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()
 
 

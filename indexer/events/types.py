@@ -25,7 +25,7 @@ class RejectReason(StrEnum):
 
 
 class Rejection(NamedTuple):
-    """`detail` is logged, so it never holds token ids."""
+    """A message or event that was skipped. `detail` is logged, so it never holds token ids."""
 
     reason: RejectReason
     detail: str
@@ -49,6 +49,8 @@ class Form(msgspec.Struct, frozen=True, gc=False):
 
 
 class Stored(msgspec.Struct, gc=False):
+    """An event that announces consecutive blocks of a prompt."""
+
     form: Form
     hashes: EngineHashes
     parent: int | None
@@ -62,19 +64,23 @@ class Stored(msgspec.Struct, gc=False):
 
 
 class Removed(msgspec.Struct, gc=False):
+    """An event that takes one copy of each block away."""
+
     medium: str
     group: int
     hashes: EngineHashes
 
 
 class Cleared(msgspec.Struct, gc=False):
-    pass
+    """An event that empties the engine's cache."""
 
 
 Event: TypeAlias = Stored | Removed | Cleared
 
 
 class Batch(msgspec.Struct, gc=False):
+    """The events of one message."""
+
     timestamp: float
     rank: int
     events: list[Event]

@@ -1,1 +1,1 @@
-"""Why a match ends where it does. Changes nothing, does no I/O and reads no clock."""
+"""Explanations of why a match ends where it does. They do no I/O and read no clock."""

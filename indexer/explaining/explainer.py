@@ -1,4 +1,4 @@
-"""For each pod, the token at which a prompt's match ends, and why."""
+"""The explainer, which finds for each pod the token at which a prompt's match ends, and why."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -35,22 +35,22 @@ _BYPASSED = MatchEnd(Cause.CACHE_BYPASSED, CACHE_BYPASSED.message.capitalize())
 
 
 def explain_in_memory(index: LocalIndex, query: Query) -> list[PodExplanation]:
-    """For whoever holds a capture, and so every salt's prompts. A service must not answer with this."""
+    """Explain for whoever holds a capture, and so every salt's prompts. A service must not use this."""
     return run_in_memory(explain(index, query, index, None, reveals_salts=True), index.table).pods
 
 
 def explain(
     index: LocalIndex, query: Query, view: IndexView, windows: Windows | None, *, reveals_salts: bool = False
 ) -> Generator[list[Keys], list[Runs], Explanation]:
-    """As `Scorer.steps`, with a row for every pod. `fleet` has the streams that this process applies."""
+    """Explain from any store, in the manner of `Scorer.steps`. `index` has the streams that we apply."""
     model, tokens = query.target.model or "", query.tokens
-    pool = view.by_model.get(model) or PodTable()
-    query = replace(query, pods=list(pool.by_pod) if query.pods is None else query.pods)
+    table = view.by_model.get(model) or PodTable()
+    query = replace(query, pods=list(table.by_pod) if query.pods is None else query.pods)
     ranking = yield from Scorer(view.settings).steps(view, query, windows)
-    streams = {(name, stream.rank): stream for name, stream in find_candidates(pool, query.pods or ())[0]}
+    streams = {(name, stream.rank): stream for name, stream in find_candidates(table, query.pods or ())[0]}
     reasons: dict[StreamName, MatchEnd] = {}
     if tokens is not None and streams:
-        to_the_end = [with_fields(cohort, unbounded=EVERY_HOLDER) for cohort in pool.cohorts]
+        to_the_end = [with_fields(key_group, unbounded=EVERY_HOLDER) for key_group in table.key_groups]
         spans = yield from find_spans(to_the_end, model, query, tokens, EVERY_HOLDER, windows)
         gaps: defaultdict[KeyStyle, dict[StreamName, Gap]] = defaultdict(dict)
         for row in ranking.pods:

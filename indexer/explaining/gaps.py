@@ -21,6 +21,8 @@ MAX_TOKENS_HASHED = 8 * 2**20
 
 @dataclass
 class Gap:
+    """The first block of a prompt that a pod lacks."""
+
     stream: StreamInfo
     layout: Layout
     start: int
@@ -76,7 +78,7 @@ def _each_keys_holders(runs: Runs) -> Iterable[int]:
 
 
 def why_missing(gap: Gap, query: Query) -> MatchEnd:
-    """What is known for certain comes first."""
+    """Tell why a block is missing. What is known for certain comes first."""
     block, evictions = f"tokens {gap.start} to {gap.end - 1}", gap.evictions
     is_partial = gap.stream.state is State.PARTIAL
     if evictions and evictions.was_evicted(gap.key):

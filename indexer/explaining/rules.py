@@ -9,6 +9,8 @@ from kvindex.indexer.scoring.spans import Spans, end_of_span_at, union
 
 
 class MatchEnd(NamedTuple):
+    """The reason why a match ends, as a code and as a sentence."""
+
     cause: Cause
     message: str
 
@@ -44,7 +46,7 @@ def missing_block_size(layout: Layout, spans: dict[int, Spans], held: int) -> in
 
 
 def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd | None:
-    """None if the match ends for want of a block, which is the one after `held` tokens."""
+    """Find the rule that ends a match, or None if it ends for want of the block after `held` tokens."""
     size, left = layout.alignment, num_tokens - cached
     most = max(0, num_tokens - layout.uncacheable_tail) // size * size
     if not num_tokens:

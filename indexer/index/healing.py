@@ -1,4 +1,4 @@
-"""Placing the orphans of a stream that lost history, with the keys that others have for their parents."""
+"""Healing, which places a stream's orphans with the keys that other streams have for their parents."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ MAX_LENDERS_ASKED = 64
 
 
 class Healer:
-    """For one model. It helps only where engines share a hash function and a seed."""
+    """Lends keys among one model's streams. It helps only where engines share a hash function and a seed."""
 
     def __init__(self) -> None:
         self._streams: dict[Stream, None] = {}

@@ -44,6 +44,8 @@ class KeyStyle(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """The attention groups, tiers and rules of one stream's cache."""
+
     style: KeyStyle
     groups: tuple[Group, ...]
     offloads: tuple[Offload, ...]

@@ -61,7 +61,7 @@ class KeyGroup:
 
 @dataclass(slots=True)
 class DenseGroup:
-    """A pool whose streams all have one full-attention group of one size, on the GPU alone, as most do.
+    """A group of streams that all have one full-attention group of one size, on the GPU alone, as most do.
 
     A hit is then a plain prefix, and the streams whose prefixes end together are scored together.
     """
@@ -80,6 +80,8 @@ def _dense_form(layout: Layout) -> object:
 
 
 class PodTable:
+    """The streams of one model: the candidates of a score."""
+
     def __init__(self) -> None:
         self.streams: list[StreamInfo] = []
         self.by_pod: dict[str, list[StreamInfo]] = {}
@@ -105,7 +107,7 @@ class PodTable:
 
     def note_new_layout(self) -> None:
         """Forget what was derived from the streams' layouts."""
-        for derived in ("cohorts", "dense", "in_order"):
+        for derived in ("key_groups", "dense", "in_order"):
             self.__dict__.pop(derived, None)
 
     @cached_property
@@ -123,9 +125,9 @@ class PodTable:
         return DenseGroup(layouts[0][1], sum(1 << slot for slot in by_slot), by_slot)
 
     @cached_property
-    def cohorts(self) -> list[KeyGroup]:
-        cohorts: dict[KeyStyle, KeyGroup] = {}
+    def key_groups(self) -> list[KeyGroup]:
+        key_groups: dict[KeyStyle, KeyGroup] = {}
         for stream in self.streams:
             if layout := stream.layout:
-                cohorts.setdefault(layout.style, KeyGroup(layout.style)).add(layout)
-        return list(cohorts.values())
+                key_groups.setdefault(layout.style, KeyGroup(layout.style)).add(layout)
+        return list(key_groups.values())

@@ -1,4 +1,4 @@
-"""Saving a stream as a head and records, and making it again from them. No I/O."""
+"""The saved form of a stream, which is a head and records, and the way back from it. It does no I/O."""
 
 from collections.abc import Iterator
 from itertools import chain

@@ -1,1 +1,1 @@
-"""Receiving KV events over ZMQ."""
+"""Ingest, which brings KV events from ZMQ sockets to the index."""

@@ -1,4 +1,4 @@
-"""Whether each stream's engine is there, judged by its connection and never by its silence. No I/O."""
+"""Liveness: whether each stream's engine is there, judged by its connection and never by its silence."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""Keeping one stream whole with its engine's replay socket. No I/O: the caller brings the replies."""
+"""Recovery, which keeps one stream whole with its engine's replay socket. It does no I/O."""
 
 import logging
 import math

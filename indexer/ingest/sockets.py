@@ -1,4 +1,4 @@
-"""Opening ZMQ sockets, and watching their connections."""
+"""ZMQ sockets with kvindex's options, and the monitors of their connections."""
 
 import errno
 import os
@@ -27,7 +27,7 @@ _LEAST_MARGIN_BYTES = 8 * 2**20
 
 
 def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int) -> Socket:
-    """Not yet bound or connected. Raises zmq.ZMQError."""
+    """Open a socket that is not yet bound or connected. Raises zmq.ZMQError."""
     opened = context.socket(kind)
     opened.linger = 0
     # libzmq answers a frame past its own limit by hanging up, before it buffers any. That loses the
@@ -49,7 +49,7 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
 
 
 def bind(subscription: Socket, endpoint: str) -> None:
-    """Raises zmq.ZMQError or SettingError."""
+    """Bind a socket. Raises zmq.ZMQError or SettingError."""
     if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
         raise SettingError(f"cannot open {endpoint} for events: {cause}")
     subscription.bind(endpoint)

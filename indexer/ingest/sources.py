@@ -45,7 +45,7 @@ def _origin_at(source: Connect, topic: bytes) -> Origin:
 
 
 def parse_bind(text: str) -> list[Bind]:
-    """A data-parallel rank adds its number to the port, so N ranks need N ports.
+    """Read a `--zmq-bind`. A data-parallel rank adds its number to the port, so N ranks need N ports.
 
     >>> parse_bind("tcp://127.0.0.1:5557,ranks=2")
     [Bind(endpoint='tcp://127.0.0.1:5557'), Bind(endpoint='tcp://127.0.0.1:5558')]
@@ -69,7 +69,7 @@ def parse_connect(text: str) -> Connect:
 
 
 def checked(source: Connect) -> Connect:
-    """Raises SettingError unless its endpoints can be dialled, and its names used."""
+    """Return a source whose endpoints can be dialled and whose names can be used, or raise SettingError."""
     for endpoint in (source.endpoint, *([] if source.replay is None else [source.replay])):
         _check_endpoint(endpoint)
         address = _TCP.fullmatch(endpoint)

@@ -1,1 +1,1 @@
-"""From a ranking to one pod: claims, loads and the pick. Does no I/O and reads no clock."""
+"""Routing, which picks one pod from a ranking by claims and loads. It does no I/O and reads no clock."""

@@ -11,7 +11,7 @@ from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
 from kvindex.indexer.scoring.types import Query
 
 STEP = 16
-"""Tokens in each key of a trail."""
+"""Tokens in each key of a claim."""
 KEY_BYTES = 8
 LEAST_BYTES = 512
 """What even the shortest claim counts for against the limit."""
@@ -20,7 +20,7 @@ _SCHEME = Scheme(STEP, 0)
 
 
 def prefix_keys_of(query: Query) -> bytes:
-    """The prompt's chained keys, end to end. Two trails agree for as long as their prompts do."""
+    """The prompt's chained keys, end to end. Two such agree for as long as their prompts do."""
     tokens, target = query.tokens, query.target
     if tokens is None or query.bypasses_cache:
         return b""
@@ -30,7 +30,10 @@ def prefix_keys_of(query: Query) -> bytes:
 
 
 class Claim(NamedTuple):
-    """A shared store holds these as they stand, so a field may only be added, last and with a default."""
+    """A promise that a pod is about to hold a prompt.
+
+    A shared store holds these as they stand, so a field may only be added, last and with a default.
+    """
 
     pod: str
     rank: int
@@ -48,7 +51,7 @@ class Claimed:
 
     def __init__(self) -> None:
         self.prefixes: list[bytes] = []
-        """Sorted, so that the longest match of any trail is with one of its two neighbours."""
+        """Sorted, so that the longest match of any prompt is with one of its two neighbours."""
         self.prefill_tokens = 0
 
     def reach(self, prefix_keys: bytes, past: int) -> int:
@@ -71,7 +74,7 @@ def _differs(prefix_keys: bytes, other: bytes) -> Callable[[int], bool]:
 
 
 class ClaimBook:
-    """Apart from the index, so that no claim can add or remove a real block."""
+    """The live claims. They are kept apart from the index, so that none can add or remove a real block."""
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes

@@ -1,4 +1,4 @@
-"""Showing claims in a ranking, beside what the pods hold."""
+"""The credit for claims, which a ranking shows beside what the pods hold."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,16 +15,18 @@ from kvindex.indexer.scoring.types import PodScore, Query
 
 
 class Candidate(NamedTuple):
+    """A row of a ranking, and the stream that it stands for."""
+
     row: PodScore
     name: StreamName
     """The stream's own, however the caller spells it. The caller's if the pod has sent nothing."""
 
 
 def credit(
-    book: ClaimBook, pool: PodTable, query: Query, prefix_keys: bytes, rows: Sequence[PodScore]
+    book: ClaimBook, table: PodTable, query: Query, prefix_keys: bytes, rows: Sequence[PodScore]
 ) -> list[Candidate]:
     """The rows with their `claimed_tokens`, best first. With no `pods`, a claim alone earns a row too."""
-    streams = _streams_of(pool, query)
+    streams = _streams_of(table, query)
     listed = {(row.pod, row.dp_rank): row for row in rows}
     if query.pods is None:
         listed |= {
@@ -45,10 +47,10 @@ def credit(
     return sorted(candidates, key=lambda c: (-c.row.score, -c.row.claimed_tokens, c.row.pod, c.row.dp_rank))
 
 
-def _streams_of(pool: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
+def _streams_of(table: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
     if query.pods is None:
-        return {(stream.pod, stream.rank): stream for stream in pool.streams}
-    return {(name, stream.rank): stream for name, stream in find_candidates(pool, query.pods)[0]}
+        return {(stream.pod, stream.rank): stream for stream in table.streams}
+    return {(name, stream.rank): stream for name, stream in find_candidates(table, query.pods)[0]}
 
 
 def _zeros(stream: StreamInfo, query: Query) -> PodScore:

@@ -1,4 +1,4 @@
-"""Weighing the prefill that a pod would save against the work that it already has."""
+"""The picker, which weighs the prefill that a pod would save against the work that it already has."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class Load(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True)
 class RouteSettings:
-    """docs/simulation.md says how the defaults were tuned."""
+    """The weights of a pick. docs/simulation.md says how the defaults were tuned."""
 
     affinity: float = 8.0
     """How many queued tokens are worth waiting for, to save computing one."""
@@ -48,7 +48,7 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
 
 
 def cost(to_compute: float, queued_tokens: float, requests: float, settings: RouteSettings) -> float:
-    """Of sending a request to a pod, in tokens."""
+    """Return the cost of sending a request to a pod, in tokens."""
     return settings.affinity * to_compute + queued_tokens + settings.request_tokens * requests
 
 
@@ -93,7 +93,7 @@ def pick(
 
 
 def _break_tie(tied: Sequence[Candidate], prefix_keys: bytes) -> Candidate:
-    """By the prompt's first new key. So replicas that race agree, while different prompts spread."""
+    """Choose by the prompt's first new key, so that replicas that race agree and other prompts spread."""
     start = max(c.row.cached_tokens + c.row.claimed_tokens for c in tied) // STEP * KEY_BYTES
     key = prefix_keys[start : start + KEY_BYTES] or prefix_keys[-KEY_BYTES:]
     return min(tied, key=lambda c: xxh3_64_intdigest(b"%s%d@%s" % (key, c.name[1], c.name[0].encode())))

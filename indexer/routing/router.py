@@ -13,17 +13,19 @@ from kvindex.indexer.routing.picker import Load, RouteSettings, claim_for, pick
 from kvindex.indexer.scoring.names import listed, match_names
 from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, WarningCode
 
-_NO_POOL = PodTable()
+_NO_PODS = PodTable()
 
 
 class Choice(NamedTuple):
+    """The row that was picked, and the claim that was made for it."""
+
     row: PodScore
     """As it stood before the claim."""
     claim: Claim
 
 
 class Router:
-    """Each method adds claims to the query's ranking. None pauses, so a burst's requests see each other."""
+    """Adds claims to rankings, and picks. No method pauses, so a burst's requests see each other."""
 
     def __init__(self, book: ClaimBook, settings: RouteSettings) -> None:
         self.book = book
@@ -35,7 +37,7 @@ class Router:
             self._credit(view, query, prefix_keys_of(query), ranking, now)
 
     def claim(self, view: IndexView, query: Query, ranking: Ranking, rank: int | None, now: float) -> Choice:
-        """For the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
+        """Claim the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
         prefix_keys = prefix_keys_of(query)
         for candidate in self._credit(view, query, prefix_keys, ranking, now):
             if candidate.row.state is not State.UNKNOWN and rank in (None, candidate.row.dp_rank):
@@ -47,7 +49,7 @@ class Router:
     def route(
         self, view: IndexView, query: Query, ranking: Ranking, loads: Mapping[str, Load], now: float
     ) -> Choice:
-        """Among the query's pods. Raises NoPodError if there are none."""
+        """Pick and claim one of the query's pods. Raises NoPodError if there are none."""
         if not ranking.pods:
             causes = [warning.message for warning in ranking.warnings]
             raise NoPodError(". ".join(["there is no pod to pick, and `pods` names none", *causes]))
@@ -65,8 +67,8 @@ class Router:
         self, view: IndexView, query: Query, prefix_keys: bytes, ranking: Ranking, now: float
     ) -> list[Candidate]:
         self.book.expire(now)
-        pool = view.by_model.get(query.target.model or "", _NO_POOL)
-        candidates = credit(self.book, pool, query, prefix_keys, ranking.pods)
+        table = view.by_model.get(query.target.model or "", _NO_PODS)
+        candidates = credit(self.book, table, query, prefix_keys, ranking.pods)
         ranking.pods = [candidate.row for candidate in candidates]
         return candidates
 

@@ -1,1 +1,1 @@
-"""From token ids to ranked pods. Changes nothing, does no I/O and reads no clock."""
+"""Scoring, which ranks pods for token ids. It changes nothing, does no I/O and reads no clock."""

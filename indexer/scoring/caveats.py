@@ -58,8 +58,8 @@ def no_such_model(view: IndexView, name: str | None) -> Caveat:
     return Caveat(WarningCode.NO_EVENTS, message + _ignored(view))
 
 
-def no_such_pods(view: IndexView, pool: PodTable, model: str | None, names: Sequence[str]) -> Caveat:
-    message = f"no single pod that serves {model!r} goes by {listed(names)}; there are {listed(pool.by_pod)}"
+def no_such_pods(view: IndexView, table: PodTable, model: str | None, names: Sequence[str]) -> Caveat:
+    message = f"no single pod that serves {model!r} goes by {listed(names)}; there are {listed(table.by_pod)}"
     return Caveat(WarningCode.UNKNOWN_POD, message + _ignored(view))
 
 

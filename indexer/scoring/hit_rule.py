@@ -12,6 +12,8 @@ from kvindex.indexer.scoring.spans import Spans, end_of_span_at, total_length, u
 
 
 class Hit(NamedTuple):
+    """The tokens that a pod would reuse, in all and by tier."""
+
     tokens: int
     tiers: dict[str, int]
     doubts: tuple[Doubt, ...] = ()
@@ -20,7 +22,7 @@ class Hit(NamedTuple):
 def find_hit(
     layout: Layout, spans: MutableMapping[int, Spans], num_tokens: int, weights: Mapping[str, float]
 ) -> Hit:
-    """Changes nothing. `weights` says which tier is best, for blocks that several hold."""
+    """Find what an engine would reuse. `weights` says which tier is best, for blocks that several hold."""
     limit = num_tokens - layout.uncacheable_tail
     limit = max(0, limit - limit % layout.alignment)
     groups = layout.groups

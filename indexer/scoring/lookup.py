@@ -1,4 +1,4 @@
-"""Finding which stretches of a prompt each holder has."""
+"""The lookup, which finds the stretches of a prompt that each holder has."""
 
 from collections.abc import Generator
 from contextlib import suppress
@@ -41,14 +41,14 @@ def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: BlockTabl
 
 
 def find_spans(
-    cohorts: list[KeyGroup], model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
+    key_groups: list[KeyGroup], model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
 ) -> Generator[list[Keys], list[Runs], dict[int, Spans]]:
     """The spans of each holder in `wanted` that has any, by slot. Yields keys, and is sent their runs.
 
     The prompt is hashed and looked up in growing windows, until no hit can go further. So a miss is cheap.
     """
     spans: dict[int, Spans] = {}
-    searches = [_search(cohort, model, query, tokens, wanted, windows, spans) for cohort in cohorts]
+    searches = [_search(key_group, model, query, tokens, wanted, windows, spans) for key_group in key_groups]
     if len(searches) == 1:
         yield from searches[0]
         return spans
@@ -65,7 +65,7 @@ def find_spans(
 def find_prefixes(
     dense: DenseGroup, model: str, query: Query, tokens: Tokens, wanted: int, windows: Windows | None
 ) -> Generator[list[Keys], list[Runs], list[tuple[int, int]]]:
-    """As `find_spans`, for a dense pool. Returns each length of prefix, with the holders that have it."""
+    """Find each length of prefix in a dense group, with its holders. It yields as `find_spans` does."""
     style, size = dense.layout.style, dense.layout.alignment
     scheme, stride = style.scheme, size // style.scheme.step
     marks = marks_for(query, style) if query.media else ()
@@ -89,14 +89,14 @@ def find_prefixes(
 
 
 def _first_and_widest(windows: Windows | None, step: int, block_size: int, end: int) -> tuple[int, int]:
-    """In tokens."""
+    """Return the first window and the widest, in tokens."""
     if windows:
         return windows.first_blocks * block_size, windows.most_steps * step
     return FIRST_WINDOW_STEPS * step, end
 
 
 def _search(
-    cohort: KeyGroup,
+    key_group: KeyGroup,
     model: str,
     query: Query,
     tokens: Tokens,
@@ -104,22 +104,22 @@ def _search(
     windows: Windows | None,
     spans: dict[int, Spans],
 ) -> Generator[list[Keys], list[Runs], None]:
-    style = cohort.style
+    style = key_group.style
     scheme = style.scheme
     marks = marks_for(query, style) if query.media else ()
     seed = root_key(scheme, model, query.target.adapter, query.salt)
     end = (len(tokens) - scheme.lookahead) // scheme.step * scheme.step
-    open_holders = dict.fromkeys(cohort.holders_by_size, 0)
+    open_holders = dict.fromkeys(key_group.holders_by_size, 0)
     start = 0
-    window, widest = _first_and_widest(windows, scheme.step, max(cohort.holders_by_size, default=1), end)
+    window, widest = _first_and_widest(windows, scheme.step, max(key_group.holders_by_size, default=1), end)
     while start < end:
         window = min(window, widest)
-        stop = min(start + window + -window % cohort.common_size, end)
+        stop = min(start + window + -window % key_group.common_size, end)
         keys = step_keys(tokens, start, stop, seed, scheme, marks)
         strides = [size // scheme.step for size in open_holders]
         answers = yield [keys if stride == 1 else keys[stride - 1 :: stride] for stride in strides]
-        may_go_on = cohort.unbounded & wanted
-        for (size, holders), runs in zip(cohort.holders_by_size.items(), answers, strict=True):
+        may_go_on = key_group.unbounded & wanted
+        for (size, holders), runs in zip(key_group.holders_by_size.items(), answers, strict=True):
             position, before = start, open_holders[size]
             holders &= wanted
             for count, now in runs:
@@ -127,7 +127,7 @@ def _search(
                 _add_edges(spans, before ^ now, position)
                 position, before = position + count * size, now
             open_holders[size] = before
-            may_go_on |= before & cohort.unbroken
+            may_go_on |= before & key_group.unbroken
         start, seed, window = stop, keys[-1], window * WINDOW_GROWTH
         if not may_go_on:
             break

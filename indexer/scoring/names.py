@@ -1,4 +1,4 @@
-"""From the names in a request to a model, an adapter and streams."""
+"""The names in a request, and the model, adapter and streams that they mean."""
 
 from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
@@ -13,7 +13,7 @@ _MOST_LISTED = 8
 
 
 def listed(names: Collection[str]) -> str:
-    """A few of the names, for a message."""
+    """List a few of the names, for a message."""
     shown = ", ".join(sorted(names)[:_MOST_LISTED])
     return shown if len(names) <= _MOST_LISTED else f"{shown} and {len(names) - _MOST_LISTED} more"
 
@@ -21,7 +21,10 @@ def listed(names: Collection[str]) -> str:
 def find_target(
     view: IndexView, name: str | None, lora: str | None, configured: Collection[str] = ()
 ) -> Target:
-    """`name` is a served name, an alias or an adapter. `configured` stands in while no stream is known."""
+    """Find the model and adapter that a request means.
+
+    `name` is a served name, an alias or an adapter. `configured` stands in while no stream is known.
+    """
     settings = view.settings
     lora = lora or None
     if not name:
@@ -43,8 +46,8 @@ def find_target(
 def _base_of(view: IndexView, adapter: str) -> str | None:
     if adapter in view.settings.adapters:
         return view.settings.canonical(view.settings.adapters[adapter])
-    pools = view.by_model.items()
-    bases = [model for model, pool in pools if any(adapter in stream.adapters for stream in pool.streams)]
+    tables = view.by_model.items()
+    bases = [model for model, table in tables if any(adapter in stream.adapters for stream in table.streams)]
     if len(bases) > 1:
         raise QueryError(
             f"model: the adapter {adapter!r} exists for {listed(bases)}; "
@@ -53,7 +56,7 @@ def _base_of(view: IndexView, adapter: str) -> str | None:
     return bases[0] if bases else None
 
 
-def find_candidates(pool: PodTable, names: Sequence[str]) -> tuple[list[tuple[str, StreamInfo]], list[str]]:
+def find_candidates(table: PodTable, names: Sequence[str]) -> tuple[list[tuple[str, StreamInfo]], list[str]]:
     """Each stream that a name means, with that name, and then the names that mean none.
 
     A name matches a pod that differs only in having a port, or in having none, if only one pod fits.
@@ -62,10 +65,12 @@ def find_candidates(pool: PodTable, names: Sequence[str]) -> tuple[list[tuple[st
     unknown: list[str] = []
     names_on_host: Counter[str | None] | None = None
     for name in dict.fromkeys(names):
-        streams = pool.by_pod.get(name)
+        streams = table.by_pod.get(name)
         if streams is None:
             names_on_host = names_on_host or Counter(map(host_of, set(names)))
-            streams = pool.by_pod.get(_pod_meant(name, pool.by_pod, pool.pods_by_host, names_on_host) or "")
+            streams = table.by_pod.get(
+                _pod_meant(name, table.by_pod, table.pods_by_host, names_on_host) or ""
+            )
         if streams:
             found += [(name, stream) for stream in streams]
         else:

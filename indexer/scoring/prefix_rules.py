@@ -37,7 +37,7 @@ def _shortest(hits: list[Hit]) -> Hit:
 
 
 def _held_by_tier(layout: Layout, spans: Mapping[int, Spans]) -> Iterator[dict[str, Spans]]:
-    """One for each attention group that counts."""
+    """Yield each tier's spans, once for each attention group that counts."""
     full = {group.number: group.slot for group in layout.groups if group.lookback is None}
     slots = full or {group.number: group.slot for group in layout.groups}
     for number in slots or {offload.number for offload in layout.offloads}:

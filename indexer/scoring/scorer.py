@@ -1,4 +1,4 @@
-"""Ranking the pods for one request."""
+"""The scorer, which ranks the pods for one request."""
 
 from collections.abc import Generator, Sequence
 from operator import attrgetter
@@ -36,6 +36,8 @@ _RULES = {Rule.ENGINE: find_hit, Rule.ANY_TIER: prefix_on_any_tier, Rule.TIER_BY
 
 
 class _TierWeights(dict[str, float]):
+    """The weight of each tier, known or not."""
+
     def __missing__(self, tier: str) -> float:
         return OTHER_TIER_WEIGHT
 
@@ -59,28 +61,28 @@ class Scorer:
         ranking = Ranking(target.name, None if tokens is None else len(tokens), [], [])
         if query.media and tokens is not None:
             _check_media(query.media, len(tokens))
-        pool = view.by_model.get(target.model or "")
-        if target.model is None or pool is None or tokens is None:
+        table = view.by_model.get(target.model or "")
+        if target.model is None or table is None or tokens is None:
             ranking.warnings.append(caveats.no_such_model(view, target.name))
             if not view.has_writer:
                 ranking.warnings.append(caveats.NO_WRITER)
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
-            candidates, unknown, wanted = _choose(pool, query.pods)
+            candidates, unknown, wanted = _choose(table, query.pods)
             hits: dict[StreamInfo, _Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
-            elif dense := pool.dense:
+            elif dense := table.dense:
                 prefixes = yield from find_prefixes(dense, target.model, query, tokens, wanted, windows)
                 hits = self._dense_hits(dense, prefixes, len(tokens))
             else:
-                spans = yield from find_spans(pool.cohorts, target.model, query, tokens, wanted, windows)
+                spans = yield from find_spans(table.key_groups, target.model, query, tokens, wanted, windows)
                 hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
             _add_rows(candidates, hits, query, ranking)
             if unknown:
-                ranking.warnings.append(caveats.no_such_pods(view, pool, target.model, unknown))
+                ranking.warnings.append(caveats.no_such_pods(view, table, target.model, unknown))
             adapter = target.adapter
-            if adapter and not hits and not any(adapter in stream.adapters for stream in pool.streams):
+            if adapter and not hits and not any(adapter in stream.adapters for stream in table.streams):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
         if query.pods is not None:
             ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
@@ -142,12 +144,12 @@ def _add_rows(
 
 
 def _choose(
-    pool: PodTable, names: Sequence[str] | None
+    table: PodTable, names: Sequence[str] | None
 ) -> tuple[list[tuple[str, StreamInfo]], list[str], int]:
     """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
     if names is None:
-        return pool.in_order, [], EVERY_HOLDER
-    candidates, unknown = find_candidates(pool, names)
+        return table.in_order, [], EVERY_HOLDER
+    candidates, unknown = find_candidates(table, names)
     wanted = 0
     for _, stream in candidates:
         wanted |= stream.layout.slots if stream.layout else 0

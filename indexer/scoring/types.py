@@ -98,5 +98,5 @@ class Ranking(msgspec.Struct):
 
 
 def bypasses_cache(prompt_logprobs: int | None, echo: bool | None, logprobs: int | None) -> bool:
-    """An engine that must give the prompt's own log-probabilities computes all of it."""
+    """Tell whether the engine computes the whole prompt, as it must to give its log-probabilities."""
     return prompt_logprobs is not None or (bool(echo) and logprobs is not None and logprobs is not False)

@@ -1,4 +1,4 @@
-"""Learning a stream's layout from the forms of its stores."""
+"""The cache spec of a stream, from which its layout is made."""
 
 from collections.abc import Collection, Mapping
 from math import gcd, lcm
@@ -27,6 +27,8 @@ def tier_of(medium: str) -> str:
 
 
 class _GroupSpec(msgspec.Struct, array_like=True):
+    """What is known of one attention group."""
+
     kind: Annotated[str, msgspec.Meta(max_length=MAX_LABEL_LENGTH)] | None = None
     window: Annotated[int, msgspec.Meta(ge=1)] | None = None
     block_size: int = 0
@@ -41,7 +43,7 @@ class _GroupSpec(msgspec.Struct, array_like=True):
 
 
 class CacheSpec(msgspec.Struct, array_like=True):
-    """Only ever learns more. A clear keeps it, since the engine's configuration has not changed.
+    """What a stream's stores have shown of its cache. A clear keeps it, as the engine is the same.
 
     It is saved as it stands, so a field may only be added at the end.
     """
@@ -76,7 +78,7 @@ class CacheSpec(msgspec.Struct, array_like=True):
             group.block_size = max(group.block_size, form.block_size)
 
     def check(self, places: Collection[Place]) -> None:
-        """Raises ValueError unless stores to these places could have taught it this."""
+        """Raise ValueError unless stores to these places could have taught it this."""
         if self.scheme:
             step, lookahead = self.scheme
             if step < 1 or MAX_STEP % step or not 0 <= lookahead <= MAX_LOOKAHEAD:
@@ -97,7 +99,10 @@ class CacheSpec(msgspec.Struct, array_like=True):
         return group in self._groups and self._groups[group].lookback() is None
 
     def layout(self, slots: Mapping[Place, int], settings: ModelSettings) -> Layout | None:
-        """`slots` has each (medium, group) that was learned. None until a store has shown the scheme."""
+        """Make the layout.
+
+        `slots` has each (medium, group) that was learned. None until a store has shown the scheme.
+        """
         if self.scheme is None:
             return None
         step = self.scheme.step

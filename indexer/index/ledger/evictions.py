@@ -17,6 +17,8 @@ class Root(NamedTuple):
 
 
 class EvictionHistory:
+    """The keys that a stream has lately evicted, and the roots that its prompts have had."""
+
     def __init__(self) -> None:
         self.roots: dict[int, Root] = {}
         """The root keys of recent prompts with a salt or an adapter, oldest first."""
@@ -35,13 +37,16 @@ class EvictionHistory:
             del self.roots[next(iter(self.roots))]
 
     def note_evicted(self, keys: Keys, num_held: int) -> None:
-        """Between half as many as the holder has and as many are kept, at 8 bytes each."""
+        """Remember evicted keys, at 8 bytes each: between half as many as the holder has and as many."""
         self._newer += keys
         if len(self._newer) > LEAST_GENERATION and 2 * len(self._newer) > num_held:
             self.has_forgotten |= bool(self._older)
             self._older, self._newer = self._newer, no_keys()
 
     def was_evicted(self, key: int) -> bool:
-        """Bytes are searched far faster than integers, and a match astride two keys is a mere collision."""
+        """Tell whether a key is among the remembered evictions.
+
+        Bytes are searched far faster than integers, and a match astride two keys is a mere collision.
+        """
         wanted = array("Q", [key]).tobytes()
         return wanted in self._newer.tobytes() or wanted in self._older.tobytes()

@@ -23,6 +23,8 @@ _RECORD_BYTES = 300
 
 
 class Journal:
+    """A ledger's changes, for the writer of a shared store to take away."""
+
     def __init__(self) -> None:
         self.records: list[Change] = []
         """For a saved copy of the ledger."""

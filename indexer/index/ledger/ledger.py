@@ -1,4 +1,4 @@
-"""Applying one stream's events: count the copies of each engine hash, and tell the store its key."""
+"""The ledger, which counts the copies of each engine hash and tells the block table its key."""
 
 from array import array
 from collections import Counter
@@ -36,7 +36,7 @@ class _Usual(msgspec.Struct, gc=False):
 
 
 class Ledger:
-    """Copies are counted as they are announced, even when a block's place in a prompt is not known.
+    """One stream's blocks. Copies are counted as announced, even when a block's place is not known.
 
     Such a block is an orphan: it has no key and no score. A later event may name it, and whatever
     removals came between are then already accounted for.
@@ -162,7 +162,7 @@ class Ledger:
             self._layout_is_stale = True
 
     def _extends_plainly(self, event: Stored) -> bool:
-        """Most stores are like the last, and follow a known block. For those, this is all of `_stored`."""
+        """Apply a store that is like the last and follows a known block, as most do. Returns if it was."""
         usual, parent, store = self._usual, event.parent, self._table
         if not usual or event.form is not usual.form or parent is None or event.marks or not event.dense:
             return False
@@ -220,7 +220,9 @@ class Ledger:
         return holder
 
     def _is_report(self, event: Stored, holder: Holder) -> bool:
-        """A full report announces a hit again. It is no new copy, and no removal will match it.
+        """Tell whether a store is a report.
+
+        A full report announces a hit again. It is no new copy, and no removal will match it.
 
         With history missing, a report is how we learn of blocks that we lack, or hold without a key.
         """
@@ -291,7 +293,7 @@ class Ledger:
             self.tables.remove(implied, event.hashes)
 
     def _cleared(self) -> None:
-        """vLLM clears only its GPU pool. SGLang's host pool is part of the tree that it resets."""
+        """Empty vLLM's GPU pool, and SGLang's host pool too, which is part of the tree that it resets."""
         for (medium, _), holder in self._holders.items():
             if medium in _CLEARED_MEDIA:
                 self.tables.empty(holder)

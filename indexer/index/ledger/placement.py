@@ -1,4 +1,4 @@
-"""Working out the keys of a store's blocks from its tokens."""
+"""Placement, which works out the keys of a store's blocks from its tokens."""
 
 from array import array
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,6 @@
-"""The records in which a stream is saved. Applying them in order rebuilds it, so a log and a checkpoint
-are the same thing.
+"""The records in which a stream is saved. Applying them in order rebuilds it.
 
+So a log and a checkpoint are the same thing.
 This is a stored format: a field may be added at the end, with a default, and nothing else may change.
 Hashes, keys and counts are packed little-endian 64-bit numbers, and token ids 32-bit ones.
 """
@@ -63,6 +63,8 @@ class Dropped(_Record, tag=4):
 
 
 class Emptied(_Record, tag=5):
+    """A holder has lost all its blocks."""
+
     place: Place
 
 
@@ -124,7 +126,10 @@ def unpack_hashes(packed: bytes) -> EngineHashes:
 
 
 def unpack_columns(hashes: bytes, values: bytes) -> tuple[EngineHashes, Keys]:
-    """Raises ValueError unless each hash has a value. A table might notice only after it had changed."""
+    """Unpack hashes and their values.
+
+    Raises ValueError unless each hash has a value. A table might notice only after it had changed.
+    """
     if len(hashes) != len(values):
         raise ValueError("its columns differ in length")
     return unpack_hashes(hashes), unpack_keys(values)

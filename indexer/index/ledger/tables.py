@@ -8,7 +8,6 @@ from kvindex.indexer import core
 from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
 from kvindex.indexer.events.types import GPU
 from kvindex.indexer.index.ledger import records
-from kvindex.indexer.index.ledger.departed import DepartedBlocks
 from kvindex.indexer.index.ledger.evictions import EvictionHistory
 from kvindex.indexer.index.ledger.journal import Journal
 from kvindex.indexer.index.ledger.records import (
@@ -23,6 +22,7 @@ from kvindex.indexer.index.ledger.records import (
 from kvindex.indexer.index.ledger.waiting import WaitingStores, size_of
 from kvindex.indexer.index.table import BlockTable
 
+GENERATION_BLOCKS = 32_768
 _JOURNAL_BYTES = 4 * 2**20
 
 
@@ -43,7 +43,21 @@ class Checkpoint(NamedTuple):
     """Each holder's keys, with a 0 for each orphan."""
 
 
+class DepartedBlocks:
+    """The keys of one or two generations of removed blocks, which an offload tier may yet announce."""
+
+    def __init__(self) -> None:
+        self.tables = (core.CopyTable(), core.CopyTable())
+
+    def remember(self, hashes: EngineHashes, keys: Keys) -> None:
+        if len(self.tables[0]) >= GENERATION_BLOCKS:
+            self.tables = (core.CopyTable(), self.tables[0])
+        self.tables[0].add(hashes, keys)
+
+
 class LedgerTables:
+    """A stream's holders, waiting stores and departed blocks."""
+
     def __init__(self, table: BlockTable) -> None:
         self.holders: dict[Place, Holder] = {}
         self.waiting = WaitingStores(self._note_shortened)
@@ -121,7 +135,7 @@ class LedgerTables:
         return self.waiting.take_children(list(parents))
 
     def holds(self, engine_hash: int) -> bool:
-        """With a key or without."""
+        """Tell whether any holder has a block, with a key or without."""
         return any(engine_hash in holder.blocks for holder in self.holders.values())
 
     def known_key(self, engine_hash: int) -> int:
@@ -158,7 +172,7 @@ class LedgerTables:
         return Checkpoint(written(), {place: dump[1] for place, dump in dumps.items()})
 
     def restore(self, record: Change) -> None:
-        """Raises ValueError or KeyError if the record is malformed."""
+        """Apply a saved record. Raises ValueError or KeyError if it is malformed."""
         self.evictions.has_forgotten = True
         match record:
             case records.Added(place, hashes, keys):
