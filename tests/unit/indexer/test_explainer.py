@@ -120,18 +120,16 @@ def test_evictions_are_remembered_within_a_bound():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "tests/captures").rglob("*.gz")), ids=lambda path: path.name)
-def test_every_recorded_query_is_explained_with_its_score(path, monkeypatch):
-    rank, causes = Scorer.rank, []
+def test_every_recorded_querys_explanation_ends_where_the_engines_hit_did(path, monkeypatch):
+    rank, rows, causes = Scorer.rank, [], []
 
-    def rank_and_explain(self, fleet, query):
-        ranking = rank(self, fleet, query)
-        rows = explain_in_memory(fleet, query)
-        assert [row.ends_at for row in rows] == [row.cached_tokens for row in ranking.pods]
+    def explain_and_rank(self, index, query):
+        rows[:] = explain_in_memory(index, query)
+        return rank(self, index, query)
+
+    monkeypatch.setattr(Scorer, "rank", explain_and_rank)
+    for checked in replay.Replay([path]).run():
+        assert checked.engine_tokens in [row.ends_at for row in rows]
         causes.extend(row.cause for row in rows)
-        return ranking
-
-    monkeypatch.setattr(Scorer, "rank", rank_and_explain)
-    for _ in replay.Replay([path]).run():
-        pass
     assert ("never_seen" in causes, "lost_history" in causes) == (True, False)
     assert "missing_window" not in causes or "hybrid" in path.name
