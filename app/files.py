@@ -4,10 +4,11 @@ import errno
 import fcntl
 import os
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_BUSY = "another running command is writing it"
+from kvindex.errors import KvindexError
 
 
 class OwnedFile:
@@ -36,9 +37,8 @@ class OwnedFile:
             if os.path.lexists(self.path) or not in_place_if_new:
                 self.target = Path(f"{self.path}.draft")
             self._check_unused()
-            if not force:
-                _check_vacant(self.path)
-                _check_vacant(self.target)
+            if not force and (taken := next(filter(Path.is_file, (self.path, self.target)), None)):
+                raise OSError(errno.EEXIST, f"{taken.name} exists; --force overwrites it")
         except OSError:
             self.close()
             raise
@@ -107,9 +107,13 @@ class OwnedFile:
                     _flock(file.fileno(), fcntl.LOCK_SH)
 
 
-def _check_vacant(path: Path) -> None:
-    if path.is_file():
-        raise OSError(errno.EEXIST, f"{path.name} exists; --force overwrites it")
+@contextmanager
+def writing(path: Path, kind: type[KvindexError]) -> Iterator[None]:
+    """Turn an OSError into an error of that kind, which names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot write {path}: {error.strerror}") from None
 
 
 def _take_lock(path: Path) -> int:
@@ -129,7 +133,7 @@ def _flock(descriptor: int, kind: int = fcntl.LOCK_EX) -> None:
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise OSError(errno.EBUSY, _BUSY) from None
+        raise OSError(errno.EBUSY, "another running command is writing it") from None
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -46,10 +46,11 @@ class Cost(NamedTuple):
 
 
 def write_capture(load: Workload, path: Path) -> Path:
-    writer = CaptureWriter(path, Meta(), force=True)
+    writer = CaptureWriter(path, force=True)
+    writer.start(Meta())
     for number, message in enumerate(load.messages):
         writer.write(MessageLine(message.seq, message.payload, message.frames[0].decode(), t=number / 1000))
-    writer.close()
+    writer.finish()
     return path
 
 

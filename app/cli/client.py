@@ -7,14 +7,15 @@ from typing import TypeVar
 import httpx
 import msgspec
 
-from kvindex.app.cli.terminal import describe_tiers, print_table, printable, score_bar
+from kvindex.app.cli.terminal import describe_tiers, print_table, printable
 from kvindex.app.http_client import client_options
 from kvindex.errors import KvindexError
-from kvindex.indexer.scoring.types import Ranking
+from kvindex.indexer.scoring.types import PodScore, Ranking
 from kvindex.masking import mask
 
 DEFAULT_URL = "http://127.0.0.1:8080"
 _TIMEOUT = httpx.Timeout(90, connect=5)
+_BAR_WIDTH = 12
 _T = TypeVar("_T")
 
 
@@ -53,19 +54,14 @@ def print_ranking(ranking: Ranking) -> None:
     tokens = "not tokenized" if ranking.prompt_tokens is None else f"{ranking.prompt_tokens} prompt tokens"
     print(printable(f"{ranking.model or 'no model'}: {tokens}"))
     if ranking.pods:
-        rows = [
-            (
-                row.pod,
-                row.dp_rank,
-                score_bar(row.score),
-                row.cached_tokens,
-                describe_tiers(row.tiers),
-                row.state if row.exact else f"{row.state}, inexact",
-            )
-            for row in ranking.pods
-        ]
-        print_table(("pod", "rank", "score", "cached", "tiers", "state"), rows)
+        print_table(("pod", "rank", "score", "cached", "tiers", "state"), map(_row, ranking.pods))
     else:
         print("no pod holds the start of this prompt")
     for warning in ranking.warnings:
         print(printable(f"warning: {warning.code}: {warning.message}"))
+
+
+def _row(row: PodScore) -> tuple[object, ...]:
+    score = f"{row.score:.3f} {'#' * round(row.score * _BAR_WIDTH):.<{_BAR_WIDTH}}"
+    state = row.state if row.exact else f"{row.state}, inexact"
+    return row.pod, row.dp_rank, score, row.cached_tokens, describe_tiers(row.tiers), state

@@ -20,8 +20,7 @@ from kvindex.app.cli.serve import run_server
 from kvindex.app.http_client import client_options
 from kvindex.app.process import on_stop_signals
 from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.recorder import Recorder
-from kvindex.app.tools.captures.recording import recording
+from kvindex.app.tools.captures.recorder import Recorder, recording
 from kvindex.app.tools.demo.chats import SYSTEM_PROMPTS
 from kvindex.app.tools.demo.traffic import MODEL, SimulatedPod, Traffic
 from kvindex.app.tools.demo.vocabulary import write_tokenizer

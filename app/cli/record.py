@@ -12,12 +12,11 @@ from pathlib import Path
 import uvloop
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
-from kvindex.app.cli.progress import ProgressBar
-from kvindex.app.cli.terminal import printable
+from kvindex.app.cli.terminal import ProgressBar, printable, warn
 from kvindex.app.process import on_stop_signals, prepare_process
 from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.anonymizing.anonymizer import anonymize_files
-from kvindex.app.tools.captures.recording import Recording, recording
+from kvindex.app.tools.captures.anonymizer import anonymize_files
+from kvindex.app.tools.captures.recorder import Recording, recording
 from kvindex.errors import SettingError
 
 logger = logging.getLogger("kvindex")
@@ -64,9 +63,9 @@ def _anonymize(flags: argparse.Namespace) -> None:
     if flags.zmq_bind or flags.connect or flags.seconds is not None:
         raise SettingError("--from does not go with --zmq-bind, --connect or --seconds")
     with ProgressBar("anonymizing, in two passes") as progress:
-        cuts = anonymize_files(flags.captures, flags.out, flags.force, progress.show)
+        cuts = anonymize_files(flags.captures, flags.out, flags.force, progress.open_counted)
     for cut in cuts:
-        print(printable(f"kvindex: warning: {cut}; all before that is copied"), file=sys.stderr)
+        warn(f"{cut}; all before that is copied")
 
 
 async def _record(settings: Settings, flags: argparse.Namespace) -> None:
@@ -83,7 +82,8 @@ async def _record(settings: Settings, flags: argparse.Namespace) -> None:
         on_stop_signals(lambda: (cut if stop.is_set() else stop).set())
         if not live.flushing.done():
             logger.info("draining what the engines have sent; a second signal cuts this short")
-    logger.info("wrote %s to %s", _describe(live), name)
+    counts = [stream.history.messages for stream in live.recorder.streams()]
+    logger.info("wrote %d messages of %d streams to %s", sum(counts), len(counts), name)
     if not live.writer.num_lines:
         logger.warning("no message came; an engine publishes only while it serves requests")
 
@@ -99,8 +99,3 @@ def _show_status(text: str) -> None:
     """Write a line and put the cursor back, so that a log line takes its place."""
     if sys.stderr.isatty():
         print(f"\x1b[K{text}\r", end="", file=sys.stderr, flush=True)
-
-
-def _describe(live: Recording) -> str:
-    streams = live.recorder.streams()
-    return f"{sum(stream.history.messages for stream in streams)} messages of {len(streams)} streams"

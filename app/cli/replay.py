@@ -10,19 +10,19 @@ from datetime import datetime
 from pathlib import Path
 
 import msgspec
+import uvloop
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
-from kvindex.app.cli.progress import ProgressBar
-from kvindex.app.cli.replay_report import ReplayReport, print_report
-from kvindex.app.cli.terminal import printable
+from kvindex.app.cli.terminal import ProgressBar, describe_tiers, print_table, printable, warn
 from kvindex.app.settings import MEMORY, Settings
-from kvindex.app.tools.captures.recorded import RecordedState
-from kvindex.app.tools.captures.replay import Replay
+from kvindex.app.tools.captures.replay import CheckedQuery, PodSummary, Replay
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, KvindexError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES
 from kvindex.tokenization.settings import TextSettings
 
+_STATE = ("pod", "rank", "model", "state", "last seq", "blocks", "gaps", "orphans", "rejected")
+_CHURN = ("pod", "rank", "messages", "stored", "removed", "clears", "restarts", "duplicated")
 _SETTINGS = (
     *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
     *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
@@ -30,6 +30,17 @@ _SETTINGS = (
 )
 _TEXT_SETTINGS = ("add_bos_token", "add_eos_token", "max_model_len")
 """Not `chat_template`, which as a setting names a file: a capture must not make us read one."""
+
+
+class ReplayReport(msgspec.Struct, omit_defaults=True):
+    """The outcome of a replay, as `--json` prints it."""
+
+    pods: list[PodSummary]
+    stray_messages: int
+    warnings: list[str] = []
+    queries: int | None = None
+    exact: int | None = None
+    mismatches: list[CheckedQuery] | None = None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,30 +66,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     progress = ProgressBar("replaying")
-    timeline = Timeline(flags.files, progress.show)
+    timeline = Timeline(flags.files, progress.open_counted)
     settings, until = _settings(flags, timeline), _moment(flags.until, timeline.started)
     replay = Replay(timeline, settings.for_index())
+    is_stored = settings.store != MEMORY
+    if flags.serve or is_stored:  # Only these need the server and the Redis client, which are slow to import.
+        from kvindex.app.cli.serve import run_server
+        from kvindex.app.tools.captures.recorded import RecordedState, fill, make_room
     if flags.serve:
         settings.check()
         settings.for_tokenizers()
-    if settings.store != MEMORY:
-        _make_room(settings, set(), flags.force)  # A refusal should not cost a long replay.
+    if is_stored:  # A refusal should not cost a long replay.
+        uvloop.run(make_room(settings, set(), may_replace=flags.force))
     with progress:
         report = _replay(replay, until, flags.check)
-    if settings.store != MEMORY:
-        _make_room(settings, {pod.pod for pod in report.pods}, flags.force)
+    if is_stored:
+        uvloop.run(make_room(settings, {pod.pod for pod in report.pods}, may_replace=flags.force))
         if not flags.serve:
-            _fill_store(settings, replay)
-    report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or settings.store != MEMORY)
+            uvloop.run(fill(settings, RecordedState(replay)))
+    report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or is_stored)
     for warning in report.warnings:
-        print(printable(f"kvindex: warning: {warning}"), file=sys.stderr)
+        warn(warning)
     if flags.json:
         print(msgspec.json.encode(report).decode())
     else:
-        print_report(report)
+        _print_report(report)
     if flags.serve:
         sys.stdout.flush()
-        _serve(settings, replay)
+        run_server(settings, recorded=RecordedState(replay))
     return int(report.exact != report.queries)
 
 
@@ -99,13 +114,12 @@ def _settings(flags: argparse.Namespace, timeline: Timeline) -> Settings:
 
 
 def _recorded_settings(capture: OpenCapture, reads_text: bool) -> dict[str, object]:
-    given = capture.meta.settings or {}
-    text = {name: given[name] for name in _TEXT_SETTINGS if name in given and reads_text}
+    text = capture.settings(_TEXT_SETTINGS if reads_text else ())
     try:
         msgspec.convert(text, TextSettings, strict=False)
     except msgspec.ValidationError as error:
         raise CaptureError(f"{capture.path}: a setting in the meta line is wrong: {error}") from None
-    return {name: given[name] for name in MODEL_SETTING_NAMES if name in given} | text
+    return capture.settings(MODEL_SETTING_NAMES) | text
 
 
 def _moment(text: str | None, started: float | None) -> float:
@@ -153,26 +167,38 @@ def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
             yield f"{path} is anonymized, so only its own token ids can match, and no text or real ids"
 
 
-# The server and the Redis client are imported only if they are needed.
+def _print_report(report: ReplayReport) -> None:
+    print_table(_STATE, map(_state_row, report.pods))
+    print()
+    print_table(_CHURN, map(_churn_row, report.pods))
+    for pod in report.pods:
+        rejects = [f"rejected: {describe_tiers(pod.rejected_by_reason)}"] if pod.rejected else []
+        if notes := [*pod.doubts, *rejects]:
+            print(printable(f"pod {pod.pod} rank {pod.dp_rank}: {'; '.join(notes)}"))
+    if report.stray_messages:
+        print(f"{report.stray_messages} messages belonged to no stream")
+    for miss in report.mismatches or ():
+        print(printable(_describe(miss)))
+    if report.queries is not None:
+        if unshown := report.queries - (report.exact or 0) - len(report.mismatches or ()):
+            print(f"and {unshown} more mismatches")
+        print(f"{report.exact} of {report.queries} exact")
 
 
-def _make_room(settings: Settings, pods: set[str], may_replace: bool) -> None:
-    import uvloop
-
-    from kvindex.app.tools.captures.store_filling import make_room
-
-    uvloop.run(make_room(settings, pods, may_replace=may_replace))
+def _state_row(p: PodSummary) -> tuple[object, ...]:
+    blocks = describe_tiers(p.blocks)
+    return p.pod, p.dp_rank, p.model, p.state, p.last_seq, blocks, p.gaps, p.orphans, p.rejected
 
 
-def _fill_store(settings: Settings, replay: Replay) -> None:
-    import uvloop
-
-    from kvindex.app.tools.captures.store_filling import fill
-
-    uvloop.run(fill(settings, RecordedState.of(replay)))
+def _churn_row(p: PodSummary) -> tuple[object, ...]:
+    duplicated = f"{p.duplicated_blocks} ({p.duplicated_blocks / max(1, sum(p.blocks.values())):.0%})"
+    return p.pod, p.dp_rank, p.messages, p.stored_blocks, p.removed_blocks, p.clears, p.restarts, duplicated
 
 
-def _serve(settings: Settings, replay: Replay) -> None:
-    from kvindex.app.cli.serve import run_server
-
-    run_server(settings, recorded=RecordedState.of(replay))
+def _describe(miss: CheckedQuery) -> str:
+    causes = [warning.message for warning in miss.warnings]
+    if miss.cause:
+        ending = miss.cause.code and f"our match ends with {miss.cause.code}: {miss.cause.message}"
+        causes += filter(None, (ending, miss.cause.hint))
+    numbers = f"predicted {miss.predicted_tokens}, engine {miss.engine_tokens}"
+    return "; ".join([f"{miss.file}, line {miss.line}, pod {miss.pod}: {numbers}", *causes])

@@ -6,15 +6,14 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import msgspec
 
 from kvindex.app.cli.config import add_flags, add_setting_flags, gather_settings, read_flags
 from kvindex.app.cli.terminal import print_table, printable
-from kvindex.app.files import OwnedFile
+from kvindex.app.files import OwnedFile, writing
 from kvindex.app.tools.simulator import report
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.comparison import Comparison, compare
@@ -61,7 +60,7 @@ def run(flags: argparse.Namespace) -> int:
     policies = _read_policies(flags.policy or USUAL_POLICIES)
     with ExitStack() as exits:
         if flags.report:  # Before the run, which may be long.
-            with _writing(flags.report):
+            with writing(flags.report, SettingError):
                 file = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
                 if file.would_destroy(flags.trace):
                     raise SettingError(f"--report {flags.report} would overwrite the trace itself")
@@ -70,7 +69,7 @@ def run(flags: argparse.Namespace) -> int:
         comparison, runs = compare(name, trace, policies, assumptions, settings.for_routing(), _show_progress)
         if flags.report:  # First, since `| head` ends the printing.
             page = report.render_page(comparison, runs).encode()
-            with _writing(flags.report):
+            with writing(flags.report, SettingError):
                 file.open(is_private=False)
                 file.write(page)
                 file.commit()
@@ -88,14 +87,6 @@ def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:
         if name != "all" and name not in POLICIES:
             raise SettingError(f"--policy cannot be {name!r}; there are {', '.join(POLICIES)} and all")
     return list(POLICIES if "all" in names else dict.fromkeys(names))
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SettingError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _show_progress(policy: str) -> None:

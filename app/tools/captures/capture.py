@@ -1,12 +1,13 @@
 """The lines of capture files: engine messages and queries. docs/captures.md defines the format."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
+from io import FileIO
 from pathlib import Path
-from typing import IO, Annotated, Any, Literal, TypeAlias, get_args
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 
-from kvindex.app.tools.captures.lines import read_lines
+from kvindex.app.tools.captures.lines import Opener, read_lines
 from kvindex.errors import CaptureError, CutOffError
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.scoring.types import MediaItem
@@ -131,15 +132,13 @@ def encode_line(record: Line) -> bytes:
     return msgspec.json.encode({"type": record.__struct_config__.tag} | time | fields) + b"\n"
 
 
-def read_capture(
-    path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
-) -> Iterator[tuple[int, Line]]:
+def read_capture(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, Line]]:
     """Yield each record with its line number, without holding the file in memory.
 
     Raises CaptureError. If its writer did not finish it, that is a CutOffError, after the last whole record.
     """
     number, is_empty, awaits_end = 0, True, False
-    for number, line in read_lines(path, on_open):
+    for number, line in read_lines(path, opener):
         try:
             record = _RECORD.decode(line)
         except _UNREADABLE as error:
@@ -178,15 +177,7 @@ def _pass_unknown(place: str, line: bytes, error: Exception, known: Container[st
     except msgspec.ValidationError:
         pass
     except _UNREADABLE as syntax_error:
-        if not line.endswith(b"\n") and _ends_early(line, syntax_error):
+        if line.lstrip().startswith(b"{") and not line.endswith(b"\n"):  # The last line, begun but not ended.
             raise CutOffError(f"{place}: the file is cut off") from None
         error = syntax_error
     raise CaptureError(f"{place}: {error}") from None
-
-
-def _ends_early(line: bytes, error: Exception) -> bool:
-    """Whether a line is only cut short.
-
-    msgspec has no code for that, and within a number blames the number.
-    """
-    return "truncated" in str(error) or ("invalid number" in str(error) and line[-1:] in b".eE+-")

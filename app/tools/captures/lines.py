@@ -10,6 +10,7 @@ from typing import IO, Any
 from kvindex.errors import CaptureError, CutOffError
 
 MAX_LINE_BYTES = 128 * 2**20
+Opener = Callable[[Path], RawIOBase]
 
 _CHUNK_BYTES = 2**16
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
@@ -43,18 +44,14 @@ class _Unpacked(RawIOBase):
                 raise EOFError
 
 
-def read_lines(
-    path: Path, on_open: Callable[[IO[bytes]], None] = lambda file: None
-) -> Iterator[tuple[int, bytes]]:
+def read_lines(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, bytes]]:
     """Yield each line that is not blank, with its number and its ending.
 
-    `on_open` is given the file as stored. Raises CaptureError. For a gzip file that ends early it is a
-    CutOffError, after the last whole line.
+    Raises CaptureError. For a gzip file that ends early it is a CutOffError, after the last whole line.
     """
     number = 0
     try:
-        with BufferedReader(FileIO(path), _CHUNK_BYTES) as raw:
-            on_open(raw)
+        with BufferedReader(opener(path), _CHUNK_BYTES) as raw:
             is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
             file = BufferedReader(_Unpacked(raw), 4 * _CHUNK_BYTES) if is_gzip else raw
             for number in count(1):

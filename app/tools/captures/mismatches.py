@@ -1,4 +1,4 @@
-"""Why a prediction differs from the engine's recorded answer."""
+"""Finds out why a prediction differs from the engine's recorded answer."""
 
 import msgspec
 
@@ -11,6 +11,8 @@ from kvindex.indexer.scoring.types import Query
 
 
 class MismatchCause(msgspec.Struct, frozen=True):
+    """Why a prediction differs from the engine's recorded answer."""
+
     hint: str | None
     """What the size of the difference suggests."""
     code: str | None = None
@@ -21,7 +23,7 @@ class MismatchCause(msgspec.Struct, frozen=True):
 def find_cause(
     index: LocalIndex, query: Query, record: QueryLine, predicted: int, *, is_certain: bool
 ) -> MismatchCause:
-    """Changes nothing. `is_certain` says that the prediction came with no warning."""
+    """Explain a mismatch. `is_certain` says that the prediction came with no warning. Changes nothing."""
     rank = record.dp_rank or 0
     pod = match_names([record.pod], {stream.pod for stream in index.streams()}).get(record.pod)
     stream = index.find(pod, rank) if pod else None

@@ -1,19 +1,35 @@
-"""Recording live streams, in the order in which the service would apply their messages."""
+"""Records live streams to a capture, in the order in which the service would apply their messages."""
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+from typing import NamedTuple
 
-from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, RejectedLine, StreamLine, TimedLine
+from kvindex.app.settings import Settings
+from kvindex.app.tools.captures.anonymizer import Anonymizer
+from kvindex.app.tools.captures.capture import (
+    DroppedLine,
+    MessageLine,
+    Meta,
+    RejectedLine,
+    StreamLine,
+    TimedLine,
+)
+from kvindex.app.tools.captures.writer import CaptureWriter
+from kvindex.errors import CaptureError
 from kvindex.indexer.events.topics import MAX_TOPIC_BYTES, Origin, read_topic
 from kvindex.indexer.events.types import Event, Rejection, RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex, Message
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
-from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import TURN_MESSAGES, ZmqTransport
+from kvindex.indexer.scoring.names import listed
 from kvindex.indexer.settings import IndexSettings
 
 MAX_DRAIN_SECONDS = 120
@@ -21,6 +37,7 @@ MAX_DRAIN_SECONDS = 120
 _TICK_SECONDS = 0.01
 _QUIET_TICKS = 50
 """Ticks, not seconds, so that a process which was kept from running does not take that for silence."""
+FLUSH_SECONDS = 0.25
 
 
 class Recorder(LocalIndex):
@@ -160,3 +177,75 @@ def _line(origin: Origin, seq: int, payload: bytes) -> MessageLine:
     if (named := read_topic(line.topic)) is None or named[:2] != origin[:2]:
         line.pod, line.model = origin[:2]
     return line
+
+
+class Recording(NamedTuple):
+    """A recording that is under way."""
+
+    recorder: Recorder
+    writer: CaptureWriter
+    bound: list[str]
+    """Where engines can publish to."""
+    flushing: "asyncio.Task[None]"
+    """Ends only if the file cannot be written."""
+
+
+@asynccontextmanager
+async def recording(
+    settings: Settings,
+    out: Path,
+    *,
+    force: bool = False,
+    anonymize: bool = False,
+    is_cut: Callable[[], bool] = lambda: False,
+) -> AsyncIterator[Recording]:
+    """Record to a file, which is made only once the sockets are open. Leaving drains it, until `is_cut`.
+
+    Raises KvindexError, on leaving too: the file could not be written, or messages were lost.
+    """
+    anonymizer, ingest = Anonymizer(), settings.for_ingest()
+    with (
+        closing(CaptureWriter(out, force=force)) as writer,
+        closing(ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)) as transport,
+    ):
+        recorder = Recorder(
+            settings.for_index(), lambda line: writer.write(anonymizer.rewrite(line) if anonymize else line)
+        )
+        ingestor, bound = Ingestor(recorder, transport, Leases(), ingest), []
+        for source in settings.sources():
+            if isinstance(source, Bind):
+                bound.append(transport.listen(source.endpoint))
+            else:
+                ingestor.follow(source)
+        writer.start(Meta(started=recorder.started, anonymized=anonymize or None))
+        flushing = asyncio.create_task(_keep_flushing(writer))
+        tasks = [flushing, *map(asyncio.create_task, (ingestor.run(), transport.keep_relieving()))]
+        is_drained = False
+        try:
+            writer.flush()
+            yield Recording(recorder, writer, bound, flushing)
+        finally:
+            try:
+                is_drained = await recorder.drain(ingestor, transport, lambda: flushing.done() or is_cut())
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)  # Finishing raises the fault again.
+                _finish(writer, recorder.finish(is_drained), is_drained)
+
+
+def _finish(writer: CaptureWriter, lost: set[str], is_drained: bool) -> None:
+    writer.finish(is_whole=is_drained, may_replace=is_drained and not lost)
+    if not is_drained:
+        pods = f" of {listed(lost)}" if lost else ""
+        raise CaptureError(
+            f"the drain was cut short, so the last messages{pods} may be lost; {writer.remains}"
+        )
+    if lost:
+        raise CaptureError(f"messages of {listed(lost)} were lost; {writer.remains}")
+
+
+async def _keep_flushing(writer: CaptureWriter) -> None:
+    while True:
+        await asyncio.sleep(FLUSH_SECONDS)
+        writer.flush()

@@ -1,29 +1,67 @@
-"""Rebuilding an index from captures, and comparing its answers with the engine's."""
+"""Rebuilds an index from captures, and compares its answers with the engine's."""
 
 import math
 from array import array
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 
 from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, QueryLine, RejectedLine, StreamLine
-from kvindex.app.tools.captures.intake import Intake
 from kvindex.app.tools.captures.mismatches import MismatchCause, find_cause
-from kvindex.app.tools.captures.summary import PodSummary, summarize
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, QueryError
-from kvindex.indexer.events.topics import read_topic
-from kvindex.indexer.events.types import Rejection
-from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.index.stream import Contact
+from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
+from kvindex.indexer.events.types import Cleared, Event, Rejection, Removed, Stored
+from kvindex.indexer.index.ledger.records import IMPLIED
+from kvindex.indexer.index.ledger.tables import Holder
+from kvindex.indexer.index.local import LocalIndex, Message
+from kvindex.indexer.index.status import PodStatus
+from kvindex.indexer.index.stream import Contact, Stream, StreamName
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Caveat, Query, bypasses_cache
 from kvindex.indexer.settings import IndexSettings
 
+_WAITING_BYTES = 262_144
+
+_read_topic = lru_cache(MAX_REMEMBERED_TOPICS)(read_topic)
+_KEYS_A_LOOKUP = 65_536
 MAX_EXPLAINED = 100
+
+
+@dataclass(slots=True)
+class _Churn:
+    """A stream's blocks as they were announced: each copy, tier and attention group counts."""
+
+    stored: int = 0
+    removed: int = 0
+    clears: int = 0
+
+    def count(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Stored):
+                self.stored += len(event.hashes)
+            elif isinstance(event, Removed):
+                self.removed += len(event.hashes)
+            elif isinstance(event, Cleared):
+                self.clears += 1
+
+
+class PodSummary(PodStatus, frozen=True, kw_only=True):
+    """What a pod holds at the end of a replay, and what it went through."""
+
+    messages: int
+    stored_blocks: int
+    removed_blocks: int
+    clears: int
+    rejected_by_reason: dict[str, int]
+    duplicated_blocks: int
+    """Those of `blocks` that another pod or rank holds too."""
 
 
 class CheckedQuery(msgspec.Struct, frozen=True):
@@ -39,32 +77,87 @@ class CheckedQuery(msgspec.Struct, frozen=True):
 
 
 class Replay:
+    """An index that is rebuilt from captures. It applies several messages at a time, as the service does."""
+
     def __init__(self, captures: Sequence[Path] | Timeline, settings: IndexSettings | None = None) -> None:
-        """A model's settings in `settings` take the place of those in the captures."""
+        """Open the captures. A model's settings in `settings` take the place of those in the captures."""
         self.timeline = captures if isinstance(captures, Timeline) else Timeline(captures)
         settings = settings or IndexSettings()
         recorded = {settings.canonical(name): own for name, own in self.timeline.model_settings().items()}
         self.index = LocalIndex(replace(settings, models={**recorded, **settings.models}))
-        self._intake = Intake(self.index)
+        self._churn: defaultdict[StreamName, _Churn] = defaultdict(_Churn)
+        self._waiting: dict[str, tuple[Origin, deque[list[bytes]]]] = {}
+        """By pod. Only messages whose order among other pods' cannot matter wait here."""
+        self._waiting_bytes = 0
         self._scorer = Scorer(self.index.settings)
         self._num_explained = 0
 
     def run(self, until: float = math.inf, *, compare: bool = True) -> Iterator[CheckedQuery]:
         """Apply every record up to that time, and answer each query from the state at its moment."""
-        intake = self._intake
         for _, source, line, record in self.timeline.entries(until):
             if isinstance(record, MessageLine):
-                intake.take(record)
+                self._take(record)
             elif not isinstance(record, QueryLine):
-                intake.settle()
+                self._settle()
                 self._note(record)
             elif compare:
-                intake.settle()
+                self._settle()
                 yield self._compare(source, line, record)
-        intake.settle()
+        self._settle()
 
     def summaries(self) -> list[PodSummary]:
-        return summarize(self.index, self._intake.churn)
+        everyone = sum(map(_slots, self.index.streams()))
+        return [self._summary(stream, everyone - _slots(stream)) for stream in self.index.streams()]
+
+    def _summary(self, stream: Stream, others: int) -> PodSummary:
+        churn = self._churn[stream.name]
+        return PodSummary(
+            **msgspec.structs.asdict(stream.status()),
+            messages=stream.history.messages,
+            stored_blocks=churn.stored,
+            removed_blocks=churn.removed,
+            clears=churn.clears,
+            rejected_by_reason=dict(stream.history.rejected),
+            duplicated_blocks=sum(_num_shared(self.index, holder, others) for holder in _holders(stream)),
+        )
+
+    def _take(self, line: MessageLine) -> None:
+        origin = _read_topic(line.topic, line.pod, line.model)
+        if origin is None:
+            self.index.reject_stray(BAD_TOPIC)
+            return
+        frames, waiting = [b"", line.seq.to_bytes(8), line.payload], self._waiting.get(origin.pod)
+        if waiting is None:
+            streams = self.index.streams_of(origin.pod)
+            if streams and all(stream.can_merge_batches for stream in streams):
+                waiting = self._waiting[origin.pod] = origin, deque()
+        if waiting is None or waiting[0] is not origin:
+            self._settle()
+            self._apply(origin, deque([frames]))
+            return
+        waiting[1].append(frames)
+        self._waiting_bytes += len(line.payload)
+        if self._waiting_bytes > _WAITING_BYTES:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Apply the messages that wait, as must be done before anything else uses the index."""
+        for origin, queue in self._waiting.values():
+            self._apply(origin, queue)
+        self._waiting.clear()
+        self._waiting_bytes = 0
+
+    def _apply(self, origin: Origin, queue: deque[list[bytes]]) -> None:
+        index = self.index
+        while queue:
+            _, number, payload = queue.popleft()
+            if isinstance(batch := decode_batch(payload), Rejection):
+                index.reject(origin, batch, int.from_bytes(number))
+                continue
+            events = index.apply(message := Message(origin, int.from_bytes(number), batch, payload))
+            if stream := index.find(origin.pod, batch.rank):
+                stream.set_contact(Contact.HEARD)
+                self._churn[stream.name].count(events + index.apply_following(message, queue))
 
     def _note(self, record: StreamLine | RejectedLine | DroppedLine) -> None:
         index = self.index
@@ -83,7 +176,7 @@ class Replay:
             index.restart(stream, origin.model)
         else:
             index.forget(record.pod, record.dp_rank)
-            self._intake.churn.pop((record.pod, record.dp_rank), None)
+            self._churn.pop((record.pod, record.dp_rank), None)
 
     def _compare(self, source: OpenCapture, line: int, record: QueryLine) -> CheckedQuery:
         request, rank = record.request, record.dp_rank or 0
@@ -107,3 +200,22 @@ class Replay:
         return CheckedQuery(
             str(source.path), line, record.pod, record.cached_tokens, predicted, ranking.warnings, cause
         )
+
+
+def _holders(stream: Stream) -> list[Holder]:
+    return [holder for holder in stream.ledger.tables.holders.values() if holder.place != IMPLIED]
+
+
+def _slots(stream: Stream) -> int:
+    return sum(1 << holder.slot for holder in _holders(stream))
+
+
+def _num_shared(index: LocalIndex, holder: Holder, others: int) -> int:
+    """Count the holder's blocks that others hold too. An orphan's key is 0, which nobody holds."""
+    keys = holder.blocks.dump()[1]
+    return sum(
+        length
+        for start in range(0, len(keys) if others else 0, _KEYS_A_LOOKUP)
+        for length, holders in index.table.runs(keys[start : start + _KEYS_A_LOOKUP])
+        if holders & others
+    )

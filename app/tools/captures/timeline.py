@@ -1,19 +1,18 @@
-"""Several captures of one fleet, read as one sequence in time order."""
+"""Reads several captures of one fleet as one sequence in time order."""
 
 import heapq
 import math
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from io import FileIO
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import Any, TypeAlias
 
 from kvindex.app.tools.captures.capture import EndLine, Meta, TimedLine, read_capture
+from kvindex.app.tools.captures.lines import Opener
 from kvindex.errors import CaptureError, CutOffError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES, ModelSettings, parse_model_settings
-
-_LINES_A_REPORT = 256
 
 Entry: TypeAlias = tuple[float, "OpenCapture", int, TimedLine]
 """A record with its time, its file and its line."""
@@ -22,29 +21,24 @@ Entry: TypeAlias = tuple[float, "OpenCapture", int, TimedLine]
 class OpenCapture:
     """One capture file that is being read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, opener: Opener) -> None:
         self.path = path
-        self.size = 0
-        """In bytes as stored; 0 for a pipe."""
         self.cut: str | None = None
         """Where the file turned out to be cut off, if it did."""
-        self._file: IO[bytes] | None = None
-        records = read_capture(path, self._note_file)
+        records = read_capture(path, opener)
         first = next(records)
         self.meta = first[1] if isinstance(first[1], Meta) else Meta()
         self._records = chain([first], records)
 
-    @property
-    def position(self) -> int:
-        return self._file.tell() if self._file and not self._file.closed else self.size
+    def settings(self, names: Iterable[str]) -> dict[str, Any]:
+        """Return those of these settings that the meta line gives."""
+        given = self.meta.settings or {}
+        return {name: given[name] for name in names if name in given}
 
-    def entries(self, offset: float, until: float, report: Callable[[], None]) -> Iterator[Entry]:
-        next_report, own_offset = 0, offset
+    def entries(self, offset: float, until: float) -> Iterator[Entry]:
+        own_offset = offset
         try:
             for line, record in self._records:
-                if line > next_report:
-                    next_report = line + _LINES_A_REPORT
-                    report()
                 if isinstance(record, Meta):
                     if (record.model, record.settings) != (self.meta.model, self.meta.settings):
                         raise CaptureError(
@@ -59,10 +53,6 @@ class OpenCapture:
         except CutOffError as error:
             self.cut = str(error)
 
-    def _note_file(self, file: IO[bytes]) -> None:
-        if file.seekable():
-            self._file, self.size = file, os.fstat(file.fileno()).st_size
-
 
 class Timeline:
     """The records of several captures, in time order.
@@ -70,13 +60,11 @@ class Timeline:
     Times count from the earliest start if all files say when they started. Otherwise each has its own.
     """
 
-    def __init__(self, paths: Sequence[Path], on_progress: Callable[[int, int], None] | None = None) -> None:
-        """Open the files. `on_progress` is told now and then how many of how many bytes have been read."""
-        self.captures = [OpenCapture(path) for path in paths]
+    def __init__(self, paths: Sequence[Path], opener: Opener = FileIO) -> None:
+        self.captures = [OpenCapture(path, opener) for path in paths]
         starts = [capture.meta.started for capture in self.captures if capture.meta.started is not None]
         self.started = min(starts) if len(starts) == len(paths) else None
         """The Unix time of t = 0."""
-        self._on_progress = on_progress
 
     @property
     def cuts(self) -> list[str]:
@@ -84,15 +72,15 @@ class Timeline:
 
     def entries(self, until: float = math.inf) -> Iterator[Entry]:
         """Return the records up to a time. They can be read once. Raises CaptureError."""
-        each = [capture.entries(self._offset(capture), until, self._report) for capture in self.captures]
+        each = [capture.entries(self._offset(capture), until) for capture in self.captures]
         return each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
 
     def model_settings(self) -> dict[str, ModelSettings]:
         """Return each model's recorded settings. A file that names none agrees with any."""
         models: dict[str, ModelSettings] = {}
         for capture in self.captures:
-            given, model = capture.meta.settings or {}, capture.meta.model
-            if not (values := {name: given[name] for name in MODEL_SETTING_NAMES if name in given}):
+            model, values = capture.meta.model, capture.settings(MODEL_SETTING_NAMES)
+            if not values:
                 continue
             if not model:
                 raise CaptureError(f"{capture.path}: the meta line has settings but no model")
@@ -108,7 +96,3 @@ class Timeline:
 
     def _offset(self, capture: OpenCapture) -> float:
         return 0.0 if self.started is None else (capture.meta.started or 0.0) - self.started
-
-    def _report(self) -> None:
-        if self._on_progress:
-            self._on_progress(sum(c.position for c in self.captures), sum(c.size for c in self.captures))

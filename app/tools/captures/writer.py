@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvindex.app.files import OwnedFile
+from kvindex.app.files import OwnedFile, writing
 from kvindex.app.tools.captures.capture import EndLine, Meta, TimedLine, encode_line
 from kvindex.errors import CaptureError
 
@@ -17,57 +17,39 @@ _GZIP_LEVEL = 1
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 
-def own_capture(path: Path, *, force: bool, sources: Sequence[Path] = ()) -> OwnedFile:
-    """Take the right to write a capture, which the caller closes. Raises CaptureError.
-
-    A live recording to a new name is written in place. One that is made from `sources` never is.
-    """
-    try:
-        file = OwnedFile(path, force=force, in_place_if_new=not sources)
-    except OSError as error:
-        raise CaptureError(f"cannot write {path}: {error.strerror}") from None
-    if clash := next(filter(file.would_destroy, sources), None):
-        file.close()
-        raise CaptureError(f"{clash} cannot be both read and written; give --out another name")
-    return file
-
-
 class CaptureWriter:
-    """A capture being written. It is gzip if its name ends in .gz, and only its owner may read it."""
+    """The writer of one capture. It is gzip if its name ends in .gz, and only its owner may read it.
 
-    def __init__(
-        self,
-        path: Path,
-        meta: Meta,
-        *,
-        force: bool = False,
-        file: OwnedFile | None = None,
-        keeps_draft: bool = True,
-    ) -> None:
-        """Start the capture. Raises CaptureError.
+    Call `start`, `write` and `finish`, and `close` in any case. Its faults are CaptureErrors.
+    """
 
-        `file` is the right to write it, if the caller has that already. `keeps_draft` leaves the draft on the
-        disk after a bad end, for what cannot be had again.
+    def __init__(self, path: Path, *, force: bool = False, sources: Sequence[Path] = ()) -> None:
+        """Take the right to write the file.
+
+        A live recording cannot be had again, so it is written in place if its name is new, and otherwise its
+        draft outlasts a bad end. Neither holds for a capture that is made from `sources`.
         """
-        self._keeps_draft = keeps_draft
         self.path = path
         self.num_lines = 0
-        self._compressor = (
-            zlib.compressobj(_GZIP_LEVEL, wbits=_GZIP_FRAMING) if path.suffix == ".gz" else None
-        )
-        self._buffer = bytearray(encode_line(msgspec.structs.replace(meta, has_end=True)))
+        self._is_live = not sources
+        self._packer = zlib.compressobj(_GZIP_LEVEL, wbits=_GZIP_FRAMING) if path.suffix == ".gz" else None
+        self._buffer = bytearray()
         self._fault: OSError | None = None
         self._time = 0.0
-        self._file = file or own_capture(path, force=force)
-        try:
+        with writing(path, CaptureError):
+            self._file = OwnedFile(path, force=force, in_place_if_new=self._is_live)
+        if clash := next(filter(self._file.would_destroy, sources), None):
+            self.close()
+            raise CaptureError(f"{clash} cannot be both read and written; give --out another name")
+
+    def start(self, meta: Meta) -> None:
+        with writing(self.path, CaptureError):
             self._file.open()
-        except OSError as error:
-            self._file.close()
-            raise CaptureError(f"cannot write {path}: {error.strerror}") from None
+        self._buffer += encode_line(msgspec.structs.replace(meta, has_end=True))
         self._drain(zlib.Z_SYNC_FLUSH)
 
     def write(self, record: TimedLine) -> None:
-        """Add a record. After a failure it is dropped, and only `flush` and `close` report that."""
+        """Add a record. After a failure it is dropped, and only `flush` and `finish` report that."""
         self._buffer += encode_line(record)
         self._time = record.t
         self.num_lines += 1
@@ -86,10 +68,10 @@ class CaptureWriter:
         """What is on the disk after a bad end, in words."""
         if self._file.target == self._file.path:
             return "the capture is cut off" if self._fault else f"the rest is in {self.path}"
-        draft = f", and what was recorded is in {self._file.target}" if self._keeps_draft else ""
+        draft = f", and what was recorded is in {self._file.target}" if self._is_live else ""
         return f"{self.path} is unchanged{draft}"
 
-    def close(self, *, is_whole: bool = True, may_replace: bool = True) -> None:
+    def finish(self, *, is_whole: bool = True, may_replace: bool = True) -> None:
         """Finish the capture. One that is not whole gets no `end` line, so that a replay warns.
 
         After a failure, which raises CaptureError, or without `may_replace`, an old file stays.
@@ -102,19 +84,20 @@ class CaptureWriter:
                 self._file.commit()
         except OSError as error:
             self._fault = error
-        if self._keeps_draft:
+        if self._is_live:
             with suppress(OSError):
                 self._file.keep()
-        self._file.close()
+        self.close()
         self.flush()
+
+    def close(self) -> None:
+        self._file.close()
 
     def _drain(self, mode: int) -> None:
         data, self._buffer = bytes(self._buffer), bytearray()
         if self._fault:
             return
         try:
-            self._file.write(
-                self._compressor.compress(data) + self._compressor.flush(mode) if self._compressor else data
-            )
+            self._file.write(self._packer.compress(data) + self._packer.flush(mode) if self._packer else data)
         except OSError as error:
             self._fault = error

@@ -8,7 +8,7 @@ from collections import Counter
 import msgspec
 import pytest
 
-from kvindex.app.tools.captures.anonymizing.anonymizer import Anonymizer, anonymize_files
+from kvindex.app.tools.captures.anonymizer import Anonymizer, anonymize_files
 from kvindex.app.tools.captures.capture import Meta
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.app.tools.captures.timeline import Timeline
@@ -21,7 +21,7 @@ ALL = sorted(path.name.removesuffix(".jsonl.gz") for path in CAPTURES.rglob("*.j
 
 
 def anonymized(path, folder, name="out"):
-    anonymize_files([path], folder / name, False, lambda done, total: None)
+    anonymize_files([path], folder / name, False)
     return folder / name
 
 
@@ -80,10 +80,11 @@ def test_pods_may_mean_different_prefixes_by_one_hash(tmp_path):
 
 def test_in_one_pass_a_healed_orphan_still_matches_the_other_pods_block(tmp_path):
     path = write(tmp_path / "c", message(1, 5, blocks(2, 4)), message(2, 0, stored(), pod="b"))
-    writer, anonymizer = CaptureWriter(tmp_path / "out", Meta()), Anonymizer()
+    writer, anonymizer = CaptureWriter(tmp_path / "out"), Anonymizer()
+    writer.start(Meta())
     for *_, record in Timeline([path]).entries():
         writer.write(anonymizer.rewrite(record))
-    writer.close()
+    writer.finish()
     assert outcome(writer.path) == outcome(path)
     assert [pod.duplicated_blocks for pod in outcome(path)[1]] == [2, 2]
 
@@ -109,10 +110,11 @@ def test_no_id_hash_salt_or_text_is_left(tmp_path, name):
 
 
 def live(path, folder):
-    writer, anonymizer = CaptureWriter(folder / "out", Meta()), Anonymizer()
+    writer, anonymizer = CaptureWriter(folder / "out"), Anonymizer()
+    writer.start(Meta())
     for *_, record in Timeline([path]).entries():
         writer.write(anonymizer.rewrite(record))
-    writer.close()
+    writer.finish()
     return writer.path
 
 
