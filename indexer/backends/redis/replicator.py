@@ -135,13 +135,15 @@ class Replicator:
 
     async def _renew(self, seconds: float) -> bytes:
         """Renew this writer's lease, and return the table's version."""
-        session, view, lag = self._session, self._view, self._leases.lag_seconds
+        session, view = self._session, self._view
         if session.clock() - self._renewed > session.lease_seconds:
             session.note_trouble()
         leases = self._leases.by_name.values()
         self._is_refilling = (self._is_refilling or not self._generation) and not all(
             lease.is_settled for lease in leases
         )
+        # This opens leases for the streams of a replay, which were never in the store and so refill nothing.
+        lag = self._leases.lag_seconds
         self._is_lagging = lag > _LAGGING_SECONDS
         strays = view.stray[RejectReason.TOPIC], view.stray[RejectReason.LIMIT] * view.leaves_out_streams
         own = Lease(self._name, *strays, lag > _BUSY_SECONDS, self._is_refilling, self._is_lagging)
