@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from kvindex.tokenization.backend import Ids
-from kvindex.tokenization.encoders.base import AddedTokenSpec, Encoder
+from kvindex.tokenization.encoders import AddedTokenSpec, Encoder
 
 _ENTRY_BYTES = 250
 _MAX_SEGMENTS = 16_384

@@ -7,11 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from kvindex.errors import InvalidTextError, NoTokenizerError
-from kvindex.tokenization.backend import ENGINE_CAN, Ids, ModelSpec
-from kvindex.tokenization.chat.renderer import ChatRenderer
-from kvindex.tokenization.encoders.base import Encoder
-from kvindex.tokenization.encoders.tiktoken_ranks import TiktokenEncoder
-from kvindex.tokenization.encoders.tokenizer_json import JsonEncoder
+from kvindex.tokenization.backend import Ids, ModelSpec
+from kvindex.tokenization.chat.template import ChatRenderer
+from kvindex.tokenization.encoders import open_encoder
 from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.request import TextRequest
 from kvindex.tokenization.segments import SegmentCache, choose_marker
@@ -24,7 +22,7 @@ class ModelTokenizer:
         """Load the files, and run none of the model's code. Raises NoTokenizerError."""
         self.folder = folder
         files = ModelFiles(folder)
-        self.encoder = encoder = _open_encoder(files)
+        self.encoder = encoder = open_encoder(files)
         self.chat = ChatRenderer(files, spec)
         self.marker = choose_marker(
             encoder.added, self.chat.sample("user", "assistant", "user", "assistant", "user")
@@ -71,15 +69,6 @@ class ModelTokenizer:
             return self.encoder.decode(ids)
         except KeyError:
             raise InvalidTextError("token_ids: one of them is not in the vocabulary") from None
-
-
-def _open_encoder(files: ModelFiles) -> Encoder:
-    folder = files.folder
-    if (folder / "tokenizer.json").exists():
-        return JsonEncoder(files)
-    if ranks := sorted([*folder.glob("tiktoken.model"), *folder.glob("*.tiktoken")]):
-        return TiktokenEncoder(files, ranks[0])
-    raise NoTokenizerError(f"{folder} has no tokenizer.json and no tiktoken.model; {ENGINE_CAN}")
 
 
 def _amend(ids: Ids, place: int, token_id: int | None, flag: object, override: bool | None) -> None:

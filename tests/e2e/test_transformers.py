@@ -8,7 +8,7 @@ import pytest
 
 from kvindex.errors import InvalidTextError
 from kvindex.tokenization.chat.content_format import wants_parts
-from kvindex.tokenization.chat.sandbox import SANDBOX
+from kvindex.tokenization.chat.template import SANDBOX
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.request import TextRequest, parse_request
 from tests.support.chats import CHATS

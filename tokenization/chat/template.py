@@ -1,16 +1,73 @@
-"""Applies one chat template to a request."""
+"""Chooses a model's chat template, and runs it in the Jinja environment that templates are written for."""
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, ClassVar, NoReturn
 
-from kvindex.errors import InvalidTextError
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, ModelSpec
 from kvindex.tokenization.chat.content_format import wants_parts
 from kvindex.tokenization.chat.conversation import Turn, build_conversation, build_tools
-from kvindex.tokenization.chat.sandbox import SANDBOX
-from kvindex.tokenization.request import TextRequest
+from kvindex.tokenization.files import ModelFiles
+from kvindex.tokenization.request import ChatMessage, TextRequest
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 _CUT = "<kvindex-continue-here>"
 _MAX_QUOTED_ERROR = 300
+
+
+class _GenerationTag(Extension):
+    """The tag `{% generation %}`, which marks the assistant's text for training. To us it is only a scope."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with a short cut for the commonest attributes."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Read an attribute. `message.role` and `loop.first` are most of the work, and need no checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Write plain JSON. Jinja's own filter escapes HTML and sorts keys, which would change the tokens."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+SANDBOX.filters["tojson"] = _to_json
+SANDBOX.globals["raise_exception"] = _raise_exception
+SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
 
 
 class ChatTemplate:
@@ -69,3 +126,53 @@ def _cut_at_mark(text: str) -> str:
     if not mark:
         raise InvalidTextError("continue_final_message: the chat template does not print the final message")
     return before if after.startswith(" ") else before.rstrip()
+
+
+class ChatRenderer:
+    """Renders one model's chats, each with the template that vLLM would choose."""
+
+    def __init__(self, files: ModelFiles, spec: ModelSpec) -> None:
+        self.sources = (
+            files.chat_templates() if spec.chat_template is None else {"default": spec.chat_template}
+        )
+        self._own_format = files.own_chat_format() if spec.chat_template is None else None
+        self._code_shapes_tools = "def apply_chat_template" in files.code()
+        self._trusts_requests = spec.trust_request_chat_template
+        self._compile = lru_cache(maxsize=8)(lambda source: ChatTemplate(source, files.special_tokens))
+        try:
+            self._templates = {name: self._compile(source) for name, source in self.sources.items()}
+        except TemplateError as error:
+            raise NoTokenizerError(f"its chat template is broken: {error}") from None
+
+    def render(self, request: TextRequest, *, trusted: bool = False) -> list[str]:
+        """Return the chat's text in parts. `trusted` lets the request bring a template in any case."""
+        if self._own_format:
+            raise InvalidTextError(
+                f"messages: vLLM renders them in the {self._own_format} format; {ENGINE_CAN}"
+            )
+        if request.tools and self._code_shapes_tools:
+            raise InvalidTextError(
+                f"tools: the model's own code renders them, and is not run here; {ENGINE_CAN}"
+            )
+        if request.chat_template:
+            request.check_template_is_trusted(trusted or self._trusts_requests)
+            return self._requested(request.chat_template).render(request)
+        name = "tool_use" if request.tools is not None and "tool_use" in self._templates else "default"
+        if name not in self._templates:
+            raise InvalidTextError(
+                "messages: there is no chat template; use --model-setting MODEL:chat_template=FILE"
+            )
+        return self._templates[name].render(request)
+
+    def sample(self, *roles: str, content: str = "x") -> str:
+        """Render a chat with these roles, or nothing if the template refuses it."""
+        try:
+            return "".join(self.render(TextRequest(messages=[ChatMessage(role, content) for role in roles])))
+        except InvalidTextError:
+            return ""
+
+    def _requested(self, source: str) -> ChatTemplate:
+        try:
+            return self._compile(source)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise InvalidTextError(f"chat_template: {error}") from None

@@ -2,17 +2,18 @@
 
 from array import array
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
 import msgspec
 
-from kvindex.errors import BusyError, InvalidTextError, TokenizationError
+from kvindex.errors import BusyError, InvalidTextError, NoTokenizerError, TokenizationError
 from kvindex.tokenization.backend import ModelSpec
 from kvindex.tokenization.pool import TokenizerPool
 from kvindex.tokenization.settings import TokenizerSettings
-from kvindex.tokenization.sidecar import protocol
-from kvindex.tokenization.sidecar.llmd_service import LlmdService
+from kvindex.tokenization.sidecar import llmd, protocol
+from kvindex.tokenization.tokenizer import ModelTokenizer
 
 _CALL = msgspec.msgpack.Decoder(protocol.Call)
 _INLINE_BYTES = 65_536
@@ -30,15 +31,19 @@ class Sidecar:
         self._settings = settings
         self._pool = TokenizerPool(settings, inline_bytes=_INLINE_BYTES)
         self._waiting = 0
-        llmd = LlmdService(settings, self._pool)
+        self._served = {*settings.sources, *settings.sources.values()}
+        """What llm-d's client may name: these models or their sources, or else those that it initializes."""
+        self._names = {
+            source: model for model, source in settings.sources.items() if source not in settings.sources
+        }
         calls: grpc.RpcMethodHandler[Any, Any] = grpc.stream_stream_rpc_method_handler(self._answer_each)
         handlers = [
             grpc.method_handlers_generic_handler(protocol.SERVICE, {protocol.METHOD: calls}),
             protocol.LLMD.handler(
-                InitializeTokenizer=self._guarded(llmd.initialize),
-                Tokenize=self._guarded(llmd.tokenize),
-                RenderCompletion=self._guarded(llmd.render_completion),
-                RenderChatCompletion=self._guarded(llmd.render_chat),
+                InitializeTokenizer=self._guarded(self._initialize),
+                Tokenize=self._on_pool(llmd.answer_tokenize),
+                RenderCompletion=self._on_pool(llmd.answer_completion),
+                RenderChatCompletion=self._on_pool(llmd.answer_chat),
             ),
         ]
         self._server = grpc.aio.server(handlers=handlers, options=protocol.MESSAGE_LIMITS)
@@ -71,6 +76,32 @@ class Sidecar:
             )
 
         return handle
+
+    def _on_pool(self, answer: Callable[[Any, ModelTokenizer], Any]) -> Callable[[Any, Any], Awaitable[Any]]:
+        def run(request: Any) -> Awaitable[Any]:
+            return self._pool.run(
+                self._spec(request.model_name), request.ByteSize(), partial(answer, request)
+            )
+
+        return self._guarded(run)
+
+    async def _initialize(self, request: Any) -> Any:
+        model, reply = request.model_name, llmd.MESSAGES.InitializeTokenizerResponse
+        try:
+            await self._pool.describe(
+                self._spec(model) if self._settings.sources else self._settings.spec(model)
+            )
+        except TokenizationError as error:
+            return reply(success=False, error_message=f"{error} (model {model!r})")
+        self._served.add(model)
+        return reply(success=True)
+
+    def _spec(self, model: str) -> ModelSpec:
+        if model not in self._served:
+            raise NoTokenizerError(
+                "no tokenizer: the sidecar has no --tokenizer for it, and has not initialized it"
+            )
+        return self._settings.spec(self._names.get(model, model))
 
     async def _answer_each(self, _: object, context: Any) -> None:
         answer = self._guarded(self._answer)

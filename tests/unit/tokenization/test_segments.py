@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
-from kvindex.tokenization.encoders.tokenizer_json import JsonEncoder
+from kvindex.tokenization.encoders import JsonEncoder
 from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.request import ChatMessage, TextRequest

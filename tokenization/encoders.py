@@ -1,0 +1,232 @@
+"""Reads a vocabulary: from `tokenizer.json`, or from tiktoken's ranks, as the Kimi models ship them."""
+
+import ast
+import base64
+import hashlib
+import re
+from array import array
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import AddedToken, Tokenizer, set_max_threads
+
+from kvindex.errors import NoTokenizerError
+from kvindex.tokenization.backend import ENGINE_CAN, Ids
+from kvindex.tokenization.files import ModelFiles, read_text
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+# More threads cost more CPU for each text, and would take the core that the event loop is on.
+set_max_threads(1)
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_KIMI_PATTERN = "|".join(
+    [
+        r"[\p{Han}]+",
+        _WORD % f"{_UPPER}*{_LOWER}+",
+        _WORD % f"{_UPPER}+{_LOWER}*",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+_RESERVED_TOKENS = 256
+_CHUNK_CHARS = 400_000
+_RUN_CHARS = 25_000
+_RUN = re.compile(rf"\s{{1,{_RUN_CHARS}}}|\S{{1,{_RUN_CHARS}}}")
+
+
+class AddedTokenSpec(NamedTuple):
+    """A token that is matched in the text before anything else is done."""
+
+    text: str
+    normalized: bool = False
+    lstrip: bool = False
+    single_word: bool = False
+
+
+class Encoder(Protocol):
+    """A vocabulary, which turns text into ids and back."""
+
+    added: list[AddedTokenSpec]
+    size: int
+    """Every id is below this."""
+    digest: bytes
+
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
+        """Regroup a text's parts as the model's own tokenizer would encode them, usually in one go."""
+
+    def encode(self, text: str) -> Ids:
+        """Return a text's ids, with no BOS or EOS added."""
+
+    def wrapping(self) -> tuple[Ids, Ids]:
+        """What the vocabulary's own post-processor puts before and after a text."""
+
+    def decode(self, ids: Ids) -> str: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+def open_encoder(files: ModelFiles) -> Encoder:
+    folder = files.folder
+    if (folder / "tokenizer.json").exists():
+        return JsonEncoder(files)
+    if ranks := sorted([*folder.glob("tiktoken.model"), *folder.glob("*.tiktoken")]):
+        return TiktokenEncoder(files, ranks[0])
+    raise NoTokenizerError(f"{folder} has no tokenizer.json and no tiktoken.model; {ENGINE_CAN}")
+
+
+def _as_ids(values: NDArray[Any]) -> Ids:
+    """Convert an array of ids in one copy, which numpy makes without the GIL."""
+    ids = array("I", [0]) * len(values)
+    np.copyto(np.frombuffer(ids, np.uint32), values, "unsafe")
+    return ids
+
+
+class JsonEncoder:
+    """The pipeline of a `tokenizer.json`. That file alone decides it; a class name in another never does."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        path = files.folder / "tokenizer.json"
+        source = read_text(path)
+        try:
+            tokenizer = Tokenizer.from_str(source)
+            self._compiled = tokenizer.compile()
+            if missing := self._missing_tokens(files):
+                tokenizer.add_tokens(missing)
+                self._compiled = tokenizer.compile()
+        except ValueError as error:
+            raise NoTokenizerError(f"{path} is broken: {error}") from None
+        added = self._compiled.added_tokens
+        self._splits_special = files.tokenizer_config.get("split_special_tokens") is True
+        matched = [token for token in added.values() if not (token.special and self._splits_special)]
+        self.added = [AddedTokenSpec(t.content, t.normalized, t.lstrip, t.single_word) for t in matched]
+        self.size = max(self._compiled.get_vocab_size(), max(added, default=0) + 1)
+        self.digest = hashlib.sha256(
+            source.encode() + repr((missing, self._splits_special)).encode()
+        ).digest()
+
+    def _missing_tokens(self, files: ModelFiles) -> list[AddedToken]:
+        """Return the tokens that only `tokenizer_config.json` lists, which the engine's loader adds too."""
+        listed: dict[str, dict[str, Any]] = {
+            token["content"]: token for token in files.added_tokens().values()
+        }
+        for text in (*files.special_tokens.values(), *files.further_special_tokens()):
+            listed.setdefault(text, {"special": True})
+        present = {token.content for token in self._compiled.added_tokens.values()}
+        return [
+            AddedToken(text, **{flag: token[flag] for flag in _FLAGS if flag in token})
+            for text, token in listed.items()
+            if text not in present
+        ]
+
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
+        return (parts,)
+
+    def encode(self, text: str) -> Ids:
+        encoding = self._compiled.encode(
+            text,
+            add_special_tokens=False,
+            encode_special_tokens=self._splits_special,
+            padding=None,
+            truncation=None,
+        )
+        return _as_ids(np.from_dlpack(encoding.ids_dlpack))
+
+    def wrapping(self) -> tuple[Ids, Ids]:
+        bare = self.encode("a")
+        whole = array("I", self._compiled.encode("a", padding=None, truncation=None).ids)
+        start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    def decode(self, ids: Ids) -> str:
+        return self._compiled.decode(ids, skip_special_tokens=False)
+
+    def token_id(self, token: str) -> int | None:
+        return self._compiled.token_to_id(token)
+
+
+class TiktokenEncoder:
+    """A tiktoken vocabulary, used as the model's own tokenizer class uses it."""
+
+    def __init__(self, files: ModelFiles, path: Path) -> None:
+        try:
+            import tiktoken
+        except ImportError:
+            raise NoTokenizerError(f"{path} needs the tiktoken package, which is not installed") from None
+        source, pattern = read_text(path), _pattern(files)
+        try:
+            pairs = (line.split() for line in source.splitlines() if line.strip())
+            ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
+        except ValueError as error:
+            raise NoTokenizerError(f"{path} is broken: {error}") from None
+        if len(set(ranks.values())) < len(ranks) or any(bytes([byte]) not in ranks for byte in range(256)):
+            raise NoTokenizerError(f"{path} is broken: it repeats a rank or lacks a byte")
+        names = {i: f"<|reserved_token_{i}|>" for i in range(len(ranks), len(ranks) + _RESERVED_TOKENS)}
+        names |= {token_id: token["content"] for token_id, token in files.added_tokens().items()}
+        self._special = {name: token_id for token_id, name in names.items()}
+        self._encoding = tiktoken.Encoding(
+            path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self._special
+        )
+        self.added = [AddedTokenSpec(name) for name in self._special]
+        self.size: int = self._encoding.n_vocab
+        self.digest = hashlib.sha256(repr((source, pattern, names)).encode()).digest()
+
+    def chunks(self, parts: list[str]) -> Iterable[list[str]]:
+        """Cut long texts, and long runs with or without whitespace, where the model's class does."""
+        text = "".join(parts)
+        for start in range(0, len(text), _CHUNK_CHARS):
+            chunk = text[start : start + _CHUNK_CHARS]
+            for piece in _cut_long_runs(chunk) if _may_have_long_run(chunk) else [chunk]:
+                yield [piece]
+
+    def encode(self, text: str) -> Ids:
+        return _as_ids(self._encoding.encode_to_numpy(text, allowed_special="all"))
+
+    def wrapping(self) -> tuple[Ids, Ids]:
+        return array("I"), array("I")
+
+    def decode(self, ids: Ids) -> str:
+        return self._encoding.decode(ids)
+
+    def token_id(self, token: str) -> int | None:
+        return self._special.get(token)
+
+
+def _may_have_long_run(text: str) -> bool:
+    """Whether some window of half a long run's length is one run, as it must be if there is a long run."""
+    half = _RUN_CHARS // 2
+    return any(
+        (run := _RUN.match(text, i, i + half)) and run.end() == i + half for i in range(0, len(text), half)
+    )
+
+
+def _cut_long_runs(text: str) -> Iterator[str]:
+    start = 0
+    for run in _RUN.finditer(text):
+        end = run.end()
+        if end < len(text) and text[end].isspace() == text[end - 1].isspace():
+            yield text[start:end]
+            start = end
+    yield text[start:]
+
+
+def _pattern(files: ModelFiles) -> str:
+    """Find in the model's code the pattern that splits words, which the vocabulary file lacks."""
+    for node in ast.walk(ast.parse(files.code())):
+        match node:
+            case ast.Assign(targets=[ast.Name(id="pat_str" | "PAT_STR")], value=value):
+                try:
+                    return _constant(value)
+                except (ValueError, TypeError):
+                    raise NoTokenizerError(f"its pat_str is not a constant; {ENGINE_CAN}") from None
+    return _KIMI_PATTERN
+
+
+def _constant(node: ast.expr) -> str:
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(glue)), attr="join"), args=[parts]):
+            return glue.join(ast.literal_eval(parts))
+    return str(ast.literal_eval(node))

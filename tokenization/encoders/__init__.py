@@ -1,1 +1,0 @@
-"""The vocabularies that can be read, behind one interface."""

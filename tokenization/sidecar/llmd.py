@@ -1,0 +1,158 @@
+"""Converts between our requests and llm-d's messages. What those cannot carry is refused, never dropped."""
+
+import secrets
+from array import array
+from typing import Any
+
+import msgspec
+
+from kvindex.errors import InvalidTextError
+from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Ids, Media, ModelSpec
+from kvindex.tokenization.encoders import Encoder
+from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
+from kvindex.tokenization.sidecar.protocol import LLMD
+from kvindex.tokenization.tokenizer import ModelTokenizer
+
+MESSAGES = LLMD.messages
+_LONGEST_CHARACTER = 4
+
+
+def read_reply(method: str, reply: Any) -> Encoded:
+    ids = array("I", reply.input_ids if method == "Tokenize" else reply.token_ids)
+    return Encoded(ids, _media(reply.features) if method == "RenderChatCompletion" else ())
+
+
+def _cannot_carry(field: str) -> InvalidTextError:
+    return InvalidTextError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
+
+
+def write_request(spec: ModelSpec, body: bytes) -> tuple[str, Any]:
+    """Return the method and the message that ask llm-d's sidecar to tokenize a request."""
+    request, model = parse_request(body), spec.source or spec.model
+    if request.messages is not None:
+        return "RenderChatCompletion", _chat(request, request.messages, spec)
+    if not request.adds_special_tokens:
+        return "Tokenize", MESSAGES.TokenizeRequest(
+            input=request.text, model_name=model, add_special_tokens=False
+        )
+    if (spec.add_bos_token, spec.add_eos_token) != (None, None):
+        raise _cannot_carry("add_bos_token or add_eos_token")
+    return "RenderCompletion", MESSAGES.RenderCompletionRequest(model_name=model, prompt=request.text)
+
+
+def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any:
+    if request.adds_special_tokens:
+        raise _cannot_carry("add_special_tokens")
+    request.check_template_is_trusted(spec.trust_request_chat_template)
+    return MESSAGES.RenderChatCompletionRequest(
+        model_name=spec.source or spec.model,
+        messages=[_message(message, f"messages[{i}]") for i, message in enumerate(chat)],
+        tools_json=None if request.tools is None else _json(request.tools),
+        chat_template=request.chat_template or spec.chat_template,
+        add_generation_prompt=request.adds_generation_prompt,
+        continue_final_message=bool(request.continue_final_message),
+        chat_template_kwargs=_json(variables) if (variables := request.template_variables) else None,
+    )
+
+
+def _message(message: ChatMessage, place: str) -> Any:
+    for field in ("name", "task", "reasoning", "reasoning_content", "tool_call_id", "tools"):
+        if getattr(message, field) is not None:
+            raise _cannot_carry(f"{place}.{field}")
+    content = message.content
+    return MESSAGES.ChatMessage(
+        role=message.role,
+        content=content if isinstance(content, str) else None,
+        content_parts=[_part(part, place) for part in content] if isinstance(content, list) else [],
+        tool_calls_json=_json(message.tool_calls) if message.tool_calls else None,
+    )
+
+
+def _part(part: str | dict[str, Any], place: str) -> dict[str, object]:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image_url", "image_url": {"url": str(url)}} if "uuid" not in part:
+            return {"type": "image_url", "image_url": {"url": url}}
+    raise InvalidTextError(
+        f"{place}.content: llm-d's sidecar takes only text and image_url parts; {ENGINE_CAN}"
+    )
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _media(features: Any) -> list[Media]:
+    return [
+        Media(identifier, place.offset, place.length)
+        for modality, hashes in sorted(features.mm_hashes.items())
+        for identifier, place in zip(hashes.values, features.mm_placeholders[modality].ranges, strict=True)
+    ]
+
+
+def answer_tokenize(request: Any, tokenizer: ModelTokenizer) -> Any:
+    ids = tokenizer.encode(TextRequest(prompt=request.input, add_special_tokens=False))
+    offsets = _character_offsets(tokenizer.encoder, request.input, ids)
+    if request.add_special_tokens:
+        ids = tokenizer.before + ids + tokenizer.after
+        offsets = [0, 0] * len(tokenizer.before) + offsets + [0, 0] * len(tokenizer.after)
+    return MESSAGES.TokenizeResponse(input_ids=ids, offset_pairs=offsets, success=True)
+
+
+def answer_completion(request: Any, tokenizer: ModelTokenizer) -> Any:
+    ids = tokenizer.encode(TextRequest(prompt=request.prompt))
+    return MESSAGES.RenderCompletionResponse(request_id=secrets.token_hex(8), token_ids=ids, success=True)
+
+
+def answer_chat(request: Any, tokenizer: ModelTokenizer) -> Any:
+    # The template field is how llm-d's configuration names a template, so it is run.
+    ids = tokenizer.encode(_chat_request(request), trusted=True)
+    return MESSAGES.RenderChatCompletionResponse(request_id=secrets.token_hex(8), token_ids=ids, success=True)
+
+
+def _chat_request(request: Any) -> TextRequest:
+    body = {
+        "messages": [_chat_message(message) for message in request.messages],
+        "tools": _embedded_json("tools_json", request.tools_json),
+        "chat_template": request.chat_template or None,
+        "chat_template_kwargs": _embedded_json("chat_template_kwargs", request.chat_template_kwargs),
+        "add_generation_prompt": request.add_generation_prompt,
+        "continue_final_message": request.continue_final_message,
+    }
+    return parse_request(msgspec.json.encode(body))
+
+
+def _chat_message(message: Any) -> dict[str, Any]:
+    parts = [{"type": part.type, "text": part.text} for part in message.content_parts]
+    return {
+        "role": message.role,
+        "content": parts or (message.content if message.HasField("content") else None),
+        "tool_calls": _embedded_json("tool_calls_json", message.tool_calls_json),
+    }
+
+
+def _embedded_json(name: str, text: str) -> msgspec.Raw | None:
+    try:
+        return msgspec.json.decode(text, type=msgspec.Raw) if text else None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidTextError(f"{name}: {error}") from None
+
+
+def _character_offsets(encoder: Encoder, text: str, ids: Ids) -> list[int]:
+    """Return each token's start and end, which llm-d's client insists on and the encoder does not give.
+
+    They are found by decoding. Tokens that share a character share a span. Where the vocabulary changes
+    the text, as by lowering its case, the spans are only near.
+    """
+    offsets: list[int] = []
+    position = first = 0
+    for last in range(1, len(ids) + 1):
+        piece = encoder.decode(ids[first:last])
+        is_whole = not piece.endswith("\ufffd") or text.startswith(piece, position)
+        if is_whole or last - first >= 2 * _LONGEST_CHARACTER or last == len(ids):
+            found = text.find(piece, position, position + len(piece) + 8)
+            end = min(len(text), max(found, position) + len(piece))
+            offsets += [position, end] * (last - first)
+            position, first = end, last
+    return offsets
