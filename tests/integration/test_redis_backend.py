@@ -259,6 +259,26 @@ def test_a_writer_outlives_a_field_that_it_cannot_read(redis_fleet, valkey):
     wait_for(lambda: fleet.run(_answer(fleet)) == [(16, "live")], "the writer to refill the store")
 
 
+def test_damaged_metadata_stops_a_takeover_and_costs_no_ledger(redis_fleet, valkey):
+    fleet = redis_fleet(lease_seconds=1)
+    fleet.send(stored())
+    table = KeyNames(fleet.prefix).table
+    sound = valkey.client.hget(table, "c0@a")
+
+    def damage():
+        valkey.client.hset(table, "c0@a", "x")
+        # With no slot to sweep, the takeover is the first to read the metadata.
+        valkey.client.delete(*KeyNames(fleet.prefix).shards)
+
+    fleet.hand_over(damage)
+    fleet.until(lambda: fleet.backend.leases.session.fault or not valkey.client.hexists(table, "p0@a"))
+    assert valkey.client.hexists(table, "p0@a")
+    valkey.client.hset(table, "c0@a", sound)
+    fleet.until(lambda: fleet.index.find("a", 0))
+    fleet.send()
+    assert fleet.cached() == {"a": 16}
+
+
 def test_prefixes_keep_indexes_apart(redis_fleet):
     one, other = redis_fleet(), redis_fleet()
     one.send(stored())
@@ -325,6 +345,15 @@ def test_a_wrong_login_or_url_is_one_line_without_the_password():
         )
     assert "unrecognized" in refusal("--stor=redis://:hunter2@h?password=hunter2", "--apikey", "hunter2")
     assert "needs a shared --store" in refusal("--role=score")
+
+
+def test_a_user_whose_scripts_may_not_write_is_refused():
+    with Server("user app on >right ~* +@all -hset") as server:
+        assert "refused a command" in refusal(f"--store=redis://app:right@127.0.0.1:{server.port}")
+
+
+def test_a_database_that_the_server_lacks_is_blamed_on_the_url(valkey):
+    assert "does not fit the --store URL" in refusal(f"--store={valkey.url}/99")
 
 
 @pytest.mark.parametrize(

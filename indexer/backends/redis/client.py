@@ -1,6 +1,7 @@
 """Sending calls to a standalone server, a Sentinel's master or a Cluster, with one round trip a node."""
 
 import asyncio
+import ssl
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,7 +34,10 @@ _ASKING = pack("ASKING")
 _FAILURES = (exceptions.RedisError, OSError)
 _WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
 _REFUSED_LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
-_MISCONFIGURED = ("DB index is out of range", "SELECT is not allowed", "without any password configured")
+
+
+class _DatabaseRefusedError(ResponseError):
+    """The server's refusal to select the URL's database."""
 
 
 class RedisClient:
@@ -56,11 +60,10 @@ class RedisClient:
         """The calls may run in any order, and more than once. Raises StoreError."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS), self._room:
-                try:
+                with suppress(exceptions.ConnectionError, exceptions.ClusterDownError):
                     return await self._run(calls)
-                except (exceptions.ConnectionError, exceptions.ClusterDownError):
-                    await self._start_over()  # The server may have closed an idle connection, or left.
-                    return await self._run(calls)
+                await self._start_over()  # The server may have closed an idle connection, or left.
+                return await self._run(calls)
         except _FAILURES as error:
             if not isinstance(error, exceptions.ResponseError) or isinstance(error, _WRONG_NODE):
                 await self._start_over()
@@ -120,6 +123,8 @@ class RedisClient:
     ) -> tuple[Node, list[bytes]]:
         if isinstance(error, exceptions.NoScriptError) and call.loader not in before:
             return node, [call.loader, *before]
+        if call.loader and _has_no_own_code(error):  # That is how a script reports a command it may not run.
+            raise exceptions.NoPermissionError(str(error))
         if not isinstance(error, exceptions.AskError):
             raise error
         self.moves += 1
@@ -166,13 +171,14 @@ class RedisClient:
         text = mask(str(error), address.login.password, address.sentinel_login.password)[:300]
         if isinstance(error, _REFUSED_LOGIN):
             return StoreRefusedError(f"{store} refused the login: the user or password is wrong, or missing")
-        if text.startswith(("FORMAT", "WRONGTYPE")):
-            return unknown_format(self.address, text.split()[1] if text.startswith("FORMAT") else None)
-        if isinstance(error, exceptions.NoPermissionError) or "ACL failure" in text:
+        code, _, detail = text.partition(" ")
+        if code in ("FORMAT", "WRONGTYPE"):
+            return unknown_format(address, detail.partition(" ")[0] if code == "FORMAT" else None)
+        if isinstance(error, exceptions.NoPermissionError):
             return StoreRefusedError(f"{store} refused a command: {text}")
-        if "certificate verify failed" in text:
+        if isinstance(error.__context__, ssl.SSLCertVerificationError):
             return StoreRefusedError(f"{store} has a certificate that is not trusted: {text}")
-        if isinstance(error, exceptions.InvalidResponse) or any(cause in text for cause in _MISCONFIGURED):
+        if isinstance(error, exceptions.InvalidResponse | _DatabaseRefusedError):
             return StoreRefusedError(f"{store} does not fit the --store URL: {text}")
         if isinstance(error, TimeoutError):
             return StoreError(f"{store} did not answer in time")
@@ -203,8 +209,10 @@ class _Connections:
             replies = {
                 node: await _read(connection, len(requests[node])) for node, connection in busy.items()
             }
-        except BaseException:
+        except BaseException as error:
             await _close(list(busy.values()))
+            if self._options["db"] and _has_no_own_code(error):  # Only a connection's set-up raises a reply.
+                raise _DatabaseRefusedError(str(error)) from None
             raise
         for node, connection in busy.items():
             self._idle[node].append(connection)
@@ -224,6 +232,11 @@ class _Connections:
         connection = SSLConnection(host=node.host, port=node.port, **self._options)
         connection.ssl_context = self._tls
         return connection
+
+
+def _has_no_own_code(error: BaseException) -> bool:
+    """Whether it is an error reply with the general code, ERR, for which redis-py has no type."""
+    return type(error) is ResponseError and error.status_code == "ERR"
 
 
 async def _read(connection: AbstractConnection, count: int) -> list[Reply]:

@@ -140,10 +140,10 @@ class StreamLease:
                     ingestor.note_deleted(name[0], self._endpoint)
                 return None
             elif contents and decision is Decision.ACQUIRE:
-                # Without a writer the stream was in doubt. It must stay so until it is restored.
-                stale = b"" if contents.lease_of(name) else stale_metadata(contents.metadata.get(name))
-                call = session.table.acquire(name, contents.owners.get(name), session.writer, 0, stale)
                 try:  # Only once: after an outage the decision no longer holds.
+                    # Without a writer the stream was in doubt. It must stay so until it is restored.
+                    stale = b"" if contents.lease_of(name) else stale_metadata(contents.metadata.get(name))
+                    call = session.table.acquire(name, contents.owners.get(name), session.writer, 0, stale)
                     (found,) = await session.try_once(call)
                     if found and (owner := Owner.decode(found)).writer == session.writer:
                         return owner, contents, standby.missed_nothing
