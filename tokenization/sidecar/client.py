@@ -107,7 +107,8 @@ class SidecarClient:
 
     async def _ask_llmd(self, method: str, request: Any) -> Any:
         route = f"/{protocol.LLMD.name}/{method}"
-        data = await self._with_redial(self._channel.unary_unary(route), request.SerializeToString())
+        send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(route)
+        data = await self._with_redial(send, request.SerializeToString())
         reply = getattr(llmd.MESSAGES, f"{method}Response").FromString(data)
         if not reply.success:
             raise _RefusedError(reply.error_message)
