@@ -17,10 +17,6 @@ _LIMIT_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_by
 """By a control group's controller, its mount and the file with its limit: in version 2, and in version 1."""
 
 
-def default_max_blocks() -> int:
-    return blocks_that_fit(memory_limit())
-
-
 def blocks_that_fit(num_bytes: int) -> int:
     """Return how many index entries fit in this much memory.
 

@@ -268,7 +268,8 @@ class Runtime:
         given = self.settings
         if not given.k8s_selector or given.role == "score":
             return None
-        from kvindex.app.discovery.watch import DiscoverySettings, PodWatch
+        from kvindex.app.discovery.settings import DiscoverySettings
+        from kvindex.app.discovery.watch import PodWatch
 
         discovery = DiscoverySettings(
             selector=given.k8s_selector,

@@ -9,7 +9,7 @@ import httpx
 import msgspec
 from pydantic import Field
 
-from kvindex.app.capacity import default_max_blocks
+from kvindex.app.capacity import blocks_that_fit, memory_limit
 from kvindex.app.options import Options, option
 from kvindex.errors import SettingError, TokenizationError
 from kvindex.indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
@@ -120,7 +120,7 @@ class Settings(Options):
 
     max_claim_bytes: _Positive = option(DEFAULT_MAX_CLAIM_BYTES, "N", "size of all live claims")
     max_blocks: _Positive = option(
-        default_max_blocks(), "N", "most index entries; by default, what fits in memory"
+        blocks_that_fit(memory_limit()), "N", "most index entries; by default, what fits in memory"
     )
     max_streams: _Positive = option(DEFAULT_MAX_STREAMS, "N", "most pods, counting each rank")
     max_body_bytes: _Positive = option(64 * 2**20, "N", "largest request body")

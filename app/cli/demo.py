@@ -10,7 +10,6 @@ from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import httpx
 
@@ -20,9 +19,8 @@ from kvindex.app.cli.serve import run_server
 from kvindex.app.http_client import client_options
 from kvindex.app.process import on_stop_signals
 from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.recorder import Recorder, recording
-from kvindex.app.tools.demo.chats import SYSTEM_PROMPTS
-from kvindex.app.tools.demo.traffic import MODEL, SimulatedPod, Traffic
+from kvindex.app.tools.captures.recorder import recording
+from kvindex.app.tools.demo.traffic import MODEL, SYSTEM_PROMPTS, SimulatedPod, Traffic
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.errors import KvindexError, SettingError
 from kvindex.indexer import core
@@ -35,31 +33,14 @@ _PAUSE_SECONDS = 0.1
 _REPORT_SECONDS = 10
 
 
-class _DemoOptions(NamedTuple):
-    """How long the demo runs, and where else its events go."""
-
-    seconds: float | None
-    capture: Path | None
-    copy_to: str | None
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add_setting_flags(parser, only=("host", "port"))
-    parser.add_argument(
-        "--seconds", type=float, metavar="S", help="stop after this long (default: at Ctrl-C)"
-    )
-    parser.add_argument(
-        "--url", help="start no service, but drive the one there; it needs a tokenizer for demo"
-    )
-    parser.add_argument(
-        "--events", metavar="ENDPOINT", help="with --url: where that service listens for engines"
-    )
-    parser.add_argument(
-        "--record", metavar="FILE", type=Path, help="write the events and the requests to a new capture"
-    )
-    parser.add_argument(
-        "--copy-to", metavar="ENDPOINT", help="publish there too, from the start: to `kvindex record`, say"
-    )
+    add("--seconds", type=float, metavar="S", help="stop after this long (default: at Ctrl-C)")
+    add("--url", help="start no service, but drive the one there; it needs a tokenizer for demo")
+    add("--events", metavar="ENDPOINT", help="with --url: where that service listens for engines")
+    add("--record", metavar="FILE", type=Path, help="write the events and the requests to a new capture")
+    add("--copy-to", metavar="ENDPOINT", help="publish there too, from the start: to `kvindex record`, say")
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -67,15 +48,14 @@ def run(flags: argparse.Namespace) -> int:
         raise SettingError("--url and --events go together")
     if flags.record and flags.record.exists():
         raise SettingError(f"{flags.record} exists; give --record a new name")
-    copy_to = flags.copy_to and parse_connect(flags.copy_to).endpoint
-    options = _DemoOptions(flags.seconds, flags.record, copy_to)
+    flags.copy_to = flags.copy_to and parse_connect(flags.copy_to).endpoint
     given = gather_settings(flags, os.environ)
     with ExitStack() as stack:
         pods = [SimulatedPod(name, flags.events and parse_connect(flags.events).endpoint) for name in _PODS]
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
         if flags.url:
-            _drive_another(pods, options, flags.url.rstrip("/"), given.api_key)
+            _drive_another(pods, flags, flags.url.rstrip("/"), given.api_key)
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))
@@ -86,15 +66,17 @@ def run(flags: argparse.Namespace) -> int:
             tokenizer=(f"{MODEL}={folder}",),
             log_level="warning",
         )
-        run_server(settings, partial(_drive_own, pods, options))
+        run_server(settings, partial(_drive_own, pods, flags))
     return 0
 
 
-def _drive_another(pods: list[SimulatedPod], options: _DemoOptions, url: str, api_key: str | None) -> None:
+def _drive_another(
+    pods: list[SimulatedPod], flags: argparse.Namespace, url: str, api_key: str | None
+) -> None:
     async def drive() -> None:
         # A signal ends it between two steps, so that a recording can still be drained.
         on_stop_signals((asyncio.current_task() or asyncio.Future()).cancel)
-        await _drive(pods, options, url, api_key)
+        await _drive(pods, flags, url, api_key)
 
     try:
         with suppress(KeyboardInterrupt, asyncio.CancelledError):
@@ -109,21 +91,25 @@ def _drive_another(pods: list[SimulatedPod], options: _DemoOptions, url: str, ap
         ) from None
 
 
-async def _drive_own(pods: list[SimulatedPod], options: _DemoOptions, url: str) -> None:
+async def _drive_own(pods: list[SimulatedPod], flags: argparse.Namespace, url: str) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs")
     with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
-        await _drive(pods, options, url, None)
+        await _drive(pods, flags, url, None)
 
 
-async def _drive(pods: list[SimulatedPod], options: _DemoOptions, url: str, api_key: str | None) -> None:
+async def _drive(pods: list[SimulatedPod], flags: argparse.Namespace, url: str, api_key: str | None) -> None:
     access = client_options(api_key)
     async with httpx.AsyncClient(base_url=url, timeout=90, **access) as client, AsyncExitStack() as exits:
         (await client.get("/readyz")).raise_for_status()
         for pod in pods:
             await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
-        if options.copy_to:
-            await _publish_also(pods, options.copy_to)
-        recorder = await _start_recording(pods, options.capture, exits) if options.capture else None
+        if flags.copy_to:
+            await _publish_also(pods, flags.copy_to)
+        recorder = None
+        if flags.record:
+            settings = Settings(zmq_bind=("tcp://127.0.0.1:*",))
+            recorder, _, bound, _ = await exits.enter_async_context(recording(settings, flags.record))
+            await _publish_also(pods, bound[0])
         print(
             f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops them.", flush=True
         )
@@ -132,18 +118,12 @@ async def _drive(pods: list[SimulatedPod], options: _DemoOptions, url: str, api_
             await traffic.serve_one()
         _report(traffic, url)
         started = reported = time.monotonic()
-        while options.seconds is None or time.monotonic() - started < options.seconds:
+        while flags.seconds is None or time.monotonic() - started < flags.seconds:
             await asyncio.sleep(_PAUSE_SECONDS)
             await traffic.serve_one()
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 _report(traffic, url)
-
-
-async def _start_recording(pods: list[SimulatedPod], capture: Path, exits: AsyncExitStack) -> Recorder:
-    live = await exits.enter_async_context(recording(Settings(zmq_bind=("tcp://127.0.0.1:*",)), capture))
-    await _publish_also(pods, live.bound[0])
-    return live.recorder
 
 
 async def _publish_also(pods: list[SimulatedPod], endpoint: str) -> None:
@@ -157,14 +137,9 @@ async def _publish_also(pods: list[SimulatedPod], endpoint: str) -> None:
 
 
 def _report(traffic: Traffic, url: str) -> None:
-    tally = traffic.tally
     print("\nA recent chat turn, for the model ", end="")
     print_ranking(traffic.telling_ranking())
-    print(
-        f"\n{tally.exact} of {tally.requests} predictions equalled the engine's own count. "
-        f"{tally.cached_tokens / tally.prompt_tokens:.0%} of prompt tokens were cached, "
-        f"and {tally.evicted_blocks} blocks evicted."
-    )
+    print(f"\n{traffic.summary()}")
     body = {"model": MODEL, "messages": [{"role": "system", "content": SYSTEM_PROMPTS[0]}]}
     target, data = shlex.quote(mask(f"{url}/v1/score")), shlex.quote(json.dumps(body))
     print(f"\nAsk it yourself:\ncurl -s {target} -H 'Content-Type: application/json' -d {data}", flush=True)

@@ -42,13 +42,11 @@ def run(arguments: Sequence[str]) -> int:
         flags = _parse(arguments)
         status: int = flags.run(flags)
         sys.stdout.flush()
-    except KvindexError as error:
-        print(f"kvindex: {printable(mask(str(error)))}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it ends.
+    except (KvindexError, OSError) as error:
+        if isinstance(error, OSError):  # Python flushes again as it ends.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             return 141
         print(f"kvindex: {printable(mask(str(error)))}", file=sys.stderr)

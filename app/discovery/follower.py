@@ -3,12 +3,11 @@
 import asyncio
 import logging
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from kvindex.app.discovery.inquiry import EngineReport, inquire
-from kvindex.app.discovery.plan import make_plan, needs_report
+from kvindex.app.discovery.inquiry import EngineReport, Ports, inquire
 from kvindex.app.discovery.pods import EnginePod
-from kvindex.app.discovery.settings import DiscoverySettings
+from kvindex.app.discovery.settings import MAX_PORT, DiscoverySettings
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
 
@@ -104,11 +103,11 @@ class PodFollower:
         """Forget, ask and follow, as far as each is due. Return False if something is left to try again."""
         if self._must_forget:
             await self._forget()
-        if self._pod and self._must_ask and needs_report(self._pod):
+        if self._pod and self._must_ask and _needs_report(self._pod):
             await self._ask(self._pod)
         if not self._pod or self._must_forget:
             return not self._must_forget
-        plan = make_plan(self._pod, self._report, self._settings)
+        plan = _make_plan(self._pod, self._report, self._settings)
         for complaint in plan.complaints:
             self._complain(complaint)
         if self._followed.keys() - {source.endpoint for source in plan.sources}:
@@ -119,7 +118,7 @@ class PodFollower:
             return False
         is_followed = [self._follow(source) for source in plan.sources]
         self._tell_readiness()
-        return all(is_followed) and not (self._must_ask and needs_report(self._pod))
+        return all(is_followed) and not (self._must_ask and _needs_report(self._pod))
 
     async def _forget(self) -> None:
         await self._engines.forget(self._name)
@@ -166,3 +165,53 @@ class PodFollower:
 
 def _life(pod: EnginePod) -> tuple[str, int, bool]:
     return pod.uid, pod.num_restarts, pod.is_ready
+
+
+class _SourcePlan(NamedTuple):
+    """The sources to follow for one pod, and what is wrong with its set-up."""
+
+    sources: list[Connect]
+    complaints: list[str]
+
+
+def _needs_report(pod: EnginePod) -> bool:
+    given = pod.annotations
+    return None in (given.events_port, given.replay_port, given.ranks, given.model)
+
+
+def _make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings) -> _SourcePlan:
+    """Choose a pod's sources: each value from its annotation, else from the engine, else from the flags."""
+    given = pod.annotations
+    model = given.model or report.model or settings.model
+    plan = _SourcePlan([], [*given.complaints, *(() if given.events_port else report.complaints)])
+    for rank in _ranks(given.ranks, report, settings):
+        assumed = _ports(rank, report, settings)
+        events = _add(given.events_port, rank) or assumed.events
+        replay = _add(given.replay_port, rank) or assumed.replay
+        if max(events or 0, replay or 0) > MAX_PORT:
+            plan.complaints.append(f"ranks from {rank} on are not followed: their ports pass {MAX_PORT}")
+            break
+        if events:
+            replay_endpoint = f"tcp://{pod.host}:{replay}" if replay else None
+            plan.sources.append(Connect(f"tcp://{pod.host}:{events}", replay_endpoint, pod.name, model))
+    return plan
+
+
+def _ranks(num_annotated: int | None, report: EngineReport, settings: DiscoverySettings) -> list[int]:
+    """Return a pod's ranks. Where data-parallel ranks span several pods, its first is not 0."""
+    if num_annotated:
+        first = min(report.ranks, default=0)
+        return list(range(first, first + num_annotated))
+    return list(report.ranks or range(settings.ranks))
+
+
+def _ports(rank: int, report: EngineReport, settings: DiscoverySettings) -> Ports:
+    if rank in report.ranks:
+        return report.ranks[rank]
+    first = min(report.ranks, default=0)
+    base = report.ranks.get(first, Ports(settings.events_port, settings.replay_port))
+    return Ports(_add(base.events, rank - first), _add(base.replay, rank - first))
+
+
+def _add(port: int | None, rank: int) -> int | None:
+    return None if port is None else port + rank

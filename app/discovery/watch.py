@@ -11,8 +11,6 @@ from kvindex.app.discovery.follower import EngineRegistry, PodFollower
 from kvindex.app.discovery.pods import Addresses
 from kvindex.app.discovery.settings import DiscoverySettings
 
-__all__ = ["DiscoverySettings", "EngineRegistry", "PodWatch"]
-
 logger = logging.getLogger("kvindex")
 
 FIRST_PAUSE_SECONDS = 0.25

@@ -55,7 +55,7 @@ class SimulatedEngine:
                 self._copies[evicted].remove(block)
                 if not self._copies[evicted]:
                     del self._copies[evicted]
-                events.append({"type": "BlockRemoved", "block_hashes": [evicted], "medium": "GPU"})
+                events.append(removed_event([evicted]))
             self._copies.setdefault(block_hash, []).append(block)
             blocks.append(block)
         if hashes[hit:]:
@@ -80,6 +80,10 @@ class SimulatedEngine:
             ).digest()
             hashes.append(int.from_bytes(digest[-8:], "big"))
         return hashes
+
+
+def removed_event(hashes: object) -> WireEvent:
+    return {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"}
 
 
 def stored_event(

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from kvindex.app.tools.demo.chats import SYSTEM_PROMPTS
+from kvindex.app.tools.demo.traffic import SYSTEM_PROMPTS
 from tests.support.browser import browser
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET

@@ -19,7 +19,8 @@ from kvindex.app.cli import serve, tokenizer_server
 from kvindex.app.cli.config import gather_settings
 from kvindex.app.discovery import cluster, inquiry
 from kvindex.app.discovery import watch as watch_module
-from kvindex.app.discovery.watch import DiscoverySettings, PodWatch
+from kvindex.app.discovery.settings import DiscoverySettings
+from kvindex.app.discovery.watch import PodWatch
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect

@@ -1,19 +1,40 @@
-"""A small scheduler: it asks the service over HTTP, and sends each chat to the simulated pod it names."""
+"""A small scheduler: it asks the service over HTTP, and sends each chat to the simulated pod it names.
+
+The chats are made up. They share a few system prompts, and each turn repeats those before it.
+"""
 
 import asyncio
+import random
 from collections import Counter, deque
-from dataclasses import dataclass
 
 import httpx
 import msgspec
 
 from kvindex.app.tools.captures.capture import QueryLine, RecordedRequest
 from kvindex.app.tools.captures.recorder import Recorder
-from kvindex.app.tools.demo.chats import Chat, Chats
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.app.tools.publisher import Publisher
 from kvindex.indexer.scoring.types import Ranking
 
+Chat = list[dict[str, str]]
+
+SYSTEM_PROMPTS = (
+    "You help gardeners plan their beds. Answer in one sentence, and name the season.",
+    "You review SQL for a library catalogue. Point out slow joins before anything else.",
+    "You write packing lists for hikers. Assume rain, and keep the pack under ten kilos.",
+)
+_OPENINGS = ("What about", "Should I change", "Can you check", "How would you improve")
+_TOPICS = (
+    "the first step",
+    "my plan for Monday",
+    "the longest part",
+    "what we said before",
+    "the cheap option",
+)
+_QUESTIONS = [f"{opening} {topic}?" for opening in _OPENINGS for topic in _TOPICS]
+_ANSWERS = ("Yes, but start smaller.", "I would leave that as it is.", "Try it once and compare.")
+_OPEN_CHATS = 10
+_MOST_TURNS = 6
 MODEL = "demo"
 _BLOCKS_PER_POD = 96
 _LOAD_PENALTY = 0.2
@@ -27,17 +48,6 @@ class SimulatedPod:
         self.name = name
         self.engine = SimulatedEngine(_BLOCKS_PER_POD, seed=name.encode())
         self.publisher = Publisher(f"kv@{name}@{MODEL}", connect=connect)
-
-
-@dataclass
-class Tally:
-    """Totals over the requests served so far."""
-
-    requests: int = 0
-    exact: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    evicted_blocks: int = 0
 
 
 class _RankingWithIds(Ranking):
@@ -54,16 +64,17 @@ class Traffic:
     ) -> None:
         """Set up the traffic. A recorder that hears the pods is given each request too, as a query line."""
         self._recorder = recorder
-        self.tally = Tally()
+        self._exact = self._prompt_tokens = self._cached_tokens = self._evicted_blocks = 0
         self._client = client
         self._pods = {pod.name: pod for pod in pods}
         self._served: Counter[str] = Counter()
         self._recent: deque[Ranking] = deque(maxlen=20)
-        self._chats = Chats()
+        self._random = random.Random(0)
+        self._chats: list[Chat] = [[] for _ in range(_OPEN_CHATS)]
 
     async def serve_one(self) -> None:
         """Route and serve one chat turn."""
-        chat, answer = self._chats.next_turn()
+        chat, answer = self._next_turn()
         reply = await self._rank(chat)
         best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
         pod = self._pods[best.pod]
@@ -75,16 +86,32 @@ class Traffic:
             await self._wait_until_applied(pod.name, pod.publisher.publish(served.events))
 
         self._served[pod.name] += 1
-        self.tally.requests += 1
-        self.tally.exact += best.cached_tokens == served.cached_tokens
-        self.tally.prompt_tokens += len(reply.token_ids)
-        self.tally.cached_tokens += served.cached_tokens
-        self.tally.evicted_blocks += sum(event["type"] == "BlockRemoved" for event in served.events)
+        self._exact += best.cached_tokens == served.cached_tokens
+        self._prompt_tokens += len(reply.token_ids)
+        self._cached_tokens += served.cached_tokens
+        self._evicted_blocks += sum(event["type"] == "BlockRemoved" for event in served.events)
         self._recent.append(reply)
+
+    def summary(self) -> str:
+        return (
+            f"{self._exact} of {self._served.total()} predictions equalled the engine's own count. "
+            f"{self._cached_tokens / self._prompt_tokens:.0%} of prompt tokens were cached, "
+            f"and {self._evicted_blocks} blocks evicted."
+        )
 
     def telling_ranking(self) -> Ranking:
         """The recent ranking in which the pods differ most."""
         return max(self._recent, key=lambda ranking: len({row.cached_tokens for row in ranking.pods}))
+
+    def _next_turn(self) -> tuple[Chat, str]:
+        """Return some conversation with a new question at its end, and the answer that it will get."""
+        chat = self._random.choice(self._chats)
+        if not chat or len(chat) > 2 * _MOST_TURNS:
+            chat[:] = [{"role": "system", "content": self._random.choice(SYSTEM_PROMPTS)}]
+        answer = self._random.choice(_ANSWERS)
+        chat.append({"role": "user", "content": self._random.choice(_QUESTIONS)})
+        chat.append({"role": "assistant", "content": answer})
+        return chat[:-1], answer
 
     async def _rank(self, chat: Chat) -> _RankingWithIds:
         body = {"model": MODEL, "messages": chat, "pods": list(self._pods), "return_token_ids": True}

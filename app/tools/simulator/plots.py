@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvindex.app.tools.simulator.comparison import PolicyResult
-from kvindex.app.tools.simulator.run import Served
+from kvindex.app.tools.simulator.comparison import PolicyResult, Served
 
 _MOST_TICKS = 6
 _MOST_PERIODS = 40

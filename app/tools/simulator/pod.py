@@ -1,15 +1,35 @@
-"""A modelled engine: a queue, and steps that batch chunked prefill with decoding."""
+"""A modelled engine: a queue, steps that batch chunked prefill with decoding, and their events."""
 
 import heapq
 import math
+from array import array
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
+import msgspec
+import numpy as np
+
+from kvindex.app.tools.engine import WireEvent, removed_event, stored_event
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
-from kvindex.app.tools.simulator.wire import Eviction, StoredRange
 from kvindex.app.tools.simulator.workload import Job
+from kvindex.indexer.buffers import EngineHashes, no_keys
+
+_ARRAY_32 = b"\xdd"
+_UINT_TAGS = {4: 0xCE, 8: 0xCF}
+
+
+class StoredRange(NamedTuple):
+    """The newly computed blocks of a job's prompt, from `start` up to `stop`."""
+
+    job: Job
+    start: int
+    stop: int
+
+
+Change: TypeAlias = "StoredRange | EngineHashes"
+"""Blocks that have entered a pod's cache, or the hashes of some that have left it."""
 
 
 class FirstToken(NamedTuple):
@@ -25,7 +45,7 @@ class Step(NamedTuple):
     end: float
     first_tokens: list[FirstToken]
     num_finished: int
-    changes: list[StoredRange | Eviction]
+    changes: list[Change]
 
 
 @dataclass(slots=True)
@@ -73,7 +93,7 @@ class ModelledPod:
     def _mixed_step(self) -> Step:
         assumptions, seconds = self._assumptions, self._decode_seconds()
         first_tokens: list[FirstToken] = []
-        changes: list[StoredRange | Eviction] = []
+        changes: list[Change] = []
         budget = assumptions.step_tokens
         while budget and self._can_prefill():
             prefill = self._prefill = self._prefill or self._admit(changes)
@@ -99,15 +119,15 @@ class ModelledPod:
     def _decode_seconds(self) -> float:
         return 1 / self._assumptions.decode_speed + self._context_tokens / self._assumptions.context_speed
 
-    def _admit(self, changes: list[StoredRange | Eviction]) -> _Prefill:
+    def _admit(self, changes: list[Change]) -> _Prefill:
         job = self._waiting.popleft()
         held_blocks = self._pool.held_blocks(job.path)
         if evicted := self._pool.acquire(job.path, self._private_blocks(job)):
-            changes.append(Eviction(evicted))
+            changes.append(evicted)
         cached_tokens = job.request.reusable_tokens(held_blocks, self._assumptions.block_size)
         return _Prefill(job, cached_tokens, cached_tokens, held_blocks)
 
-    def _compute(self, prefill: _Prefill, budget: int, changes: list[StoredRange | Eviction]) -> int:
+    def _compute(self, prefill: _Prefill, budget: int, changes: list[Change]) -> int:
         """Compute one chunk of a prompt, and return its length in tokens."""
         chunk = min(budget, prefill.job.request.prompt_tokens - prefill.computed_tokens)
         prefill.computed_tokens += chunk
@@ -132,3 +152,37 @@ class ModelledPod:
 
 def _length(job: Job) -> int:
     return job.request.prompt_tokens + job.request.output_tokens
+
+
+def encode_batch(step: Step, block_size: int) -> bytes:
+    """Encode a step's events as vLLM's msgpack, without a Python object for each token."""
+    events = [
+        _stored(each, block_size) if isinstance(each, StoredRange) else removed_event(_packed(each))
+        for each in step.changes
+    ]
+    return msgspec.msgpack.encode([step.end, events, 0])
+
+
+def _stored(blocks: StoredRange, block_size: int) -> WireEvent:
+    job, start, stop = blocks
+    hashes = no_keys()
+    for node in job.path:
+        hashes += node.hashes
+    return stored_event((), hashes[start - 1] if start else None, (), block_size) | {
+        "block_hashes": _packed(hashes[start:stop]),
+        "token_ids": _packed(job.request.tokens()[start * block_size : stop * block_size]),
+        "extra_keys": None,
+        "cache_salt": None if start else job.request.salt,
+    }
+
+
+def _packed(numbers: "array[int]") -> msgspec.Raw:
+    """Encode numbers as a msgpack array.
+
+    >>> msgspec.msgpack.decode(_packed(array("Q", [1, 2**63])))
+    [1, 9223372036854775808]
+    """
+    width = numbers.itemsize
+    items = np.empty(len(numbers), [("tag", "u1"), ("value", f">u{width}")])
+    items["tag"], items["value"] = _UINT_TAGS[width], np.frombuffer(numbers, f"u{width}")
+    return msgspec.Raw(_ARRAY_32 + len(numbers).to_bytes(4, "big") + items.tobytes())

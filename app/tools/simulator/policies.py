@@ -40,27 +40,6 @@ class EventIndex:
         query = Query(_TARGET, request.tokens(), request.salt, pods=self.names)
         return query, self._scorer.rank(self.index, query)
 
-    def cached_tokens(self, job: Job) -> list[int]:
-        """Return what each pod has cached of the prompt, as far as its events have told."""
-        cached = {row.pod: row.cached_tokens for row in self.rank(job.request)[1].pods}
-        return [cached[name] for name in self.names]
-
-
-class GuessedIndex:
-    """An index without events, which takes each pod to hold what was last sent to it and still fits."""
-
-    def __init__(self, assumptions: Assumptions) -> None:
-        self._block_size = assumptions.block_size
-        self._pools = [BlockPool(assumptions.cache_blocks) for _ in range(assumptions.pods)]
-
-    def note_sent(self, pod: int, job: Job) -> None:
-        self._pools[pod].acquire(job.path, 0)
-        self._pools[pod].release(job.path, 0)
-
-    def cached_tokens(self, job: Job) -> list[int]:
-        """Return what each pod is taken to have cached of the prompt."""
-        return [job.request.reusable_tokens(p.held_blocks(job.path), self._block_size) for p in self._pools]
-
 
 class InFlight(NamedTuple):
     """What a proxy that streams the replies can count, by pod."""
@@ -122,12 +101,15 @@ class Approximate(Policy):
 
     def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
         super().__init__(assumptions, settings)
-        self._index = GuessedIndex(assumptions)
+        self._block_size = assumptions.block_size
+        self._pools = [BlockPool(assumptions.cache_blocks) for _ in range(assumptions.pods)]
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        to_compute = [job.request.prompt_tokens - cached for cached in self._index.cached_tokens(job)]
-        pod = _least(self._costs(to_compute, job.request.prompt_tokens, in_flight), job)
-        self._index.note_sent(pod, job)
+        request, held = job.request, (pool.held_blocks(job.path) for pool in self._pools)
+        to_compute = [request.prompt_tokens - request.reusable_tokens(n, self._block_size) for n in held]
+        pod = _least(self._costs(to_compute, request.prompt_tokens, in_flight), job)
+        self._pools[pod].acquire(job.path, 0)
+        self._pools[pod].release(job.path, 0)
         return Pick(pod, to_compute[pod])
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
@@ -160,7 +142,8 @@ class Affinity(_EventPolicy):
     """Picks the best /v1/score. Requests in flight only break ties."""
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        to_compute = [job.request.prompt_tokens - cached for cached in self.events.cached_tokens(job)]
+        cached = {row.pod: row.cached_tokens for row in self.events.rank(job.request)[1].pods}
+        to_compute = [job.request.prompt_tokens - cached[name] for name in self.events.names]
         pod = _least(list(zip(to_compute, in_flight.requests, strict=True)), job)
         return Pick(pod, to_compute[pod])
 

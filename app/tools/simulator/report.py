@@ -6,9 +6,8 @@ from importlib.resources import files
 import jinja2
 
 from kvindex.app.tools.simulator import plots
-from kvindex.app.tools.simulator.comparison import Comparison
+from kvindex.app.tools.simulator.comparison import Comparison, Served
 from kvindex.app.tools.simulator.policies import POLICIES
-from kvindex.app.tools.simulator.run import Served
 
 HEADINGS = ("policy", "hit rate", "prefill tokens", "spread", "TTFT p50", "p90", "p99")
 
