@@ -48,19 +48,17 @@ class TokenizerPool:
             self._load(spec)
 
     async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        if len(body) > LONG_BYTES:
-            return Encoded(
-                await self.run(spec, len(body), lambda own: self._long_texts.encode(own, spec, body))
-            )
-        load = self._loads.get(spec)
-        if load is None or not load.done():
-            # A malformed request need not wait for the load.
+        def job(tokenizer: ModelTokenizer) -> Encoded:
+            if len(body) > LONG_BYTES:
+                return Encoded(self._long_texts.encode(tokenizer, spec, body))
+            return Encoded(tokenizer.encode(parse_request(body)))
+
+        is_loaded = spec in self._loads and self._loads[spec].done()
+        if is_loaded and len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
+            return job(await self._tokenizer(spec))
+        if not is_loaded and len(body) <= LONG_BYTES:  # A malformed request need not wait for the load.
             await self._off_loop(len(body), partial(parse_request, body))
-        elif len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
-            return Encoded((await self._tokenizer(spec)).encode(parse_request(body)))
-        return Encoded(
-            await self.run(spec, len(body), lambda tokenizer: tokenizer.encode(parse_request(body)))
-        )
+        return await self.run(spec, len(body), job)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         return await self.run(spec, 4 * len(ids), lambda tokenizer: tokenizer.decode(ids))

@@ -11,18 +11,18 @@ from pathlib import Path
 import msgspec
 
 from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, QueryLine, RejectedLine, StreamLine
-from kvindex.app.tools.captures.mismatches import MismatchCause, find_cause
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, QueryError
 from kvindex.indexer.events.decode import decode_batch
 from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
 from kvindex.indexer.events.types import Cleared, Event, Rejection, Removed, Stored
+from kvindex.indexer.explaining.explainer import explain_in_memory
 from kvindex.indexer.index.ledger.records import IMPLIED
 from kvindex.indexer.index.ledger.tables import Holder
 from kvindex.indexer.index.local import LocalIndex, Message
 from kvindex.indexer.index.status import PodStatus
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
-from kvindex.indexer.scoring.names import find_target
+from kvindex.indexer.scoring.names import find_target, match_names
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Caveat, Query, bypasses_cache
 from kvindex.indexer.settings import IndexSettings
@@ -32,6 +32,16 @@ _WAITING_BYTES = 262_144
 _read_topic = lru_cache(MAX_REMEMBERED_TOPICS)(read_topic)
 _KEYS_A_LOOKUP = 65_536
 MAX_EXPLAINED = 100
+
+
+class MismatchCause(msgspec.Struct, frozen=True):
+    """Why a prediction differs from the engine's recorded answer."""
+
+    hint: str | None
+    """What the size of the difference suggests."""
+    code: str | None = None
+    message: str | None = None
+    """Why our match ends where it does, as `/v1/explain` says it."""
 
 
 @dataclass(slots=True)
@@ -196,10 +206,39 @@ class Replay:
         cause = None
         if predicted != record.cached_tokens and self._num_explained < MAX_EXPLAINED:
             self._num_explained += 1
-            cause = find_cause(self.index, query, record, predicted, is_certain=not ranking.warnings)
+            cause = self._find_cause(query, record, predicted, is_certain=not ranking.warnings)
         return CheckedQuery(
             str(source.path), line, record.pod, record.cached_tokens, predicted, ranking.warnings, cause
         )
+
+    def _find_cause(self, query: Query, record: QueryLine, predicted: int, is_certain: bool) -> MismatchCause:
+        """Explain a mismatch. `is_certain` says that the prediction came with no warning."""
+        index, rank = self.index, record.dp_rank or 0
+        pod = match_names([record.pod], {stream.pod for stream in index.streams()}).get(record.pod)
+        stream = index.find(pod, rank) if pod else None
+        if stream is None:
+            return MismatchCause("no message of this pod and rank stands before the query")
+        is_unexplained = is_certain or predicted > record.cached_tokens  # A gap seldom raises a score.
+        hint = _hint(index, stream, predicted, record.cached_tokens) if is_unexplained else None
+        row = next((row for row in explain_in_memory(index, query) if row.dp_rank == rank), None)
+        return MismatchCause(hint, row.cause, row.message) if row else MismatchCause(hint)
+
+
+def _hint(index: LocalIndex, stream: Stream, predicted: int, engine: int) -> str:
+    settings, layout, excess = index.settings.of_model(stream.model), stream.layout, predicted - engine
+    block, flag = layout.alignment if layout else 0, f"--model-setting {stream.model}:"
+    if excess == block and not settings.eagle_drop:
+        return f"one block too many: if it is always so, try {flag}eagle_drop=true"
+    if excess == -block and settings.eagle_drop:
+        return f"one block too few: if it is always so, try {flag}eagle_drop=false"
+    if layout and layout.offloads and not settings.offload_chunk_tokens:
+        return f"the engine may offload chunks of several blocks: try {flag}offload_chunk_tokens=N"
+    if excess < 0:
+        return "the engine had more: a message may stand after the query, or its salt or adapter be left out"
+    less = "the engine had less: an eviction or reset may be unpublished, or the query's salt left out"
+    return (
+        less if settings.full_reports else f"{less}; if requests ask for reports, try {flag}full_reports=true"
+    )
 
 
 def _holders(stream: Stream) -> list[Holder]:

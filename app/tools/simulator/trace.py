@@ -5,7 +5,6 @@ A line has Mooncake's form, or is an OpenAI request, bare or as the Batch API wr
 
 import random
 from array import array
-from collections.abc import Sequence
 from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import accumulate
@@ -77,18 +76,14 @@ class _Body(ScoreBody):
     max_completion_tokens: _Count | None = None
 
 
-class _ParsedLine(NamedTuple):
-    """A request with its line's own timestamp."""
-
-    timestamp: float | datetime | None
-    request: TraceRequest
-    """Its arrival is not set yet."""
-
-
 class _LineReader:
-    """Turns a trace's lines into requests, and tokenizes those that hold text."""
+    """Collects the requests of a trace's lines, and tokenizes those that hold text."""
 
-    def __init__(self, settings: Settings, options: TraceOptions) -> None:
+    def __init__(self, settings: Settings, options: TraceOptions, fleet: Assumptions) -> None:
+        self.requests: list[TraceRequest] = []
+        """In the file's order, with no arrivals set."""
+        self._times: list[float | datetime | None] = []
+        self._fleet = fleet
         self._settings = settings
         self._index = settings.for_index()
         self._text = settings.for_tokenizers()
@@ -98,7 +93,7 @@ class _LineReader:
         self._token_of_hash: dict[int | str, int] = {}
         self._tokenizers: Tokenizers | None = None
 
-    async def read(self, text: bytes) -> _ParsedLine:
+    async def read(self, text: bytes) -> None:
         """Read one line. Raises KvindexError."""
         line = decode_json(text, _Line, self._settings.max_nesting)
         if line.hash_ids is not None and line.input_length is not None:
@@ -111,14 +106,37 @@ class _LineReader:
             raise QueryError("the prompt is empty")
         if line.output_length is not None:
             request = request._replace(output_tokens=max(1, int(line.output_length)))
-        time = line.timestamp
-        return _ParsedLine(
-            time.replace(tzinfo=time.tzinfo or UTC) if isinstance(time, datetime) else time, request
-        )
+        self._add_time(line.timestamp)
+        _check_fit(request, self._fleet)
+        self.requests.append(request)
+
+    def trace(self) -> Trace:
+        """Put the requests in order. With no timestamps they arrive at random, the same in every run."""
+        unit, rate = _PER_SECOND[self._options.time_unit or "ms"], None
+        times = [t.timestamp() if isinstance(t, datetime) else t / unit for t in self._times if t is not None]
+        if not times:
+            generator, rate = random.Random(0), self._options.rate
+            times = list(accumulate(generator.expovariate(rate) for _ in self.requests))
+        start = min(times)
+        requests = [r._replace(arrival=time - start) for r, time in zip(self.requests, times, strict=True)]
+        return Trace(sorted(requests, key=lambda request: request.arrival), rate)
 
     async def aclose(self) -> None:
         if self._tokenizers:
             await self._tokenizers.close()
+
+    def _add_time(self, time: float | datetime | None) -> None:
+        self._times.append(time.replace(tzinfo=time.tzinfo or UTC) if isinstance(time, datetime) else time)
+        if type(time) is not type(self._times[0]):
+            raise QueryError(
+                "timestamp: every line needs one, all numbers or all dates, or else none has one"
+            )
+        if not self.requests and isinstance(time, float) and not self._options.time_unit:
+            for unit in ("s", "us", "ns"):
+                if _UNIX_NOW[0] <= time / _PER_SECOND[unit] < _UNIX_NOW[1]:
+                    raise QueryError(
+                        f"timestamp: {time:.0f} looks like Unix time in {unit}; give --time-unit"
+                    )
 
     def _from_hashes(self, hashes: list[int | str], length: int) -> TraceRequest:
         if length > self._settings.max_prompt_tokens:
@@ -152,32 +170,15 @@ class _LineReader:
 
 async def read_trace(path: Path, options: TraceOptions, settings: Settings, fleet: Assumptions) -> Trace:
     """Read a whole trace. Raises KvindexError, which names the file, the line and the cause."""
-    records: list[_ParsedLine] = []
-    async with aclosing(_LineReader(settings, options)) as reader:
+    async with aclosing(_LineReader(settings, options, fleet)) as reader:
         for number, line in read_lines(path):
             try:
-                records.append(await reader.read(line))
-                _check_time(records[-1], records[0], options)
-                _check_fit(records[-1].request, fleet)
+                await reader.read(line)
             except KvindexError as error:
                 raise TraceError(f"{path}, line {number}: {str(error).removeprefix('body: ')}") from None
-    if not records:
+    if not reader.requests:
         raise TraceError(f"{path} holds no request")
-    times = _arrivals(records, options)
-    start = min(times)
-    requests = [r.request._replace(arrival=time - start) for r, time in zip(records, times, strict=True)]
-    requests.sort(key=lambda request: request.arrival)
-    return Trace(requests, options.rate if records[0].timestamp is None else None)
-
-
-def _check_time(record: _ParsedLine, first: _ParsedLine, options: TraceOptions) -> None:
-    time = record.timestamp
-    if type(time) is not type(first.timestamp):
-        raise QueryError("timestamp: every line needs one, all numbers or all dates, or else none has one")
-    if record is first and isinstance(time, float) and not options.time_unit:
-        for unit in ("s", "us", "ns"):
-            if _UNIX_NOW[0] <= time / _PER_SECOND[unit] < _UNIX_NOW[1]:
-                raise QueryError(f"timestamp: {time:.0f} looks like Unix time in {unit}; give --time-unit")
+    return reader.trace()
 
 
 def _check_fit(request: TraceRequest, fleet: Assumptions) -> None:
@@ -186,16 +187,6 @@ def _check_fit(request: TraceRequest, fleet: Assumptions) -> None:
             f"{request.prompt_tokens} prompt and {request.output_tokens} output tokens do not fit in a pod's "
             f"{fleet.cache_blocks} blocks of {fleet.block_size}; raise --cache-tokens"
         )
-
-
-def _arrivals(records: Sequence[_ParsedLine], options: TraceOptions) -> list[float]:
-    """Return each arrival in seconds. With no timestamps they are Poisson, and the same in every run."""
-    times = [record.timestamp for record in records if record.timestamp is not None]
-    if not times:
-        generator = random.Random(0)
-        return list(accumulate(generator.expovariate(options.rate) for _ in records))
-    per_second = _PER_SECOND[options.time_unit or "ms"]
-    return [time.timestamp() if isinstance(time, datetime) else time / per_second for time in times]
 
 
 def _mark_media(tokens: Tokens, fields: _Body) -> None:
