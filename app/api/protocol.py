@@ -59,6 +59,14 @@ class HttpProtocol(HttpToolsProtocol):
         self._is_ending = False
         self._last_whole: RequestResponseCycle | None = None
         """The last request that was read to its end."""
+        self._last_started: RequestResponseCycle | None = None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # uvicorn tells only the last request in the queue, and not the one that is being answered.
+        if self._last_started:
+            self._last_started.disconnected = True
+            self._last_started.message_event.set()
+        super().connection_lost(exc)
 
     def tick(self) -> None:
         """Count one more second, and close the connection if its client has kept it waiting for too long."""
@@ -128,6 +136,7 @@ class HttpProtocol(HttpToolsProtocol):
         async def run(scope: Any, receive: Any, _: object) -> None:
             await app(scope, receive, _ReplySender(cycle).send)
 
+        self._last_started = cycle
         super()._start_asgi_task(cycle, run)
 
     def _without_upgrade(self) -> bytes:
@@ -179,7 +188,6 @@ class _ReplySender:
 
     async def send(self, message: Any) -> None:
         cycle = self._cycle
-        cycle.disconnected |= cycle.transport.is_closing()  # uvicorn tells only the last queued request.
         if message["type"] == "http.response.start":
             if cycle.waiting_for_100_continue and cycle.more_body:  # The body may never come.
                 cycle.keep_alive = self._may_get_body = False

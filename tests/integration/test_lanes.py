@@ -265,3 +265,17 @@ def test_tiny_chunks_take_no_more_room_than_their_bytes_and_go_with_the_connecti
     held, left = uvloop.run(held_and_left())
     assert 200_000 < held < 400_000
     assert left < 50_000
+
+
+def test_a_client_that_leaves_with_its_replies_unread_is_no_error(caplog):
+    async def leave():
+        async with serving() as (runtime, other):
+            client = await connect(runtime)
+            client.writer.transport.pause_reading()
+            client.writer.write(b"GET /openapi.json HTTP/1.1\r\n\r\n" * 500)
+            for _ in range(500):  # Each round trip lets the server write on, until the socket is full.
+                await other.get("/healthz")
+            client.writer.transport.abort()
+
+    uvloop.run(leave())
+    assert "failed" not in caplog.text
