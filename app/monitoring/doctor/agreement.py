@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.feedback import Verdict
 
 _ENOUGH_REPORTS = 20
@@ -42,7 +42,7 @@ def agreement_findings(verdicts: Mapping[str, Sequence[Verdict]]) -> Iterator[Fi
         if pods:
             theirs = [each for pod in pods for each in verdicts[pod]]
             tally = f"in {theirs.count(verdict)} of {len(theirs)} recent reports"
-            yield Finding(verdict, "warning", f"{message}, {tally}.", cure).about(pods)
+            yield Finding(verdict, Severity.WARNING, f"{message}, {tally}.", cure).about(pods)
 
 
 def _is_common(verdict: Verdict, verdicts: Sequence[Verdict], share: float) -> bool:

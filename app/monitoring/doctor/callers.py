@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
-from kvindex.app.monitoring.doctor.finding import MOST_NAMED, Finding
+from kvindex.app.monitoring.doctor.finding import MOST_NAMED, Finding, Severity
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.errors import QueryError
 from kvindex.indexer.index.view import IndexView
@@ -23,7 +23,7 @@ def name_findings(view: IndexView, metrics: RequestMetrics, moment: float) -> It
     if models and by_model:
         yield Finding(
             "unknown_model",
-            "error",
+            Severity.ERROR,
             f"Callers ask for models that no pod has announced. The fleet serves {listed(by_model)}.",
             _model_cure(models, by_model),
         ).about(models)
@@ -36,7 +36,7 @@ def name_findings(view: IndexView, metrics: RequestMetrics, moment: float) -> It
         known = {pod for pool in by_model.values() for pod in pool.by_pod}
         yield Finding(
             "unknown_pod",
-            "error",
+            Severity.ERROR,
             f"Callers name pods that have sent no event, and these score 0. There are {listed(known)}.",
             _pod_cure(pods, known),
         ).about(pods)
@@ -48,7 +48,7 @@ def hit_findings(metrics: RequestMetrics) -> Iterator[Finding]:
     if num_scores >= _ENOUGH_SCORES and not metrics.cached_tokens:
         yield Finding(
             "no_hits",
-            "warning",
+            Severity.WARNING,
             f"None of {num_scores:,} scored prompts has matched any pod.",
             "If prompts share more than a block, compare /v1/tokenize with the engine's /tokenize: the chat "
             "template may differ. Pass cache_salt and lora on. POST /v1/explain says where a match ends.",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kvindex.app.monitoring.doctor.agreement import agreement_findings
 from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
-from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
 from kvindex.app.monitoring.doctor.sources import SourceCheck
 from kvindex.app.monitoring.doctor.streams import stream_findings
@@ -60,7 +60,7 @@ class Doctor:
             await self._backend.check()
         except StoreError as error:
             message = f"The store cannot be used: {error}."
-            findings.insert(0, Finding("store_unreachable", "error", message, _STORE_CURE))
+            findings.insert(0, Finding("store_unreachable", Severity.ERROR, message, _STORE_CURE))
         if reports is not None:
             self._faults.look(reports)
             findings += self._sources.findings(reports, moment)
@@ -68,4 +68,6 @@ class Doctor:
             findings += stream_findings(reports, self._faults, moment)
             findings += agreement_findings(self._feedback.verdicts_after(moment))
         findings = findings or list(hit_findings(self._metrics))
-        return Examination(sorted(findings, key=lambda finding: finding.severity != "error"), reports)
+        return Examination(
+            sorted(findings, key=lambda finding: finding.severity is not Severity.ERROR), reports
+        )

@@ -1,7 +1,7 @@
 """What the doctor reports."""
 
 from collections.abc import Collection
-from typing import Literal
+from enum import StrEnum, auto
 
 import msgspec
 
@@ -9,11 +9,18 @@ DEFAULT_SINCE_SECONDS = 300.0
 MOST_NAMED = 8
 
 
+class Severity(StrEnum):
+    """How bad a fault is. An `error` makes scores 0 or fail; a `warning` may mislead."""
+
+    ERROR = auto()
+    WARNING = auto()
+
+
 class Finding(msgspec.Struct, frozen=True):
-    """One fault, however many pods have it. An `error` makes scores 0 or fail; a `warning` may mislead."""
+    """One fault, however many pods have it."""
 
     code: str
-    severity: Literal["error", "warning"]
+    severity: Severity
     message: str
     cure: str
     names: tuple[str, ...] = ()

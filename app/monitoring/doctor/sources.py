@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kvindex.app.engines import Engines
-from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.events.types import RejectReason
@@ -17,13 +17,13 @@ _NEARLY_FULL = 0.9
 
 _NO_WRITER = Finding(
     "no_writer",
-    "error",
+    Severity.ERROR,
     "No ingest replica is writing to the store.",
     "Start one with --role ingest, on the same --store and --store-prefix.",
 )
 _NO_EVENTS = Finding(
     "no_events",
-    "error",
+    Severity.ERROR,
     "No KV event has arrived, so every score is 0.",
     "Send an engine a prompt longer than a block: it publishes nothing before. Check that its "
     '--kv-events-config has "enable_kv_cache_events": true, and that only one side binds: an endpoint '
@@ -31,7 +31,7 @@ _NO_EVENTS = Finding(
 )
 _NEVER_CONNECTED = Finding(
     "never_connected",
-    "error",
+    Severity.ERROR,
     "kvindex follows engines that it cannot connect to.",
     'Check the host and port, that the engine binds ("endpoint": "tcp://*:5557" in its '
     "--kv-events-config), and that no firewall or network policy is in the way.",
@@ -39,19 +39,19 @@ _NEVER_CONNECTED = Finding(
 _STRAYS = {
     RejectReason.TOPIC: Finding(
         "wrong_topic",
-        "error",
+        Severity.ERROR,
         "Messages are ignored, because their topic is not kv@POD@MODEL.",
         'Set "topic": "kv@POD@MODEL" in the engine\'s --kv-events-config, with the served model\'s name. '
         "Or use --connect ENDPOINT,pod=POD,model=MODEL, which takes any topic.",
     ),
     RejectReason.FRAMES: Finding(
         "stray_messages",
-        "warning",
+        Severity.WARNING,
         "Messages are ignored, because they are not an engine's: a topic, a number and a batch.",
         "Find what else publishes to the --zmq-bind port.",
     ),
     RejectReason.LIMIT: Finding(
-        "too_many_streams", "error", "Pods past --max-streams are left out.", "Raise --max-streams."
+        "too_many_streams", Severity.ERROR, "Pods past --max-streams are left out.", "Raise --max-streams."
     ),
 }
 
@@ -96,14 +96,14 @@ class SourceCheck:
         if watch and watch.fault:
             yield Finding(
                 "discovery_failing",
-                "error",
+                Severity.ERROR,
                 f"Kubernetes is not watched, so new pods are missed: {watch.fault}",
                 "Check the API server's address, and that the service account may list and watch pods.",
             )
         elif watch and watch.is_synced and not watch.num_pods:
             yield Finding(
                 "no_pods_selected",
-                "error",
+                Severity.ERROR,
                 f"No pod matches the selector {self._selector!r}.",
                 "Check --k8s-selector and --k8s-namespace against the engines' labels.",
             )
@@ -113,7 +113,7 @@ class SourceCheck:
         if table.entries >= _NEARLY_FULL * table.max_entries:
             yield Finding(
                 "nearly_full",
-                "warning",
+                Severity.WARNING,
                 f"The index holds {table.entries:,} of at most {table.max_entries:,} entries.",
                 "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
             )

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FAILED_REPLAYS, FaultClock
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import DRIFT_KINDS, DoubtKind
@@ -19,51 +19,51 @@ _NEWER_ENGINE = "The log names the first. Check that kvindex is as new as the en
 
 _DOWN = Finding(
     "pod_down",
-    "error",
+    Severity.ERROR,
     "Some pods have no connection or are not ready, and score 0.",
     "Check the engine, and the path to its event port. One that is gone for good is forgotten after "
     "--forget-seconds, or at once with DELETE /v1/pods/POD.",
 )
 _UNWRITTEN = Finding(
     "no_writer",
-    "error",
+    Severity.ERROR,
     "No ingest replica writes these pods' events to the store, so their scores are ageing.",
     "Start a replica with --role ingest that hears them, on the same --store and --store-prefix.",
 )
 _BEHIND = Finding(
     "lagging",
-    "warning",
+    Severity.WARNING,
     "kvindex is seconds behind some pods' events.",
     "Give it more CPU, or split the fleet between ingest replicas.",
 )
 _LATE_JOIN = Finding(
     "late_join",
-    "warning",
+    Severity.WARNING,
     "kvindex joined late: it missed what these pods had cached, so their scores may be too low, or 0.",
     f"Start kvindex before the engines, or let it replay. {_GIVE_REPLAY} {_HEAL}",
 )
 _GAPS = Finding(
     "gaps_without_replay",
-    "warning",
+    Severity.WARNING,
     "Messages were lost, and kvindex knows of no replay socket to fetch them from.",
     f"{_GIVE_REPLAY} {_HEAL}",
 )
 _REPLAY_FAILS = Finding(
     "replay_failing",
-    "warning",
+    Severity.WARNING,
     "Some pods' replay sockets do not answer, so lost messages stay lost.",
     "Check that the engine's replay_endpoint has the port that kvindex was given, and that kvindex can "
     "reach it. A pod that is partial then needs its cache reset, or a restart.",
 )
 _REPLAY_TOO_SHORT = Finding(
     "replay_too_short",
-    "warning",
+    Severity.WARNING,
     "The replay socket answers, but no longer held the messages that kvindex had missed.",
     f"Raise buffer_steps in the engine's --kv-events-config, and give kvindex a --snapshot. {_HEAL}",
 )
 _REPLAY_UNSURE = Finding(
     "replay_failing",
-    "warning",
+    Severity.WARNING,
     "Messages stayed lost. The replay socket has both answered and failed to, or no longer held them.",
     "Check that kvindex can reach the engine's replay_endpoint. If it can, raise buffer_steps in the "
     f"engine's --kv-events-config. {_HEAL}",
@@ -112,7 +112,7 @@ def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Itera
         yield _DOWN
         return
     for drift in (doubt for doubt in report.doubts if doubt.kind in DRIFT_KINDS):
-        yield Finding("tokenizer_drift", "error", f"Tokenizer drift: {drift}.", _DRIFT_CURE)
+        yield Finding("tokenizer_drift", Severity.ERROR, f"Tokenizer drift: {drift}.", _DRIFT_CURE)
     if DoubtKind.BEHIND in doubts:
         yield _BEHIND
     if fails_now := faults.has_grown(FAILED_REPLAYS, moment, report):
@@ -120,7 +120,7 @@ def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Itera
     for reason, (what, cure) in _REJECTIONS.items():
         still_hurts = reason in report.rejected and LOSS_BY_REJECTION.get(reason) in doubts
         if still_hurts or faults.has_grown(reason, moment, report):
-            yield Finding("rejected_events", "warning", f"kvindex skipped {what}.", cure)
+            yield Finding("rejected_events", Severity.WARNING, f"kvindex skipped {what}.", cure)
     yield from _of_doubts(report, doubts, fails_now)
 
 
@@ -138,7 +138,7 @@ def _of_doubts(report: StreamReport, doubts: set[DoubtKind], replay_fails_now: b
             if doubt.kind not in _PASSING:
                 yield Finding(
                     "approximate",
-                    "warning",
+                    Severity.WARNING,
                     f"Some pods' scores are not exact: {doubt}.",
                     "A pod that is partial needs its cache reset, or a restart. For one that is live, "
                     "docs/engines.md lists the engine settings that are exact.",

@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 
-from kvindex.app.monitoring.doctor.finding import Finding
+from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.errors import BusyError, TokenizationError, UnavailableError
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
@@ -21,7 +21,7 @@ _LOAD_CURE = (
 _ANSWER_CURE = "Check the sidecar, the engine at --tokenizer-url or the hub, whichever this model uses."
 _SLOW = Finding(
     "tokenizer_unavailable",
-    "warning",
+    Severity.WARNING,
     "A tokenizer has not answered yet.",
     f"It may still be loading: ask again. {_ANSWER_CURE}",
 )
@@ -67,11 +67,15 @@ class TokenizerCheck:
         try:
             await self._tokenizers.try_out(model)
         except BusyError as error:
-            return Finding("tokenizer_busy", "error", f"Text is refused: {error}.", "Add CPU or replicas.")
+            return Finding(
+                "tokenizer_busy", Severity.ERROR, f"Text is refused: {error}.", "Add CPU or replicas."
+            )
         except UnavailableError as error:
-            return Finding("tokenizer_unavailable", "error", f"Text is refused: {error}.", _ANSWER_CURE)
+            return Finding(
+                "tokenizer_unavailable", Severity.ERROR, f"Text is refused: {error}.", _ANSWER_CURE
+            )
         except TokenizationError as error:
-            return Finding("no_tokenizer", "error", f"A tokenizer does not load: {error}.", _LOAD_CURE)
+            return Finding("no_tokenizer", Severity.ERROR, f"A tokenizer does not load: {error}.", _LOAD_CURE)
         return None
 
 
@@ -81,7 +85,7 @@ async def _try_socket(path: str) -> Finding | None:
     except OSError as error:
         return Finding(
             "sidecar_unreachable",
-            "error",
+            Severity.ERROR,
             f"The tokenizer sidecar at {path} cannot be reached, so text is refused: "
             f"{error.strerror or 'no answer'}.",
             f"Start kvindex tokenizer-server --socket {path}. In a pod, both containers need its folder.",
