@@ -1,4 +1,4 @@
-"""Where a service's index is kept: what it can ask of either store, and the memory store's answers."""
+"""The interface of an index backend, and the backend that answers from this process's memory."""
 
 from typing import NamedTuple, Protocol
 
@@ -14,6 +14,8 @@ from kvindex.indexer.scoring.types import Query, Ranking
 
 
 class WriterFigures(NamedTuple):
+    """The figures that a shared store's writer gives for metrics."""
+
     lag_seconds: float
     """How long the oldest change has waited to be written."""
     rewrites: int
@@ -21,7 +23,10 @@ class WriterFigures(NamedTuple):
 
 
 class IndexBackend(Protocol):
-    """All but `start` and `close` raise StoreError while the store cannot answer."""
+    """The place where a service's index is kept, and all that the service can ask of it.
+
+    All but `start` and `close` raise StoreError while the store cannot answer.
+    """
 
     index: LocalIndex
     """The streams that this process applies."""
@@ -52,6 +57,8 @@ class IndexBackend(Protocol):
 
 
 class MemoryBackend:
+    """Answers from the local index, so it has no store to start, watch, check or close."""
+
     writer_figures = None
 
     def __init__(self, index: LocalIndex) -> None:

@@ -36,8 +36,8 @@ def write_snapshot(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[by
 
 def _frames(index: LocalIndex, sources: Sequence[Connect]) -> Iterator[tuple[bytes, bytes]]:
     yield _SOURCES, msgspec.msgpack.encode(sources)
-    for pod, rank in [(stream.pod, stream.rank) for stream in index.streams()]:
-        if (stream := index.find(pod, rank)) and stream.history.messages:
+    for name in [stream.name for stream in index.streams()]:
+        if (stream := index.find(*name)) and stream.history.messages:
             head, pieces, _ = save_stream(stream)
             yield _STREAM, head
             yield from ((_PIECE, piece.data) for piece in pieces)
@@ -55,8 +55,7 @@ class SnapshotReader:
         self._buffer = bytearray()
         self._digest: xxh3_64 | None = None
         self._sources: list[Connect] = []
-        self._restorations: list[Restoration] = []
-        self._names: set[StreamName] = set()
+        self._restorations: dict[StreamName, Restoration] = {}
         self._has_ended = False
 
     def feed(self, chunk: bytes) -> None:
@@ -68,17 +67,17 @@ class SnapshotReader:
 
     def finish(self) -> tuple[list[Stream], list[Connect]]:
         """Return the streams, for the caller to adopt, and the engines that were added by hand."""
-        if not self._has_ended or self._buffer:
-            raise SavedStateError("it has bytes after its end" if self._has_ended else "it is cut short")
-        streams = [restoration.finish() for restoration in self._restorations]
-        self._restorations = []
+        if not self._has_ended:
+            raise SavedStateError("it is cut short")
+        streams = [restoration.finish() for restoration in self._restorations.values()]
+        self._restorations = {}
         for stream in streams:
             stream.suspect(Doubt(DoubtKind.RESTORED))
         return streams, self._sources
 
     def close(self) -> None:
         while self._restorations:
-            self._restorations.pop().abandon()
+            self._restorations.popitem()[1].abandon()
 
     def _read_start(self) -> xxh3_64:
         magic, version = _START.unpack_from(self._buffer)
@@ -97,7 +96,7 @@ class SnapshotReader:
             return False
         kind, size = _FRAME.unpack_from(buffer)
         if size > MAX_FRAME_BYTES:
-            raise SavedStateError(f"it is damaged: a frame claims {size} bytes")
+            raise SavedStateError(f"it is damaged: a frame gives its size as {size} bytes")
         end = _FRAME.size + size
         if len(buffer) < end + _CHECKSUM_BYTES:
             return False
@@ -121,12 +120,11 @@ class SnapshotReader:
             if len(self._restorations) >= (limit := self._index.settings.max_streams):
                 raise SavedStateError(f"it has more than {limit} streams (--max-streams)")
             head = read_head(body)
-            if (head.pod, head.rank) in self._names:
+            if (head.pod, head.rank) in self._restorations:
                 raise SavedStateError(f"it has pod {head.pod} rank {head.rank} twice")
-            self._names.add((head.pod, head.rank))
-            self._restorations.append(Restoration(self._index, head))
+            self._restorations[head.pod, head.rank] = Restoration(self._index, head)
         elif kind == _PIECE and self._restorations:
-            self._restorations[-1].apply(body)
+            next(reversed(self._restorations.values())).apply(body)
         elif kind == _END:
             self._has_ended = True
         else:

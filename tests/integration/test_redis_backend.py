@@ -45,7 +45,7 @@ def count_blocks(server, fleet):
     return sum(len(field) == 8 for field in fields_of(server, fleet))
 
 
-def count_tokens(server, fleet):
+def count_stamps(server, fleet):
     return sum(len(field) != 8 and field.startswith(b"token") for field in fields_of(server, fleet))
 
 
@@ -62,7 +62,7 @@ def test_dropped_blocks_stop_scoring_at_once_and_are_then_swept(redis_fleet, val
     fleet.send(stored(range(100), LONG[:400]), pod="b")
     fleet.send(*change["events"], stored([1], LONG[:4]), seq=change.get("seq"))
     assert fleet.cached(LONG) == {"b": 400, "a": 4}
-    fleet.until(lambda: count_tokens(valkey, fleet) == 2 * 16)
+    fleet.until(lambda: count_stamps(valkey, fleet) == 2 * 16)
     assert count_blocks(valkey, fleet) == 100
     fleet.send(blocks(0, 1), pod="in the freed slot")
     assert fleet.cached(LONG) == {"b": 400, "a": 4}
@@ -75,7 +75,7 @@ def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, monkeypatch):
     fleet.run(fleet.scorer.remove("a", everywhere=True))
     assert (fleet.cached(), fleet.statuses()) == ({}, [])
     names = KeyNames(fleet.prefix)
-    fleet.until(lambda: not count_tokens(valkey, fleet) and b"o0@a" not in valkey.client.hkeys(names.table))
+    fleet.until(lambda: not count_stamps(valkey, fleet) and b"o0@a" not in valkey.client.hkeys(names.table))
     assert (count_blocks(valkey, fleet), keys_of(valkey, fleet)) == (0, {names.table, *names.shards})
     assert fleet.index.table.entries == 0
     fleet.send(blocks(0, 1), seq=0)

@@ -7,7 +7,7 @@ from functools import cache
 import hiredis
 
 from kvindex.errors import StoreError
-from kvindex.indexer.backends.redis.calls import pack
+from kvindex.indexer.backends.redis.client import pack
 
 
 class _NoWaiting(selectors.SelectSelector):

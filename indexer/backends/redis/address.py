@@ -1,4 +1,4 @@
-"""Reading a `--store` URL. No message made here quotes it, since it may hold a password."""
+"""The parser of `--store` URLs. No message made here quotes one, since it may hold a password."""
 
 import os
 import re
@@ -32,11 +32,15 @@ class Node(NamedTuple):
 
 
 class Login(NamedTuple):
+    """A user's name and password, either of which may be missing."""
+
     username: str | None
     password: str | None
 
 
 class Tls(NamedTuple):
+    """The files and the setting for a TLS connection."""
+
     ca_certs: str | None
     certfile: str | None
     keyfile: str | None
@@ -45,6 +49,8 @@ class Tls(NamedTuple):
 
 @dataclass(frozen=True)
 class Address:
+    """Where a store is and how to log in to it, as its URL says."""
+
     nodes: tuple[Node, ...]
     """The server, some of a Cluster's nodes, or the Sentinels."""
     master: str | None
@@ -60,7 +66,8 @@ class Address:
 
 
 def parse_address(url: str) -> Address:
-    """
+    """Read a URL, or raise SettingError. Libraries refuse its list of hosts, or a `[` in its password.
+
     >>> address = parse_address("redis+sentinel://app:p%40ss@a,b:26380/kv/2")
     >>> str(address), address.db, address.login.password
     ('kv (by the Sentinels at a:26379,b:26380)', 2, 'p@ss')

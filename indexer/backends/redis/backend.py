@@ -1,30 +1,51 @@
-"""The index on Redis, as one replica uses it."""
+"""The backend that answers from a shared store. To score, it keeps only a copy of the stream table."""
 
+import asyncio
+import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from typing import TypeAlias, TypeVar
 
 from kvindex.errors import StoreError, StoreRefusedError
 from kvindex.indexer.backends.memory import WriterFigures
 from kvindex.indexer.backends.redis.claim_log import ClaimLog
-from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.client import RedisClient, command
 from kvindex.indexer.backends.redis.lease import LeaseTable
-from kvindex.indexer.backends.redis.reader import RedisReader
-from kvindex.indexer.backends.redis.schema import KeyNames
+from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
 from kvindex.indexer.backends.redis.session import WriterSession
-from kvindex.indexer.backends.redis.table import StreamTable
+from kvindex.indexer.backends.redis.shards import Lookup
+from kvindex.indexer.backends.redis.table import StreamTable, TableContents
+from kvindex.indexer.backends.redis.view import StoredView
+from kvindex.indexer.buffers import Keys
 from kvindex.indexer.explaining.explainer import explain
 from kvindex.indexer.explaining.types import Explanation
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.routing.claims import Claim, ClaimBook
+from kvindex.indexer.scoring.lookup import Runs, Windows
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Query, Ranking
 
+logger = logging.getLogger("kvindex")
+
+_T = TypeVar("_T")
+_Steps: TypeAlias = Callable[[IndexView, Windows], Generator[list[Keys], list[Runs], _T]]
+
+WINDOWS = Windows(first_blocks=1024, most_steps=16_384)
+POLL_SECONDS = 0.25
+
+
+class _OutdatedError(Exception):
+    """The signal that the table has changed since the view was made."""
+
 
 class RedisBackend:
-    """Answers from a shared store. On a replica that also writes, it has the leases for ingest to ask."""
+    """Answers from a shared store, or raises StoreError while that is away or being refilled.
+
+    On a replica that also writes, it has the leases for ingest to ask.
+    """
 
     def __init__(
         self,
@@ -34,7 +55,7 @@ class RedisBackend:
         lease_seconds: float | None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Without `lease_seconds` it only reads."""
+        """Make a backend, which only reads if it has no `lease_seconds`."""
         self._names = names = KeyNames(prefix)
         # Scores have a client of their own, so that they never queue behind writes.
         self._reading, self._writing = connect(), connect()
@@ -46,12 +67,11 @@ class RedisBackend:
             else None
         )
         self._claim_log = ClaimLog(self._reading, names, self.claims)
-        self._reader = RedisReader(self._reading, names, index.settings, self._claim_log)
+        self.view = StoredView(index.settings, TableContents(), None, None)
+        self._table = StreamTable(self._reading, names)
+        self._loading = asyncio.Lock()
+        self._loads = 0
         self._scorer = Scorer(index.settings)
-
-    @property
-    def view(self) -> IndexView:
-        return self._reader.view
 
     @property
     def writer_figures(self) -> WriterFigures | None:
@@ -60,29 +80,51 @@ class RedisBackend:
 
     async def start(self) -> None:
         try:
-            await self._reader.check_formats()
-            await self._reader.check()
+            await self._check_formats()
+            await self._refresh()
         except StoreError as error:
             if isinstance(error, StoreRefusedError):
                 raise
 
     async def run(self) -> None:
-        await self._reader.watch()
+        """Watch the store until cancelled, since a lease runs out with no change to the table."""
+        fault = None
+        while True:
+            try:
+                await self._reading.check_master()
+                await self._refresh()
+            except StoreError as error:
+                if str(error) != fault:
+                    logger.warning("scores are refused: %s", error)
+                fault = str(error)
+            except Exception:
+                logger.exception("the store could not be checked")
+            else:
+                if fault:
+                    logger.info("scores are answered again")
+                fault = None
+            await asyncio.sleep(POLL_SECONDS)
 
     async def rank(self, query: Query) -> Ranking:
-        return await self._reader.run(lambda view, windows: self._scorer.steps(view, query, windows))
+        return await self._answer(lambda view, windows: self._scorer.steps(view, query, windows))
 
     async def explain(self, query: Query) -> Explanation:
-        return await self._reader.run(partial(explain, self.index, query))
+        return await self._answer(partial(explain, self.index, query))
 
     async def share(self, claim: Claim, seconds: float) -> None:
         await self._claim_log.append(claim, seconds)
 
     async def reports(self) -> list[StreamReport]:
-        return await self._reader.reports()
+        contents, view = await self._read_all()
+        view.check()
+        return [
+            view.report(name, progress)
+            for name in sorted(contents.metadata)
+            if (progress := contents.progress_of(name))
+        ]
 
     async def check(self) -> None:
-        await self._reader.check()
+        await self._refresh()
         if self.leases and self.leases.session.fault:
             raise StoreError(self.leases.session.fault)
 
@@ -104,3 +146,76 @@ class RedisBackend:
     async def close(self) -> None:
         await self._reading.aclose()
         await self._writing.aclose()
+
+    async def _answer(self, lookup: _Steps[_T]) -> _T:
+        if self.view.fault:
+            await self._refresh()
+        try:
+            return await self._step_through(lookup, may_reload=True)
+        except _OutdatedError:
+            # The new view is younger than the request, so a further change need not be waited for.
+            await self._load()
+            return await self._step_through(lookup, may_reload=False)
+
+    async def _refresh(self) -> None:
+        """Bring the view up to date, leases included. Raises StoreError unless scores can be answered."""
+        header, (digest, _, _) = await self._table.header(), await self._look_up([])
+        if not self.view.agrees_with(header, digest) and not (header.is_refilling and self.view.fault):
+            await self._load()
+        self.view.check()
+
+    async def _check_formats(self) -> None:
+        """Raise StoreRefusedError if the table or a shard holds data that this release does not know."""
+        keys = [self._names.table, *self._names.shards]
+        sizes = await self._reading.run([command("HLEN", key) for key in keys])
+        formats = await self._reading.run([command("HGET", key, "format") for key in keys])
+        for size, found in zip(sizes, formats, strict=True):
+            if found != FORMAT and (found or size):
+                raise unknown_format(self._reading.address, found)
+
+    async def _step_through(self, lookup: _Steps[_T], may_reload: bool) -> _T:
+        view = self.view
+        steps = lookup(view, WINDOWS)
+        answers: list[Runs] | None = None
+        while True:
+            try:
+                asked = next(steps) if answers is None else steps.send(answers)
+            except StopIteration as end:
+                result: _T = end.value
+                if answers is None:
+                    await self._ask([], view, may_reload)
+                return result
+            answers = await self._ask(asked, view, may_reload)
+
+    async def _ask(self, asked: Sequence[Keys], view: StoredView, may_reload: bool) -> list[Runs]:
+        digest, version, answers = await self._look_up(asked)
+        if may_reload and (version != view.header.version or digest != view.digest):
+            raise _OutdatedError
+        view.check()
+        if digest != view.digest and view.has_blocks:
+            raise StoreError("the store has just lost or regained a part of the index")
+        return answers
+
+    async def _look_up(self, asked: Sequence[Keys]) -> tuple[int, bytes | None, list[Runs]]:
+        lookup = Lookup(self._names, asked)
+        calls = [*lookup.calls, self._table.read_version, self._claim_log.read_head]
+        *replies, version, claims = await self._reading.run(calls)
+        await self._claim_log.catch_up(claims)
+        digest, answers = lookup.read(replies)
+        return digest, version, answers
+
+    async def _load(self) -> None:
+        """Make a new view. Requests share a load, but only one that began after they came."""
+        started = self._loads
+        async with self._loading:
+            if self._loads - started < 2:
+                _, view = await self._read_all()
+                if view.digest != self.view.digest:
+                    await self._check_formats()
+                self.view = view
+                self._loads += 1
+
+    async def _read_all(self) -> tuple[TableContents, StoredView]:
+        contents = await self._table.contents()
+        digest, _, _ = await self._look_up([])
+        return contents, StoredView(self.view.settings, contents, digest, self.view)

@@ -1,4 +1,4 @@
-"""Sharing claims between replicas. Each appends its own to one log, and reads the others' into its book."""
+"""The log in the store by which replicas share their routing claims."""
 
 import asyncio
 import secrets
@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from kvindex.errors import StoreError
-from kvindex.indexer.backends.redis.calls import Command, Reply, Script, command, pack
-from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply, Script, command, pack
 from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
+from kvindex.indexer.backends.redis.table import milliseconds
 from kvindex.indexer.routing.claims import LEAST_BYTES, Claim, ClaimBook
 
 _SCRIPT = Script("claims")
@@ -18,6 +18,8 @@ _PAGE = 64
 
 
 class _Record(NamedTuple):
+    """A claim in the log, with the replica that made it."""
+
     replica: bytes
     claim: Claim
 
@@ -26,6 +28,8 @@ _RECORD = msgspec.msgpack.Decoder(_Record)
 
 
 class ClaimLog:
+    """Appends this replica's claims to the log, and reads the other replicas' into its book."""
+
     def __init__(self, client: RedisClient, names: KeyNames, book: ClaimBook) -> None:
         self._client = client
         self._key = names.claims
@@ -38,7 +42,7 @@ class ClaimLog:
         """Send it with a score's lookup, and give its reply to `catch_up`."""
 
     async def append(self, claim: Claim, seconds: float) -> None:
-        """Raises StoreError. If its reply is lost and the call repeated, other replicas count it twice."""
+        """Share a claim, or raise StoreError. If the reply is lost, other replicas may count it twice."""
         record = msgspec.msgpack.encode(_Record(self._replica, claim))
         limits = round(1000 * seconds), self._book.max_bytes, LEAST_BYTES
         ((generation, number),) = await self._client.run(
@@ -48,12 +52,12 @@ class ClaimLog:
             self._next += 1
 
     async def catch_up(self, head: Reply) -> None:
-        """Raises StoreError."""
+        """Read the claims that are new, given the reply to `read_head`. Raises StoreError."""
         found, generation, first, stop = head
         if found is None or (generation == self._generation and int(stop) == self._next):
             return
         if found != FORMAT:
-            raise unknown_format(self._client.address, found.decode(errors="replace"))
+            raise unknown_format(self._client.address, found)
         async with self._reading:
             # The head may have aged during the wait, and only a fresh one can show that the log went back.
             if generation != self._generation or int(stop) < self._next:
@@ -63,17 +67,16 @@ class ClaimLog:
             await self._read(max(self._next, int(first or 0)), int(stop or 0))
 
     async def _read(self, start: int, stop: int) -> None:
-        """Newest first, so that a replica that has been idle stops at the claims that have ended."""
+        """Read claims, newest first, so that a replica that has been idle stops at those that have ended."""
         for end in range(stop, start, -_PAGE):
             fetch = command("HMGET", self._key, *range(max(start, end - _PAGE), end))
             entries, clock = await self._client.run([fetch, Command(self._key, pack("TIME"))])
-            now = 1000 * int(clock[0]) + int(clock[1]) // 1000
-            if not sum(self._note(entry, now) for entry in entries if entry):
+            if not sum(self._note(entry, milliseconds(clock)) for entry in entries if entry):
                 break
         self._next = max(self._next, stop)
 
     def _note(self, entry: bytes, now: int) -> bool:
-        """Returns whether the claim still lasts."""
+        """Add another replica's claim to the book, and return whether the claim still lasts."""
         end, _, encoded = entry.partition(b" ")
         try:
             seconds, record = (int(end) - now) / 1000, _RECORD.decode(encoded)

@@ -1,27 +1,23 @@
-"""Sending calls to a standalone server, a Sentinel's master or a Cluster, with one round trip a node."""
+"""The Redis client: commands packed for the wire, and sent with one round trip for each node."""
 
 import asyncio
+import hashlib
 import ssl
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from importlib.resources import files
+from typing import Any, NamedTuple, TypeAlias
 
+import hiredis
 from redis import exceptions
-from redis.asyncio.connection import (
-    AbstractConnection,
-    Connection,
-    RedisSSLContext,
-    SSLConnection,
-    UnixDomainSocketConnection,
-)
+from redis.asyncio import Connection, SSLConnection, UnixDomainSocketConnection
+from redis.asyncio.connection import AbstractConnection, RedisSSLContext
 from redis.crc import key_slot
-from redis.exceptions import RedisError, ResponseError
 
 from kvindex.errors import SettingError, StoreError, StoreRefusedError
 from kvindex.indexer.backends.redis.address import Address, Login, Node, Tls
-from kvindex.indexer.backends.redis.calls import Command, Reply, pack
 from kvindex.indexer.backends.redis.schema import unknown_format
 from kvindex.masking import mask
 
@@ -30,18 +26,56 @@ MAX_CONNECTIONS = 64
 
 _SENTINEL_SECONDS = 0.5
 _MAX_REDIRECTS = 8
-_ASKING = pack("ASKING")
 _FAILURES = (exceptions.RedisError, OSError)
 _WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
 _REFUSED_LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
 
+Argument: TypeAlias = bytes | str | int
+Reply: TypeAlias = Any
 
-class _DatabaseRefusedError(ResponseError):
+
+class Command(NamedTuple):
+    """A command in the form in which it is sent."""
+
+    key: bytes
+    """The one key that it touches, which decides the node."""
+    packed: bytes
+    loader: bytes = b""
+    """For a script: the command that teaches it to a server."""
+
+
+def pack(*arguments: Argument) -> bytes:
+    packed: bytes = hiredis.pack_command(arguments)  # type: ignore[arg-type]
+    return packed
+
+
+def command(name: str, key: bytes, *arguments: Argument) -> Command:
+    return Command(key, pack(name, key, *arguments))
+
+
+class Script:
+    """A Lua file beside this one, as a maker of commands. One whose reply is lost may be repeated."""
+
+    def __init__(self, name: str) -> None:
+        folder = files("kvindex.indexer.backends.redis")
+        text = b"".join(folder.joinpath(f"{part}.lua").read_bytes() for part in ("format", name))
+        self._digest = hashlib.sha1(text, usedforsecurity=False).hexdigest()
+        self._loader = pack("SCRIPT", "LOAD", text)
+
+    def __call__(self, key: bytes, *arguments: Argument) -> Command:
+        return Command(key, pack("EVALSHA", self._digest, 1, key, *arguments), self._loader)
+
+
+class _DatabaseRefusedError(exceptions.ResponseError):
     """The server's refusal to select the URL's database."""
 
 
 class RedisClient:
-    """A Cluster needs no setting: its redirections teach us which node has each hash slot."""
+    """Sends commands to a single server, a Sentinel's master or a Cluster.
+
+    A Cluster needs no setting: its redirections teach us which node has each hash slot. Only the
+    connections are redis-py's, since its pipelines take three to six times the CPU.
+    """
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -57,7 +91,7 @@ class RedisClient:
         self._master_checked = 0.0
 
     async def run(self, calls: Sequence[Command]) -> list[Reply]:
-        """The calls may run in any order, and more than once. Raises StoreError."""
+        """Send calls and return their replies, or raise StoreError. They may run in any order, or twice."""
         try:
             async with asyncio.timeout(TIMEOUT_SECONDS), self._room:
                 with suppress(exceptions.ConnectionError, exceptions.ClusterDownError):
@@ -70,7 +104,7 @@ class RedisClient:
             raise self._translate(error) from None
 
     async def check_master(self) -> None:
-        """Call now and then. A demoted master goes on answering until the Sentinels reach it."""
+        """Ask the Sentinels for the master again, since a demoted one goes on answering for a while."""
         if self._master and time.monotonic() - self._master_checked > _SENTINEL_SECONDS:
             try:
                 await self._find_master()
@@ -98,7 +132,7 @@ class RedisClient:
     async def _follow(
         self, calls: Sequence[Command], pending: list[tuple[int, Node, list[bytes]]], replies: list[Reply]
     ) -> list[Reply]:
-        """`pending` has each call's number, its node, and the commands to send before it."""
+        """Send calls until none is redirected. `pending` has each one's number, node and preamble."""
         for _ in range(_MAX_REDIRECTS):
             requests: dict[Node, list[bytes]] = {}
             places = []
@@ -130,7 +164,7 @@ class RedisClient:
         self.moves += 1
         other = Node(error.host or node.host, error.port)
         if not isinstance(error, exceptions.MovedError):
-            return other, [_ASKING]
+            return other, [pack("ASKING")]
         self._routes[error.slot_id] = other
         if other not in self._known:
             self._known.append(other)
@@ -144,7 +178,7 @@ class RedisClient:
         await self.aclose()
 
     async def _find_master(self) -> Node:
-        """Raises the last Sentinel's failure if none answers."""
+        """Ask each Sentinel in turn for the master. Raises the last one's failure if none names it."""
         question = [pack("SENTINEL", "GET-MASTER-ADDR-BY-NAME", self.address.master or "")]
         self._master_checked = time.monotonic()
         failure: Exception = exceptions.ConnectionError("no Sentinel answers")
@@ -173,7 +207,7 @@ class RedisClient:
             return StoreRefusedError(f"{store} refused the login: the user or password is wrong, or missing")
         code, _, detail = text.partition(" ")
         if code in ("FORMAT", "WRONGTYPE"):
-            return unknown_format(address, detail.partition(" ")[0] if code == "FORMAT" else None)
+            return unknown_format(address, detail.partition(" ")[0].encode() if code == "FORMAT" else None)
         if isinstance(error, exceptions.NoPermissionError):
             return StoreRefusedError(f"{store} refused a command: {text}")
         if isinstance(error.__context__, ssl.SSLCertVerificationError):
@@ -236,7 +270,7 @@ class _Connections:
 
 def _has_no_own_code(error: BaseException) -> bool:
     """Whether it is an error reply with the general code, ERR, for which redis-py has no type."""
-    return type(error) is ResponseError and error.status_code == "ERR"
+    return type(error) is exceptions.ResponseError and error.status_code == "ERR"
 
 
 async def _read(connection: AbstractConnection, count: int) -> list[Reply]:
@@ -244,12 +278,12 @@ async def _read(connection: AbstractConnection, count: int) -> list[Reply]:
     for _ in range(count):
         try:
             replies.append(await connection.read_response(disable_decoding=True))
-        except ResponseError as error:
+        except exceptions.ResponseError as error:
             replies.append(error)
     return replies
 
 
 async def _close(connections: list[AbstractConnection]) -> None:
     for connection in connections:
-        with suppress(RedisError, OSError, asyncio.TimeoutError):
+        with suppress(*_FAILURES):
             await connection.disconnect(nowait=True)

@@ -1,10 +1,8 @@
-"""Which streams this replica writes: for each it stands by, acquires it, writes it and stands down."""
+"""This replica's leases on streams: for each it stands by, acquires it, writes it and stands down."""
 
 import asyncio
 import logging
-from collections.abc import Coroutine
 from enum import Enum, auto
-from typing import Any
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
@@ -31,7 +29,7 @@ _MESSAGES_A_TURN = 16
 
 
 class Role(Enum):
-    """What this replica does with a stream's live messages."""
+    """A replica's role in a stream, which decides what it does with the live messages."""
 
     UNDECIDED = auto()
     """It applies them and keeps them too, until the store has said whose the stream is."""
@@ -43,7 +41,7 @@ class Role(Enum):
 
 
 class _Copy(Enum):
-    """What is known of the store's copy of a stream."""
+    """The state of the store's copy of a stream, as far as this replica knows."""
 
     UNKNOWN = auto()
     SUSPECT = auto()
@@ -160,11 +158,8 @@ class StreamLease:
         self.unwritten_since, self._generation = session.clock(), contents.header.generation
         head = await mirror.take()
         progress, stream = contents.progress_of(name), index.find(*name)
-        is_whole = (
-            stream
-            and stream.state is State.LIVE
-            and (not progress or stream.position[0] >= progress.timestamp)
-        )
+        is_behind = stream and progress and stream.position[0] < progress.timestamp
+        is_whole = stream and stream.state is State.LIVE and not is_behind
         if head and not is_whole:
             self._stand_down()
             self.unwritten_since = session.clock()
@@ -192,11 +187,8 @@ class StreamLease:
         """Make a stream of which the table is all that is left: it has no blocks, and says so."""
         (pod, rank), model = self._name, progress.report.status.model
         head = Head.new(Origin(pod, model, progress.endpoint), rank, model)
-        head.seq, head.timestamp, head.history.messages = (
-            progress.seq,
-            progress.timestamp,
-            progress.report.messages,
-        )
+        head.seq, head.timestamp = progress.seq, progress.timestamp
+        head.history.messages = progress.report.messages
         stream = self._index.make_stream(head)
         stream.lose(DoubtKind.LEDGER_LOST)
         return stream
@@ -262,7 +254,7 @@ class StreamLease:
 
 
 class LeaseTable(Leases):
-    """This replica's leases, which ingest asks before it applies a message. `Replicator` runs them."""
+    """This replica's leases, which ingest asks before it applies a message."""
 
     def __init__(self, session: WriterSession, index: LocalIndex) -> None:
         self.session = session
@@ -271,9 +263,8 @@ class LeaseTable(Leases):
         self._index = index
         self._budget = Budget(MAX_BACKLOG_BYTES)
         self._tasks: dict[StreamName, asyncio.Task[None]] = {}
-        self._new: set[StreamName] = set()
-        self._removed: list[StreamName] = []
-        self._has_news = asyncio.Event()
+        self._removals: dict[StreamName, asyncio.Task[None]] = {}
+        self._opened: asyncio.Queue[StreamName] = asyncio.Queue()
 
     @property
     def lag_seconds(self) -> float:
@@ -300,8 +291,9 @@ class LeaseTable(Leases):
     def note_removed(self, name: StreamName) -> None:
         self.drop(name)
         self.session.forget_contents()
-        self._removed.append(name)
-        self._has_news.set()
+        if name not in self._removals:
+            self._removals[name] = self.session.spawn(self.session.remove(name))
+            self._removals[name].add_done_callback(lambda _: self._removals.pop(name))
 
     def note_changes(self) -> None:
         for stream in self._index.take_changed():
@@ -314,8 +306,7 @@ class LeaseTable(Leases):
         """Find or make a stream's lease, unless that is past the limit."""
         if name not in self.by_name and len(self.by_name) < self._index.settings.max_streams:
             self.by_name[name] = StreamLease(name, self.session, self.slots, self._index, self._budget)
-            self._new.add(name)
-            self._has_news.set()
+            self._opened.put_nowait(name)
         return self.by_name.get(name)
 
     def drop(self, name: StreamName) -> None:
@@ -324,18 +315,24 @@ class LeaseTable(Leases):
             lease.release_backlog()
         if task := self._tasks.pop(name, None):
             task.cancel()
-        self._new.discard(name)
         self._index.forget(*name)
         self._index.note_room()
 
-    def start(self, name: StreamName, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run a lease's work as a task, which ends when the lease is dropped."""
-        self._tasks[name] = asyncio.create_task(work)
-        return self._tasks[name]
+    async def run(self, ingestor: Ingestor) -> None:
+        """Run each lease from when it is opened until it is dropped."""
+        while True:
+            name = await self._opened.get()
+            if name in self.by_name and name not in self._tasks:
+                self._tasks[name] = self.session.spawn(self._serve(name, self.by_name[name], ingestor))
 
-    async def take_news(self) -> tuple[list[StreamName], list[StreamName]]:
-        """Wait for streams that were removed or leases that were opened, and return the names of both."""
-        await self._has_news.wait()
-        self._has_news.clear()
-        news, self._removed, self._new = (self._removed, sorted(self._new)), [], set()
-        return news
+    async def _serve(self, name: StreamName, lease: StreamLease, ingestor: Ingestor) -> None:
+        if removal := self._removals.get(name):  # It would remove the stream that has come back too.
+            await asyncio.wait([removal])
+        try:
+            await lease.run(ingestor)
+        except Exception:
+            # Giving up this writer's lease would not do: it covers the other streams too.
+            logger.exception("pod %s rank %d could not be written, and is removed", *name)
+            self.note_removed(name)
+        else:
+            self.drop(name)

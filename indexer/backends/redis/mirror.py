@@ -1,28 +1,22 @@
-"""Keeping the store level with one stream that this writer owns."""
+"""The store's copy of a stream that this writer owns, and the flushes that keep it level."""
 
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from kvindex.errors import BehindError, SavedStateError
-from kvindex.indexer.backends.redis.calls import Command, Reply
-from kvindex.indexer.backends.redis.schema import (
-    SHARDS,
-    LedgerHead,
-    Owner,
-    Progress,
-    SlotState,
-    StreamMetadata,
-)
+from kvindex.indexer.backends.redis import schema
+from kvindex.indexer.backends.redis.client import Command, Reply
+from kvindex.indexer.backends.redis.schema import LedgerHead, Owner, Progress, SlotState, StreamMetadata
 from kvindex.indexer.backends.redis.session import WriterSession, checked
-from kvindex.indexer.backends.redis.shards import Stamps, is_behind
-from kvindex.indexer.backends.redis.slots import SlotAllocator, Slots
+from kvindex.indexer.backends.redis.slots import SlotAllocator, Slots, Stamps
 from kvindex.indexer.backends.redis.stored_ledger import StoredLedger
 from kvindex.indexer.backends.redis.table import TableContents, read_metadata
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.ledger.journal import Journal, KeyChanges
-from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, Waits, write_pieces
+from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, write_pieces
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.saving import Restoration, encode_stored, read_head, save_stream
 from kvindex.indexer.index.status import State
@@ -39,28 +33,14 @@ def stale_metadata(encoded: bytes | None) -> bytes:
 def _marked_stale(metadata: StreamMetadata) -> StreamMetadata:
     state = State.PARTIAL if metadata.state is State.LIVE else metadata.state
     doubts = tuple(dict.fromkeys((*metadata.doubts, Doubt(DoubtKind.REWRITING))))
-    return msgspec.structs.replace(metadata, state=state, doubts=doubts)
-
-
-class _Flush(NamedTuple):
-    """All that one flush writes, taken at one moment."""
-
-    new_places: list[Place]
-    changes: Mapping[Place, KeyChanges]
-    pieces: Iterator[Piece]
-    is_checkpoint: bool
-    shortened: list[tuple[Waits, Waits | None]]
-    head: bytes
-    local_slots: dict[Place, int]
-    metadata: StreamMetadata
-    progress: bytes
+    return replace(metadata, state=state, doubts=doubts)
 
 
 class Confirmed(NamedTuple):
-    """What the store had confirmed before an audit began. It may since have gone further, but not back."""
+    """The writes that the store had confirmed when an audit began. It may go further, but not back."""
 
     read_ledger: Command
-    writes: list[tuple[SlotState, list[int]]]
+    slots: list[SlotState]
     fence: int
     step: int
     published: tuple[bytes | None, bytes | None]
@@ -117,9 +97,8 @@ class StreamMirror:
             async for piece in self._stored.read():
                 restoration.apply(piece)
             stream = restoration.finish()
-            is_sound = not restoration.is_cut_short and all(
-                len(slot.writes) == SHARDS for slot in stored.slots
-            )
+            has_all_shards = all(len(slot.writes) == schema.SHARDS for slot in stored.slots)
+            is_sound = has_all_shards and not restoration.is_cut_short
             self._are_slots_lost = not (is_sound and await self._slots.adopt(stored.slots, stored.shards))
         except BaseException:
             restoration.abandon()
@@ -140,7 +119,7 @@ class StreamMirror:
         if self._has_all_changes(stream):
             async with session.flush_turns:
                 if self._journal and self._has_all_changes(stream):
-                    await self._write(self._take_changes(stream, self._journal))
+                    await self._write_changes(stream, self._journal)
                     return
         if self._are_slots_lost and self._metadata:
             await self._publish(_marked_stale(self._metadata), self._progress)
@@ -148,22 +127,18 @@ class StreamMirror:
             self._slots.release(is_rewrite=self._are_slots_lost)
             saved = save_stream(stream)
             changes = {place: [(True, keys)] for place, keys in saved.keys.items()}
-            await self._write(self._take(stream, list(changes), changes, saved.pieces, None))
+            await self._write(stream, list(changes), changes, saved.pieces, None)
 
     def confirmed(self) -> Confirmed | None:
         """Note what an audit that begins now must find, unless all is to be written again anyway."""
         if self._are_slots_lost:
             return None
-        writes, stored = (
-            [(state, list(state.writes)) for state in self._slots.by_place.values()],
-            self._stored,
-        )
-        return Confirmed(stored.audit(), writes, stored.fence, stored.step, self._published)
+        slots = [replace(state, writes=list(state.writes)) for state in self._slots.by_place.values()]
+        return Confirmed(self._stored.audit(), slots, self._stored.fence, self._stored.step, self._published)
 
     def is_behind(self, confirmed: Confirmed, stamps: Stamps, ledger: Reply, contents: TableContents) -> bool:
         """Whether an audit has found less in the store than was confirmed."""
-        in_use = list(map(id, self._slots.by_place.values()))
-        if any(is_behind(stamps, *slot) for slot in confirmed.writes if id(slot[0]) in in_use):
+        if self._slots.is_behind(stamps, confirmed.slots):
             self._are_slots_lost = True
             return True
         owner = contents.owners.get(self._name)
@@ -189,70 +164,64 @@ class StreamMirror:
             and self._journal is stream.ledger.tables.journal
         )
 
-    def _take_changes(self, stream: Stream, journal: Journal) -> _Flush:
+    async def _write_changes(self, stream: Stream, journal: Journal) -> None:
         tables = stream.ledger.tables
         places = [p for p in tables.holders if p in journal.emptied or p not in self._slots.by_place]
         if self._needs_checkpoint or self._stored.size > _SMALL_BYTES + 1.5 * tables.saved_size:
-            return self._take(stream, places, journal.keys, save_stream(stream).pieces, None)
+            return await self._write(stream, places, journal.keys, save_stream(stream).pieces, None)
         records: list[Record] = [*journal.records, stream.seen(self._seq)]
         if self._metadata is None or self._metadata.adapters != tuple(stream.adapters):
             records.append(Adapters(list(stream.adapters)))
-        return self._take(stream, places, journal.keys, write_pieces(records), journal)
+        return await self._write(stream, places, journal.keys, write_pieces(records), journal)
 
-    def _take(
+    async def _write(
         self,
         stream: Stream,
         new_places: list[Place],
         changes: Mapping[Place, KeyChanges],
         pieces: Iterator[Piece],
         logged: Journal | None,
-    ) -> _Flush:
-        """Take all else that a flush writes. Its pieces are those of a journal, or else a checkpoint."""
+    ) -> None:
+        """Write one flush, whose pieces are those of the journal `logged`, or else a checkpoint.
+
+        All that it needs of the stream is taken before the first wait, since the stream goes on changing.
+        """
         self._follow(stream)
         self._are_slots_lost = self._needs_checkpoint = False
         model, drift = stream.model if stream.history.messages else None, stream.drift
         drift = drift if drift and drift.kind in DRIFT_KINDS else None
         doubts = tuple(doubt for doubt in stream.doubts if doubt is not drift)
-        metadata = StreamMetadata(
-            model, stream.state, doubts, drift, tuple(stream.adapters), stream.layout, (), None
-        )
+        state, adapters, layout = stream.state, tuple(stream.adapters), stream.layout
         (timestamp, seq), is_heard = stream.position, stream.contact is Contact.HEARD
         progress = encode_stored(Progress(stream.report(), seq, timestamp, stream.origin.endpoint, is_heard))
-        slots = {place: holder.slot for place, holder in stream.ledger.tables.holders.items()}
-        shortened, head = logged.shortened if logged else [], encode_stored(stream.head())
-        return _Flush(new_places, changes, pieces, not logged, shortened, head, slots, metadata, progress)
-
-    async def _write(self, flush: _Flush) -> None:
-        slots = self._slots
+        local_slots = {place: holder.slot for place, holder in stream.ledger.tables.holders.items()}
+        stream_head, slots = msgspec.Raw(encode_stored(stream.head())), self._slots
         try:
-            for place in flush.new_places:
+            for place in new_places:
                 await slots.open(place)
-            for place, changes in flush.changes.items():
-                await slots.write(place, changes)
+            for place, of_place in changes.items():
+                await slots.write(place, of_place)
         except BehindError:
             self._are_slots_lost = True
             raise
-        head = LedgerHead(msgspec.Raw(flush.head), list(slots.by_place.values()), slots.digest)
+        head = LedgerHead(stream_head, list(slots.by_place.values()), slots.digest)
         try:
-            await self._stored.append(flush.pieces, encode_stored(head), flush.is_checkpoint)
-            await self._stored.erase_token_ids(flush.shortened)
+            await self._stored.append(pieces, encode_stored(head), is_checkpoint=not logged)
+            await self._stored.erase_token_ids(logged.shortened if logged else [])
         except BehindError:
             self._needs_checkpoint = True
             raise
-        numbers = {local: slots.by_place[place].number for place, local in flush.local_slots.items()}
-        layout = flush.metadata.layout and flush.metadata.layout.with_slots(numbers)
-        metadata = msgspec.structs.replace(
-            flush.metadata, layout=layout, slots=tuple(numbers.values()), shards=slots.digest
-        )
-        await self._publish(metadata, flush.progress)
+        numbers = {local: slots.by_place[place].number for place, local in local_slots.items()}
+        layout, listed = layout and layout.with_slots(numbers), tuple(numbers.values())
+        metadata = StreamMetadata(model, state, doubts, drift, adapters, layout, listed, slots.digest)
+        await self._publish(metadata, progress)
         slots.release_unused()
 
     async def _publish(self, metadata: StreamMetadata, progress: bytes) -> None:
         encoded = encode_stored(metadata) if self._needs_metadata or metadata != self._metadata else b""
         stored = encoded or self._published[0]
         self._published = None if encoded else stored, None
-        checked(
-            await self._session.run(self._session.table.publish(self._name, self.owner, progress, encoded))
-        )
+        call = self._session.table.publish(self._name, self.owner, progress, encoded)
+        checked(await self._session.run(call))
         self._metadata, self._progress, self._needs_metadata = metadata, progress, False
         self._published = stored, progress

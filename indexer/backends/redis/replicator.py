@@ -1,4 +1,4 @@
-"""Writing this replica's streams to the store."""
+"""The writer of this replica's streams to the store."""
 
 import asyncio
 import logging
@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from kvindex.errors import StoreError, StoreRefusedError
-from kvindex.indexer.backends.redis import shards
-from kvindex.indexer.backends.redis.lease import LeaseTable, StreamLease
+from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import Lease
+from kvindex.indexer.backends.redis.slots import Stamps, read_all_stamps
 from kvindex.indexer.backends.redis.table import TableContents
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.stream import StreamName
@@ -44,9 +44,7 @@ class Replicator:
         self._name = f"{socket.gethostname()}:{os.getpid()}"
         self._unwritten: dict[StreamName, float] = {}
         """Streams with no writer, and since when."""
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._removals: dict[StreamName, asyncio.Task[None]] = {}
-        self._sweeping: asyncio.Task[None] | None = None
+        self._has_started = False
         self._generation: bytes | None = None
         self._version: bytes | None = None
         self._is_refilling = self._is_lagging = False
@@ -62,8 +60,10 @@ class Replicator:
         except StoreError as error:
             self._session.note_fault(error)
         # The lease has a task of its own, so that a long audit does not cost it.
-        for work in (self._keep_doing(self._keep_lease), self._keep_doing(self._survey), self._run_leases()):
-            self._own(asyncio.create_task(work))
+        self._session.spawn(self._keep_doing(self._keep_lease))
+        self._session.spawn(self._keep_doing(self._survey))
+        self._session.spawn(self._leases.run(self._ingestor))
+        self._has_started = True
 
     async def tick(self) -> None:
         """Renew the lease, and audit if it is time. Raises StoreError."""
@@ -79,41 +79,14 @@ class Replicator:
     async def aclose(self) -> None:
         """Write what is left and give up the lease, so that a standby need not wait for it to run out."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(0 if self._session.fault or not self._tasks else _CLOSE_SECONDS):
+            async with asyncio.timeout(
+                _CLOSE_SECONDS if self._has_started and not self._session.fault else 0
+            ):
                 await self.until_level()
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._session.stop()
         with suppress(StoreError):
             if self._generation and not self._session.fault:
                 await self._renew(0)
-
-    def _own(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def _run_leases(self) -> None:
-        leases = self._leases
-        while True:
-            removed, opened = await leases.take_news()
-            self._removals = {name: task for name, task in self._removals.items() if not task.done()}
-            for name in removed:
-                self._removals[name] = self._own(asyncio.create_task(self._session.remove(name)))
-            for name in opened:
-                self._own(leases.start(name, self._serve(name, leases.by_name[name])))
-
-    async def _serve(self, name: StreamName, lease: StreamLease) -> None:
-        if removal := self._removals.get(name):  # It would remove the stream that has come back too.
-            await asyncio.wait([removal])
-        try:
-            await lease.run(self._ingestor)
-        except Exception:
-            # Giving up this writer's lease would not do: it covers the other streams too.
-            logger.exception("pod %s rank %d could not be written, and is removed", *name)
-            self._leases.note_removed(name)
-        else:
-            self._leases.drop(name)
 
     async def _keep_doing(self, step: Callable[[], Awaitable[None]]) -> None:
         session = self._session
@@ -166,14 +139,13 @@ class Replicator:
         is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
         if is_due and not session.is_stuck and self._generation:
             contents, stamps = await self._audit()
-            if (
-                contents.header.generation == self._generation
-            ):  # Otherwise the next renewal must see it first.
+            # A new table is left until the next renewal has seen it.
+            if contents.header.generation == self._generation:
                 await self._act_on(contents, stamps)
             self._audited = session.clock()
             self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
 
-    async def _audit(self) -> tuple[TableContents, shards.Stamps]:
+    async def _audit(self) -> tuple[TableContents, Stamps]:
         """Compare the store with what we put there, so that a flush, a failover or an eviction shows."""
         session = self._session
         expected = [
@@ -181,7 +153,7 @@ class Replicator:
             for lease in self._leases.by_name.values()
             if lease.mirror and (confirmed := lease.mirror.confirmed())
         ]
-        stamps = await shards.read_all_stamps(session.client, session.names)
+        stamps = await read_all_stamps(session.client, session.names)
         ledgers = await session.client.run([each.read_ledger for *_, each in expected]) if expected else []
         contents = await session.table.contents()
         for (lease, mirror, confirmed), ledger in zip(expected, ledgers, strict=True):
@@ -189,24 +161,19 @@ class Replicator:
                 lease.suspect_copy()
         return contents, stamps
 
-    async def _act_on(self, contents: TableContents, stamps: shards.Stamps) -> None:
-        session, slots = self._session, self._leases.slots
-        session.note_contents(contents)
-        slots.note_stamps(stamps[0])
+    async def _act_on(self, contents: TableContents, stamps: Stamps) -> None:
+        self._session.note_contents(contents)
+        self._leases.slots.note_stamps(stamps[0])
         for name, endpoint in contents.endpoints.items():
             if self._ingestor.follows(endpoint):
                 self._leases.open(name)
-        may_sweep = session.is_calm and not contents.header.is_refilling and self._sweeping not in self._tasks
-        if may_sweep and (garbage := slots.find_garbage(contents, stamps)):
-            self._sweeping = self._own(asyncio.create_task(slots.sweep(garbage)))
+        self._leases.slots.start_sweep(contents, stamps)
         await self._tidy(contents)
 
     async def _tidy(self, contents: TableContents) -> None:
         """Remove the streams that nobody takes over, and the notes of old removals."""
         session, now = self._session, self._session.clock()
-        unwritten = (
-            [name for name in contents.progress if not contents.lease_of(name)] if session.is_calm else []
-        )
+        unwritten = (name for name in contents.progress if session.is_calm and not contents.lease_of(name))
         self._unwritten = {name: self._unwritten.get(name, now) for name in unwritten}
         for name, since in self._unwritten.items():
             if now - since > self._forget_seconds:
@@ -217,9 +184,7 @@ class Replicator:
         for name, owner in contents.owners.items():
             if not owner.writer and owner.fence < ended:
                 calls.append(session.table.erase(name, owner))
-            elif (
-                owner.writer == session.writer and name not in self._leases.by_name
-            ):  # The table was set back.
-                calls.append(session.table.acquire(name, owner, _NOBODY, 0))
+            elif owner.writer == session.writer and name not in self._leases.by_name:
+                calls.append(session.table.acquire(name, owner, _NOBODY))  # The table was set back.
         if calls:
             await session.client.run(calls)

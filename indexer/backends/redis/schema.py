@@ -24,11 +24,13 @@ SHARD_SHIFT = 60
 
 
 def _tag(shard: int) -> int:
-    """The first number whose hash slot lies in the shard's own sixteenth, so that shards spread evenly."""
+    """Find the first number whose hash slot is in the shard's sixteenth, so that shards spread evenly."""
     return next(n for n in count() if key_slot(b"%d" % n) * SHARDS // REDIS_CLUSTER_HASH_SLOTS == shard)
 
 
 class KeyNames:
+    """The names of an index's keys under its prefix."""
+
     def __init__(self, prefix: str) -> None:
         if not re.fullmatch(r"[\w.:/-]{1,128}", prefix, re.ASCII):
             raise SettingError("--store-prefix must be 1 to 128 letters, digits and characters of _.:/-")
@@ -45,18 +47,14 @@ def stream_id(name: StreamName) -> bytes:
     return b"%d@%s" % (name[1], name[0].encode())
 
 
-def stream_name(identifier: bytes) -> StreamName:
-    rank, _, pod = identifier.partition(b"@")
-    return pod.decode(), int(rank)
-
-
 def shards_digest(identities: Iterable[bytes | None]) -> int:
-    """Each shard gets a random identity when it is made, so this changes if any is lost."""
+    """Hash the shards' identities. Each is made at random with its shard, so a loss changes the hash."""
     return xxh3_64_intdigest(b",".join([identity or b"" for identity in identities]))
 
 
-def unknown_format(store: object, found: str | None) -> StoreRefusedError:
-    what = f"data of format {found!r:.20}" if found and found != "none" else "data that is not kvindex's"
+def unknown_format(store: object, found: bytes | None) -> StoreRefusedError:
+    name = (found or b"none").decode(errors="replace")
+    what = f"data of format {name!r:.20}" if name != "none" else "data that is not kvindex's"
     return StoreRefusedError(
         f"the store at {store} holds {what} under this --store-prefix, and this kvindex reads format "
         f"{FORMAT.decode()}. Nothing was changed"
@@ -64,7 +62,7 @@ def unknown_format(store: object, found: str | None) -> StoreRefusedError:
 
 
 class Owner(NamedTuple):
-    """Who may write a stream. Each claim raises the fence."""
+    """The writer that may write a stream, and its fence, which rises each time the stream is acquired."""
 
     fence: int
     writer: str
@@ -96,7 +94,7 @@ class Lease(msgspec.Struct, frozen=True):
 
 
 class StreamMetadata(msgspec.Struct, frozen=True):
-    """What a score needs to know of a stream. It seldom changes."""
+    """The part of a stream's row in the table that a score needs. It seldom changes."""
 
     model: str | None
     """None until the stream has sent a readable message."""
@@ -111,7 +109,7 @@ class StreamMetadata(msgspec.Struct, frozen=True):
 
 
 class Progress(msgspec.Struct, frozen=True):
-    """What changes with every message."""
+    """The part of a stream's row in the table that changes with every message."""
 
     report: StreamReport
     seq: int
@@ -131,6 +129,8 @@ class SlotState(msgspec.Struct, array_like=True):
 
 
 class LedgerHead(msgspec.Struct, array_like=True):
+    """The head of a stored ledger: the stream's own head, its slots, and the shards' digest."""
+
     stream: msgspec.Raw
     slots: list[SlotState]
     shards: int | None

@@ -1,16 +1,15 @@
-"""A writer's session with the store: its identity, its calls, and what it last saw there."""
+"""A writer's session with the store: its identity, calls and tasks, and what it last saw there."""
 
 import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from typing import Final, TypeVar
+from typing import Any, Final, TypeVar
 
 from kvindex.errors import BehindError, StoreError
-from kvindex.indexer.backends.redis.calls import Command, Reply
-from kvindex.indexer.backends.redis.client import RedisClient
+from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply
 from kvindex.indexer.backends.redis.schema import KeyNames
 from kvindex.indexer.backends.redis.table import StreamTable, TableContents
 from kvindex.indexer.index.stream import StreamName
@@ -24,7 +23,7 @@ _TAKEOVERS_A_LOOK = 16
 
 
 class WriterSession:
-    """Knows whether the store answers this writer, and what its stream table last held."""
+    """Runs a writer's calls and tasks, and knows whether the store answers and what its table last held."""
 
     def __init__(
         self, client: RedisClient, names: KeyNames, lease_seconds: float, clock: Callable[[], float]
@@ -45,6 +44,7 @@ class WriterSession:
         self._num_stuck = self._takeovers_left = 0
         self._troubled = -math.inf
         self._looked = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def contents(self) -> TableContents | None:
@@ -64,6 +64,17 @@ class WriterSession:
     def is_calm(self) -> bool:
         """Whether a missing lease shows that its writer is gone. After trouble with the store it does not."""
         return self.clock() - self._troubled > self.lease_seconds
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run work as a task, at most until `stop`."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def try_once(self, *calls: Command) -> list[Reply]:
         """Run calls, or raise StoreError. The wait for a turn does not count against the timeout."""

@@ -1,4 +1,4 @@
-"""Standing by for a stream that this replica does not write: keeping its messages, and when to take it."""
+"""A standby's part in a stream: the messages that it keeps, and its decision when to take over."""
 
 from enum import Enum, auto
 from itertools import takewhile
@@ -76,7 +76,7 @@ class Backlog:
 
 
 class Decision(Enum):
-    """What a standby should do about its stream."""
+    """A standby's decision about its stream."""
 
     ACQUIRE = auto()
     WAIT = auto()
@@ -92,7 +92,7 @@ class Standby:
     """Decides when to acquire a stream. The fence makes that safe at any time, but too early costs a gap."""
 
     def __init__(self, session: WriterSession, name: StreamName, backlog: Backlog, last_fence: int) -> None:
-        """`last_fence` is the one with which this replica last owned the stream, or 0."""
+        """Begin to stand by. `last_fence` is the one with which this replica last owned the stream, or 0."""
         self.missed_nothing = False
         """Whether this replica was already listening when the last writer stopped."""
         self._session = session

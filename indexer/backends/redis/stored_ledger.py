@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 import msgspec
 
 from kvindex.errors import SavedStateError, SupersededError
-from kvindex.indexer.backends.redis.calls import LEDGER, Command, Reply, command
+from kvindex.indexer.backends.redis.client import Command, Reply, command
 from kvindex.indexer.backends.redis.session import WriterSession, checked
+from kvindex.indexer.backends.redis.table import LEDGER
 from kvindex.indexer.index.ledger.records import Piece, Record, Waits
 from kvindex.indexer.index.stream import StreamName
 
@@ -16,6 +17,8 @@ _PIECE_OVERHEAD_BYTES = 64
 
 
 class StoredLedger:
+    """Reads and appends to one stream's ledger in the store, under a fence."""
+
     def __init__(self, session: WriterSession, name: StreamName) -> None:
         self.size = 0
         """The bytes of the checkpoint and the log."""
@@ -52,7 +55,7 @@ class StoredLedger:
                 yield piece
 
     async def append(self, pieces: Iterator[Piece], head: bytes, is_checkpoint: bool) -> None:
-        """The pieces count only once the head is there. A checkpoint then replaces all before it."""
+        """Add pieces, which count only once the head is there. A checkpoint then replaces all before it."""
         number, size = self._next, 0 if is_checkpoint else self.size
         first = number if is_checkpoint else self._first
         if is_checkpoint:
@@ -83,7 +86,7 @@ class StoredLedger:
         return command("HMGET", self._key, "fence", "step")
 
     def is_behind(self, reply: Reply, fence: int, step: int) -> bool:
-        """`fence` and `step` are ours from before the audit was sent."""
+        """Whether the reply to `audit` shows less than the fence and step that we had when it was sent."""
         return fence == self.fence and (reply[0] is None or int(reply[0]) != fence or int(reply[1]) < step)
 
     async def _add(self, number: int, piece: Piece, head: bytes, first: int) -> int:

@@ -1,5 +1,6 @@
-"""Calls on the stream table, which lists the writers and, for each stream, its owner, card and progress."""
+"""The stream table, which lists the writers and, for each stream, its owner, metadata and progress."""
 
+import re
 import secrets
 from collections import Counter
 from dataclasses import dataclass, field
@@ -9,27 +10,19 @@ from typing import TypeVar
 import msgspec
 
 from kvindex.errors import StoreError
-from kvindex.indexer.backends.redis.calls import LEDGER, Command, Reply, Script, command, pack, pairs
-from kvindex.indexer.backends.redis.client import RedisClient
-from kvindex.indexer.backends.redis.schema import (
-    FORMAT,
-    KeyNames,
-    Lease,
-    Owner,
-    Progress,
-    StreamMetadata,
-    stream_id,
-    stream_name,
-    unknown_format,
-)
+from kvindex.indexer.backends.redis import schema
+from kvindex.indexer.backends.redis.client import Argument, Command, RedisClient, Reply, Script, command, pack
+from kvindex.indexer.backends.redis.schema import KeyNames, Lease, Owner, Progress, StreamMetadata, stream_id
 from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.stream import StreamName
 
 SETTLE_MILLISECONDS = 1000
 """How long after the table was lost every living writer has had to say so."""
+LEDGER = Script("ledger")
 
 _T = TypeVar("_T")
 _SCRIPT = Script("table")
+_ROW_FIELD = re.compile(rb"(?P<kind>[ocp]|forgotten)(?P<rank>\d+)@(?P<pod>.*)", re.DOTALL)
 _LEASES = msgspec.json.Decoder(dict[str, Lease])
 _METADATA = msgspec.msgpack.Decoder(StreamMetadata, dec_hook=read_doubt)
 _PROGRESS = msgspec.msgpack.Decoder(Progress, dec_hook=read_doubt)
@@ -37,7 +30,7 @@ _PROGRESS = msgspec.msgpack.Decoder(Progress, dec_hook=read_doubt)
 
 @dataclass(frozen=True)
 class TableHeader:
-    """The small part of the table."""
+    """The small part of the table: its version and the writers' leases."""
 
     generation: bytes | None = None
     """Random, and new each time the table is made. None if there is no table."""
@@ -71,7 +64,7 @@ class TableContents:
 
     @cached_property
     def endpoints(self) -> dict[StreamName, str]:
-        """Of the streams whose writers connect to the engine."""
+        """The engine's endpoint for each stream whose writer dials it."""
         return {name: p.endpoint for name in self.progress if (p := self.progress_of(name)) and p.endpoint}
 
     @cached_property
@@ -80,11 +73,18 @@ class TableContents:
         return Counter(owner.writer for owner in self.owners.values())
 
 
+def milliseconds(clock: Reply) -> int:
+    """Read the reply of TIME."""
+    return 1000 * int(clock[0]) + int(clock[1]) // 1000
+
+
 def read_metadata(encoded: bytes) -> StreamMetadata:
     return _decode(_METADATA, encoded)
 
 
 class StreamTable:
+    """Reads the stream table, and makes the commands that change it. `table.lua` runs those."""
+
     def __init__(self, client: RedisClient, names: KeyNames) -> None:
         self._client = client
         self._names = names
@@ -103,51 +103,35 @@ class StreamTable:
 
     async def contents(self) -> TableContents:
         flat, clock = await self._client.run([command("HGETALL", self._key), self._clock])
-        fields = pairs(flat)
+        fields = dict(zip(flat[::2], flat[1::2], strict=True))
         contents = TableContents(self._header(fields, clock))
         try:
             for name, value in fields.items():
-                if name.startswith(b"forgotten"):
-                    contents.forgotten[stream_name(name.removeprefix(b"forgotten"))] = Owner.decode(value)
-                elif name[1:2].isdigit():
-                    if name.startswith(b"o"):
-                        contents.owners[stream_name(name[1:])] = Owner.decode(value)
-                    else:
-                        (contents.metadata if name.startswith(b"c") else contents.progress)[
-                            stream_name(name[1:])
-                        ] = value
+                if not (row := _ROW_FIELD.fullmatch(name)):
+                    continue
+                kind, stream = row["kind"], (row["pod"].decode(), int(row["rank"]))
+                if kind in (b"c", b"p"):
+                    (contents.metadata if kind == b"c" else contents.progress)[stream] = value
+                else:
+                    (contents.owners if kind == b"o" else contents.forgotten)[stream] = Owner.decode(value)
         except ValueError as error:
             raise _damaged(error) from None
         return contents
 
     def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Command:
-        """Gives the table's generation and version. A lease of 0 seconds ends at once."""
+        """Renew a lease, or end it with 0 seconds. The reply is the table's generation and version."""
         encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
     def acquire(
-        self,
-        name: StreamName,
-        expected: Owner | None,
-        writer: str,
-        above: int,
-        metadata: bytes = b"",
-        *,
-        forgets: bool = False,
+        self, name: StreamName, expected: Owner | None, writer: str, above: int = 0, metadata: bytes = b""
     ) -> Command:
-        least = max(above, expected.fence if expected else 0) + 1
-        return self._call(
-            "acquire",
-            stream_id(name),
-            expected.encode() if expected else "",
-            writer,
-            least,
-            metadata,
-            int(forgets),
-        )
+        """Give a stream to a writer with a higher fence, if its owner is as expected. Replies the owner."""
+        fence, owner = (expected.fence, expected.encode()) if expected else (0, b"")
+        return self._call("acquire", stream_id(name), owner, writer, max(above, fence) + 1, metadata)
 
     def publish(self, name: StreamName, owner: Owner, progress: bytes, metadata: bytes) -> Command:
-        """An empty card leaves the stored one."""
+        """Write a stream's row, if it is still this owner's. Empty metadata leaves the stored one."""
         return self._call("publish", stream_id(name), owner.encode(), progress, metadata)
 
     def erase(self, name: StreamName, owner: Owner) -> Command:
@@ -160,21 +144,23 @@ class StreamTable:
         """
         owner = None
         while owner is None or owner.writer:
-            (found,) = await self._client.run([self.acquire(name, owner, "", 0, forgets=forgets)])
+            fence, expected = (owner.fence, owner.encode()) if owner else (0, b"")
+            call = self._call("acquire", stream_id(name), expected, "", fence + 1, "", int(forgets))
+            (found,) = await self._client.run([call])
             if found is None:
                 return
             owner = Owner.decode(found) if found else None
         await self._client.run([LEDGER(self._names.ledger(name), "erase", owner.fence)])
 
-    def _call(self, verb: str, *arguments: bytes | str | int) -> Command:
+    def _call(self, verb: str, *arguments: Argument) -> Command:
         return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)
 
     def _header(self, fields: dict[bytes, bytes], clock: Reply) -> TableHeader:
-        now = 1000 * int(clock[0]) + int(clock[1]) // 1000
+        now = milliseconds(clock)
         if not fields:
             return TableHeader(now=now)
-        if (found := fields.get(b"format")) != FORMAT:
-            raise unknown_format(self._client.address, found.decode(errors="replace") if found else None)
+        if (found := fields.get(b"format")) != schema.FORMAT:
+            raise schema.unknown_format(self._client.address, found)
         try:
             leases = {w: lease for w, lease in _LEASES.decode(fields[b"leases"]).items() if lease.until > now}
             is_refilling = now < int(fields[b"ready"]) or any(lease.is_refilling for lease in leases.values())

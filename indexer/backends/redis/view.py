@@ -24,6 +24,8 @@ _EMPTIED = "the store has lost data, and no ingest replica is there to refill it
 
 @dataclass(slots=True, eq=False)
 class _Listed:
+    """A stream as a score sees it, and the name of its writer."""
+
     pod: str
     rank: int
     model: str | None
@@ -35,7 +37,7 @@ class _Listed:
 
 
 class StoredView(IndexView):
-    """It never changes, so a score can keep to one across its round trips."""
+    """The streams of the table at one moment. A score can keep to one view across its round trips."""
 
     def __init__(
         self, settings: IndexSettings, contents: TableContents, digest: int | None, last: "StoredView | None"

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from kvindex.app.tools.engine import SimulatedEngine
-from kvindex.indexer.backends.redis import mirror, reader
+from kvindex.indexer.backends.redis import backend, mirror
 from kvindex.indexer.index import healing
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.ledger.records import IMPLIED
@@ -20,7 +20,7 @@ from tests.support.wire import CLEARED, as_array, as_sglang, removed, stored, to
 def small_windows(monkeypatch):
     monkeypatch.setattr(lookup, "FIRST_WINDOW_STEPS", 2)
     monkeypatch.setattr(lookup, "WINDOW_GROWTH", 2)
-    monkeypatch.setattr(reader, "WINDOWS", lookup.Windows(first_blocks=2, most_steps=7))
+    monkeypatch.setattr(backend, "WINDOWS", lookup.Windows(first_blocks=2, most_steps=7))
 
 
 @pytest.mark.parametrize("seed", range(5))
