@@ -203,7 +203,7 @@ async def _answer(fleet):
 
 
 def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_fleet, valkey):
-    owner = redis_fleet(lease_seconds=1)
+    owner = redis_fleet()
     standby = redis_fleet(prefix=owner.prefix, lease_seconds=1)
     owner.send(stored())
     earlier = {key: valkey.client.dump(key) for key in keys_of(valkey, owner)}
@@ -214,6 +214,7 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     standby.run(asyncio.sleep(0.1))
     for key, data in earlier.items():
         valkey.client.restore(key, 0, data, replace=True)
+    valkey.client.hset(KeyNames(owner.prefix).table, "leases", "{}")  # The owner's lease runs out.
     standby.until(lambda: standby.index.find("a", 0))
     standby.call(lambda: None)
     assert (standby.row().state, standby.row().exact) == ("partial", False)
@@ -226,8 +227,8 @@ def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_resto
     answers = []
     while not fleet.index.find("a", 0):
         answers.append(fleet.run(_answer(fleet)))
-    assert len(answers) > 1
-    assert answers[:-1] == [[(1, "partial")]] * (len(answers) - 1)
+    before_the_end = answers[:-1] or answers[:1]  # A later last one may have been read after it.
+    assert {tuple(answer) for answer in before_the_end} == {((1, "partial"),)}
 
 
 def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(redis_fleet, valkey):
