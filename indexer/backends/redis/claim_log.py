@@ -17,14 +17,14 @@ _SCRIPT = Script("claims")
 _PAGE = 64
 
 
-class _Record(NamedTuple):
+class _LoggedClaim(NamedTuple):
     """A claim in the log, with the replica that made it."""
 
     replica: bytes
     claim: Claim
 
 
-_RECORD = msgspec.msgpack.Decoder(_Record)
+_RECORD = msgspec.msgpack.Decoder(_LoggedClaim)
 
 
 class ClaimLog:
@@ -43,7 +43,7 @@ class ClaimLog:
 
     async def append(self, claim: Claim, seconds: float) -> None:
         """Share a claim, or raise StoreError. If the reply is lost, other replicas may count it twice."""
-        record = msgspec.msgpack.encode(_Record(self._replica, claim))
+        record = msgspec.msgpack.encode(_LoggedClaim(self._replica, claim))
         limits = round(1000 * seconds), self._book.max_bytes, LEAST_BYTES
         ((generation, number),) = await self._client.run(
             [_SCRIPT(self._key, "append", secrets.token_hex(8), record, *limits)]
