@@ -202,8 +202,8 @@ class LocalIndex(IndexView):
         self.leaves_out_streams = True
 
     def note_room(self) -> None:
-        """Note that a stream which was refused could be followed now."""
-        self.leaves_out_streams = False
+        """Note that a stream or an engine has gone, so that one which was refused may fit now."""
+        self.leaves_out_streams &= self._num_streams >= self.settings.max_streams
 
     def _drop(self, stream: Stream) -> None:
         del self._by_pod[stream.pod][stream.rank]

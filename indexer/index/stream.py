@@ -290,6 +290,7 @@ class Stream:
         self._ledger = Ledger(model, self._settings.of_model(model), self._table, CacheSpec())
         if model != self._model:
             self._model = model
+            self._origin = self._origin._replace(model=model, topic=None)  # A replay may have no topic.
             self._adapters.clear()
         self._cursor = Cursor()
         self._history.restarts += 1

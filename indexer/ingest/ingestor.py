@@ -166,7 +166,8 @@ class Ingestor:
                 self._index.note_dropped(origin.pod, count)
             case Drained(socket):
                 for stream in self._behind.pop(socket, ()):
-                    stream.note_drained()
+                    if self._index.find(*stream.name) is stream:
+                        stream.note_drained()
 
     def _take_live(self, live: LiveMessages) -> None:
         origin, queue = self._origin(live.connection, live.topic), live.queue
@@ -441,6 +442,7 @@ class Ingestor:
     def _hang_up(self, endpoint: str) -> None:
         self._drop_recovery(endpoint)
         self._transport.hang_up(endpoint)
+        self._behind.pop(endpoint, None)
         if connection := self._dialled.pop(endpoint).connection:
             self._liveness.closed(connection)
             self._act_on_turns()

@@ -194,6 +194,19 @@ def test_an_engine_that_connects_to_us_is_replayed_at_its_own_host(serve, engine
     assert row(service) == (16, "live", True)
 
 
+def test_a_replay_without_a_topic_belongs_to_the_model_that_the_engine_has_restarted_with(serve, engine):
+    port = free_port()
+    service = serve(f"--replay-port={port}")
+    old = engine("kv@a@old", connect=service.endpoint, replay=f"tcp://127.0.0.1:{port}", sends_topic=False)
+    old.wait_for_subscriber()
+    service.wait_for_pod("a", last_seq=old.publish([]), state="live")
+    old.topic, old.next_seq = "kv@a@new", 0
+    old.buffer.clear()
+    old.lose([blocks(0, 2)])
+    pod = service.wait_for_pod("a", last_seq=old.publish([blocks(2, 4)]), state="live")
+    assert (pod["model"], pod["restarts"], pod["blocks"]) == ("new", 1, {"gpu": 4})
+
+
 def test_orphans_under_a_resident_prompt_are_healed_by_a_peer_or_a_full_report(serve):
     service = serve()
     late, alone, peer = (service.publisher(f"kv@{pod}@m") for pod in ("late", "alone", "peer"))

@@ -105,3 +105,21 @@ def test_a_full_queue_shows_in_the_file_and_the_status(tmp_path, record, publish
     burst(engine, 60, 2**18)
     assert stop(recorder) == 2
     assert pod_in(path)["state"] == "partial"
+
+
+def test_a_frame_past_the_limit_is_a_loss(tmp_path, record, publisher):
+    recorder = record(path := tmp_path / "c", ANYWHERE, "--max-frame-bytes=2000")
+    engine = publisher(recorder)
+    burst(engine, 1, 2048)
+    wait_for_record(path, seq=engine.publish([]))
+    assert stop(recorder) == 2
+    assert "messages of a were lost" in recorder.log
+
+
+def test_a_pod_past_the_limit_of_streams_is_a_loss(tmp_path, record, publisher):
+    recorder = record(path := tmp_path / "c", ANYWHERE, "--max-streams=1")
+    engine = publisher(recorder)
+    wait_for_record(path, seq=engine.publish([]))
+    engine.socket.send_multipart([b"kv@b@m", bytes(8), msgspec.msgpack.encode([time.time(), [], 0])])
+    assert stop(recorder) == 2
+    assert "messages of b were lost" in recorder.log

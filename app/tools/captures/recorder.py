@@ -130,13 +130,19 @@ class Recorder(LocalIndex):
             self.write(RejectedLine(rejection.reason, origin.pod, origin.model, seq))
         else:
             self.write(_line(origin, seq, payload))
+        if rejection.reason is RejectReason.FRAME_SIZE:
+            self._pods_with_gaps.add(origin.pod)
         super().reject(origin, rejection, seq)
+
+    def refuse_stream(self, pod: str) -> None:
+        self._pods_with_gaps.add(pod)
+        super().refuse_stream(pod)
 
     def reject_stray(self, rejection: Rejection, frames: list[bytes] | None = None) -> None:
         if frames:
             topic = frames[0][:MAX_TOPIC_BYTES].decode(errors="replace")
             self.write(MessageLine(int.from_bytes(frames[1]), frames[2], topic))
-        elif rejection.reason is not RejectReason.LIMIT:  # A replay has a limit of its own.
+        elif rejection.reason is not RejectReason.LIMIT:  # A refused stream has no place in the file.
             self.write(RejectedLine(rejection.reason))
         super().reject_stray(rejection)
 

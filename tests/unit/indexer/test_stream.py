@@ -214,3 +214,11 @@ def test_the_warning_of_streams_left_out_ends_when_there_is_room_again(new_fleet
     fleet.send(stored(), pod="b", seq=0)
     assert fleet.cached() == {"b": 16}
     assert fleet.warnings() == {}
+
+
+def test_the_warning_of_streams_left_out_stays_while_the_index_is_full(new_fleet):
+    fleet = new_fleet(max_streams=1)
+    fleet.send(stored())
+    fleet.send(stored(), pod="b")
+    fleet.call(fleet.index.note_room)
+    assert "past the limit" in fleet.warnings()["approximate"]
