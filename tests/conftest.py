@@ -27,6 +27,14 @@ settings.load_profile("seeded")
 TIMINGS = {
     "grace": "indexer.ingest.liveness.GRACE_SECONDS",
     "flush_pause": "indexer.backends.redis.lease.PAUSE_SECONDS",
+    "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
+    "audit": "indexer.backends.redis.replicator.AUDIT_SECONDS",
+    "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",
+    "inquiry": "app.discovery.inquiry.TIMEOUT_SECONDS",
+    "relist": "app.discovery.watch.RELIST_SECONDS",
+    "watch_pause": "app.discovery.watch.MAX_PAUSE_SECONDS",
+    "keep_alive": "app.api.protocol.KEEP_ALIVE_SECONDS",
+    "shutdown": "app.api.server.SHUTDOWN_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""
 

@@ -17,7 +17,7 @@ import zmq
 from kvindex.app.capacity import blocks_that_fit
 from kvindex.app.cli import serve, tokenizer_server
 from kvindex.app.cli.config import gather_settings
-from kvindex.app.discovery import cluster, inquiry
+from kvindex.app.discovery import cluster
 from kvindex.app.discovery import watch as watch_module
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.app.discovery.watch import PodWatch
@@ -442,7 +442,7 @@ def test_a_restarted_engine_is_asked_again_and_its_last_answer_stands_meanwhile(
     until(lambda: engines.of(pod) == [scene.source(A, 40002, model="m")])
 
 
-def test_an_engine_that_dawdles_delays_only_itself_and_the_first_sync(scene, monkeypatch):
+def test_an_engine_that_dawdles_delays_only_itself_and_the_first_sync(scene, set_timing):
     def trickle(handler):
         handler.send_response(200)
         handler.end_headers()
@@ -450,14 +450,14 @@ def test_an_engine_that_dawdles_delays_only_itself_and_the_first_sync(scene, mon
             handler.wfile.write(b" ")
             time.sleep(0.05)
 
-    monkeypatch.setattr(inquiry, "TIMEOUT_SECONDS", 60)
+    set_timing(inquiry=60)
     scene.engine(A, trickle, trickle)
     scene.add_pod("a", A)
     watch = scene.start()
     scene.catch_up()
     assert watch.is_synced is False
     assert scene.engines.pods() == set()
-    monkeypatch.setattr(inquiry, "TIMEOUT_SECONDS", 0.2)
+    set_timing(inquiry=0.2)
     scene.watch()
     assert scene.engines.of(scene.pod(A)) == [scene.source(A)]
 
@@ -499,8 +499,8 @@ def test_pods_outlast_an_absent_api_and_what_was_missed_is_made_up(scene):
     ]
 
 
-def test_a_watch_that_died_in_silence_is_replaced(scene, monkeypatch):
-    monkeypatch.setattr(watch_module, "RELIST_SECONDS", 1)
+def test_a_watch_that_died_in_silence_is_replaced(scene, set_timing):
+    set_timing(relist=1)
     relay = scene.relay()
     watch = scene.watch()
     scene.catch_up()
@@ -584,7 +584,7 @@ def test_the_manifests_apply_and_meet_the_restricted_pod_standard(scene):
     assert [(reply.status_code, reply.headers.get("Warning")) for reply in replies] == [(201, None)] * 7
 
 
-def test_the_service_account_can_watch_and_needs_each_of_its_verbs(scene, monkeypatch, caplog):
+def test_the_service_account_can_watch_and_needs_each_of_its_verbs(scene, monkeypatch, set_timing, caplog):
     role = MANIFESTS["Role", "kvindex"]
     (rule,) = role["rules"]
     assert rule == {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
@@ -596,7 +596,7 @@ def test_the_service_account_can_watch_and_needs_each_of_its_verbs(scene, monkey
     (account / "namespace").write_text(scene.name)
     (account / "ca.crt").write_text(scene.api.certificate.read_text())
     monkeypatch.setattr(cluster, "SERVICE_ACCOUNT", account)
-    monkeypatch.setattr(watch_module, "MAX_PAUSE_SECONDS", 0.25)
+    set_timing(watch_pause=0.25)
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(scene.api.port))
 

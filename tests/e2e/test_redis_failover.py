@@ -270,7 +270,7 @@ def test_a_standby_goes_on_dialling_an_added_engine_that_its_writer_forgets(own,
     writer = replica(store, "all", f"--connect={engine.endpoint}", "--forget-seconds=0.3")
     engine.wait_for_subscriber()
     writer.wait_for_pod("a", last_seq=engine.publish([stored()]))
-    standby = replica(store, "all")
+    standby = replica(store, "all", "--forget-seconds=10")  # On a busy machine, it may become the writer.
     standby.http.post("/v1/pods", json={"endpoint": engine.endpoint}).raise_for_status()
     engine.wait_for_subscriber()
     standby.wait_for_pod("a", last_seq=engine.publish([]))

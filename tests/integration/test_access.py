@@ -120,7 +120,8 @@ def test_the_routes_that_change_or_export_state_are_the_privileged_ones(service)
 )
 def test_a_bad_engine_is_refused_with_its_cause(service, body, status, named):
     reply = service.http.post("/v1/pods", json=body)
-    assert (reply.status_code, named in reply.json()["error"]["message"]) == (status, True)
+    assert reply.status_code == status
+    assert named in reply.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

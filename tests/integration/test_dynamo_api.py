@@ -126,7 +126,8 @@ def test_a_worker_that_is_down_gets_no_credit_and_stays_registered(own):
 def test_registering_is_privileged(service):
     for path in ("/register", "/unregister"):
         reply = service.http.post(path, json=NOWHERE, headers={"origin": "https://example.com"})
-        assert (reply.status_code, "--api-key" in reply.json()["error"]) == (401, True)
+        assert reply.status_code == 401
+        assert "--api-key" in reply.json()["error"]
     assert service.http.get("/workers").json() == []
 
 
@@ -138,7 +139,8 @@ def test_a_missing_key_is_refused_in_each_apis_own_form():
         for path, method, operation in theirs:
             reply = service.http.request(method, path, headers={"Authorization": ""})
             cause = reply.json()["error"] if operation["tags"] == ["Dynamo"] else reply.text
-            assert (reply.status_code, cause.startswith("this service needs")) == (401, True)
+            assert reply.status_code == 401
+            assert cause.startswith("this service needs")
         assert service.http.post("/register", json=NOWHERE).status_code == 201
 
 
@@ -146,13 +148,16 @@ def test_bad_input_is_refused_with_its_cause():
     with RunningService("--max-prompt-tokens=8", "--max-streams=1") as service:
         for fields in ({"routing_group": "a\nb"}, {"routing_group": "g" * 600}, {"model_name": ""}):
             reply = service.http.post("/register", json=NOWHERE | fields)
-            assert (reply.status_code, "printable" in reply.json()["error"]) == (400, True)
+            assert reply.status_code == 400
+            assert "printable" in reply.json()["error"]
         assert service.http.post("/register", json=NOWHERE).status_code == 201
         reply = service.http.post(
             "/register", json=NOWHERE | {"instance_id": 2, "endpoint": "tcp://127.0.0.1:2"}
         )
-        assert (reply.status_code, "--max-streams" in reply.json()["error"]) == (400, True)
-        assert (query(service).status_code, "--max-prompt-tokens" in query(service).text) == (413, True)
+        assert reply.status_code == 400
+        assert "--max-streams" in reply.json()["error"]
+        assert query(service).status_code == 413
+        assert "--max-prompt-tokens" in query(service).text
         for body in (b'{"a":' + b"[" * 100_000, b'{"token_ids": [], "model_name": "\xff"}'):
             reply = service.http.post("/query", content=body, headers={"content-type": "application/json"})
             assert reply.status_code == 400

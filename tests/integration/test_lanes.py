@@ -12,7 +12,7 @@ import pytest
 import uvloop
 
 from kvindex.app import runtime as runtime_module
-from kvindex.app.api import protocol, server
+from kvindex.app.api import protocol
 from kvindex.app.bodies import PACKED
 from kvindex.app.queries import QueryService
 from kvindex.app.runtime import Runtime
@@ -174,8 +174,8 @@ def test_a_body_that_looks_like_a_known_request_is_only_a_body(lane):
 
 
 @pytest.mark.parametrize("cut", [0, 10, -3], ids=["idle", "in the head", "in the body"])
-def test_a_connection_on_which_nothing_moves_is_closed(lane, monkeypatch, caplog, cut):
-    monkeypatch.setattr(protocol, "KEEP_ALIVE_SECONDS", 0)
+def test_a_connection_on_which_nothing_moves_is_closed(lane, set_timing, caplog, cut):
+    set_timing(keep_alive=0)
 
     async def heard():
         async with serving() as (_, client):
@@ -186,8 +186,8 @@ def test_a_connection_on_which_nothing_moves_is_closed(lane, monkeypatch, caplog
     assert "failed" not in caplog.text
 
 
-def test_a_connection_that_waits_for_us_stays_open_until_a_stop_cuts_it(lane, monkeypatch):
-    monkeypatch.setattr(server, "SHUTDOWN_SECONDS", 0.01)
+def test_a_connection_that_waits_for_us_stays_open_until_a_stop_cuts_it(lane, monkeypatch, set_timing):
+    set_timing(shutdown=0.01)
 
     async def heard():
         asked = asyncio.Event()
@@ -202,7 +202,7 @@ def test_a_connection_that_waits_for_us_stays_open_until_a_stop_cuts_it(lane, mo
             busy = await connect(runtime)
             busy.writer.write(post("/v1/score", IDS))
             await asked.wait()
-            monkeypatch.setattr(protocol, "KEEP_ALIVE_SECONDS", 0)
+            set_timing(keep_alive=0)
             await idle.reader.read()
             await asyncio.sleep(0.05)
             assert not busy.reader.at_eof()

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from kvindex.errors import SettingError, StoreError
-from kvindex.indexer.backends.redis import client, replicator
+from kvindex.indexer.backends.redis import client
 from kvindex.indexer.backends.redis.address import parse_address
 from kvindex.indexer.backends.redis.schema import KeyNames
 from kvindex.indexer.index.ledger import tables
@@ -28,9 +28,8 @@ LONG = list(range(4 * 6000 + 1))
 
 
 @pytest.fixture(autouse=True)
-def quick_audits(monkeypatch):
-    monkeypatch.setattr(replicator, "TICK_SECONDS", 0.02)
-    monkeypatch.setattr(replicator, "AUDIT_SECONDS", 0)
+def quick_audits(set_timing):
+    set_timing(store_tick=0.02, audit=0)
 
 
 def keys_of(server, fleet):
@@ -68,8 +67,8 @@ def test_dropped_blocks_stop_scoring_at_once_and_are_then_swept(redis_fleet, val
     assert fleet.cached(LONG) == {"b": 400, "a": 4}
 
 
-def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, monkeypatch):
-    monkeypatch.setattr(replicator, "TOMBSTONE_SECONDS", 0.5)
+def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, set_timing):
+    set_timing(tombstone=0.5)
     fleet = redis_fleet()
     fleet.send(stored(), tokenless(11))
     fleet.run(fleet.scorer.remove("a", everywhere=True))
@@ -217,7 +216,8 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     valkey.client.hset(KeyNames(owner.prefix).table, "leases", "{}")  # The owner's lease runs out.
     standby.until(lambda: standby.index.find("a", 0))
     standby.call(lambda: None)
-    assert (standby.row().state, standby.row().exact) == ("partial", False)
+    assert standby.row().state == "partial"
+    assert standby.row().exact is False
 
 
 def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_restored_it(redis_fleet):
@@ -239,7 +239,8 @@ def test_a_pod_that_was_lost_with_the_table_and_has_no_writer_is_still_named(red
     assert fleet.cached() == {"a": 16, "away": 16}
     valkey.client.delete(*keys_of(valkey, fleet))
     wait_for(lambda: fleet.run(_answer(fleet)), "scores to be answered again")
-    assert (fleet.cached(), "(away)" in fleet.warnings()["no_writer"]) == ({"a": 16}, True)
+    assert fleet.cached() == {"a": 16}
+    assert "(away)" in fleet.warnings()["no_writer"]
 
 
 @pytest.mark.slow

@@ -96,7 +96,9 @@ class RunningPicker(Closing):
         listing, path = self._folder / "endpoints.json", self._folder / "config.json"
         listing.write_text(json.dumps({"endpoints": endpoints}))
         others = [plugin for plugin in config["plugins"] if plugin["type"] != "file-discovery"]
-        plugins = [*others, {"type": "file-discovery", "parameters": {"path": str(listing)}}]
+        # llm-d adds this filter by itself, and it drops a pod whose load was read more than 200 ms ago.
+        patient = {"type": "utilization-detector", "parameters": {"metricsStalenessThreshold": "1h"}}
+        plugins = [*others, patient, {"type": "file-discovery", "parameters": {"path": str(listing)}}]
         data_layer = {"discovery": {"endpoints": {"pluginRef": "file-discovery"}}}
         path.write_text(json.dumps({"dataLayer": data_layer, **config, "plugins": plugins}))
         return path
