@@ -89,7 +89,7 @@ def test_a_replay_says_what_the_service_says_of_a_faulty_stream(tmp_path, record
     both_reach(engine.publish_payload(bytes(1001)), type="rejected")
     engine.socket.send_multipart([b"any topic", b"two frames"])
     both_reach(engine.publish([removed(14), {"type": "New"}]))
-    assert stop(recorder, signal.SIGTERM) == 0
+    assert stop(recorder, signal.SIGTERM) == 2  # The frame past the limit is lost.
 
     report, (live,) = report_of(path), service.pods()
     assert live.items() <= report["pods"][0].items()
