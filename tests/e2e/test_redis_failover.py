@@ -51,6 +51,8 @@ def start_two_writers(store, replica, traffic):
     scorer = replica(store, "score")
     traffic.serve(30)
     wait_for(lambda: sorted(streams_by_writer(scorer).values()) == [1, 2], "the writers to share the streams")
+    traffic.serve(30)  # Only once a new writer has written is the handover complete.
+    traffic.assert_matched_by(scorer)
     return *writers, scorer
 
 

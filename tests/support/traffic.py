@@ -84,8 +84,18 @@ class Traffic:
         rankings = [self.reference.score(prompt, model="m") for prompt in self.prompts[-300:]]
         assert sum(bool(ranking.pods) for ranking in rankings) > 10
         for prompt, ranking in zip(self.prompts[-300:], rankings, strict=True):
-            assert service.score(model="m", token_ids=prompt) == msgspec.to_builtins(ranking)
+            assert _reply_without_warnings(service, prompt) == msgspec.to_builtins(ranking)
 
     def close(self):
         for publisher in self.publishers.values():
             publisher.close()
+
+
+def _reply_without_warnings(service, prompt):
+    """A writer that was kept from running warns for a moment that it is behind."""
+
+    def ask():
+        reply = service.score(model="m", token_ids=prompt)
+        return not reply["warnings"] and reply
+
+    return wait_for(ask, "a reply without warnings", 20)
