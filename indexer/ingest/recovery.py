@@ -134,9 +134,8 @@ class Recovery:
             self._index.apply(message)
             return
         self._num_unasked += 1
-        size = _OBJECT_BYTES * (1 + len(message.batch.events)) + 2 * len(
-            message.payload
-        )  # It is held decoded.
+        # It is held decoded.
+        size = _OBJECT_BYTES * (1 + len(message.batch.events)) + 2 * len(message.payload)
         if dropped := self._held.add(message, size):
             stream.count(Count.DROPPED_WHILE_HELD, len(dropped))
         if self._request:
@@ -183,7 +182,9 @@ class Recovery:
         request, stream = self._request, self.stream
         if request is None:
             return
-        if request.last_seq is None and stream and stream.last_seq >= 0:
+        # A message that was held across a lost connection must be in the reply too, or the engine is new.
+        is_held = self._continuity is not _Continuity.KNOWN and len(self._held) > self._num_unasked
+        if request.last_seq is None and stream and (stream.last_seq >= 0 or is_held):
             if self._continuity is _Continuity.KNOWN:
                 self._fail(stream, "has none of the engine's messages")
                 return

@@ -1,0 +1,37 @@
+"""The order that a recovery gives to live and replayed messages, in simulated time."""
+
+import asyncio
+
+import msgspec
+
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.sources import Connect
+from kvindex.indexer.ingest.transport import Connection, ConnectionChange, ReplayReply
+from kvindex.indexer.settings import IndexSettings, IngestSettings
+from tests.support.queue_transport import QueueTransport
+from tests.support.simulated_time import SimulatedLoop
+from tests.support.wire import stored
+
+ENDPOINT, TOPIC = "tcp://a:5557", b"kv@a@m"
+
+
+def test_a_first_message_that_outlived_its_engine_is_dropped_if_the_new_engine_has_none():
+    async def run():
+        index, transport = LocalIndex(IndexSettings()), QueueTransport()
+        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), asyncio.get_running_loop().time)
+        ingestor.follow(Connect(ENDPOINT, "tcp://a:5558"))
+        old, new = (Connection(ENDPOINT, is_dialled=True) for _ in range(2))
+        transport.put(ConnectionChange(old, True))
+        transport.put(ConnectionChange(old, False))
+        transport.put_live(old, TOPIC, [TOPIC, bytes(8), msgspec.msgpack.encode([1.0, [stored()], 0])])
+        transport.put(ConnectionChange(new, True))
+        transport.put(ReplayReply(ENDPOINT, TOPIC, None, b""))
+        task = asyncio.create_task(ingestor.run())
+        await asyncio.sleep(0.1)
+        task.cancel()
+        return index.find("a", 0).status()
+
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+        status = runner.run(run())
+    assert (status.last_seq, status.blocks) == (-1, {"gpu": 0})
