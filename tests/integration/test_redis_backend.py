@@ -1,6 +1,5 @@
 """What only a shared store has: cleaning, repair, round trips, formats, logins and URLs."""
 
-import asyncio
 import re
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -210,7 +209,8 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     standby.run(standby.replicator.tick())
     standby.send(stored())
     standby.send(CLEARED)
-    standby.run(asyncio.sleep(0.1))
+    lease = standby.backend.leases.by_name["a", 0]
+    standby.until(lambda: not standby.index.find("a", 0) and not lease._backlog)
     for key, data in earlier.items():
         valkey.client.restore(key, 0, data, replace=True)
     valkey.client.hset(KeyNames(owner.prefix).table, "leases", "{}")  # The owner's lease runs out.
