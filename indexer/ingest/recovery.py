@@ -195,7 +195,9 @@ class Recovery:
         elif request.has_news and not self._held:
             self._ask(stream)  # The last batches may have been dropped, and the end marker not.
         else:
-            self._continuity = _Continuity.KNOWN
+            # An empty reply does not vouch for what was held after the request, such as a standby's backlog.
+            if request.last_seq is not None or not self._held:
+                self._continuity = _Continuity.KNOWN
             if stream:
                 stream.suspect(None)
             self._finish(stream)

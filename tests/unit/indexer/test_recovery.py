@@ -1,13 +1,15 @@
 """The order that a recovery gives to live and replayed messages, in simulated time."""
 
 import asyncio
+from collections import deque
 
 import msgspec
+import pytest
 
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Connect
-from kvindex.indexer.ingest.transport import Connection, ConnectionChange, ReplayReply
+from kvindex.indexer.ingest.transport import Connection, ConnectionChange, LiveMessages, ReplayReply
 from kvindex.indexer.settings import IndexSettings, IngestSettings
 from tests.support.queue_transport import QueueTransport
 from tests.support.simulated_time import SimulatedLoop
@@ -16,7 +18,8 @@ from tests.support.wire import stored
 ENDPOINT, TOPIC = "tcp://a:5557", b"kv@a@m"
 
 
-def test_a_first_message_that_outlived_its_engine_is_dropped_if_the_new_engine_has_none():
+@pytest.mark.parametrize("comes_after_the_request", [False, True])
+def test_a_first_message_that_outlived_its_engine_is_dropped(comes_after_the_request):
     async def run():
         index, transport = LocalIndex(IndexSettings()), QueueTransport()
         ingestor = Ingestor(index, transport, Leases(), IngestSettings(), asyncio.get_running_loop().time)
@@ -24,9 +27,11 @@ def test_a_first_message_that_outlived_its_engine_is_dropped_if_the_new_engine_h
         old, new = (Connection(ENDPOINT, is_dialled=True) for _ in range(2))
         transport.put(ConnectionChange(old, True))
         transport.put(ConnectionChange(old, False))
-        transport.put_live(old, TOPIC, [TOPIC, bytes(8), msgspec.msgpack.encode([1.0, [stored()], 0])])
-        transport.put(ConnectionChange(new, True))
-        transport.put(ReplayReply(ENDPOINT, TOPIC, None, b""))
+        frames = [TOPIC, bytes(8), msgspec.msgpack.encode([1.0, [stored()], 0])]
+        steps = [LiveMessages(old, TOPIC, deque([frames])), ConnectionChange(new, True)]
+        has_nothing = ReplayReply(ENDPOINT, TOPIC, None, b"")
+        for delivery in [*steps[:: -1 if comes_after_the_request else 1], has_nothing, has_nothing]:
+            transport.put(delivery)
         task = asyncio.create_task(ingestor.run())
         await asyncio.sleep(0.1)
         task.cancel()
