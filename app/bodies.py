@@ -18,7 +18,8 @@ from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
 from kvindex.indexer.routing.picker import Amount, Load
 from kvindex.indexer.scoring.types import MediaItem
-from kvindex.tokenization.request import Truncation, describe_decode_error
+from kvindex.tokenization.request import describe_decode_error
+from kvindex.tokenization.truncation import Truncation
 
 PACKED = "application/vnd.kvindex.packed"
 """The media type of a body whose ids are binary."""

@@ -10,8 +10,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeAlias, TypeVar
 
 from kvindex.app.bodies import Body, ClaimBody, ParsedBody, RouteBody, ScoreBody, too_many_tokens
+from kvindex.app.monitoring.drift import DriftWatch
+from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
+from kvindex.app.profiles import ProfileLearner
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.errors import NoTokenizerError, QueryError, StoreError, TokenizationError, WrongRoleError
 from kvindex.indexer.backends.memory import IndexBackend
@@ -34,7 +37,8 @@ from kvindex.indexer.scoring.types import (
     WarningCode,
     bypasses_cache,
 )
-from kvindex.tokenization.backend import Encoded, ModelInfo
+from kvindex.tokenization.backend import Encoded, Job, ModelInfo
+from kvindex.tokenization.profiles import ALL
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
@@ -70,18 +74,20 @@ class QueryService:
         backend: IndexBackend,
         tokenizers: Tokenizers,
         metrics: RequestMetrics,
-        text_models: set[str],
+        profiles: ProfileLearner,
+        drift: DriftWatch,
+        feedback: FeedbackTally,
         *,
         is_anonymized: bool = False,
     ) -> None:
-        """Each model that is asked by text is added to `text_models`, so that its drift is watched."""
         self._settings = settings
         self._text = text
-        self._named_models = text.named_models
         self._backend = backend
         self._tokenizers = tokenizers
         self._metrics = metrics
-        self._text_models = text_models
+        self._profiles = profiles
+        self._text_models = drift.models
+        self._feedback = feedback
         self._is_anonymized = is_anonymized
         self._is_shared = settings.store != MEMORY
         self._router = Router(backend.claims, settings.for_routing())
@@ -177,7 +183,7 @@ class QueryService:
                 raise WrongRoleError("this replica has --role ingest; ask one with --role score")
             await enter_task()
         fields, view = body.fields, self._backend.view
-        named = target or find_target(view, fields.model, fields.lora, self._named_models)
+        named = target or find_target(view, fields.model, fields.lora, self._tokenizers.named_models)
         bypasses = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
         media = fields.mm_items or ()
         query = Query(named, body.tokens, fields.cache_salt, media, fields.pods, bypasses, None, rule)
@@ -200,7 +206,7 @@ class QueryService:
         return query, answer
 
     def _find_target(self, fields: ScoreBody) -> Target:
-        return find_target(self._backend.view, fields.model, fields.lora, self._named_models)
+        return find_target(self._backend.view, fields.model, fields.lora, self._tokenizers.named_models)
 
     def _count_and_cut(self, ranking: Ranking, limit: int | None) -> None:
         self._metrics.count_ranking(ranking)
@@ -222,7 +228,7 @@ class QueryService:
         except NoTokenizerError as error:
             if model in self._backend.view.by_model:
                 raise
-            if model in self._named_models:
+            if model in self._tokenizers.named_models:
                 warning = Caveat(WarningCode.NO_TOKENIZER, str(error))
         if body.tokens is None:
             stages.end("tokenize")
@@ -233,16 +239,18 @@ class QueryService:
         fields, model = body.fields, query.target.model or ""
         tokens, max_model_len, is_framed = body.tokens, None, False
         if tokens is None:
-            tokens, media, max_model_len = await self._encode(query.target, body)
+            encoded = await self._encode(query.target, body)
+            tokens, media, max_model_len = encoded.ids, encoded.renderings[0].media, encoded.max_model_len
+            max_model_len = len(tokens) + 1 if encoded.is_truncated else max_model_len
             query.media = query.media or [MediaItem(*item) for item in media]
             is_framed = not fields.is_chat if fields.add_special_tokens is None else fields.add_special_tokens
         if fields.truncate_prompt_tokens is not None:
-            count = fields.most_tokens(max_model_len or self._text.of_model(model).max_model_len)
+            count = fields.most_tokens(max_model_len or self._tokenizers.max_model_len(model))
             if count is None:
                 query.doubt = Doubt(DoubtKind.OTHER, _UNKNOWN_LENGTH)
             elif count < len(tokens):
                 spares_bos = is_framed and fields.truncation_side is None
-                spared = await self._tokenizers.count_added_before(model) if spares_bos else 0
+                spared = await self._tokenizers.count_added_before(model, ALL) if spares_bos else 0
                 tokens = fields.cut(tokens, count, spared)
         query.tokens = tokens
         return tokens
@@ -254,7 +262,7 @@ class QueryService:
         except NoTokenizerError:
             await asyncio.to_thread(parse_request, body.json)  # A malformed request is a 400 for any model.
             raise
-        encoded = await self._tokenizers.encode(model, body.json)
+        encoded = await self._tokenizers.encode(model, Job(body.json))
         self._text_models.add(model)
         if len(encoded.ids) > self._settings.max_prompt_tokens:
             raise too_many_tokens(_prompt_field(body.fields), self._settings)
@@ -264,7 +272,7 @@ class QueryService:
         """Return the model to tokenize for. A request alone must not make us read a path or download."""
         view, model = self._backend.view, target.model
         aliased, adapted = view.settings.aliases.values(), view.settings.adapters.values()
-        known = view.by_model, self._named_models, self._text.models, aliased, adapted
+        known = view.by_model, self._tokenizers.named_models, self._text.models, aliased, adapted
         if model is None or not any(model in names for names in known):
             name = f"the model {target.name!r}" if target.name else "a request that names no model"
             raise NoTokenizerError(

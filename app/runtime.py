@@ -33,6 +33,7 @@ from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.index_metrics import IndexMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.profiles import ProfileLearner
 from kvindex.app.queries import QueryService
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.snapshots import Snapshots
@@ -94,7 +95,9 @@ class Runtime:
         self.faults = FaultClock(self.backend)
         self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
-        self.drift = DriftWatch(self.index, self.tokenizers, set(self.text.named_models))
+        self.profiles = ProfileLearner(self.backend, self.text)
+        self.feedback = FeedbackTally()
+        self.drift = DriftWatch(self.index, self.backend, self.tokenizers, set(self.text.named_models))
         self._group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
         self._exits = AsyncExitStack()
@@ -186,6 +189,7 @@ class Runtime:
     async def _start_tasks(self) -> None:
         """Start the background work. If any of it fails, the task that entered the runtime is ended."""
         self._run_beside(self.drift.run())
+        self._run_beside(self.profiles.run())
         self._run_beside(release_after_bursts(self.index.table))
         self._run_beside(self.faults.run())
         if self.settings.snapshot:
@@ -204,7 +208,9 @@ class Runtime:
             self.backend,
             self.tokenizers,
             metrics,
-            self.drift.models,
+            self.profiles,
+            self.drift,
+            self.feedback,
             is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
         )
         block_scorer = BlockScorer(queries, self.backend, metrics)
@@ -230,7 +236,7 @@ class Runtime:
     def _add_own_routes(
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
-        settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, FeedbackTally()
+        settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, self.feedback
         readiness = Readiness(backend, discovery, lambda: self._ingestor.is_caught_up)
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from bench.meter import Connection, Meter
-from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.backend import Job, ModelSpec
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
@@ -56,9 +56,9 @@ async def _time_pool(folder: Path, chats: list[Chat], seen_turns: int) -> float:
     await tokenizers.describe(MODEL)
     for messages in chats:
         if seen_turns:
-            await tokenizers.encode(MODEL, _body(messages[:seen_turns]))
+            await tokenizers.encode(MODEL, Job(_body(messages[:seen_turns])))
         body, before = _body(messages), time.process_time()
-        await tokenizers.encode(MODEL, body)
+        await tokenizers.encode(MODEL, Job(body))
         seconds.append(time.process_time() - before)
     await tokenizers.close()
     return median(seconds)

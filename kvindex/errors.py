@@ -102,6 +102,10 @@ class InvalidTextError(TokenizationError):
     """The request is at fault. The engine would refuse it too, or we cannot render it as the engine does."""
 
 
+class EngineNeededError(InvalidTextError):
+    """A sound request that only an engine can render: one with media, say."""
+
+
 class NoTokenizerError(TokenizationError):
     """The model's tokenizer cannot be found or loaded."""
 

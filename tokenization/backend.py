@@ -2,14 +2,17 @@
 
 from array import array
 from collections.abc import Sequence
+from enum import StrEnum, auto
 from typing import NamedTuple, Protocol, TypeAlias
 
 import msgspec
 
+from kvindex.tokenization.profiles import ALL, Profiles
+
 Ids: TypeAlias = "array[int]"
 """Token ids, typecode `I`."""
 
-ENGINE_CAN = "--tokenizer-url MODEL=URL lets the engine do it"
+ENGINE_CAN = "--engine URL or --tokenizer-url MODEL=URL lets the engine do it"
 
 
 class ModelSpec(msgspec.Struct, frozen=True, gc=False):
@@ -33,13 +36,56 @@ class Media(NamedTuple):
     length: int
 
 
-class Encoded(NamedTuple):
-    """A request's token ids and media."""
+class Api(StrEnum):
+    """The engine's route that a body is meant for."""
 
-    ids: Ids
+    CHAT = auto()
+    COMPLETIONS = auto()
+    RESPONSES = auto()
+    MESSAGES = auto()
+    EMBEDDINGS = auto()
+
+
+class Job(msgspec.Struct, frozen=True, gc=False):
+    """A request to tokenize."""
+
+    body: bytes
+    """The whole request, as JSON."""
+    api: Api | None = None
+    """None leaves it to the body's fields."""
+    profiles: Profiles = ALL
+    """Those that the model's engines may have."""
+
+
+class Rendering(msgspec.Struct, gc=False):
+    """The token ids that engines of some profiles make of a request."""
+
+    profiles: Profiles
+    prompts: list[Ids]
+    """One, unless the request is a batch."""
     media: Sequence[Media] = ()
+
+
+class Encoded(msgspec.Struct, gc=False):
+    """A tokenized request."""
+
+    renderings: list[Rendering]
+    """Each differs from the others, and the first guess is first. Profiles that refuse it have none."""
+    api: Api
+    """The kind of request that it was read as."""
+    doubt: str | None = None
+    """Why no rendering may be the engine's, whatever its profile."""
+    turn_token: int | None = None
+    """The token that frames the turns of the model's chats, if that is known."""
     max_model_len: int | None = None
-    """If the backend knows a length to which truncating these ids is right."""
+    """The engine's, if the backend knows it."""
+    is_truncated: bool = False
+    """Whether the backend has applied the request's truncation."""
+
+    @property
+    def ids(self) -> Ids:
+        """The first guess at the first prompt."""
+        return self.renderings[0].prompts[0]
 
 
 class ModelInfo(msgspec.Struct, frozen=True):
@@ -66,8 +112,7 @@ class Backend(Protocol):
 
     name: str
 
-    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        """Tokenize a whole OpenAI request, which is given as JSON."""
+    async def encode(self, spec: ModelSpec, job: Job) -> Encoded: ...
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         """Return the text of these ids, with its special tokens."""

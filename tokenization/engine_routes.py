@@ -10,7 +10,19 @@ import msgspec
 
 from kvindex.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
 from kvindex.masking import mask
-from kvindex.tokenization.backend import Backend, Encoded, Ids, Media, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.backend import (
+    Api,
+    Backend,
+    Encoded,
+    Ids,
+    Job,
+    Media,
+    ModelInfo,
+    ModelSpec,
+    Rendering,
+    SampleVerdict,
+)
+from kvindex.tokenization.profiles import ALL
 from kvindex.tokenization.request import TextRequest, parse_request
 
 TIMEOUT_SECONDS = 60
@@ -79,13 +91,15 @@ class EngineRoutes:
         self._with_files = with_files
         self._render_off_until = 0.0
 
-    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        request, fields = await asyncio.to_thread(_read, body, spec)
+    async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
+        request, fields = await asyncio.to_thread(_read, job.body, spec)
         if time.monotonic() >= self._render_off_until:
             is_chat = request.messages is not None
             response = await self._post(f"/v1/{'chat/' if is_chat else ''}completions/render", fields)
             if response.status_code not in _ROUTE_IS_OFF:
-                return await asyncio.to_thread(self._read_rendered, response)
+                return await asyncio.to_thread(
+                    self._read_rendered, response, Api.CHAT if is_chat else Api.COMPLETIONS
+                )
             # A 404 may also mean an unknown model. Then `/tokenize` says so too, and nothing is concluded.
             encoded = await self._tokenize(spec, request)
             self._render_off_until = time.monotonic() + _RETRY_RENDER_SECONDS
@@ -112,9 +126,10 @@ class EngineRoutes:
             )
         response = await self._post("/tokenize", {"model": spec.model, **_for_tokenize(request)})
         reply = await asyncio.to_thread(self._reply, response, _Tokenized)
-        return Encoded(array("I", reply.tokens), (), reply.max_model_len)
+        api = Api.COMPLETIONS if request.messages is None else Api.CHAT
+        return Encoded([Rendering(ALL, [array("I", reply.tokens)])], api, max_model_len=reply.max_model_len)
 
-    def _read_rendered(self, response: httpx.Response) -> Encoded:
+    def _read_rendered(self, response: httpx.Response, api: Api) -> Encoded:
         is_list = response.content.lstrip().startswith(b"[")
         rendered = self._reply(response, tuple[_Rendered])[0] if is_list else self._reply(response, _Rendered)
         media = []
@@ -128,8 +143,7 @@ class EngineRoutes:
                 media += [
                     Media(h, place.offset, place.length) for h, place in zip(hashes, places, strict=True)
                 ]
-        # The engine has truncated already, so whatever it returned fits.
-        return Encoded(array("I", rendered.token_ids), media, len(rendered.token_ids) + 1)
+        return Encoded([Rendering(ALL, [array("I", rendered.token_ids)], media)], api, is_truncated=True)
 
     async def _post(self, route: str, fields: dict[str, Any]) -> httpx.Response:
         headers = {"content-type": "application/json"}

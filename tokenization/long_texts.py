@@ -15,8 +15,8 @@ from pathlib import Path
 
 from kvindex import errors
 from kvindex.errors import TokenizationError, UnavailableError
-from kvindex.tokenization.backend import Ids, ModelSpec
-from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.backend import Encoded, Job, ModelSpec
+from kvindex.tokenization.rendering import render
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
@@ -28,16 +28,16 @@ class LongTextProcess:
         self._cache_bytes = cache_bytes
         self._process: subprocess.Popen[bytes] | None = None
 
-    def encode(self, like: ModelTokenizer, spec: ModelSpec, body: bytes) -> Ids:
+    def encode(self, like: ModelTokenizer, spec: ModelSpec, job: Job) -> Encoded:
         if self._process is None or self._process.poll() is not None:
             self._process = self._start()
         process = self._process
         assert process.stdin
         assert process.stdout
         try:
-            pickle.dump((like.folder, spec, like.fingerprint, body), process.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump((like.folder, spec, like.fingerprint, job), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
-            result: Ids | TokenizationError = pickle.load(process.stdout)
+            result: Encoded | TokenizationError = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
             raise UnavailableError(
@@ -74,9 +74,9 @@ def _serve(cache: SegmentCache) -> None:
         return tokenizer
 
     while True:
-        *which, body = pickle.load(sys.stdin.buffer)
+        *which, job = pickle.load(sys.stdin.buffer)
         try:
-            result: Ids | TokenizationError = load(*which).encode(parse_request(body))
+            result: Encoded | TokenizationError = render(load(*which), job)
         except TokenizationError as error:
             result = error
         except Exception as error:  # Its text might quote the prompt.

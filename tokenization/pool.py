@@ -11,9 +11,10 @@ from typing import TypeVar
 
 from kvindex.errors import NoTokenizerError, TokenizationError, UnavailableError
 from kvindex.tokenization.audit import judge
-from kvindex.tokenization.backend import Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.backend import Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.long_texts import LongTextProcess
+from kvindex.tokenization.rendering import render
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.settings import TokenizerSettings
@@ -47,18 +48,20 @@ class TokenizerPool:
         for spec in specs[: self._max_loaded]:
             self._load(spec)
 
-    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        def job(tokenizer: ModelTokenizer) -> Encoded:
+    async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
+        body = job.body
+
+        def work(tokenizer: ModelTokenizer) -> Encoded:
             if len(body) > LONG_BYTES:
-                return Encoded(self._long_texts.encode(tokenizer, spec, body))
-            return Encoded(tokenizer.encode(parse_request(body)))
+                return self._long_texts.encode(tokenizer, spec, job)
+            return render(tokenizer, job)
 
         is_loaded = spec in self._loads and self._loads[spec].done()
         if is_loaded and len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
-            return job(await self._tokenizer(spec))
+            return work(await self._tokenizer(spec))
         if not is_loaded and len(body) <= LONG_BYTES:  # A malformed request need not wait for the load.
             await self._off_loop(len(body), partial(parse_request, body))
-        return await self.run(spec, len(body), job)
+        return await self.run(spec, len(body), work)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         return await self.run(spec, 4 * len(ids), lambda tokenizer: tokenizer.decode(ids))

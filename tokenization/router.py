@@ -2,15 +2,16 @@
 
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TypeVar
 
 import msgspec
 
 from kvindex.errors import BusyError, InvalidTextError, TokenizationError
-from kvindex.tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.engine_routes import EngineRoutes
 from kvindex.tokenization.pool import TokenizerPool
+from kvindex.tokenization.profiles import Profiles
 from kvindex.tokenization.settings import TokenizerSettings
 
 _T = TypeVar("_T")
@@ -37,9 +38,17 @@ class Tokenizers:
             pool.preload([settings.spec(model) for model in settings.sources if model not in settings.urls])
         self._engines = {model: EngineRoutes(url, self._default) for model, url in settings.urls.items()}
 
-    async def encode(self, model: str, body: bytes) -> Encoded:
+    @property
+    def named_models(self) -> Collection[str]:
+        """The models that have a tokenizer even if no pod has announced them."""
+        return self._settings.named_models
+
+    def max_model_len(self, model: str) -> int | None:
+        return self._settings.of_model(model).max_model_len
+
+    async def encode(self, model: str, job: Job) -> Encoded:
         try:
-            return await self._call(model, lambda backend, spec: backend.encode(spec, body))
+            return await self._call(model, lambda backend, spec: backend.encode(spec, job))
         except TokenizationError as error:
             if not isinstance(error, InvalidTextError):
                 self.failed_at[model] = time.monotonic()
@@ -47,12 +56,14 @@ class Tokenizers:
 
     async def try_out(self, model: str) -> None:
         """Tokenize a short text, and raise as `encode` would, without noting a failure."""
-        await self._call(model, lambda backend, spec: backend.encode(spec, b'{"prompt": "a"}'))
+        await self._call(model, lambda backend, spec: backend.encode(spec, Job(b'{"prompt": "a"}')))
 
-    async def count_added_before(self, model: str) -> int:
+    async def count_added_before(self, model: str, profiles: Profiles) -> int:
         """How many tokens `add_special_tokens` puts before a text. Not every backend can simply be asked."""
-        whole = (await self.encode(model, b'{"prompt": "a"}')).ids
-        bare = (await self.encode(model, b'{"prompt": "a", "add_special_tokens": false}')).ids
+        whole = (await self.encode(model, Job(b'{"prompt": "a"}', None, profiles))).ids
+        bare = (
+            await self.encode(model, Job(b'{"prompt": "a", "add_special_tokens": false}', None, profiles))
+        ).ids
         return next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
 
     async def decode(self, model: str, ids: Ids) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -23,6 +23,8 @@ class TextSettings(msgspec.Struct, frozen=True):
     """The template's text."""
     trust_request_chat_template: bool | None = None
     max_model_len: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    engine: Literal["vllm", "sglang"] | None = None
+    """Whose way of rendering applies. None leaves it to be learned."""
 
 
 _DEFAULTS = TextSettings()

@@ -11,6 +11,7 @@ from kvindex.tokenization.backend import Ids, ModelSpec
 from kvindex.tokenization.chat.template import ChatRenderer
 from kvindex.tokenization.encoders import open_encoder
 from kvindex.tokenization.files import ModelFiles
+from kvindex.tokenization.profiles import Choices
 from kvindex.tokenization.request import TextRequest
 from kvindex.tokenization.segments import SegmentCache, choose_marker
 
@@ -27,6 +28,7 @@ class ModelTokenizer:
         self.marker = choose_marker(
             encoder.added, self.chat.sample("user", "assistant", "user", "assistant", "user")
         )
+        self.turn_token = encoder.token_id(self.marker) if self.marker else None
         self._cache = cache
 
         own = {name: encoder.token_id(text) for name, text in files.special_tokens.items()}
@@ -50,15 +52,23 @@ class ModelTokenizer:
         )
         self.fingerprint = hashlib.sha256(encoder.digest + repr(deciding).encode()).hexdigest()[:32]
 
-    def encode(self, request: TextRequest, *, trusted: bool = False) -> Ids:
+    def encode(self, request: TextRequest, choices: Choices | None = None, *, trusted: bool = False) -> Ids:
+        """Tokenize a request for one prompt. With no `choices`, the first guess applies."""
+        choices = choices or Choices()
         parts = [request.text] if request.messages is None else self.chat.render(request, trusted=trusted)
-        ids = self.before[:] if request.adds_special_tokens else array("I")
+        return self.encode_text(parts, choices, request.adds_special_tokens, request.cache_salt)
+
+    def encode_text(
+        self, parts: list[str], choices: Choices, adds_special_tokens: bool, salt: str | None
+    ) -> Ids:
+        """Tokenize the parts as one text."""
+        ids = self.before[:] if adds_special_tokens else array("I")
         try:
             for chunk in self.encoder.chunks(parts):
-                self._cache.append_ids(ids, self.encoder, self.marker, chunk, request.cache_salt)
+                self._cache.append_ids(ids, self.encoder, self.marker, chunk, salt)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None
-        if request.adds_special_tokens:
+        if adds_special_tokens:
             ids += self.after
         return ids
 

@@ -9,6 +9,7 @@ from itertools import islice
 from weakref import WeakKeyDictionary
 
 from kvindex.errors import TokenizationError
+from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex
@@ -61,10 +62,13 @@ class _History:
 class DriftWatch:
     """Judges samples of the streams' token ids, and marks the streams that drift from our tokenizer."""
 
-    def __init__(self, index: LocalIndex, tokenizers: Tokenizers, models: set[str]) -> None:
+    def __init__(
+        self, index: LocalIndex, backend: IndexBackend, tokenizers: Tokenizers, models: set[str]
+    ) -> None:
         self.models = models
         """Those that are watched. A fleet that is only asked by ids should not have tokenizers loaded."""
         self._index = index
+        self._backend = backend
         self._tokenizers = tokenizers
         self._histories: WeakKeyDictionary[Stream, _History] = WeakKeyDictionary()
         self._turn = 0

@@ -54,7 +54,7 @@ def _streams_of(table: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
 
 
 def _zeros(stream: StreamInfo, query: Query) -> PodScore:
-    has_doubts = stream.doubts or (stream.layout and request_doubts(stream.layout, query))
+    has_doubts = stream.doubts or request_doubts(stream, query)
     return PodScore(stream.pod, stream.rank, 0.0, 0, {}, stream.state, not has_doubts)
 
 

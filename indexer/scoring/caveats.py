@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
-from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import listed
 from kvindex.indexer.scoring.types import Caveat, Query, WarningCode
@@ -23,10 +22,14 @@ _CODES = {
 NO_WRITER = Caveat(WarningCode.NO_WRITER, "no ingest replica is writing to the store")
 
 
-def request_doubts(layout: Layout, query: Query) -> tuple[Doubt, ...]:
-    """List what this request depends on that this stream's events leave out."""
-    style = layout.style
+def request_doubts(stream: StreamInfo, query: Query) -> tuple[Doubt, ...]:
+    """List the doubts that only this request has on this stream, such as what its events leave out."""
     doubts = [query.doubt] if query.doubt else []
+    if query.pod_doubts:
+        doubts += query.pod_doubts.get(stream.pod, ())
+    if not (layout := stream.layout):
+        return tuple(doubts)
+    style = layout.style
     if query.salt and not style.shows_salt:
         doubts.append(Doubt(DoubtKind.NO_SALTS))
     if query.media and not style.shows_media:

@@ -125,7 +125,7 @@ class Scorer:
 def _add_rows(
     candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, _Worth], query: Query, ranking: Ranking
 ) -> None:
-    is_plain = not (query.salt or query.media or query.target.adapter or query.doubt)
+    is_plain = not (query.salt or query.media or query.target.adapter or query.doubt or query.pod_doubts)
     wants_all, rows = query.pods is not None, ranking.pods
     doubted: list[tuple[str, tuple[Doubt, ...]]] = []
     live = State.LIVE
@@ -133,8 +133,8 @@ def _add_rows(
         own = stream.doubts  # Every state but `live` has a doubt.
         state = stream.state if own else live
         score, cached, tiers, doubts = _NOTHING if own and state is State.DOWN else hits.get(stream, _NOTHING)
-        if not is_plain and (layout := stream.layout):
-            doubts = caveats.request_doubts(layout, query) + doubts
+        if not is_plain:
+            doubts = caveats.request_doubts(stream, query) + doubts
         if own or doubts:
             doubted.append((name, own + doubts))
         if cached or wants_all:

@@ -1,6 +1,6 @@
 """A question for the scorer, and its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, StrEnum, auto
 from typing import Annotated
 
@@ -65,6 +65,8 @@ class Query(msgspec.Struct, gc=False):
     doubt: Doubt | None = None
     """Why `tokens` may not be the engine's, if there is a reason."""
     rule: Rule = Rule.ENGINE
+    pod_doubts: Mapping[str, tuple[Doubt, ...]] | None = None
+    """What the service has against single pods' answers, by their own names."""
 
 
 class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):

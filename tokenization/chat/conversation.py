@@ -3,7 +3,7 @@
 import json
 from typing import Any, TypeAlias
 
-from kvindex.errors import InvalidTextError
+from kvindex.errors import EngineNeededError, InvalidTextError
 from kvindex.tokenization.backend import ENGINE_CAN
 from kvindex.tokenization.request import TEXT_FIELDS, ChatMessage, Tool
 
@@ -76,7 +76,7 @@ def _text_parts(message: ChatMessage, place: str) -> list[dict[str, Any]]:
             kind = part.get("type")
             field = TEXT_FIELDS.get(kind) if isinstance(kind, str) else None
             if field is None:
-                raise InvalidTextError(
+                raise EngineNeededError(
                     f"{place}.content: only text parts can be tokenized here; {ENGINE_CAN}"
                 )
             if not isinstance(part.get(field), str):

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.errors import EngineNeededError, InvalidTextError, NoTokenizerError
 from kvindex.tokenization.backend import ENGINE_CAN, ModelSpec
 from kvindex.tokenization.chat.content_format import wants_parts
 from kvindex.tokenization.chat.conversation import Turn, build_conversation, build_tools
@@ -147,11 +147,11 @@ class ChatRenderer:
     def render(self, request: TextRequest, *, trusted: bool = False) -> list[str]:
         """Return the chat's text in parts. `trusted` lets the request bring a template in any case."""
         if self._own_format:
-            raise InvalidTextError(
+            raise EngineNeededError(
                 f"messages: vLLM renders them in the {self._own_format} format; {ENGINE_CAN}"
             )
         if request.tools and self._code_shapes_tools:
-            raise InvalidTextError(
+            raise EngineNeededError(
                 f"tools: the model's own code renders them, and is not run here; {ENGINE_CAN}"
             )
         if request.chat_template:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from array import array
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ import grpc
 import msgspec
 
 from kvindex.errors import InvalidTextError, NoTokenizerError, TokenizationError, UnavailableError
-from kvindex.tokenization.backend import Backend, Encoded, Ids, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.pool import LOAD_WAIT_SECONDS
 from kvindex.tokenization.sidecar import llmd, protocol
 
@@ -57,10 +56,10 @@ class SidecarClient:
         self._with_files = with_files
         self._is_llmd_until = 0.0
 
-    async def encode(self, spec: ModelSpec, body: bytes) -> Encoded:
-        if (reply := await self._own(protocol.Call("encode", spec, body))) is not None:
-            return Encoded(array("I", reply))
-        method, request = await asyncio.to_thread(llmd.write_request, spec, body)
+    async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
+        if (reply := await self._own(protocol.Call.to_encode(spec, job))) is not None:
+            return protocol.unpack_encoded(reply)
+        method, request = await asyncio.to_thread(llmd.write_request, spec, job)
         try:
             message = await self._ask_llmd(method, request)
         except _RefusedError:

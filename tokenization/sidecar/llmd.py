@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from kvindex.errors import InvalidTextError
-from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Ids, Media, ModelSpec
+from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Media, ModelSpec, Rendering
 from kvindex.tokenization.encoders import Encoder
+from kvindex.tokenization.profiles import ALL
 from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
 from kvindex.tokenization.sidecar.protocol import LLMD
 from kvindex.tokenization.tokenizer import ModelTokenizer
@@ -19,16 +20,18 @@ _LONGEST_CHARACTER = 4
 
 def read_reply(method: str, reply: Any) -> Encoded:
     ids = array("I", reply.input_ids if method == "Tokenize" else reply.token_ids)
-    return Encoded(ids, _media(reply.features) if method == "RenderChatCompletion" else ())
+    if method == "RenderChatCompletion":
+        return Encoded([Rendering(ALL, [ids], _media(reply.features))], Api.CHAT)
+    return Encoded([Rendering(ALL, [ids])], Api.COMPLETIONS)
 
 
 def _cannot_carry(field: str) -> InvalidTextError:
     return InvalidTextError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
 
 
-def write_request(spec: ModelSpec, body: bytes) -> tuple[str, Any]:
+def write_request(spec: ModelSpec, job: Job) -> tuple[str, Any]:
     """Return the method and the message that ask llm-d's sidecar to tokenize a request."""
-    request, model = parse_request(body), spec.source or spec.model
+    request, model = parse_request(job.body), spec.source or spec.model
     if request.messages is not None:
         return "RenderChatCompletion", _chat(request, request.messages, spec)
     if not request.adds_special_tokens:

@@ -4,8 +4,9 @@ Ours is a stream of calls, each answered before the next is sent, because in Pyt
 twice as much as a message on an open one. An error ends the stream with its status.
 """
 
+from array import array
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
 import grpc
@@ -13,20 +14,22 @@ import msgspec
 
 from kvindex.errors import (
     BusyError,
+    EngineNeededError,
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
     UnavailableError,
 )
 from kvindex.protos import ProtoService
-from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.backend import Api, Encoded, Job, Media, ModelSpec, Rendering
 
 LLMD = ProtoService("kvindex.tokenization.sidecar", "tokenization.binpb")
-SERVICE, METHOD = "kvindex.tokenizer.v1.Tokenizer", "Calls"
+SERVICE, METHOD = "kvindex.tokenizer.v2.Tokenizer", "Calls"
 
 MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 256 * 2**20)]
 
 STATUS_OF: dict[type[TokenizationError], grpc.StatusCode] = {
+    EngineNeededError: grpc.StatusCode.OUT_OF_RANGE,
     InvalidTextError: grpc.StatusCode.INVALID_ARGUMENT,
     NoTokenizerError: grpc.StatusCode.NOT_FOUND,
     BusyError: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -39,13 +42,44 @@ Action = Literal["encode", "decode", "describe", "audit"]
 class Call(msgspec.Struct, gc=False):
     """One call in our protocol.
 
-    `data` is a JSON request or packed ids. The reply is packed ids, UTF-8, or msgpack for the others.
+    `data` is a JSON request or packed ids. The reply is UTF-8 for `decode`, and otherwise msgpack.
     """
 
     action: Action
     spec: ModelSpec
     data: bytes = b""
     at_start: bool = False
+    api: Api | None = None
+    profiles: str = ""
+    """In hexadecimal, since a set of them is wider than msgpack's integers."""
+
+    @classmethod
+    def to_encode(cls, spec: ModelSpec, job: Job) -> "Call":
+        return cls("encode", spec, job.body, api=job.api, profiles=hex(job.profiles))
+
+    @property
+    def job(self) -> Job:
+        return Job(self.data, self.api, int(self.profiles, 16))
+
+
+_ENCODED = msgspec.msgpack.Decoder(tuple[list[tuple[str, list[bytes], list[Media]]], Api, Any, Any, Any, Any])
+
+
+def pack_encoded(encoded: Encoded) -> bytes:
+    renderings, *rest = msgspec.structs.astuple(encoded)
+    packed = [
+        (hex(each.profiles), [ids.tobytes() for ids in each.prompts], each.media) for each in renderings
+    ]
+    return msgspec.msgpack.encode((packed, *rest))
+
+
+def unpack_encoded(data: bytes) -> Encoded:
+    packed, api, *rest = _ENCODED.decode(data)
+    renderings = [
+        Rendering(int(profiles, 16), [array("I", ids) for ids in prompts], media)
+        for profiles, prompts, media in packed
+    ]
+    return Encoded(renderings, api, *rest)
 
 
 def address(path: str) -> str:

@@ -115,7 +115,7 @@ class Sidecar:
             raise InvalidTextError(f"not a call that this sidecar knows: {error}") from None
         spec = self._merged(call.spec)
         if call.action == "encode":
-            return (await self._pool.encode(spec, call.data)).ids.tobytes()
+            return protocol.pack_encoded(await self._pool.encode(spec, call.job))
         if call.action == "decode":
             return (await self._pool.decode(spec, array("I", call.data))).encode()
         if call.action == "audit":

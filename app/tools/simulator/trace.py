@@ -23,6 +23,7 @@ from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.workload import TraceRequest
 from kvindex.errors import KvindexError, QueryError
 from kvindex.indexer.buffers import Tokens
+from kvindex.tokenization.backend import Job
 from kvindex.tokenization.router import Tokenizers
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
@@ -165,7 +166,7 @@ class _LineReader:
         if not model:
             raise QueryError("text needs a tokenizer, and the line names no model; give --model")
         self._tokenizers = self._tokenizers or Tokenizers(self._text)
-        return (await self._tokenizers.encode(self._index.adapters.get(model, model), body)).ids
+        return (await self._tokenizers.encode(self._index.adapters.get(model, model), Job(body))).ids
 
 
 async def read_trace(path: Path, options: TraceOptions, settings: Settings, fleet: Assumptions) -> Trace:

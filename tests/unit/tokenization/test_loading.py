@@ -7,6 +7,7 @@ import pytest
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.errors import InvalidTextError, NoTokenizerError
+from kvindex.tokenization.backend import Job
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TextSettings, TokenizerSettings
@@ -35,7 +36,7 @@ def encode(folder, body, **settings):
         tokenizers = Tokenizers(
             TokenizerSettings(sources={"m": str(folder)}, models={"m": TextSettings(**settings)})
         )
-        return list((await tokenizers.encode("m", json.dumps(body).encode())).ids)
+        return list((await tokenizers.encode("m", Job(json.dumps(body).encode()))).ids)
 
     return asyncio.run(run())
 
@@ -198,7 +199,7 @@ def test_a_model_loads_once_and_the_least_recently_used_is_dropped(folder, caplo
     async def run():
         tokenizers = Tokenizers(TokenizerSettings(sources=dict.fromkeys("abc", str(folder)), max_loaded=2))
         for model in "abacab":
-            await asyncio.gather(*(tokenizers.encode(model, b'{"prompt": "a"}') for _ in range(20)))
+            await asyncio.gather(*(tokenizers.encode(model, Job(b'{"prompt": "a"}')) for _ in range(20)))
 
     asyncio.run(run())
     assert [caplog.text.count(f"loaded the tokenizer of '{model}'") for model in "abc"] == [1, 2, 1]
