@@ -1,23 +1,26 @@
-"""Reads a vocabulary: from `tokenizer.json`, or from tiktoken's ranks, as the Kimi models ship them."""
+"""Turns text into ids, with the tokenizers library or, for the Kimi models, with tiktoken."""
 
 import ast
 import base64
 import hashlib
 import re
+import threading
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import AddedToken, Tokenizer, set_max_threads
+from tokenizers import CompiledTokenizer, set_max_threads
 
 from kvindex.errors import NoTokenizerError
 from kvindex.tokenization.backend import ENGINE_CAN, Ids
+from kvindex.tokenization.classes import Pipeline
 from kvindex.tokenization.files import ModelFiles, read_text
-
-_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+from kvindex.tokenization.profiles import ALL, Profiles
+from kvindex.tokenization.vocabulary import Vocabulary
 
 # More threads cost more CPU for each text, and would take the core that the event loop is on.
 set_max_threads(1)
@@ -51,9 +54,11 @@ class Encoder(Protocol):
     """A vocabulary, which turns text into ids and back."""
 
     added: list[AddedTokenSpec]
-    size: int
-    """Every id is below this."""
     digest: bytes
+
+    @property
+    def size(self) -> int:
+        """Every id is below this."""
 
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
         """Regroup a text's parts as the model's own tokenizer would encode them, usually in one go."""
@@ -69,13 +74,19 @@ class Encoder(Protocol):
     def token_id(self, token: str) -> int | None: ...
 
 
-def open_encoder(files: ModelFiles) -> Encoder:
+def open_encoders(files: ModelFiles) -> list[tuple[Profiles, Encoder]]:
+    """Return an encoder for each pipeline, with the profiles that have it. The files' own is first."""
     folder = files.folder
-    if (folder / "tokenizer.json").exists():
-        return JsonEncoder(files)
-    if ranks := sorted([*folder.glob("tiktoken.model"), *folder.glob("*.tiktoken")]):
-        return TiktokenEncoder(files, ranks[0])
-    raise NoTokenizerError(f"{folder} has no tokenizer.json and no tiktoken.model; {ENGINE_CAN}")
+    ranks = sorted([*folder.glob("tiktoken.model"), *folder.glob("*.tiktoken")])
+    if ranks and not (folder / "tokenizer.json").exists():
+        return [(ALL, TiktokenEncoder(files, ranks[0]))]
+    vocabulary = Vocabulary(files)
+    try:
+        own = JsonEncoder(vocabulary, vocabulary.pipeline)
+        (profiles, _), *others = vocabulary.pipelines()
+    except ValueError as error:
+        raise NoTokenizerError(f"{vocabulary.path} is broken: {error}") from None
+    return [(profiles, own), *((some, JsonEncoder(vocabulary, other, own)) for some, other in others)]
 
 
 def _as_ids(values: NDArray[Any]) -> Ids:
@@ -86,41 +97,43 @@ def _as_ids(values: NDArray[Any]) -> Ids:
 
 
 class JsonEncoder:
-    """The pipeline of a `tokenizer.json`. That file alone decides it; a class name in another never does."""
+    """A vocabulary behind one pipeline of the tokenizers library."""
 
-    def __init__(self, files: ModelFiles) -> None:
-        path = files.folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            tokenizer = Tokenizer.from_str(source)
-            self._compiled = tokenizer.compile()
-            if missing := self._missing_tokens(files):
-                tokenizer.add_tokens(missing)
-                self._compiled = tokenizer.compile()
-        except ValueError as error:
-            raise NoTokenizerError(f"{path} is broken: {error}") from None
-        added = self._compiled.added_tokens
-        self._splits_special = files.tokenizer_config.get("split_special_tokens") is True
-        matched = [token for token in added.values() if not (token.special and self._splits_special)]
-        self.added = [AddedTokenSpec(t.content, t.normalized, t.lstrip, t.single_word) for t in matched]
-        self.size = max(self._compiled.get_vocab_size(), max(added, default=0) + 1)
-        self.digest = hashlib.sha256(
-            source.encode() + repr((missing, self._splits_special)).encode()
-        ).digest()
-
-    def _missing_tokens(self, files: ModelFiles) -> list[AddedToken]:
-        """Return the tokens that only `tokenizer_config.json` lists, which the engine's loader adds too."""
-        listed: dict[str, dict[str, Any]] = {
-            token["content"]: token for token in files.added_tokens().values()
-        }
-        for text in (*files.special_tokens.values(), *files.further_special_tokens()):
-            listed.setdefault(text, {"special": True})
-        present = {token.content for token in self._compiled.added_tokens.values()}
-        return [
-            AddedToken(text, **{flag: token[flag] for flag in _FLAGS if flag in token})
-            for text, token in listed.items()
-            if text not in present
+    def __init__(self, vocabulary: Vocabulary, pipeline: Pipeline, own: "JsonEncoder | None" = None) -> None:
+        """Compile the files' own pipeline at once. Any other is given that `own`, and waits for its use."""
+        self._splits_special = vocabulary.files.tokenizer_config.get("split_special_tokens") is True
+        self.added = [
+            AddedTokenSpec(text, flags["normalized"], flags["lstrip"], flags["single_word"])
+            for text, flags in vocabulary.added_tokens(pipeline).items()
+            if text and not (flags["special"] and self._splits_special)
         ]
+        self._lock = threading.Lock()
+        self._state: CompiledTokenizer | tuple[Vocabulary, Pipeline, JsonEncoder]
+        if own:
+            self._state = (vocabulary, pipeline, own)
+            deciding = own.digest + repr(pipeline).encode()
+        else:
+            self._state = vocabulary.build(pipeline).compile()
+            missing = vocabulary.missing_tokens(pipeline)
+            deciding = vocabulary.source + repr((missing, self._splits_special)).encode()
+        self.digest: bytes = hashlib.sha256(deciding).digest()
+
+    @property
+    def _compiled(self) -> CompiledTokenizer:
+        if not isinstance(self._state, tuple):
+            return self._state
+        with self._lock:
+            if isinstance(self._state, tuple):
+                vocabulary, pipeline, own = self._state
+                try:
+                    self._state = vocabulary.build(pipeline).compile()
+                except ValueError:  # The class does not fit the vocabulary, so no engine runs it.
+                    self._state = own._compiled
+            return self._state
+
+    @cached_property
+    def size(self) -> int:
+        return max(self._compiled.get_vocab_size(), max(self._compiled.added_tokens, default=0) + 1)
 
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
         return (parts,)
@@ -165,7 +178,7 @@ class TiktokenEncoder:
         if len(set(ranks.values())) < len(ranks) or any(bytes([byte]) not in ranks for byte in range(256)):
             raise NoTokenizerError(f"{path} is broken: it repeats a rank or lacks a byte")
         names = {i: f"<|reserved_token_{i}|>" for i in range(len(ranks), len(ranks) + _RESERVED_TOKENS)}
-        names |= {token_id: token["content"] for token_id, token in files.added_tokens().items()}
+        names |= {token_id: token["content"] for token_id, token in (files.listed_tokens or {}).items()}
         self._special = {name: token_id for token_id, name in names.items()}
         self._encoding = tiktoken.Encoding(
             path.name, pat_str=pattern, mergeable_ranks=ranks, special_tokens=self._special
@@ -177,7 +190,7 @@ class TiktokenEncoder:
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
         """Cut long texts, and long runs with or without whitespace, where the model's class does."""
         text = "".join(parts)
-        for start in range(0, len(text), _CHUNK_CHARS):
+        for start in range(0, len(text) or 1, _CHUNK_CHARS):
             chunk = text[start : start + _CHUNK_CHARS]
             for piece in _cut_long_runs(chunk) if _may_have_long_run(chunk) else [chunk]:
                 yield [piece]

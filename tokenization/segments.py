@@ -2,9 +2,10 @@
 
 import hashlib
 import threading
+from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import accumulate, compress, groupby
+from itertools import accumulate, compress, groupby, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from kvindex.tokenization.backend import Ids
 from kvindex.tokenization.encoders import AddedTokenSpec, Encoder
 
-_ENTRY_BYTES = 250
+_ENTRY_BYTES = 300
 _MAX_SEGMENTS = 16_384
 _LARGEST_SHARE = 16
 """One segment may take a sixteenth of the cache, so that a huge text does not empty it."""
@@ -20,7 +21,7 @@ _LARGEST_SHARE = 16
 _LONG_PART = 4096
 
 _Key: TypeAlias = tuple[bytes, str]
-"""A digest of the vocabulary and any cache salt, and the segment's text."""
+"""A digest of the encoders and any cache salt, and the segment's text."""
 
 
 def is_safe_marker(token: AddedTokenSpec, added: Sequence[AddedTokenSpec]) -> bool:
@@ -39,10 +40,13 @@ def is_safe_marker(token: AddedTokenSpec, added: Sequence[AddedTokenSpec]) -> bo
     )
 
 
-def choose_marker(added: Sequence[AddedTokenSpec], sample: str) -> str | None:
-    """The safe token that is most frequent in a sample chat, which is the one that frames its turns."""
-    frequent = sorted((token for token in added if token.text in sample), key=lambda t: -sample.count(t.text))
-    return next((token.text for token in frequent if is_safe_marker(token, added)), None)
+def choose_marker(pipelines: Sequence[Sequence[AddedTokenSpec]], sample: str) -> str | None:
+    """Find the token that frames a chat's turns: a sample's most frequent that is safe in each pipeline."""
+    frequent = sorted((t for t in pipelines[0] if t.text in sample), key=lambda t: -sample.count(t.text))
+    return next(
+        (t.text for t in frequent if all(t in added and is_safe_marker(t, added) for added in pipelines)),
+        None,
+    )
 
 
 class SegmentCache:
@@ -51,55 +55,82 @@ class SegmentCache:
     def __init__(self, max_bytes: int) -> None:
         self.bytes = 0
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[_Key, bytes] = OrderedDict()
+        self._entries: OrderedDict[_Key, tuple[bytes, ...]] = OrderedDict()
+        """The ids of each encoder. Encoders that agree share one object."""
         self._lock = threading.Lock()
 
-    def append_ids(
-        self, ids: Ids, encoder: Encoder, marker: str | None, parts: list[str], salt: str | None = None
-    ) -> None:
-        """Extend `ids` by what `encoder.encode` would give for the parts joined.
+    def encode(
+        self, encoders: Sequence[Encoder], marker: str | None, parts: list[str], salt: str | None = None
+    ) -> list[Ids]:
+        """Return what each encoder's `encode` would give for the parts joined.
 
         Salts share nothing, since a quick answer would tell that someone else has sent the same text.
         """
-        digest = hashlib.sha256(encoder.digest + salt.encode()).digest() if salt else encoder.digest
+        digest = encoders[0].digest
+        if salt or len(encoders) > 1:
+            digest = hashlib.sha256(repr(([each.digest for each in encoders], salt)).encode()).digest()
         entries = self._entries
         keys = [(digest, text) for text in (_segments(parts, marker) if marker else ["".join(parts)]) if text]
         with self._lock:
             found = list(map(entries.get, keys))
             for key in compress(keys, found):
                 entries.move_to_end(key)
-        start = 0
+        if not any(found):
+            return self._encode_together(encoders, marker, keys) if keys else [array("I") for _ in encoders]
+        results, start = [array("I") for _ in encoders], 0
         for is_known, run in groupby(found, bool):
-            packed = list(run)
+            known = list(run)
             if is_known:
-                ids.frombytes(b"".join(filter(None, packed)))
+                for ids, packed in zip(results, zip(*filter(None, known), strict=True), strict=True):
+                    ids.frombytes(b"".join(packed))
             else:
-                ids += self._encode_together(encoder, marker, keys[start : start + len(packed)])
-            start += len(packed)
+                new = self._encode_together(encoders, marker, keys[start : start + len(known)])
+                for ids, more in zip(results, new, strict=True):
+                    ids.extend(more)
+            start += len(known)
+        return results
 
-    def _encode_together(self, encoder: Encoder, marker: str | None, keys: list[_Key]) -> Ids:
+    def _encode_together(
+        self, encoders: Sequence[Encoder], marker: str | None, keys: list[_Key]
+    ) -> list[Ids]:
         """Encode and remember segments in one call, at half the cost. The marker's id shows where to cut."""
-        ids, cuts = encoder.encode("".join([text for _, text in keys])), []
-        if marker and len(keys) > 1:
-            places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
-            *markers_before, total = accumulate(text.count(marker) for _, text in keys)
-            if len(places) != total:  # Other text gave that id, as it can for the unknown token.
-                return ids
-            cuts = [places[count] for count in markers_before]
-        with self._lock, memoryview(ids) as view:
-            for key, start, end in zip(keys, [0, *cuts], [*cuts, len(ids)], strict=True):
-                self._remember(key, view[start:end])
-        return ids
+        whole = "".join([text for _, text in keys])
+        results = [encoder.encode(whole) for encoder in encoders]
+        columns = []
+        for encoder, ids in zip(encoders, results, strict=True):
+            cuts = []
+            if marker and len(keys) > 1:
+                places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
+                *markers_before, total = accumulate(text.count(marker) for _, text in keys)
+                if len(places) != total:  # Other text gave that id, as it can for the unknown token.
+                    return results
+                cuts = [places[count] for count in markers_before]
+            view = memoryview(ids)
+            columns.append([view[start:end] for start, end in pairwise([0, *cuts, len(ids)])])
+        with self._lock:
+            for key, views in zip(keys, zip(*columns, strict=True), strict=True):
+                self._remember(key, views)
+        return results
 
-    def _remember(self, key: _Key, ids: memoryview) -> None:
-        size = _size(key, ids.nbytes)
-        if size * _LARGEST_SHARE > self._max_bytes or key in self._entries:
+    def _remember(self, key: _Key, views: tuple[memoryview, ...]) -> None:
+        if _size(key, views[0].nbytes) * _LARGEST_SHARE > self._max_bytes or key in self._entries:
             return
-        self._entries[key] = ids.tobytes()
-        self.bytes += size
+        first = views[0].tobytes()
+        packed = (first, *[first if view == views[0] else view.tobytes() for view in views[1:]])
+        self._entries[key] = packed
+        self.bytes += _size(key, _id_bytes(packed))
         while self.bytes > self._max_bytes:
             oldest, packed = self._entries.popitem(last=False)
-            self.bytes -= _size(oldest, len(packed))
+            self.bytes -= _size(oldest, _id_bytes(packed))
+
+
+def _id_bytes(packed: tuple[bytes, ...]) -> int:
+    first = packed[0]
+    return (
+        len(first)
+        if len(packed) == 1
+        else len(first) + sum(len(each) for each in packed if each is not first)
+    )
 
 
 def _segments(parts: list[str], marker: str) -> list[str]:

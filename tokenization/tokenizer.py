@@ -1,19 +1,34 @@
 """Loads one model's tokenizer from its folder."""
 
 import hashlib
+import re
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from kvindex.errors import InvalidTextError, NoTokenizerError
 from kvindex.tokenization.backend import Ids, ModelSpec
 from kvindex.tokenization.chat.template import ChatRenderer
-from kvindex.tokenization.encoders import open_encoder
+from kvindex.tokenization.encoders import Encoder, open_encoders
 from kvindex.tokenization.files import ModelFiles
-from kvindex.tokenization.profiles import Choices
+from kvindex.tokenization.profiles import ALL, BOS_BY_FLAG, FILE_PIPELINE, SGLANG, VLLM, Choices, Profiles
 from kvindex.tokenization.request import TextRequest
 from kvindex.tokenization.segments import SegmentCache, choose_marker
+
+_T = TypeVar("_T")
+
+_BOS_BY_DEFAULT = re.compile(r"(Llama|CodeLlama|Gemma)Tokenizer(Fast)?|CohereTokenizerFast")
+"""The classes that added BOS before transformers 5, unless a flag forbade it. SGLang still does so."""
+
+
+class Wrapping(NamedTuple):
+    """What `add_special_tokens` puts round a text."""
+
+    before: Ids
+    after: Ids
 
 
 class ModelTokenizer:
@@ -23,11 +38,13 @@ class ModelTokenizer:
         """Load the files, and run none of the model's code. Raises NoTokenizerError."""
         self.folder = folder
         files = ModelFiles(folder)
-        self.encoder = encoder = open_encoder(files)
+        self.encoders = open_encoders(files)
+        """One for each pipeline that an engine may have, with the profiles that have it."""
+        self.encoder = encoder = self.encoders[0][1]
+        """That of the files' own pipeline."""
         self.chat = ChatRenderer(files, spec)
-        self.marker = choose_marker(
-            encoder.added, self.chat.sample("user", "assistant", "user", "assistant", "user")
-        )
+        sample = self.chat.sample("user", "assistant", "user", "assistant", "user")
+        self.marker = choose_marker([each.added for _, each in self.encoders], sample)
         self.turn_token = encoder.token_id(self.marker) if self.marker else None
         self._cache = cache
 
@@ -36,19 +53,25 @@ class ModelTokenizer:
         self.bos_id = next(iter(files.listed_ids("bos_token_id")), None) if bos_id is None else bos_id
         self.eos_ids = sorted({*files.listed_ids("eos_token_id"), *([] if eos_id is None else [eos_id])})
 
-        self.before, self.after = encoder.wrapping()
-        """What `add_special_tokens` puts round a text: the post-processor's ids, as the flags amend them."""
-        flags = files.tokenizer_config
         if spec.add_bos_token and self.bos_id is None:
             raise NoTokenizerError("add_bos_token is set, but its files name no BOS token")
-        _amend(self.before, 0, self.bos_id, flags.get("add_bos_token"), spec.add_bos_token)
-        _amend(self.after, len(self.after), eos_id, flags.get("add_eos_token"), spec.add_eos_token)
+        self.wrappings: list[tuple[Profiles, Wrapping]] = []
+        """The different ones, each with the profiles that have it. The first guess is first."""
+        for profiles, wrapping in _wrappings(files, encoder, own | {"bos_token": self.bos_id}):
+            _amend(wrapping.before, 0, self.bos_id, spec.add_bos_token)
+            _amend(wrapping.after, len(wrapping.after), eos_id, spec.add_eos_token)
+            alike = next((i for i, (_, other) in enumerate(self.wrappings) if other == wrapping), None)
+            if alike is None:
+                self.wrappings.append((profiles, wrapping))
+            else:
+                self.wrappings[alike] = (self.wrappings[alike][0] | profiles, wrapping)
+        self.before, self.after = self.wrappings[0][1]
 
         deciding = (
             self.before,
             self.after,
             sorted(self.chat.sources.items()),
-            sorted(files.special_tokens.items()),
+            sorted(files.special_tokens_with(None).items()),
         )
         self.fingerprint = hashlib.sha256(encoder.digest + repr(deciding).encode()).hexdigest()[:32]
 
@@ -61,16 +84,32 @@ class ModelTokenizer:
     def encode_text(
         self, parts: list[str], choices: Choices, adds_special_tokens: bool, salt: str | None
     ) -> Ids:
-        """Tokenize the parts as one text."""
-        ids = self.before[:] if adds_special_tokens else array("I")
+        """Tokenize the parts as one text. The pipeline is asked for only if the text tells them apart."""
+        possible = self.encoders
+        if len(possible) > 1:
+            possible = [each for each in possible if each[0] & choices.profiles]
+        encoders = [encoder for _, encoder in possible]
         try:
-            for chunk in self.encoder.chunks(parts):
-                self._cache.append_ids(ids, self.encoder, self.marker, chunk, salt)
+            first, *rest = self.encoder.chunks(parts)
+            results = self._cache.encode(encoders, self.marker, first, salt)
+            for chunk in rest:
+                for ids, more in zip(
+                    results, self._cache.encode(encoders, self.marker, chunk, salt), strict=True
+                ):
+                    ids.extend(more)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None
+        ids = results[0]
+        if len(results) > 1:
+            ids = _choose([(each[0], ids) for each, ids in zip(possible, results, strict=True)], choices)
         if adds_special_tokens:
-            ids += self.after
+            before, after = self.wrapping(choices)
+            ids[:0] = before
+            ids += after
         return ids
+
+    def wrapping(self, choices: Choices) -> Wrapping:
+        return _choose(self.wrappings, choices) if len(self.wrappings) > 1 else self.wrappings[0][1]
 
     def decode(self, ids: Ids) -> str:
         if ids and np.frombuffer(ids, np.uint32).max() >= self.encoder.size:
@@ -81,9 +120,51 @@ class ModelTokenizer:
             raise InvalidTextError("token_ids: one of them is not in the vocabulary") from None
 
 
-def _amend(ids: Ids, place: int, token_id: int | None, flag: object, override: bool | None) -> None:
-    """Add or remove BOS or EOS. A file's flag can only add, as engines keep what the post-processor adds."""
-    if token_id is not None and override is False and token_id in ids:
+def _choose(options: list[tuple[Profiles, _T]], choices: Choices) -> _T:
+    """Return the first guess's value, and keep the profiles whose value equals it."""
+    first_guess = choices.profiles & -choices.profiles
+    value = next(value for profiles, value in options if profiles & first_guess)
+    choices.among(sum(profiles for profiles, other in options if other is value or other == value))
+    return value
+
+
+def _wrappings(
+    files: ModelFiles, encoder: Encoder, ids: dict[str, int | None]
+) -> Iterator[tuple[Profiles, Wrapping]]:
+    """Yield what each profile's loader puts round a text, given the ids of the special tokens."""
+    config, picked = files.tokenizer_config, files.classes.picked
+    bos_id, eos_id = ids.get("bos_token"), ids.get("eos_token")
+    has_json = (files.folder / "tokenizer.json").exists()
+
+    def only(*tokens: int | None) -> Wrapping:
+        return Wrapping(*(array("I", [] if token is None else [token]) for token in tokens))
+
+    def by_post_processor() -> Wrapping:
+        if not has_json and picked in ("Bert", "MPNet", "Roberta"):
+            return only(ids.get("cls_token"), ids.get("sep_token"))
+        return Wrapping(*encoder.wrapping())
+
+    def by_flags() -> Wrapping:
+        """A flag can only add, as engines keep what the post-processor adds."""
+        wrapping = by_post_processor()
+        _amend(wrapping.before, 0, bos_id, config.get("add_bos_token") is True or None)
+        _amend(wrapping.after, len(wrapping.after), eos_id, config.get("add_eos_token") is True or None)
+        return wrapping
+
+    yield BOS_BY_FLAG & VLLM, by_flags()
+    adds_bos = _BOS_BY_DEFAULT.fullmatch(files.classes.full_name) and config.get("add_bos_token") is not False
+    yield BOS_BY_FLAG & SGLANG, only(bos_id, None) if adds_bos else by_flags()
+    unflagged = ALL & ~BOS_BY_FLAG
+    yield unflagged & FILE_PIPELINE, by_post_processor() if has_json else by_flags()
+    if not has_json:  # Only beside a `tokenizer.json` does transformers ignore the flags.
+        yield unflagged & ~FILE_PIPELINE, by_flags()
+    else:  # This one class drops the file's post-processor.
+        yield unflagged & ~FILE_PIPELINE, only(None, None) if picked == "GPTNeoX" else by_post_processor()
+
+
+def _amend(ids: Ids, place: int, token_id: int | None, is_wanted: bool | None) -> None:
+    """Add or remove BOS or EOS. None leaves it as it is."""
+    if token_id is not None and is_wanted is False and token_id in ids:
         ids.remove(token_id)
-    elif token_id is not None and token_id not in ids and (override or (override is None and flag is True)):
+    elif token_id is not None and is_wanted and token_id not in ids:
         ids.insert(place, token_id)

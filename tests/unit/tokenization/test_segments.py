@@ -1,7 +1,6 @@
 """The segment cache never changes an id."""
 
 import random
-from array import array
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,8 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
-from kvindex.tokenization.encoders import JsonEncoder
-from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.request import ChatMessage, TextRequest
 from kvindex.tokenization.segments import SegmentCache, is_safe_marker
@@ -19,10 +16,8 @@ from tests.support.texts import VOCABULARIES, awkward_text
 
 
 def cached(cache, encoder, marker, text):
-    ids = array("I")
     cut = random.Random(text).randrange(len(text) + 1)  # Anywhere, even inside a marker.
-    cache.append_ids(ids, encoder, marker, [text[:cut], text[cut:]])
-    return ids
+    return cache.encode([encoder], marker, [text[:cut], text[cut:]])[0]
 
 
 @pytest.mark.parametrize("model", [*VOCABULARIES, "kimi"])
@@ -68,7 +63,7 @@ def test_added_tokens_that_overlap_strip_and_normalize(tmp_path_factory, tokens,
             "split": False,
         },
     )
-    encoder, cache = JsonEncoder(ModelFiles(folder)), SegmentCache(10**6)
+    encoder, cache = load(folder).encoder, SegmentCache(10**6)
     for marker in [None, *(token.text for token in encoder.added if is_safe_marker(token, encoder.added))]:
         for text in [*texts, (marker or "").join(texts)]:
             assert cached(cache, encoder, marker, text) == encoder.encode(text)

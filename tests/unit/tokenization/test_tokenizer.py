@@ -58,6 +58,7 @@ def test_both_local_backends_stay_and_agree(serve, smol_folder):
 def test_ids_stay_in_buffers(smol_folder):
     """A list would take 8 bytes for each id, and 32 more for each id's object."""
     tokenizer, text = load(smol_folder, cache_bytes=0), " fox" * 100_000
+    tokenizer.encode(TextRequest(prompt="a"))
     tracemalloc.start()
     ids = tokenizer.encode(TextRequest(prompt=text))
     encoding_peak = tracemalloc.get_traced_memory()[1]
