@@ -1,5 +1,7 @@
 """Adding and removing engines while the service runs: by hand, or as Kubernetes lists them."""
 
+from collections.abc import Callable
+
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.ingest.ingestor import Ingestor
 from kvindex.indexer.ingest.sources import Connect
@@ -21,9 +23,9 @@ class Engines:
     def unconnected(self) -> list[Connect]:
         return self._ingestor.unconnected
 
-    def follow(self, source: Connect) -> None:
+    def follow(self, source: Connect, on_change: Callable[[bool], None] | None = None) -> None:
         """Follow an engine that a flag or discovery names. Raises SettingError."""
-        self._ingestor.follow(source)
+        self._ingestor.follow(source, on_change=on_change)
 
     def add_by_hand(self, source: Connect) -> None:
         """Follow an engine that a caller names, and keep it in snapshots. Raises SettingError."""

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
@@ -23,7 +24,10 @@ from kvindex.app.api.query_routes import add_feedback_route, add_query_routes
 from kvindex.app.api.server import HttpServer, listen, load_certificate
 from kvindex.app.api.state_routes import add_state_routes
 from kvindex.app.api.status_routes import add_fleet_routes, add_monitoring_routes
+from kvindex.app.discovery.follower import Followers
+from kvindex.app.discovery.models import ServedModels
 from kvindex.app.engines import Engines
+from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.recency import FaultClock
 from kvindex.app.monitoring.doctor.sources import SourceCheck
@@ -44,6 +48,7 @@ from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import ZmqTransport
+from kvindex.indexer.settings import IndexSettings
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
 
@@ -91,13 +96,22 @@ class Runtime:
         self._recorded = recorded
         self._serves = serves
         self._sources = [] if recorded else settings.sources()
-        self._build_index()
+        names = settings.for_index()
+        aliases, adapters = dict(names.aliases), dict(names.adapters)  # Engines add to these.
+        self._build_index(replace(names, aliases=aliases, adapters=adapters))
         self.faults = FaultClock(self.backend)
         self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.profiles = ProfileLearner(self.backend, self.text)
         self.feedback = FeedbackTally()
         self.drift = DriftWatch(self.index, self.backend, self.tokenizers, set(self.text.named_models))
+        probing = None if settings.role == "ingest" else self.tokenizers
+        self._followers = Followers(
+            {} if recorded else settings.engine_urls(),
+            None if settings.role == "score" else self.engines,
+            ServedModels(aliases, adapters, probing, self.profiles.note_probe),
+            self.tokenizers.connect,
+        )
         self._group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
         self._exits = AsyncExitStack()
@@ -131,9 +145,9 @@ class Runtime:
         """Stop it. Raises SavedStateError if the last snapshot cannot be saved."""
         await self._exits.aclose()
 
-    def _build_index(self) -> None:
+    def _build_index(self, of_index: IndexSettings) -> None:
         settings = self.settings
-        self.index = self._recorded.index if self._recorded else LocalIndex(settings.for_index())
+        self.index = self._recorded.index if self._recorded else LocalIndex(of_index)
         """The streams that this process applies. On a shared store, scores do not come from it."""
         ingest = settings.for_ingest()
         self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)
@@ -183,8 +197,8 @@ class Runtime:
         self._run_beside(self._ingestor.run())
         for endpoint in self.event_endpoints:
             logger.info("engines can publish to %s", endpoint)
-        if settings.role == "score" and (settings.zmq_bind or settings.connect or settings.k8s_selector):
-            logger.warning("with --role score, no events are read: the flags that name engines are ignored")
+        if settings.role == "score" and (settings.zmq_bind or settings.connect):
+            logger.warning("with --role score, no events are read: --zmq-bind and --connect are ignored")
 
     async def _start_tasks(self) -> None:
         """Start the background work. If any of it fails, the task that entered the runtime is ended."""
@@ -194,6 +208,7 @@ class Runtime:
         self._run_beside(self.faults.run())
         if self.settings.snapshot:
             self._run_beside(self.snapshots.save_every(self.settings.snapshot_seconds))
+        self._run_beside(self._followers.run())
         if self.discovery:
             self._run_beside(self.discovery.run())
 
@@ -237,10 +252,12 @@ class Runtime:
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
         settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, self.feedback
-        readiness = Readiness(backend, discovery, lambda: self._ingestor.is_caught_up)
+        awaited = None if settings.role == "score" else discovery  # A scorer has its pods from the store.
+        readiness = Readiness(backend, self._followers, awaited, lambda: self._ingestor.is_caught_up)
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
-        doctor = Doctor(backend, self.faults, metrics, feedback, sources, tokenizers)
+        engines = EngineCheck(self._followers, self.tokenizers)
+        doctor = Doctor(backend, self.faults, metrics, feedback, sources, tokenizers, engines)
         index_metrics = IndexMetrics(
             backend, feedback, self.snapshots if settings.snapshot else None, discovery
         )
@@ -272,7 +289,7 @@ class Runtime:
 
     def _make_discovery(self) -> "PodWatch | None":
         given = self.settings
-        if not given.k8s_selector or given.role == "score":
+        if not given.k8s_selector:
             return None
         from kvindex.app.discovery.settings import DiscoverySettings
         from kvindex.app.discovery.watch import PodWatch
@@ -286,7 +303,13 @@ class Runtime:
             ranks=given.k8s_ranks,
             model=given.k8s_model,
         )
-        return PodWatch(discovery, self.engines)
+        try:
+            return PodWatch(discovery, self._followers)
+        except SettingError as error:
+            if given.role != "score":
+                raise
+            logger.warning("engines are not probed: %s", error)
+            return None
 
     def _start_tracing(self) -> "Tracing | None":
         if not self.settings.otel_endpoint:

@@ -26,6 +26,7 @@ from kvindex.indexer.settings import (
     IngestSettings,
     ModelSettings,
 )
+from kvindex.tokenization.engine_client import name_of
 from kvindex.tokenization.files import read_text
 from kvindex.tokenization.settings import (
     DEFAULT_CACHE_BYTES,
@@ -62,6 +63,10 @@ class Settings(Options):
     tls_cert: _Text | None = option(None, "FILE", "serve HTTP and gRPC over TLS, with this chain")
     tls_key: _Text | None = option(None, "FILE", "its private key")
 
+    engine: _Several = option(
+        (), "URL", "an engine's HTTP address; it is asked for its model and sockets, followed and probed"
+    )
+    engine_key: str | None = option(None, "KEY", "the engines' API key", pattern="^[!-~]+$", repr=False)
     zmq_bind: _Several = option(
         (), "ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"
     )
@@ -149,6 +154,7 @@ class Settings(Options):
             raise SettingError("--tls-cert and --tls-key go together")
         if self.k8s_namespace and not self.k8s_selector:
             raise SettingError("--k8s-namespace needs --k8s-selector")
+        self.engine_urls()
         for url in self.snapshot_peer:
             _check_url("--snapshot-peer", url)
         if self.otel_endpoint:
@@ -165,9 +171,18 @@ class Settings(Options):
     def sources(self) -> list[Bind | Connect]:
         if self.role == "score":
             return []
-        binds = self.zmq_bind or (() if self.connect or self.k8s_selector else (DEFAULT_BIND,))
+        # The default port is also the one that an engine binds by default.
+        binds = self.zmq_bind or (() if self.engine or self.connect or self.k8s_selector else (DEFAULT_BIND,))
         connects = dict.fromkeys(map(parse_connect, self.connect))
         return [*(bind for text in binds for bind in parse_bind(text)), *connects]
+
+    def engine_urls(self) -> dict[str, str]:
+        """Return the URL of each `--engine`, by its pod's name."""
+        urls: dict[str, str] = {}
+        for url in map(_read_engine, self.engine):
+            if urls.setdefault(name := name_of(url), url) != url:
+                raise SettingError(f"--engine gives two URLs for the pod {name}")
+        return urls
 
     def for_index(self) -> IndexSettings:
         return IndexSettings(
@@ -186,13 +201,16 @@ class Settings(Options):
         )
 
     def for_tokenizers(self) -> TokenizerSettings:
-        urls = self._by_model("tokenizer-url", self.tokenizer_url)
+        urls: dict[str, list[str]] = {}
         models = {model: _with_template_text(own) for model, own in self._of_models(TextSettings).items()}
-        for model, url in urls.items():
-            _check_engine(model, url, models.get(model, TextSettings()))
+        for text in dict.fromkeys(self.tokenizer_url):
+            for model, url in self._by_model("tokenizer-url", [text]).items():
+                _check_engine(model, url, models.get(model, TextSettings()))
+                urls.setdefault(model, []).append(url)
         return TokenizerSettings(
             sources=self._by_model("tokenizer", self.tokenizer),
             urls=urls,
+            engine_key=self.engine_key,
             socket=self.tokenizer_socket,
             models=models,
             cache_bytes=self.tokenizer_cache_bytes,
@@ -234,6 +252,28 @@ def _check_url(name: str, url: str) -> None:
         address = httpx.URL()
     if address.scheme not in ("http", "https") or not address.host or (address.port or 0) >= 2**16:
         raise SettingError(f"{name} is not of the form http://HOST:PORT")
+
+
+def _read_engine(text: str) -> str:
+    """Return an engine's base URL, from any of the ways in which its clients are given it.
+
+    >>> [_read_engine(text) for text in ("vllm-0:8000/v1/", "HTTPS://[::1]/llm/v1/chat/completions")]
+    ['http://vllm-0:8000', 'https://[::1]/llm']
+    """
+    url, *options = (part.strip() for part in text.split(","))
+    url = url if "://" in url else f"http://{url}"
+    if options:
+        raise SettingError("--engine takes one URL, with no comma; repeat the flag for each engine")
+    shown = f"--engine {url!r:.200}"
+    _check_url(shown, url)
+    address = httpx.URL(url)
+    is_host = re.fullmatch(rb"[\w.:-]+", address.raw_host) and not address.host.isdecimal()
+    if not is_host or address.port == 0 or re.search("[?#]", url):
+        raise SettingError(f"{shown} is not of the form http://HOST:PORT")
+    prefix = re.sub(
+        r"/v1(/(chat/completions|completions|responses|messages|models))?$", "", address.path.rstrip("/")
+    )
+    return str(address.copy_with(path=prefix))
 
 
 def _check_engine(model: str, url: str, settings: TextSettings) -> None:

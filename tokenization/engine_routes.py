@@ -5,11 +5,9 @@ import time
 from array import array
 from typing import Annotated, Any, TypeVar
 
-import httpx
 import msgspec
 
-from kvindex.errors import BusyError, InvalidTextError, NoTokenizerError, UnavailableError
-from kvindex.masking import mask
+from kvindex.errors import BusyError, EngineNeededError, InvalidTextError, NoTokenizerError, UnavailableError
 from kvindex.tokenization.backend import (
     Api,
     Backend,
@@ -17,17 +15,16 @@ from kvindex.tokenization.backend import (
     Ids,
     Job,
     Media,
-    ModelInfo,
     ModelSpec,
     Rendering,
-    SampleVerdict,
 )
+from kvindex.tokenization.engine_client import LOCKED, EngineClient, Reply
 from kvindex.tokenization.profiles import ALL
 from kvindex.tokenization.request import TextRequest, parse_request
+from kvindex.tokenization.served import Served
 
-TIMEOUT_SECONDS = 60
 _RETRY_RENDER_SECONDS = 60
-_ROUTE_IS_OFF = (401, 403, 404, 405, 501)
+_ROUTE_IS_OFF = (*LOCKED, 404, 405, 501)
 _NOT_FOR_THE_ENGINE = (
     *("token_ids", "pods", "limit", "lora", "mm_items", "return_token_ids"),
     *("stream", "stream_options"),
@@ -68,111 +65,108 @@ class _Tokenized(msgspec.Struct):
 class _Detokenized(msgspec.Struct):
     """The reply of `/detokenize`."""
 
-    prompt: str
+    prompt: str | None = None
+    text: str | None = None
 
 
 class EngineRoutes:
-    """The backend that asks a vLLM server: its render routes, or `/tokenize` where those are off."""
+    """Asks one engine: by its render routes, or by `/tokenize` where those are off."""
 
-    name = "engine"
-
-    def __init__(self, url: str, with_files: Backend) -> None:
-        """Make a client. An engine does not tell its EOS ids, so `with_files` describes the model."""
-        self._url = url = url.rstrip("/").removesuffix("/v1")
-        self._shown = mask(url)
-        timeout = httpx.Timeout(TIMEOUT_SECONDS, connect=5)
-        # vLLM closes idle connections after 5 s.
-        self._http = httpx.AsyncClient(
-            base_url=url,
-            timeout=timeout,
-            trust_env=False,
-            limits=httpx.Limits(max_connections=100, keepalive_expiry=4),
-        )
+    def __init__(self, client: EngineClient, served: Served, with_files: Backend) -> None:
+        self.client = client
+        self.served = served
         self._with_files = with_files
         self._render_off_until = 0.0
 
-    async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
-        request, fields = await asyncio.to_thread(_read, job.body, spec)
-        if time.monotonic() >= self._render_off_until:
+    @property
+    def may_render(self) -> bool:
+        return self.served.kind != "sglang" and time.monotonic() >= self._render_off_until
+
+    def forget(self) -> None:
+        """Drop what has been learned of the engine, since it may have restarted."""
+        self._render_off_until = 0.0
+
+    async def encode(self, spec: ModelSpec, job: Job, seconds: float) -> Encoded:
+        request, fields = await asyncio.to_thread(_read, job.body)
+        if self.may_render:
             is_chat = request.messages is not None
-            response = await self._post(f"/v1/{'chat/' if is_chat else ''}completions/render", fields)
-            if response.status_code not in _ROUTE_IS_OFF:
+            reply = await self._post(
+                spec, f"/v1/{'chat/' if is_chat else ''}completions/render", fields, seconds
+            )
+            if reply.status not in _ROUTE_IS_OFF:
                 return await asyncio.to_thread(
-                    self._read_rendered, response, Api.CHAT if is_chat else Api.COMPLETIONS
+                    self._read_rendered, reply, Api.CHAT if is_chat else Api.COMPLETIONS
                 )
             # A 404 may also mean an unknown model. Then `/tokenize` says so too, and nothing is concluded.
-            encoded = await self._tokenize(spec, request)
+            encoded = await self._tokenize(spec, request, seconds)
             self._render_off_until = time.monotonic() + _RETRY_RENDER_SECONDS
             return encoded
-        return await self._tokenize(spec, request)
+        return await self._tokenize(spec, request, seconds)
 
-    async def decode(self, spec: ModelSpec, ids: Ids) -> str:
-        response = await self._post("/detokenize", {"model": spec.model, "tokens": ids.tolist()})
-        return self._reply(response, _Detokenized).prompt
+    async def decode(self, spec: ModelSpec, ids: Ids, seconds: float) -> str:
+        fields: dict[str, Any] = {"tokens": ids.tolist()}
+        if self.served.kind == "sglang":
+            fields["skip_special_tokens"] = False
+        reply = self._read(await self._post(spec, "/detokenize", fields, seconds), _Detokenized)
+        return reply.prompt or reply.text or ""
 
-    async def describe(self, spec: ModelSpec) -> ModelInfo:
-        return await self._with_files.describe(spec)
+    async def ping(self, spec: ModelSpec, seconds: float) -> None:
+        await self._post(spec, "/tokenize", {"prompt": "a"}, seconds)
 
-    async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
-        return SampleVerdict()  # The engine is the reference.
-
-    async def close(self) -> None:
-        await self._http.aclose()
-
-    async def _tokenize(self, spec: ModelSpec, request: TextRequest) -> Encoded:
+    async def _tokenize(self, spec: ModelSpec, request: TextRequest, seconds: float) -> Encoded:
         if request.has_media:
-            raise InvalidTextError(
-                f"messages: media hashes need the render routes; start {self._shown} with --enable-scale-out"
+            raise EngineNeededError(
+                f"messages: media need the render routes; start {self.client.name} with --enable-scale-out"
             )
-        response = await self._post("/tokenize", {"model": spec.model, **_for_tokenize(request)})
-        reply = await asyncio.to_thread(self._reply, response, _Tokenized)
+        reply = await self._post(spec, "/tokenize", _for_tokenize(request), seconds)
+        tokenized = await asyncio.to_thread(self._read, reply, _Tokenized)
         api = Api.COMPLETIONS if request.messages is None else Api.CHAT
-        return Encoded([Rendering(ALL, [array("I", reply.tokens)])], api, max_model_len=reply.max_model_len)
+        return Encoded(
+            [Rendering(ALL, [array("I", tokenized.tokens)])], api, max_model_len=tokenized.max_model_len
+        )
 
-    def _read_rendered(self, response: httpx.Response, api: Api) -> Encoded:
-        is_list = response.content.lstrip().startswith(b"[")
-        rendered = self._reply(response, tuple[_Rendered])[0] if is_list else self._reply(response, _Rendered)
+    def _read_rendered(self, reply: Reply, api: Api) -> Encoded:
+        is_list = reply.body.lstrip().startswith(b"[")
+        rendered = self._read(reply, tuple[_Rendered])[0] if is_list else self._read(reply, _Rendered)
         media = []
         if features := rendered.features:
             for modality, hashes in features.mm_hashes.items():
                 places = features.mm_placeholders.get(modality, [])
                 if len(places) != len(hashes):
                     raise UnavailableError(
-                        f"the engine at {self._shown} gave media hashes without their places"
+                        f"the engine at {self.client.name} gave media hashes without their places"
                     )
                 media += [
                     Media(h, place.offset, place.length) for h, place in zip(hashes, places, strict=True)
                 ]
         return Encoded([Rendering(ALL, [array("I", rendered.token_ids)], media)], api, is_truncated=True)
 
-    async def _post(self, route: str, fields: dict[str, Any]) -> httpx.Response:
-        headers = {"content-type": "application/json"}
-        try:
-            return await self._http.post(route, content=msgspec.json.encode(fields), headers=headers)
-        except httpx.HTTPError as error:
-            cause = str(error) or type(error).__name__
-            raise UnavailableError(f"the engine at {self._shown} did not answer: {cause}") from None
+    async def _post(self, spec: ModelSpec, route: str, fields: dict[str, Any], seconds: float) -> Reply:
+        model = next(iter(self.served.names), spec.model)
+        return await self.client.ask(route, fields | {"model": model}, seconds)
 
-    def _reply(self, response: httpx.Response, kind: type[_T]) -> _T:
-        status = response.status_code
-        if status != 200:
+    def _read(self, reply: Reply, kind: type[_T]) -> _T:
+        engine = f"the engine at {self.client.name}"
+        if reply.status in LOCKED:
+            raise UnavailableError(f"{engine} is locked: {self.client.locked}")
+        if reply.status != 200:
             errors = {400: InvalidTextError, 422: InvalidTextError, 404: NoTokenizerError, 429: BusyError}
-            message = (
-                f"the engine at {self._shown} answered {status}: {mask(_message(response), self._url):.500}"
+            cause = self.client.hide_secrets(_message(reply.body))
+            raise errors.get(reply.status, UnavailableError)(
+                f"{engine} answered {reply.status}: {cause:.500}"
             )
-            raise errors.get(status, UnavailableError)(message)
         try:
-            return msgspec.json.decode(response.content, type=kind)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise UnavailableError(f"{self._shown} does not answer as vLLM does: {error}") from None
+            return msgspec.json.decode(reply.body, type=kind)
+        except (ValueError, RecursionError) as error:
+            raise UnavailableError(f"{engine} does not answer as vLLM does: {error}") from None
 
 
-def _read(body: bytes, spec: ModelSpec) -> tuple[TextRequest, dict[str, Any]]:
+def _read(body: bytes) -> tuple[TextRequest, dict[str, Any]]:
     request = parse_request(body)
     fields: dict[str, Any] = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     for name in (*_NOT_FOR_THE_ENGINE, "messages" if request.messages is None else "prompt"):
         fields.pop(name, None)
-    return request, fields | {"model": spec.model}
+    return request, fields
 
 
 def _for_tokenize(request: TextRequest) -> dict[str, Any]:
@@ -192,9 +186,9 @@ def _for_tokenize(request: TextRequest) -> dict[str, Any]:
     }
 
 
-def _message(response: httpx.Response) -> str:
+def _message(body: bytes) -> str:
     try:
-        reply = response.json()
+        reply = msgspec.json.decode(body)
         return str(reply.get("error", reply)["message"])
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return response.text
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return body.decode(errors="replace")

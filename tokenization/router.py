@@ -1,18 +1,38 @@
 """Sends each model's work to its backend."""
 
+import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
 
-from kvindex.errors import BusyError, InvalidTextError, TokenizationError
+from kvindex.errors import (
+    BusyError,
+    EngineNeededError,
+    InvalidTextError,
+    NoTokenizerError,
+    TokenizationError,
+    UnavailableError,
+)
 from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.tokenization.engine_client import EngineClient
+from kvindex.tokenization.engine_pool import EnginePool
 from kvindex.tokenization.engine_routes import EngineRoutes
 from kvindex.tokenization.pool import TokenizerPool
+from kvindex.tokenization.probe import Answers, Fit, ask_probes, compare
 from kvindex.tokenization.profiles import Profiles
+from kvindex.tokenization.served import Served
 from kvindex.tokenization.settings import TokenizerSettings
+
+logger = logging.getLogger("kvindex")
+
+PROBE_SECONDS = 5.0
+"""How long an engine has for each probe, and how long a request waits for its model's first."""
 
 _T = TypeVar("_T")
 
@@ -36,15 +56,29 @@ class Tokenizers:
             self._default = SidecarClient(settings.socket, pool)
         else:
             pool.preload([settings.spec(model) for model in settings.sources if model not in settings.urls])
-        self._engines = {model: EngineRoutes(url, self._default) for model, url in settings.urls.items()}
+        self._engines: dict[str, EnginePool] = {}
+        self._named = set(settings.named_models)
+        self._sources: dict[str, str | None] = {}
+        """Where the tokenizers are that no flag gives, as far as engines have told."""
+        self._first_probes: dict[str, asyncio.Event] = {}
+        """Until a model's first probe has ended, nobody knows whether our tokenizer is its own."""
+        self.engines_by_flag = [
+            self.add_engine(model, self.connect(url), Served(settings.of_model(model).engine)).client
+            for model, urls in settings.urls.items()
+            for url in urls
+        ]
+        """Those of `--tokenizer-url`."""
 
     @property
     def named_models(self) -> Collection[str]:
         """The models that have a tokenizer even if no pod has announced them."""
-        return self._settings.named_models
+        return self._named
 
     def max_model_len(self, model: str) -> int | None:
-        return self._settings.of_model(model).max_model_len
+        """Return the setting, or else the length on which the model's engines agree."""
+        engines = self._engines[model].engines if model in self._engines else ()
+        told = {engine.served.max_model_len for engine in engines} - {None}
+        return self._settings.of_model(model).max_model_len or (told.pop() if len(told) == 1 else None)
 
     async def encode(self, model: str, job: Job) -> Encoded:
         try:
@@ -79,9 +113,89 @@ class Tokenizers:
     async def close(self) -> None:
         for backend in {self._pool, self._default, *self._engines.values()}:
             await backend.close()
+        for client in self.engines_by_flag:
+            await client.close()
+
+    # The engines that can be asked.
+
+    @property
+    def misfits(self) -> dict[str, str]:
+        """The models that are left to their engines after a probe, each with the reason."""
+        return {model: min(pool.misfits.values()) for model, pool in self._engines.items() if pool.misfits}
+
+    def connect(self, url: str) -> EngineClient:
+        """Make a client with the engines' key. The address must be the operator's or discovery's."""
+        return EngineClient(url, self._settings.engine_key)
+
+    def add_engine(self, model: str, client: EngineClient, served: Served) -> EngineRoutes:
+        """Have an engine asked for what we cannot tokenize. Unless a flag gave it, it must be probed next."""
+        if model not in self._engines:
+            self._engines[model] = EnginePool(self._default)
+            self._named.add(model)
+            if model not in self._settings.urls:
+                self._first_probes[model] = asyncio.Event()
+        if self._sources.get(model) is None:
+            given = (self._settings.sources.get(name) for name in served.names)
+            self._sources[model] = next(filter(None, given), served.source)
+        self._engines[model].add(engine := EngineRoutes(client, served, self._default))
+        return engine
+
+    def remove_engine(self, model: str, engine: EngineRoutes) -> None:
+        self._engines[model].remove(engine)
+        if not self._engines[model].engines:
+            del self._engines[model], self._sources[model]
+            self._end_first_probe(model)
+            if model not in self._settings.named_models:
+                self._named.remove(model)
+
+    async def probe(self, model: str, engine: EngineRoutes) -> Profiles:
+        """Return the profiles that fit an engine's answers. While none does, the model is left to engines.
+
+        Raises TokenizationError if the engine or our tokenizer does not answer.
+        """
+        engines = self._engines[model]
+        try:
+            answers = await ask_probes(lambda job: engine.encode(self._spec(model), job, PROBE_SECONDS))
+            fit = await self._compare(model, answers, engine.served)
+        finally:
+            self._end_first_probe(model)
+        if fit.misfit and not engines.misfits:
+            logger.warning("model %r is tokenized by its engines from now on: %s", model, fit.misfit)
+        engines.note_probe(engine, answers, fit)
+        return fit.profiles
+
+    def forget_probe(self, model: str, engine: EngineRoutes) -> None:
+        """Note that an engine may have restarted."""
+        engine.forget()
+        self._engines[model].forget_answers(engine)
+
+    async def _compare(self, model: str, answers: Answers, served: Served) -> Fit:
+        """Compare with the files at the engine's source, or else with those of the model's name."""
+        if model in self._settings.urls:
+            return Fit(served.profiles_of_version)
+        spec = self._spec(model)
+        fit = await compare(answers, served, partial(self._default.encode, spec))
+        if fit.misfit and spec.source not in (None, model, *self._settings.sources.values()):
+            by_name = await compare(
+                answers, served, partial(self._default.encode, self._settings.spec(model))
+            )
+            if not by_name.misfit:
+                self._sources[model] = None
+                return by_name
+        return fit
+
+    def _end_first_probe(self, model: str) -> None:
+        if ended := self._first_probes.pop(model, None):
+            ended.set()
+
+    # The way of a call.
+
+    def _spec(self, model: str) -> ModelSpec:
+        return self._settings.spec(model, self._sources.get(model))
 
     def _backend(self, model: str) -> Backend:
-        return self._engines.get(model) or self._default
+        engines = self._engines.get(model)
+        return engines if engines and (engines.misfits or model in self._settings.urls) else self._default
 
     async def _call(self, model: str, call: Callable[[Backend, ModelSpec], Awaitable[_T]]) -> _T:
         """Make a call in its model's own queue, so that one that is slow to load cannot shut out others."""
@@ -89,7 +203,16 @@ class Tokenizers:
         try:
             if self._waiting[model] > self._settings.max_waiting:
                 raise BusyError(f"{self._settings.max_waiting} requests are waiting (--max-tokenizer-queue)")
-            return await call(self._backend(model), self._settings.spec(model))
+            if probed := self._first_probes.get(model):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(probed.wait(), PROBE_SECONDS)
+            backend, spec = self._backend(model), self._spec(model)
+            try:
+                return await call(backend, spec)
+            except (EngineNeededError, NoTokenizerError, UnavailableError):
+                if self._engines.get(model, backend) is backend:
+                    raise
+            return await call(self._engines[model], spec)
         except TokenizationError as error:
             raise type(error)(f"{error} (model {model!r})") from None
         finally:

@@ -1,6 +1,6 @@
 """Where each model is tokenized, and what its files do not say."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Literal
@@ -35,7 +35,8 @@ class TokenizerSettings:
     """The tokenizers' flags: each model's source or engine, the sidecar, and the limits."""
 
     sources: Mapping[str, str] = field(default_factory=dict)
-    urls: Mapping[str, str] = field(default_factory=dict)
+    urls: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    engine_key: str | None = field(default=None, repr=False)
     socket: str | None = None
     models: Mapping[str, TextSettings] = field(default_factory=dict)
     cache_bytes: int = DEFAULT_CACHE_BYTES
@@ -50,9 +51,10 @@ class TokenizerSettings:
     def of_model(self, model: str) -> TextSettings:
         return self.models.get(model, _DEFAULTS)
 
-    def spec(self, model: str) -> ModelSpec:
+    def spec(self, model: str, told_source: str | None = None) -> ModelSpec:
+        """Return a model's spec. `told_source` is its engine's, and stands in for a flag."""
         own = self.of_model(model)
-        source = self.sources.get(model)
+        source = self.sources.get(model, None if told_source == model else told_source)
         return ModelSpec(
             model,
             source,

@@ -1,6 +1,7 @@
 """Gathers settings: a flag wins over a variable, and a variable over the config file."""
 
 import argparse
+import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
@@ -98,8 +99,9 @@ def _from_variables(environment: Mapping[str, str], names: Collection[str]) -> d
 
 def _split(variable: str, text: str) -> object:
     """Read several values from a JSON array, or from words as a shell would split them."""
+    is_json = text.startswith("[") and not re.match(r"\[[0-9a-fA-F]*:", text)  # That is an IPv6 address.
     try:
-        return msgspec.json.decode(text) if text.startswith("[") else shlex.split(text)
+        return msgspec.json.decode(text) if is_json else shlex.split(text)
     except (ValueError, RecursionError) as error:
         raise SettingError(f"{variable} is neither a JSON array nor a list of words: {error}") from None
 

@@ -1,1 +1,1 @@
-"""Finds engines by watching Kubernetes pods."""
+"""Finds engines, by `--engine` or by watching Kubernetes pods, and asks each about itself."""

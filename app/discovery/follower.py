@@ -1,22 +1,28 @@
-"""Keeps the index in step with whichever pod is at one address."""
+"""Keeps the index and the tokenizers in step with whichever engine is at each address."""
 
 import asyncio
 import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple, Protocol
 
-from kvindex.app.discovery.inquiry import EngineReport, Ports, inquire
-from kvindex.app.discovery.pods import EnginePod
-from kvindex.app.discovery.settings import MAX_PORT, DiscoverySettings
+from kvindex.app.discovery.inquiry import EngineReport, inquire
+from kvindex.app.discovery.models import ServedModels
+from kvindex.app.discovery.plan import make_plan, model_of
+from kvindex.app.discovery.pods import EnginePod, given_pod
+from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
+from kvindex.tokenization.engine_client import EngineClient
 
 logger = logging.getLogger("kvindex")
 
 FIRST_PAUSE_SECONDS = 0.25
 MAX_PAUSE_SECONDS = 2.0
-MAX_READY_PAUSE_SECONDS = 30.0
-"""A pod that is ready and still does not answer is not about to."""
+REFRESH_SECONDS = 30.0
+"""Between the inquiries of an engine that seems unchanged. It may have loaded an adapter."""
 SPACING_SECONDS = 0.005
 """Between the starts of any two inquiries. A whole fleet's at once would stall scores, and time out."""
 
@@ -24,7 +30,7 @@ SPACING_SECONDS = 0.005
 class EngineRegistry(Protocol):
     """What discovery needs of the service's list of engines."""
 
-    def follow(self, source: Connect) -> None:
+    def follow(self, source: Connect, on_change: Callable[[bool], None]) -> None:
         """Follow one rank. Other values for the same endpoint replace its own, and keep its blocks."""
 
     def set_ready(self, pod: str, is_ready: bool) -> None:
@@ -34,6 +40,90 @@ class EngineRegistry(Protocol):
         """Stop following all its ranks and drop its blocks. Raises StoreError while the store is away."""
 
 
+class FaultKind(Enum):
+    """What can be wrong with an engine."""
+
+    AWAY = auto()
+    LOCKED = auto()
+    TOO_OLD = auto()
+    NO_EVENTS = auto()
+
+
+class EngineFault(NamedTuple):
+    """What is wrong with one engine."""
+
+    pod: str
+    kind: FaultKind
+    cause: str
+
+
+class Followers:
+    """Runs a follower for each address that has an engine, whether a flag gave it or Kubernetes."""
+
+    def __init__(
+        self,
+        given_urls: Mapping[str, str],
+        engines: EngineRegistry | None,
+        models: ServedModels,
+        connect: Callable[[str], EngineClient],
+    ) -> None:
+        """Take each `--engine` by its pod's name. Without `engines`, no events are followed."""
+        self.engines = engines
+        self.models = models
+        self.connect = connect
+        self.turns = asyncio.Lock()
+        self._given_urls = given_urls
+        self._followers: dict[str, PodFollower] = {}
+        self._tasks = asyncio.TaskGroup()
+
+    @property
+    def has_tried_given(self) -> bool:
+        """Whether each `--engine` has been asked once."""
+        followers = map(self._followers.get, self._given_urls)
+        return all(follower and follower.has_tried.is_set() for follower in followers)
+
+    @property
+    def faults(self) -> Iterator[EngineFault]:
+        return (fault for follower in self._followers.values() for fault in follower.faults)
+
+    async def run(self) -> None:
+        """Follow until cancelled. It must have started before the first `want`."""
+        async with self._tasks:
+            for name, url in self._given_urls.items():
+                self._follower(name, None).want(given_pod(name, url))
+            await asyncio.Event().wait()
+
+    def want(self, name: str, pod: EnginePod | None, settings: DiscoverySettings) -> None:
+        """Note which of Kubernetes' pods is now at an address. An `--engine` there goes first."""
+        if name not in self._given_urls:
+            self._follower(name, settings).want(pod)
+
+    async def wait_until_tried(self, names: Iterable[str]) -> None:
+        for name in names:
+            if follower := self._followers.get(name):
+                await follower.has_tried.wait()
+
+    def rival_at(self, endpoint: str, name: str) -> str | None:
+        """Return another `--engine` that is followed at this endpoint. Two containers may report one."""
+        rivals = (other for other in self._given_urls if other != name)
+        return next((other for other in rivals if endpoint in self._followers[other].followed), None)
+
+    def _follower(self, name: str, settings: DiscoverySettings | None) -> "PodFollower":
+        if name not in self._followers:
+            client = self.connect(self._given_urls.get(name, f"http://{name}"))
+            self._followers[name] = PodFollower(name, client, settings, self)
+            self._tasks.create_task(self._follow(name, client))
+        return self._followers[name]
+
+    async def _follow(self, name: str, client: EngineClient) -> None:
+        try:
+            await self._followers[name].run()
+            del self._followers[name]
+        finally:
+            self.models.remove(name)
+            await client.close()
+
+
 class PodFollower:
     """Follows the engine at one address.
 
@@ -41,22 +131,40 @@ class PodFollower:
     """
 
     def __init__(
-        self, name: str, settings: DiscoverySettings, engines: EngineRegistry, turns: asyncio.Lock
+        self, name: str, client: EngineClient, settings: DiscoverySettings | None, group: Followers
     ) -> None:
+        self.followed: dict[str, Connect] = {}
+        self.has_tried = asyncio.Event()
         self._name = name
+        self._client = client
         self._settings = settings
-        self._engines = engines
-        self._turns = turns
+        self._group = group
         self._pod: EnginePod | None = None
         self._changed = asyncio.Event()
         self._report = EngineReport()
-        self._must_ask = True
-        """The engine has not given a whole report since it last started or became ready."""
+        self._away: str | None = None
+        """Why the last report was not whole."""
+        self._gaps: list[str] = []
+        self._lost: set[str] = set()
+        """The endpoints that have hung up. An engine that restarts may come back at others."""
         self._must_forget = False
         """The index holds blocks of an earlier pod, or of ranks that are gone. Both can be due at once."""
-        self._followed: dict[str, Connect] = {}
         self._complaints: set[str] = set()
-        self.has_tried = asyncio.Event()
+
+    @property
+    def faults(self) -> Iterator[EngineFault]:
+        if not (self._pod and self._pod.is_ready and self.has_tried.is_set()):
+            return
+        fault = partial(EngineFault, self._name)
+        if away := self._away or self._client.away:
+            yield fault(FaultKind.AWAY, away)
+            return
+        if locked := self._client.locked:
+            yield fault(FaultKind.LOCKED, locked)
+        elif self._report.ranks is None and self._group.engines and not self._settings:
+            yield fault(FaultKind.TOO_OLD, "it has neither /kv_event_sources nor kv_events in /server_info")
+        for gap in self._gaps[:1]:
+            yield fault(FaultKind.NO_EVENTS, gap)
 
     def want(self, pod: EnginePod | None) -> None:
         """Note which pod is now at the address.
@@ -67,10 +175,11 @@ class PodFollower:
         if pod == old:
             return
         if old and (not pod or pod.uid != old.uid):
-            self._must_forget, self._report = True, EngineReport()
+            self._must_forget, self._report, self._away = True, EngineReport(), None
             self._complaints.clear()
-        # An engine that has restarted may have other ports.
-        self._must_ask |= bool(pod and (not old or _life(pod) != _life(old)))
+            self._group.models.remove(self._name)
+        elif old and pod and (pod.num_restarts, pod.is_ready) != (old.num_restarts, old.is_ready):
+            self._group.models.forget_probe(self._name)
         self._changed.set()
         self._tell_readiness()
 
@@ -81,14 +190,19 @@ class PodFollower:
             self._changed.clear()
             is_settled = await self._try_step()
             self.has_tried.set()
+            for fault in self.faults:
+                self._complain(
+                    fault.cause if fault.kind is not FaultKind.AWAY else f"no answer: {fault.cause}"
+                )
             if not self._pod and not self._must_forget:
                 return
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if is_settled else pause):
+                async with asyncio.timeout(REFRESH_SECONDS if is_settled else pause):
                     await self._changed.wait()
-            is_serving = self._pod and self._pod.is_ready and not self._must_forget
-            longest = MAX_READY_PAUSE_SECONDS if is_serving else MAX_PAUSE_SECONDS
-            pause = FIRST_PAUSE_SECONDS if self._changed.is_set() else min(2 * pause, longest)
+            # A pod that Kubernetes calls ready, and that still does not answer, is not about to.
+            is_serving = self._settings and self._pod and self._pod.is_ready and not self._must_forget
+            longest = REFRESH_SECONDS if is_serving else MAX_PAUSE_SECONDS
+            pause = FIRST_PAUSE_SECONDS if is_settled or self._changed.is_set() else min(2 * pause, longest)
 
     async def _try_step(self) -> bool:
         try:
@@ -103,56 +217,80 @@ class PodFollower:
         """Forget, ask and follow, as far as each is due. Return False if something is left to try again."""
         if self._must_forget:
             await self._forget()
-        if self._pod and self._must_ask and _needs_report(self._pod):
+        if self._pod and (self._group.models.probes or _needs_report(self._pod)):
             await self._ask(self._pod)
         if not self._pod or self._must_forget:
             return not self._must_forget
-        plan = _make_plan(self._pod, self._report, self._settings)
-        for complaint in plan.complaints:
+        for complaint in self._pod.annotations.complaints:
             self._complain(complaint)
-        if self._followed.keys() - {source.endpoint for source in plan.sources}:
+        is_followed = not self._group.engines or self._follow_all(self._pod, self._group.engines)
+        return is_followed and not (self._away or self._lost or self._client.locked)
+
+    async def _forget(self) -> None:
+        if self._group.engines:
+            await self._group.engines.forget(self._name)
+        self._must_forget = False
+        self.followed.clear()
+        self._lost.clear()
+        logger.info("forgot the pod at %s", self._name)
+
+    async def _ask(self, pod: EnginePod) -> None:
+        async with self._group.turns:
+            await asyncio.sleep(SPACING_SECONDS)
+        report, away = await inquire(self._client, self._report)
+        if not self._pod or self._pod.uid != pod.uid:
+            return
+        if self._away and not away:
+            self._complaints.clear()
+        self._report, self._away, models = report, away, self._group.models
+        if away:
+            models.forget_probe(self._name)
+        else:
+            models.put(self._name, model_of(self._pod, report, self._settings), self._client, report.served)
+            models.probe_again(self._name)
+
+    def _follow_all(self, pod: EnginePod, engines: EngineRegistry) -> bool:
+        if self._away and not self._settings:  # Half a report could file its blocks under the wrong model.
+            return False
+        sources, self._gaps = make_plan(pod, self._report, self._settings)
+        if self.followed.keys() - {source.endpoint for source in sources}:
             # A single rank cannot be dropped.
             self._must_forget = True
             self._changed.set()
             self._tell_readiness()
             return False
-        is_followed = [self._follow(source) for source in plan.sources]
+        is_followed = [self._follow(source, engines) for source in sources]
         self._tell_readiness()
-        return all(is_followed) and not (self._must_ask and _needs_report(self._pod))
+        return all(is_followed) and bool(sources)
 
-    async def _forget(self) -> None:
-        await self._engines.forget(self._name)
-        self._must_forget = False
-        self._followed.clear()
-        logger.info("forgot the pod at %s", self._name)
-
-    async def _ask(self, pod: EnginePod) -> None:
-        async with self._turns:
-            await asyncio.sleep(SPACING_SECONDS)
-        report, why_not = await inquire(pod, self._report)
-        if self._pod and self._pod.uid == pod.uid:
-            self._report = report
-            self._must_ask = bool(why_not) or _life(self._pod) != _life(pod)
-            if why_not and pod.is_ready:
-                self._complain(f"{why_not}, so annotations and flags decide for now")
-
-    def _follow(self, source: Connect) -> bool:
+    def _follow(self, source: Connect, engines: EngineRegistry) -> bool:
         try:
+            if rival := self._group.rival_at(source.endpoint, self._name):
+                raise SettingError(f"the engine at {rival} has reported it first")
             # Also if nothing differs, since someone may have removed the pod by hand.
-            self._engines.follow(source)
+            engines.follow(source, partial(self._note_connection, source.endpoint))
         except SettingError as error:
-            self._complain(f"cannot follow {source.endpoint}: {error}")
+            self._gaps.append(gap := f"cannot follow {source.endpoint}: {error}")
+            self._complain(gap)
             return False
-        if self._followed.get(source.endpoint) != source:
-            self._followed[source.endpoint] = source
+        if self.followed.get(source.endpoint) != source:
+            self.followed[source.endpoint] = source
             logger.info(
                 "%s: following %s (replay: %s; model: %s)",
                 *(self._subject(), source.endpoint, source.replay or "none", source.model or "the topic's"),
             )
         return True
 
+    def _note_connection(self, endpoint: str, is_open: bool) -> None:
+        """Ask and probe again when a connection is lost, and when it is back."""
+        if is_open == (endpoint in self._lost):
+            self._lost ^= {endpoint}
+            self._group.models.forget_probe(self._name)
+            self._changed.set()
+
     def _tell_readiness(self) -> None:
-        self._engines.set_ready(self._name, bool(self._pod and self._pod.is_ready and not self._must_forget))
+        if engines := self._group.engines:
+            engines.set_ready(self._name, bool(self._pod and self._pod.is_ready and not self._must_forget))
 
     def _complain(self, complaint: str, cause: Exception | None = None) -> None:
         if complaint not in self._complaints:
@@ -160,58 +298,10 @@ class PodFollower:
             logger.warning("%s: %s", self._subject(), complaint, exc_info=cause)
 
     def _subject(self) -> str:
-        return f"pod {self._pod.title} at {self._name}" if self._pod else f"the pod at {self._name}"
-
-
-def _life(pod: EnginePod) -> tuple[str, int, bool]:
-    return pod.uid, pod.num_restarts, pod.is_ready
-
-
-class _SourcePlan(NamedTuple):
-    """The sources to follow for one pod, and what is wrong with its set-up."""
-
-    sources: list[Connect]
-    complaints: list[str]
+        title = self._pod.title if self._pod else ""
+        return f"pod {title} at {self._name}" if title else f"the pod at {self._name}"
 
 
 def _needs_report(pod: EnginePod) -> bool:
     given = pod.annotations
     return None in (given.events_port, given.replay_port, given.ranks, given.model)
-
-
-def _make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings) -> _SourcePlan:
-    """Choose a pod's sources: each value from its annotation, else from the engine, else from the flags."""
-    given = pod.annotations
-    model = given.model or report.model or settings.model
-    plan = _SourcePlan([], [*given.complaints, *(() if given.events_port else report.complaints)])
-    for rank in _ranks(given.ranks, report, settings):
-        assumed = _ports(rank, report, settings)
-        events = _add(given.events_port, rank) or assumed.events
-        replay = _add(given.replay_port, rank) or assumed.replay
-        if max(events or 0, replay or 0) > MAX_PORT:
-            plan.complaints.append(f"ranks from {rank} on are not followed: their ports pass {MAX_PORT}")
-            break
-        if events:
-            replay_endpoint = f"tcp://{pod.host}:{replay}" if replay else None
-            plan.sources.append(Connect(f"tcp://{pod.host}:{events}", replay_endpoint, pod.name, model))
-    return plan
-
-
-def _ranks(num_annotated: int | None, report: EngineReport, settings: DiscoverySettings) -> list[int]:
-    """Return a pod's ranks. Where data-parallel ranks span several pods, its first is not 0."""
-    if num_annotated:
-        first = min(report.ranks, default=0)
-        return list(range(first, first + num_annotated))
-    return list(report.ranks or range(settings.ranks))
-
-
-def _ports(rank: int, report: EngineReport, settings: DiscoverySettings) -> Ports:
-    if rank in report.ranks:
-        return report.ranks[rank]
-    first = min(report.ranks, default=0)
-    base = report.ranks.get(first, Ports(settings.events_port, settings.replay_port))
-    return Ports(_add(base.events, rank - first), _add(base.replay, rank - first))
-
-
-def _add(port: int | None, rank: int) -> int | None:
-    return None if port is None else port + rank

@@ -1,47 +1,42 @@
-"""Asks an engine over HTTP where it publishes events, and which model it serves."""
+"""Asks an engine over HTTP what it is, which model it serves, and where it publishes events."""
 
 import asyncio
-import ssl
 from collections.abc import Mapping
-from ipaddress import ip_address
 from typing import Annotated, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
-import httpx
 import msgspec
+from msgspec import UNSET, Meta, UnsetType
 
-from kvindex.app.discovery.pods import EnginePod
-from kvindex.app.discovery.settings import MAX_RANKS
+from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
+from kvindex.errors import UnavailableError
+from kvindex.indexer.events.decode import MAX_RANK
 from kvindex.indexer.events.topics import is_name
+from kvindex.indexer.hosts import with_port
+from kvindex.tokenization.engine_client import EngineClient
+from kvindex.tokenization.served import EngineKind, Served
 
 TIMEOUT_SECONDS = 3.0
 MAX_REPLY_BYTES = 2**20
+MAX_SERVER_INFO_BYTES = 2**24
+"""SGLang repeats all its settings for each rank."""
 
 _T = TypeVar("_T")
-# Nothing here uses TLS, and httpx would load every root certificate for each client.
-_NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_Port = Annotated[int, Meta(ge=1, le=MAX_PORT)]
 
 
-class Ports(NamedTuple):
-    """One rank's ports. Each is None if the rank does not listen at the pod's IP."""
+class Sockets(msgspec.Struct, frozen=True):
+    """One rank's sockets, as the engine spells them. It is also one entry of `/kv_event_sources`."""
 
-    events: int | None
-    replay: int | None
+    endpoint: str
+    replay_endpoint: str | None = None
 
 
 class EngineReport(NamedTuple):
     """What an engine has said of itself."""
 
-    ranks: Mapping[int, Ports] = {}
-    model: str | None = None
-    complaints: tuple[str, ...] = ()
-
-
-class _RankEndpoints(msgspec.Struct):
-    """One rank in the reply of `/kv_event_sources`."""
-
-    endpoint: str
-    replay_endpoint: str | None = None
+    ranks: Mapping[int, Sockets] | None = None
+    """None if it has no route that tells."""
+    served: Served = Served()
 
 
 class _ModelCard(msgspec.Struct):
@@ -50,6 +45,9 @@ class _ModelCard(msgspec.Struct):
     id: str
     parent: str | None = None
     """Only LoRA adapters have one."""
+    root: str | None = None
+    owned_by: str | None = None
+    max_model_len: int | None = None
 
 
 class _ModelList(msgspec.Struct):
@@ -58,82 +56,109 @@ class _ModelList(msgspec.Struct):
     data: list[_ModelCard]
 
 
-_Publishers = Annotated[
-    dict[Annotated[int, msgspec.Meta(ge=0)], _RankEndpoints], msgspec.Meta(max_length=MAX_RANKS)
-]
-_PUBLISHERS: msgspec.json.Decoder[dict[int, _RankEndpoints]] = msgspec.json.Decoder(_Publishers)
-_MODELS = msgspec.json.Decoder(_ModelList)
+class _Version(msgspec.Struct):
+    """The reply of vLLM's `/version`."""
+
+    version: str
 
 
-async def inquire(pod: EnginePod, known: EngineReport) -> tuple[EngineReport, str | None]:
-    """Return the engine's report, and any reason to ask again. `known` stands in for a route that is away."""
-    async with httpx.AsyncClient(
-        base_url=f"http://{pod.name}",
-        headers={"Accept-Encoding": "identity"},
-        trust_env=False,
-        verify=_NO_TLS,
-    ) as http:
-        (publishers, publishers_away), (models, models_away) = await asyncio.gather(
-            _ask(http, "/kv_event_sources", _PUBLISHERS), _ask(http, "/v1/models", _MODELS)
+class _KvEvents(msgspec.Struct):
+    """SGLang's sockets. Rank r adds r to each port."""
+
+    endpoint_host: str
+    endpoint_port_base: _Port
+    replay_endpoint_port_base: _Port | None = None
+    dp_size: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 1
+
+    def of_rank(self, rank: int) -> Sockets:
+        host = self.endpoint_host.strip("[]").replace("0.0.0.0", "*")
+        events, replay = (
+            f"tcp://{with_port(host, port + rank)}" if port else ""
+            for port in (self.endpoint_port_base, self.replay_endpoint_port_base)
         )
-    report = known if publishers_away else _read_publishers(publishers, pod.host)
-    model = known.model if models_away else _base_model(models)
-    return report._replace(model=model), publishers_away or models_away
+        return Sockets(events, replay or None)
+
+
+class _ServerInfo(msgspec.Struct):
+    """The reply of SGLang's `/server_info`."""
+
+    kv_events: _KvEvents | UnsetType | None = UNSET
+    version: str | None = None
+    served_model_name: str | None = None
+    tokenizer_path: str | None = None
+    model_path: str | None = None
+
+
+_Publishers = Annotated[dict[Annotated[int, Meta(ge=0, le=MAX_RANK)], Sockets], Meta(max_length=MAX_RANKS)]
+_PUBLISHERS: msgspec.json.Decoder[dict[int, Sockets]] = msgspec.json.Decoder(_Publishers)
+_MODELS = msgspec.json.Decoder(_ModelList)
+_VERSION = msgspec.json.Decoder(_Version)
+_SERVER_INFO = msgspec.json.Decoder(_ServerInfo)
+
+
+async def inquire(client: EngineClient, known: EngineReport) -> tuple[EngineReport, str | None]:
+    """Return the engine's report, and why it is not whole. `known` stands in for a route that is away."""
+    (ranks, ranks_away), (models, models_away), (version, version_away) = await asyncio.gather(
+        _ask(client, "/kv_event_sources", _PUBLISHERS),
+        _ask(client, "/v1/models", _MODELS),
+        _ask(client, "/version", _VERSION),
+    )
+    served = _read_cards(models.data if models else [])
+    if ranks is not None or (version and served.kind == "vllm"):
+        served = served._replace(kind="vllm", version=version.version if version else None)
+    elif not ranks_away:
+        info, ranks_away = await _ask(client, "/server_info", _SERVER_INFO, MAX_SERVER_INFO_BYTES)
+        if info and (served.kind == "sglang" or info.kv_events is not UNSET):
+            ranks, served = _read_server_info(info, served)
+    if models_away or ((ranks_away or version_away) and known.served.names):
+        served = known.served
+    return EngineReport(known.ranks if ranks_away else ranks, served), ranks_away or models_away
 
 
 async def _ask(
-    http: httpx.AsyncClient, route: str, decoder: msgspec.json.Decoder[_T]
+    client: EngineClient, route: str, decoder: msgspec.json.Decoder[_T], max_bytes: int = MAX_REPLY_BYTES
 ) -> tuple[_T | None, str | None]:
     """Return the reply, or why there is none yet. Neither, if the engine lacks the route or wants a key."""
     try:
-        async with asyncio.timeout(TIMEOUT_SECONDS), http.stream("GET", route) as response:
-            if response.is_server_error or response.status_code in (408, 429):
-                return None, f"{route} answers {response.status_code}"
-            if response.status_code != 200:
-                return None, None
-            body = bytearray()
-            async for chunk in response.aiter_raw():
-                body += chunk
-                if len(body) > MAX_REPLY_BYTES:
-                    return None, None
-        return decoder.decode(body), None
-    except (httpx.HTTPError, TimeoutError) as error:
-        return None, f"{route} does not answer ({type(error).__name__})"
+        status, body = await client.ask(route, None, TIMEOUT_SECONDS, max_bytes)
+        if status in (429, 500):
+            return None, f"it gives the status {status}"
+        return decoder.decode(body) if status == 200 else None, None
+    except UnavailableError:
+        return None, client.away
     except (ValueError, RecursionError):
         return None, None
 
 
-def _base_model(models: _ModelList | None) -> str | None:
-    cards = models.data if models else []
-    return next((card.id for card in cards if card.parent is None and is_name(card.id)), None)
+def _read_cards(cards: list[_ModelCard]) -> Served:
+    """Read the cards. Those with the first one's `root` are its aliases; a gateway may list other models."""
+    cards = [card for card in cards if is_name(card.id)]
+    if (first := next((card for card in cards if card.parent is None), None)) is None:
+        return Served()
+    kinds: dict[str | None, EngineKind] = {"vllm": "vllm", "sglang": "sglang"}
+    aliases = [card.id for card in cards if card.parent is None and card.root and card.root == first.root]
+    return Served(
+        kind=kinds.get(first.owned_by),
+        names=tuple(dict.fromkeys([first.id, *aliases])),
+        adapters=tuple(card.id for card in cards if card.parent is not None),
+        source=_as_name(first.root),
+        max_model_len=max(first.max_model_len or 0, 0) or None,
+    )
 
 
-def _read_publishers(publishers: Mapping[int, _RankEndpoints] | None, host: str) -> EngineReport:
-    if publishers == {}:
-        return EngineReport(complaints=("its engine reports no event publisher; see --kv-events-config",))
-    ranks = {}
-    complaints = []
-    for rank, publisher in sorted((publishers or {}).items()):
-        # vLLM connects to 0.0.0.0 to publish, but always binds its replay socket.
-        events = _own_port(publisher.endpoint, host, ("*", "::"))
-        ranks[rank] = Ports(events, _own_port(publisher.replay_endpoint or "", host, ("*", "::", "0.0.0.0")))
-        if events is None:
-            complaints.append(f"rank {rank} publishes to {publisher.endpoint[:80]!r}, not at the pod's IP")
-    return EngineReport(ranks, complaints=tuple(complaints))
+def _read_server_info(info: _ServerInfo, served: Served) -> tuple[dict[int, Sockets] | None, Served]:
+    name = _as_name(info.served_model_name)
+    served = served._replace(
+        kind="sglang",
+        version=info.version,
+        names=served.names or ((name,) if name else ()),
+        # Its cards repeat the served name as their root.
+        source=_as_name(info.tokenizer_path or info.model_path),
+    )
+    if (events := info.kv_events) is UNSET:
+        return None, served
+    return {rank: events.of_rank(rank) for rank in range(events.dp_size)} if events else {}, served
 
 
-def _own_port(endpoint: str, host: str, wildcards: tuple[str, ...]) -> int | None:
-    """Return the endpoint's port, if it is at the pod's IP.
-
-    The engine has added the rank already, and reports `tcp://*:0` as its IP and the port that it got.
-
-    >>> endpoints = "tcp://*:5558", "tcp://10.0.0.1:40123", "tcp://kvindex:5557", "ipc:///tmp/kv"
-    >>> [_own_port(endpoint, "10.0.0.1", ("*",)) for endpoint in endpoints]
-    [5558, 40123, None, None]
-    """
-    try:
-        url = urlsplit(endpoint)
-        is_own = url.hostname in wildcards or ip_address(url.hostname or "") == ip_address(host.strip("[]"))
-        return url.port if url.scheme == "tcp" and url.port and is_own else None
-    except ValueError:
-        return None
+def _as_name(text: str | None) -> str | None:
+    return text if text and is_name(text) else None

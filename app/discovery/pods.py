@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping
 from ipaddress import ip_address
-from typing import Any, NamedTuple
-
-from lightkube.resources.core_v1 import Pod
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvindex.app.discovery.settings import MAX_PORT, MAX_RANKS
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
+
+if TYPE_CHECKING:
+    from lightkube.resources.core_v1 import Pod
 
 PREFIX = "kvindex/"
 _MAXIMA = {"http-port": MAX_PORT, "events-port": MAX_PORT, "replay-port": MAX_PORT, "ranks": MAX_RANKS}
@@ -69,13 +70,21 @@ class EnginePod(NamedTuple):
     num_restarts: int
     created: float
     annotations: Annotations
+    given_url: str | None = None
+    """Its `--engine`, if that is how it is known."""
 
     @property
     def name(self) -> str:
         return f"{self.host}:{self.http_port}"
 
 
-def read_pod(pod: Pod, http_port: int) -> EnginePod | None:
+def given_pod(name: str, url: str) -> EnginePod:
+    """Make the pod of an `--engine`. Only its sockets tell whether it is up."""
+    host, _, port = name.rpartition(":")
+    return EnginePod(name, "", host, int(port), True, 0, 0, Annotations(), url)
+
+
+def read_pod(pod: "Pod", http_port: int) -> EnginePod | None:
     """Read the API's pod. Return None if it has no address yet, or will never serve again."""
     meta, status = pod.metadata, pod.status
     if not meta or not status or meta.deletionTimestamp or status.phase in ("Succeeded", "Failed"):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from kvindex.app.discovery.cluster import Cluster, WatchExpiredError, describe
-from kvindex.app.discovery.follower import EngineRegistry, PodFollower
+from kvindex.app.discovery.follower import Followers
 from kvindex.app.discovery.pods import Addresses
 from kvindex.app.discovery.settings import DiscoverySettings
 
@@ -22,21 +22,19 @@ STEADY_SECONDS = 1.0
 
 
 class PodWatch:
-    """Keeps a watch on the cluster, and a follower for each address that has a pod."""
+    """Keeps a watch on the cluster, and tells the followers which pod is at each address."""
 
-    def __init__(self, settings: DiscoverySettings, engines: EngineRegistry) -> None:
+    def __init__(self, settings: DiscoverySettings, followers: Followers) -> None:
         settings.check()
         self.is_synced = False
         """The first list is done, and each ready pod in it has been followed or tried."""
         self.fault: str | None = None
         """Why the watch is failing now."""
         self._settings = settings
-        self._engines = engines
+        self._followers = followers
         self._cluster = Cluster(settings)
         self._addresses = Addresses()
-        self._followers: dict[str, PodFollower] = {}
         self._tasks = asyncio.TaskGroup()
-        self._turns = asyncio.Lock()
         self._pause = FIRST_PAUSE_SECONDS
 
     @property
@@ -72,7 +70,7 @@ class PodWatch:
         pods, version = await self._cluster.list_pods()
         self._update(self._addresses.replace(pods))
         if not self.is_synced:
-            self._tasks.create_task(self._sync([self._followers[pod.name] for pod in pods if pod.is_ready]))
+            self._tasks.create_task(self._sync([pod.name for pod in pods if pod.is_ready]))
         return version
 
     async def _watch(self, version: str) -> None:
@@ -90,18 +88,10 @@ class PodWatch:
             logger.info("watching pods again")
         self.fault, self._pause = None, FIRST_PAUSE_SECONDS
 
-    async def _sync(self, followers: Iterable[PodFollower]) -> None:
-        for follower in followers:
-            await follower.has_tried.wait()
+    async def _sync(self, names: Iterable[str]) -> None:
+        await self._followers.wait_until_tried(names)
         self.is_synced = True
 
     def _update(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self._followers:
-                self._followers[name] = PodFollower(name, self._settings, self._engines, self._turns)
-                self._tasks.create_task(self._follow(name))
-            self._followers[name].want(self._addresses.occupant(name))
-
-    async def _follow(self, name: str) -> None:
-        await self._followers[name].run()
-        del self._followers[name]
+            self._followers.want(name, self._addresses.occupant(name), self._settings)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from kvindex.app.discovery.follower import Followers
 from kvindex.errors import NotReadyError
 from kvindex.indexer.backends.memory import IndexBackend
 
@@ -18,9 +19,14 @@ class Readiness:
     """Tells whether the store can answer and the first catch-up is over. Replies show later catch-ups."""
 
     def __init__(
-        self, backend: IndexBackend, discovery: "PodWatch | None", is_caught_up: Callable[[], bool]
+        self,
+        backend: IndexBackend,
+        followers: Followers,
+        discovery: "PodWatch | None",
+        is_caught_up: Callable[[], bool],
     ) -> None:
         self._backend = backend
+        self._followers = followers
         self._discovery = discovery
         self._is_caught_up = is_caught_up
         self._deadline = time.monotonic() + MAX_CATCH_UP_SECONDS
@@ -31,6 +37,8 @@ class Readiness:
         await self._backend.check()
         if self._was_ready:
             return
+        if not self._followers.has_tried_given:
+            raise NotReadyError("the engines are being asked about themselves")
         if self._discovery and not self._discovery.is_synced:
             cause = self._discovery.fault or "it is being asked"
             raise NotReadyError(f"Kubernetes has not listed the pods yet: {cause}")

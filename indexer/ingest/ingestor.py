@@ -80,6 +80,7 @@ class _Dialled:
     connection: Connection | None = None
     topic: bytes | None = None
     """That of its last message since it connected."""
+    on_change: Callable[[bool], None] | None = None
 
 
 class Ingestor:
@@ -243,6 +244,8 @@ class Ingestor:
         if connection.is_dialled:
             dialled, recovery = self._dialled[connection.address], self._recoveries.get(connection.address)
             dialled.connection, dialled.topic = (connection, None) if is_open else (None, dialled.topic)
+            if dialled.on_change:
+                dialled.on_change(is_open)
         (self._liveness.opened if is_open else self._liveness.closed)(connection)
         if recovery and not is_open:
             recovery.interrupt()
@@ -393,8 +396,13 @@ class Ingestor:
     def follows(self, endpoint: str) -> bool:
         return endpoint in self._dialled
 
-    def follow(self, source: Connect, *, is_added: bool = False) -> None:
-        """Dial an engine until it is deleted, in place of any source at its endpoint. Raises SettingError."""
+    def follow(
+        self, source: Connect, *, is_added: bool = False, on_change: Callable[[bool], None] | None = None
+    ) -> None:
+        """Dial an engine until it is deleted, in place of any source at its endpoint. Raises SettingError.
+
+        `on_change` is told whenever its connection opens or closes.
+        """
         endpoint = checked(source).endpoint
         if (dialled := self._dialled.get(endpoint)) is None:
             if len(self._dialled) >= self._index.settings.max_streams:
@@ -405,12 +413,13 @@ class Ingestor:
             self._transport.dial(endpoint)
             dialled = self._dialled[endpoint] = _Dialled(source, is_added)
         elif dialled.source == source:
+            dialled.on_change = on_change or dialled.on_change
             return
         elif source.pod != dialled.source.pod:  # The connection stays, so that no message is missed.
             for stream in self._index.streams_at(endpoint):
                 if stream.pod != source.pod:
                     self.remove_stream(stream.name)
-        dialled.source = source
+        dialled.source, dialled.on_change = source, on_change
         self._drop_recovery(endpoint)
         if source.replay:
             recovery = self._add_recovery(endpoint, source.replay)

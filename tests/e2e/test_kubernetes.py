@@ -19,11 +19,14 @@ from kvindex.app.cli import serve, tokenizer_server
 from kvindex.app.cli.config import gather_settings
 from kvindex.app.discovery import cluster
 from kvindex.app.discovery import watch as watch_module
+from kvindex.app.discovery.follower import Followers
+from kvindex.app.discovery.models import ServedModels
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.app.discovery.watch import PodWatch
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
+from kvindex.tokenization.engine_client import EngineClient
 from tests.support.kubernetes import SELECTOR, ApiServer, Namespace
 from tests.support.ports import free_port
 from tests.support.recorded import ROOT
@@ -50,7 +53,7 @@ class RecordedEngines:
         self.calls = []
         self.refusals = {}
 
-    def follow(self, source):
+    def follow(self, source, on_change):
         if self.sources.get(source.endpoint) != source:
             self._call("follow", source.pod)
             self.sources = self.sources | {source.endpoint: source}
@@ -78,6 +81,11 @@ class RecordedEngines:
 
     def pods(self):
         return {source.pod for source in self.sources.values()}
+
+
+def followers_of(engines):
+    """As on a replica that only ingests."""
+    return Followers({}, engines, ServedModels({}, {}, None, print), lambda url: EngineClient(url, None))
 
 
 class EngineHandler(BaseHTTPRequestHandler):
@@ -195,10 +203,16 @@ class Scene(Namespace):
         return server
 
     def start(self, selector=SELECTOR, **settings):
-        watch = PodWatch(DiscoverySettings(selector, http_port=self.http_port, **settings), self.engines)
+        followers = followers_of(self.engines)
+        watch = PodWatch(DiscoverySettings(selector, http_port=self.http_port, **settings), followers)
+
+        async def run():
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(followers.run())
+                tasks.create_task(watch.run())
 
         async def begin():
-            return asyncio.create_task(watch.run())
+            return asyncio.create_task(run())
 
         async def end(task):
             task.cancel()
@@ -574,7 +588,7 @@ def test_an_unusable_setting_is_one_line(tmp_path, monkeypatch, settings, kubeco
     if kubeconfig is not None:
         (tmp_path / "config").write_text(kubeconfig)
     with pytest.raises(SettingError, match=cause) as raised:
-        PodWatch(DiscoverySettings(**{"selector": "app", **settings}), RecordedEngines())
+        PodWatch(DiscoverySettings(**{"selector": "app", **settings}), followers_of(RecordedEngines()))
     assert "\n" not in str(raised.value)
     assert "secret" not in str(raised.value)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvindex.app.monitoring.doctor.agreement import agreement_findings
 from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
+from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
 from kvindex.app.monitoring.doctor.sources import SourceCheck
@@ -42,6 +43,7 @@ class Doctor:
         feedback: FeedbackTally,
         sources: SourceCheck,
         tokenizers: TokenizerCheck | None,
+        engines: EngineCheck,
     ) -> None:
         self._backend = backend
         self._faults = faults
@@ -49,6 +51,7 @@ class Doctor:
         self._feedback = feedback
         self._sources = sources
         self._tokenizers = tokenizers
+        self._engines = engines
 
     async def examine(self, since_seconds: float) -> Examination:
         """Run every check. A fault that is older than `since_seconds`, and has left no harm, is cured."""
@@ -61,6 +64,7 @@ class Doctor:
         except StoreError as error:
             message = f"The store cannot be used: {error}."
             findings.insert(0, Finding("store_unreachable", Severity.ERROR, message, _STORE_CURE))
+        findings = [*self._engines.findings(reports or ()), *findings]
         if reports is not None:
             self._faults.look(reports)
             findings += self._sources.findings(reports, moment)
