@@ -20,7 +20,7 @@ _CHOICES = {
     "engine": ("vllm 0.32", "vllm 0.36", "sglang 1.0", "sglang 0.5"),
     "pipeline": ("file", "named class", "type's class"),
     "bos": ("flag", "post-processor"),
-    "thinking": ("mirrored", "absent"),
+    "reasoning parser": ("some", "none"),
 }
 """Each choice's options, with the first guess first. A change here needs a new sidecar protocol."""
 _EVERY_PROFILE = [dict(zip(_CHOICES, options, strict=True)) for options in product(*_CHOICES.values())]
@@ -39,8 +39,8 @@ NAMED_CLASS_PIPELINE = _with("pipeline", "named class")
 """It takes the pipeline of the class that the files name. The rest take that of the model's type."""
 BOS_BY_FLAG = _with("bos", "flag")
 """`add_bos_token` and `add_eos_token` in the files count, and not only the post-processor."""
-MIRRORS_THINKING = _with("thinking", "mirrored")
-"""A template also finds an assistant's reasoning under `thinking`."""
+REASONING_PARSER = _with("reasoning parser", "some")
+"""The engine runs with `--reasoning-parser`. That changes the ids only on SGLang."""
 
 
 def engine_of(profiles: Profiles) -> Profiles:

@@ -1,23 +1,108 @@
 """Turns a request's body into the token ids of each profile that is still possible."""
 
+from array import array
+from typing import NamedTuple
+
+from kvindex.errors import EngineNeededError, InvalidTextError
+from kvindex.tokenization.apis.fields import Body
+from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.backend import Api, Encoded, Ids, Job, Rendering
-from kvindex.tokenization.profiles import explore
-from kvindex.tokenization.request import parse_request
+from kvindex.tokenization.profiles import Choices, Profiles, explore
+from kvindex.tokenization.request import ambiguity, convert, decode_body
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
 
+class _Text(NamedTuple):
+    """What an engine gives its tokenizer. The pipeline and BOS play no part in it."""
+
+    prompts: list[list[str]]
+    """Each prompt's text, in parts."""
+    adds_special_tokens: bool = False
+    continuation: str = ""
+    """The start of the answer, where the engine tokenizes that apart."""
+    ids: list[int] | None = None
+    """Those that the request gives in place of text."""
+
+
+class _Reading:
+    """A body as one kind of request: its different texts, each with its profiles."""
+
+    def __init__(self, tokenizer: ModelTokenizer, body: Body, api: Api, profiles: Profiles) -> None:
+        """Run the template. Raises InvalidTextError."""
+        self._tokenizer, self._body, self.api = tokenizer, body, api
+        self.doubt: str | None = None
+        self.texts: list[tuple[_Text, Profiles]] = []
+        for some, text in explore(profiles, self._text):
+            known = next((i for i, (other, _) in enumerate(self.texts) if other == text), None)
+            if known is None:
+                self.texts.append((text, some))
+            else:
+                self.texts[known] = (text, self.texts[known][1] | some)
+
+    def renderings(self) -> list[Rendering]:
+        renderings: list[Rendering] = []
+        for text, profiles in self.texts:
+            for some, prompts in explore(profiles, lambda choices: self._encode(text, choices)):  # noqa: B023
+                if same := next((each for each in renderings if each.prompts == prompts), None):
+                    same.profiles |= some
+                else:
+                    renderings.append(Rendering(some, prompts))
+        return renderings
+
+    def agrees_with(self, other: "_Reading") -> bool:
+        """Tell whether each profile that takes the body as both kinds makes the same ids of them."""
+        if all(a == b for a, ours in self.texts for b, theirs in other.texts if ours & theirs):
+            return True
+        others = other.renderings()
+        return all(
+            a.prompts == b.prompts for a in self.renderings() for b in others if a.profiles & b.profiles
+        )
+
+    def _text(self, choices: Choices) -> _Text:
+        chat = self._tokenizer.chat
+        request = convert(self._body, self.api, choices, chat.traits)
+        if request.messages is None:
+            text = _Text([[prompt] for prompt in request.texts], request.adds_special_tokens)
+        elif request.input_ids is not None:
+            text = _Text([], ids=request.input_ids)
+        else:
+            parts, continuation = chat.prompt(request, choices)
+            text = _Text([parts], request.adds_special_tokens, continuation)
+        self.doubt = self.doubt or request.doubt
+        return text
+
+    def _encode(self, text: _Text, choices: Choices) -> list[Ids]:
+        if text.ids is not None:
+            return [array("I", text.ids)]
+        encode, salt = self._tokenizer.encode_text, self._body.cache_salt
+        prompts = [encode(parts, choices, text.adds_special_tokens, salt) for parts in text.prompts]
+        if text.continuation:
+            ids = encode([text.continuation], choices, True, salt)
+            prompts[0] += ids[1:] if ids and ids[0] == self._tokenizer.bos_id else ids
+        return prompts
+
+
 def render(tokenizer: ModelTokenizer, job: Job) -> Encoded:
-    request = parse_request(job.body)
-    renderings: list[Rendering] = []
-    for profiles, ids in explore(job.profiles, lambda choices: tokenizer.encode(request, choices)):
-        _add(renderings, profiles, [ids])
-    api = Api.COMPLETIONS if request.messages is None else Api.CHAT
-    return Encoded(renderings, api, turn_token=tokenizer.turn_token)
+    body = decode_body(job.body)
+    api, other_api = (job.api, None) if job.api else tell_api(body, job.profiles)
+    try:
+        reading = _Reading(tokenizer, body, api, job.profiles)
+    except EngineNeededError:
+        raise
+    except InvalidTextError:
+        if not (other := _try_reading(tokenizer, body, other_api, job.profiles)):
+            raise
+        reading, other_api = other, None
+    other, doubt = _try_reading(tokenizer, body, other_api, job.profiles), reading.doubt
+    if other and not reading.agrees_with(other):
+        doubt = ambiguity(reading.api, other.api)
+    return Encoded(reading.renderings(), reading.api, doubt, tokenizer.turn_token)
 
 
-def _add(renderings: list[Rendering], profiles: int, prompts: list[Ids]) -> None:
-    for rendering in renderings:
-        if rendering.prompts == prompts:
-            rendering.profiles |= profiles
-            return
-    renderings.append(Rendering(profiles, prompts))
+def _try_reading(
+    tokenizer: ModelTokenizer, body: Body, api: Api | None, profiles: Profiles
+) -> _Reading | None:
+    try:
+        return _Reading(tokenizer, body, api, profiles) if api else None
+    except InvalidTextError:
+        return None

@@ -1,119 +1,84 @@
-"""The fields of an OpenAI request that decide its token ids, with vLLM's defaults."""
+"""Reads a request's body, of any kind, as the chat or completion that an engine makes of it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import TypeAlias
 
 import msgspec
-from msgspec import Meta
 
 from kvindex.errors import InvalidTextError
+from kvindex.tokenization.apis.anthropic import read_messages
+from kvindex.tokenization.apis.fields import Body, ChatMessage, TextRequest
+from kvindex.tokenization.apis.kinds import tell_api
+from kvindex.tokenization.apis.openai import read_chat, read_completion, read_embeddings
+from kvindex.tokenization.apis.responses import read_responses
+from kvindex.tokenization.apis.sglang_anthropic import read_sglang_messages
+from kvindex.tokenization.apis.sglang_responses import read_sglang_responses
+from kvindex.tokenization.apis.traits import Traits
+from kvindex.tokenization.backend import Api
+from kvindex.tokenization.profiles import ALL, SGLANG, Choices, Profiles
 
-TEXT_FIELDS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-    "thinking": "thinking",
+__all__ = [
+    "ChatMessage",
+    "TextRequest",
+    "ambiguity",
+    "convert",
+    "decode_body",
+    "describe_decode_error",
+    "parse_request",
+]
+
+_Reader: TypeAlias = Callable[[Body, Choices, Traits], TextRequest]
+
+_READERS: dict[Api, _Reader] = {
+    Api.CHAT: read_chat,
+    Api.COMPLETIONS: read_completion,
+    Api.EMBEDDINGS: read_embeddings,
+    Api.RESPONSES: read_responses,
+    Api.MESSAGES: read_messages,
 }
-"""The kinds of content part that are text, and the field that holds it."""
+_SGLANG_READERS: dict[Api, _Reader] = {
+    Api.RESPONSES: read_sglang_responses,
+    Api.MESSAGES: read_sglang_messages,
+}
+_DECODER = msgspec.json.Decoder(Body)
+_USUAL_TRAITS = Traits()
 
 
-class Function(msgspec.Struct, omit_defaults=True):
-    """A function that the model may call."""
+def parse_request(body: bytes, api: Api | None = None, profiles: Profiles = ALL) -> TextRequest:
+    """Read a body without the model's files, as the first of these profiles that takes it would.
 
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-
-
-class Tool(msgspec.Struct):
-    """One entry of a request's `tools`."""
-
-    function: Function
-    type: Literal["function"] = "function"
-    defer_loading: bool | None = None
-
-
-class ChatMessage(msgspec.Struct, omit_defaults=True, gc=False):
-    """One message of a chat."""
-
-    role: str
-    content: str | list[str | dict[str, Any]] | None = None
-    name: str | None = None
-    task: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-    tools: list[dict[str, Any]] | None = None
-
-    @property
-    def thought(self) -> str | None:
-        return self.reasoning_content if self.reasoning is None else self.reasoning
+    The result has a `doubt` where those files would matter. Raises InvalidTextError if none takes it.
+    """
+    fields, refusal = decode_body(body), None
+    api, other_api = (api, None) if api else tell_api(fields, profiles)
+    while True:
+        choices = Choices(profiles)
+        try:
+            request = convert(fields, api, choices, _USUAL_TRAITS)
+        except InvalidTextError as error:
+            refusal = refusal or error
+            if not (profiles := profiles & ~choices.profiles):
+                raise refusal from None
+        else:
+            request.other_api = other_api
+            return request
 
 
-class TextRequest(msgspec.Struct):
-    """A completion or chat request, as far as it decides the token ids."""
-
-    prompt: str | Annotated[list[str], Meta(min_length=1, max_length=1)] | None = None
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)] | None = None
-    cache_salt: str | None = None
-    tools: list[Tool] | None = None
-    documents: list[dict[str, Any]] | None = None
-    reasoning_effort: str | None = None
-    chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_generation_prompt: Annotated[bool | None, Meta(description="True if left out.")] = None
-    continue_final_message: bool | None = None
-    add_special_tokens: Annotated[bool | None, Meta(description="True for prompt, false for messages.")] = (
-        None
-    )
-
-    @property
-    def text(self) -> str:
-        return self.prompt[0] if isinstance(self.prompt, list) else self.prompt or ""
-
-    @property
-    def adds_special_tokens(self) -> bool:
-        return self.messages is None if self.add_special_tokens is None else self.add_special_tokens
-
-    @property
-    def adds_generation_prompt(self) -> bool:
-        return self.add_generation_prompt is not False
-
-    @property
-    def has_media(self) -> bool:
-        contents = [message.content for message in self.messages or () if isinstance(message.content, list)]
-        parts = [part for content in contents for part in content if isinstance(part, dict)]
-        return any(str(part.get("type")) not in TEXT_FIELDS for part in parts)
-
-    @property
-    def template_variables(self) -> dict[str, Any]:
-        """`chat_template_kwargs`, with the fields that vLLM passes to the template in the same way."""
-        variables = dict(self.chat_template_kwargs or {})
-        if self.documents is not None:
-            variables["documents"] = self.documents
-        if self.reasoning_effort is not None:
-            variables["reasoning_effort"] = self.reasoning_effort
-            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
-        return variables
-
-    def check_template_is_trusted(self, trusted: bool | None) -> None:
-        """Refuse a request's own template unless it is trusted. Even in a sandbox it can loop for ever."""
-        if self.chat_template and not trusted:
-            setting = "--model-setting MODEL:trust_request_chat_template=true"
-            raise InvalidTextError(f"chat_template: a request's own is run only with {setting}")
-
-
-_DECODER = msgspec.json.Decoder(TextRequest)
-
-
-def parse_request(body: bytes) -> TextRequest:
+def decode_body(body: bytes) -> Body:
     try:
         return _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidTextError(describe_decode_error(error)) from None
+
+
+def convert(body: Body, api: Api, choices: Choices, traits: Traits) -> TextRequest:
+    """Return the chat or completion that an engine makes of a body on this route. Changes nothing."""
+    readers = _SGLANG_READERS if api in _SGLANG_READERS and choices.among(SGLANG) else _READERS
+    request = readers[api](body, choices, traits)
+    request.api = api
+    if request.messages == []:
+        raise InvalidTextError(f"{request.place()}: there is no message with any content")
+    return request
 
 
 def describe_decode_error(error: Exception) -> str:
@@ -124,3 +89,7 @@ def describe_decode_error(error: Exception) -> str:
     """
     problem, _, place = str(error).partition(" - at `$")
     return f"{place.strip('.`') or 'body'}: {problem}"
+
+
+def ambiguity(api: Api, other: Api) -> str:
+    return f"body: it was read as {api}, but gets other ids as {other}; give ?api={api} or ?api={other}"

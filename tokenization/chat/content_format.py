@@ -1,11 +1,24 @@
-"""Judges, as vLLM does, whether a template wants a message's content as a list of parts."""
+"""Judges, as the engines do, whether a template wants a message's content as a list of parts."""
 
 from jinja2 import nodes
 
 
-def wants_parts(tree: nodes.Template) -> bool:
-    """True if the template loops over a message's content, directly or through a macro's argument."""
-    lists = _names_for_messages(tree)
+def sglang_wants_parts(source: str, tree: nodes.Template) -> bool:
+    """True if the template speaks of media, or loops over the content of a message with a usual name."""
+    return any(word in source for word in ("image", "audio", "video", "vision")) or any(
+        _path(loop.iter) in ("message.content", "msg.content", "m.content")
+        for loop in tree.find_all(nodes.For)
+    )
+
+
+def wants_parts(tree: nodes.Template, *, sees_namespaces: bool = True) -> bool:
+    """True if the template loops over a message's content, directly or through a macro's argument.
+
+    That is vLLM's rule. Version 0.32 loses the messages in a namespace, and gives up if they are set in one.
+    """
+    lists = _names_for_messages(tree, sees_namespaces)
+    if not sees_namespaces and any("." in str(name) for name in lists):
+        return False
     loops = list(tree.find_all(nodes.For))
     contents = {
         f"{loop.target.name}.content"
@@ -40,12 +53,12 @@ def _path(node: nodes.Node | None) -> str | None:
     return None
 
 
-def _names_for_messages(tree: nodes.Template) -> set[str | None]:
+def _names_for_messages(tree: nodes.Template, sees_namespaces: bool) -> set[str | None]:
     assignments = []
     for assignment in tree.find_all(nodes.Assign):
         target, value = _path(assignment.target), assignment.node
         assignments.append((target, _path(value)))
-        if isinstance(value, nodes.Call) and _path(value.node) == "namespace":
+        if sees_namespaces and isinstance(value, nodes.Call) and _path(value.node) == "namespace":
             assignments += [(f"{target}.{field.key}", _path(field.value)) for field in value.kwargs]
     names: set[str | None] = {"messages"}
     while more := {target for target, value in assignments if target and value in names} - names:

@@ -1,123 +1,142 @@
-"""Reshapes a request's messages and tools into what vLLM hands to the template."""
+"""Reshapes a chat into the variables that vLLM hands to the template."""
 
 import json
-from typing import Any, TypeAlias
 
 from kvindex.errors import EngineNeededError, InvalidTextError
-from kvindex.tokenization.backend import ENGINE_CAN
-from kvindex.tokenization.request import TEXT_FIELDS, ChatMessage, Tool
-
-Turn: TypeAlias = dict[str, Any]
+from kvindex.tokenization.apis.fields import (
+    BILLING_LINE,
+    TEXT_FIELDS,
+    ChatMessage,
+    Json,
+    TextRequest,
+    is_media,
+    without_nulls,
+)
+from kvindex.tokenization.backend import ENGINE_CAN, Api
+from kvindex.tokenization.profiles import VLLM_0_32, Choices
 
 _MAX_ARGUMENT_VALUES = 1_000_000
-# Some clients start the system prompt with this line, which differs for each request. vLLM removes it.
-_BILLING_LINE = "x-anthropic-billing-header"
+_RESERVED_VARIABLES = frozenset(["messages", "conversation", "chat_template", "tokenize"])
+_TOKENIZER_OPTIONS = frozenset(["padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"])
+_NOT_VARIABLES = _TOKENIZER_OPTIONS | {"truncation", "continue_final_message", "return_assistant_tokens_mask"}
+_KNOWN_PART_FIELDS = frozenset(["type", "closed", "name", "data", "uuid", *TEXT_FIELDS.values()])
 
 
-def build_conversation(messages: list[ChatMessage], *, as_parts: bool, knows_developer: bool) -> list[Turn]:
-    turns = [_turn(message, i, as_parts) for i, message in enumerate(messages)]
+def needs_engine_for_media(place: str) -> EngineNeededError:
+    return EngineNeededError(f"{place}: only text parts can be tokenized here; {ENGINE_CAN}")
+
+
+def own_variables(given: Json) -> Json:
+    """Return those of `chat_template_kwargs` that transformers passes on to the template."""
+    if reserved := given.keys() & _RESERVED_VARIABLES:
+        raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(reserved))}")
+    return {name: value for name, value in given.items() if name not in _NOT_VARIABLES}
+
+
+def parse_arguments(text: str, place: str) -> object:
+    """Parse a tool call's arguments. Return None if they are not JSON."""
+    if text.count(",") > _MAX_ARGUMENT_VALUES:
+        raise InvalidTextError(f"{place}: arguments with more than {_MAX_ARGUMENT_VALUES} values")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def build_variables(request: TextRequest, choices: Choices) -> Json:
+    """Return all but the messages."""
+    variables: Json = {"tools": request.tools, "documents": None}
+    if given := request.template_variables:
+        if (options := given.keys() & _TOKENIZER_OPTIONS) and not choices.among(VLLM_0_32):
+            raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(options))}")
+        for name, value in own_variables(given).items():
+            if value not in (None, "auto") or (request.api is Api.RESPONSES and name not in variables):
+                variables[name] = value
+    variables["add_generation_prompt"] = request.adds_generation_prompt
+    return variables
+
+
+def build_conversation(
+    request: TextRequest, choices: Choices, *, as_parts: bool, knows_developer: bool
+) -> list[Json]:
+    turns = [
+        _turn(request, message, i, as_parts, choices) for i, message in enumerate(request.messages or ())
+    ]
     if not knows_developer and any(turn["role"] == "developer" for turn in turns):
         return _developer_as_system(turns)
     return turns
 
 
-def build_tools(tools: list[Tool]) -> list[dict[str, Any]]:
-    """Reshape the tools. Templates print them as JSON, so the order of the keys and the nulls matter."""
-    built = []
-    for tool in tools:
-        source = tool.function
-        function: dict[str, Any] = {
-            "name": source.name,
-            "description": source.description,
-            "parameters": source.parameters,
-        }
-        defer_loading = tool.defer_loading if source.defer_loading is None else source.defer_loading
-        function |= _without_nulls(strict=source.strict, defer_loading=defer_loading)
-        built.append(
-            {"type": "function", "function": function, **_without_nulls(defer_loading=tool.defer_loading)}
-        )
-    return built
-
-
-def _without_nulls(**fields: object) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _turn(message: ChatMessage, number: int, as_parts: bool) -> Turn:
-    role = message.role
-    turn: Turn = {"role": role, "content": message.content}
-    if as_parts or role == "system" or not isinstance(message.content, str):
-        parts = _text_parts(message, f"messages[{number}]")
+def _turn(request: TextRequest, message: ChatMessage, number: int, as_parts: bool, choices: Choices) -> Json:
+    role, content = message.role, message.content
+    if not content and message.refusal and role == "assistant" and not choices.among(VLLM_0_32):
+        content = message.refusal
+    turn: Json = {"role": role, "content": content}
+    if as_parts or role == "system" or not isinstance(content, str):
+        parts = _parts(request, number, role, [content] if isinstance(content, str) else content or [])
         if not as_parts:
-            turn["content"] = "\n".join(part["text"] for part in parts if part["text"])
+            turn["content"] = "\n".join(filter(None, (part.get("text", part.get("name")) for part in parts)))
+        elif role == "tool" and all("text" in part for part in parts):
+            turn["content"] = "\n".join(part["text"] for part in parts)
         else:
-            turn["content"] = "\n".join(part["text"] for part in parts) if role == "tool" else parts
+            turn["content"] = parts
     if role == "assistant":
         if message.tool_calls:
-            turn["tool_calls"] = [
-                _tool_call(call, f"messages[{number}].tool_calls") for call in message.tool_calls
-            ]
+            turn["tool_calls"] = [_tool_call(call, request, number) for call in message.tool_calls]
         if (thought := message.thought) is not None:
-            turn.update(reasoning=thought, reasoning_content=thought, thinking=thought)
+            turn.update(reasoning=thought, reasoning_content=thought)
     elif role == "tool" and message.tool_call_id is not None:
         turn["tool_call_id"] = message.tool_call_id
-    if message.name is not None or message.task is not None or role == "developer":
-        tools = message.tools if role == "developer" else None
-        turn |= _without_nulls(name=message.name, task=message.task, tools=tools)
+    if message.name is not None or message.task is not None:
+        turn |= without_nulls(name=message.name, task=message.task)
+    if role == "developer":
+        turn["tools"] = message.tools
     return turn
 
 
-def _text_parts(message: ChatMessage, place: str) -> list[dict[str, Any]]:
+def _parts(request: TextRequest, number: int, role: str, content: list[str | Json]) -> list[Json]:
     parts = []
-    for part in [message.content] if isinstance(message.content, str) else message.content or []:
+    for part in content:
         if isinstance(part, str):
-            text, others = part, {}
+            kind, text, others = "text", part, {}
+        elif is_media(part):
+            raise needs_engine_for_media(f"{request.place(number)}.content")
+        elif (field := TEXT_FIELDS.get(kind := str(part["type"]))) is None:
+            raise InvalidTextError(f"{request.place(number)}.content: vLLM takes no {kind!r:.60} part")
+        elif not isinstance(part.get(field), str):
+            raise InvalidTextError(
+                f"{request.place(number)}.content: a {kind} part needs a string in {field}"
+            )
         else:
-            kind = part.get("type")
-            field = TEXT_FIELDS.get(kind) if isinstance(kind, str) else None
-            if field is None:
-                raise EngineNeededError(
-                    f"{place}.content: only text parts can be tokenized here; {ENGINE_CAN}"
-                )
-            if not isinstance(part.get(field), str):
-                raise InvalidTextError(f"{place}.content: a {kind} part needs a string in {field}")
-            text = part[field]
-            others = {
-                key: value for key, value in part.items() if key not in ("type", "closed", *TEXT_FIELDS)
-            }
-        if (
-            message.role == "system"
-            and text.startswith(_BILLING_LINE)
-            and not (text := text.partition("\n")[2])
-        ):
-            continue
-        parts.append({"type": "text", "text": text, **others})
+            text, others = part[field], {key: part[key] for key in part if key not in _KNOWN_PART_FIELDS}
+        if role == "system" and kind == "text" and text.startswith(BILLING_LINE):
+            if text := text.partition("\n")[2]:
+                parts.append({"type": "text", "text": text, **others})
+        elif kind == "tool_reference":
+            parts.append({"type": kind, "name": text})
+        else:
+            parts.append({"type": "text", "text": text, **others})
     return parts
 
 
-def _tool_call(call: dict[str, Any], place: str) -> dict[str, Any]:
-    function = call.get("function")
+def _tool_call(call: Json, request: TextRequest, number: int) -> Json:
+    function, place = call.get("function"), f"{request.place(number)}.tool_calls"
     if call.get("type", "function") != "function" or not isinstance(function, dict):
         raise InvalidTextError(f"{place}: each must be of type function, with a function object")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        if arguments.count(",") > _MAX_ARGUMENT_VALUES:
-            raise InvalidTextError(f"{place}: arguments with more than {_MAX_ARGUMENT_VALUES} values")
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = parse_arguments(arguments, place)
     return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
 
 
-def _developer_as_system(turns: list[Turn]) -> list[Turn]:
+def _developer_as_system(turns: list[Json]) -> list[Json]:
     for turn in turns:
         if turn["role"] == "developer":
             turn["role"] = "system"
-            turn.pop("tools", None)
+            del turn["tools"]
     if not any(turn["role"] == "system" for turn in turns[1:]):
         return turns
     contents = [turn["content"] for turn in turns if turn["role"] == "system"]
-    texts = [c if isinstance(c, str) else "\n".join(part["text"] for part in c) for c in contents]
+    texts = [c if isinstance(c, str) else "\n".join(p["text"] for p in c if "text" in p) for c in contents]
     merged = {"role": "system", "content": "\n\n".join(filter(None, texts))}
     return [merged, *(turn for turn in turns if turn["role"] != "system")]

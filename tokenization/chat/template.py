@@ -1,135 +1,112 @@
-"""Chooses a model's chat template, and runs it in the Jinja environment that templates are written for."""
+"""Chooses a model's chat template, and runs it as an engine would."""
 
-import json
 from collections.abc import Mapping
-from datetime import datetime
-from functools import lru_cache
-from typing import Any, ClassVar, NoReturn
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError
 
-from kvindex.errors import EngineNeededError, InvalidTextError, NoTokenizerError
+from kvindex.errors import EngineNeededError, InvalidTextError
+from kvindex.tokenization.apis.fields import ChatMessage, Json, TextRequest
+from kvindex.tokenization.apis.traits import Traits
 from kvindex.tokenization.backend import ENGINE_CAN, ModelSpec
-from kvindex.tokenization.chat.content_format import wants_parts
-from kvindex.tokenization.chat.conversation import Turn, build_conversation, build_tools
+from kvindex.tokenization.chat import conversation, sglang_conversation
+from kvindex.tokenization.chat.content_format import sglang_wants_parts, wants_parts
+from kvindex.tokenization.chat.probes import find_traits
+from kvindex.tokenization.chat.sandbox import SANDBOX
 from kvindex.tokenization.files import ModelFiles
-from kvindex.tokenization.request import ChatMessage, TextRequest
+from kvindex.tokenization.profiles import SGLANG, VLLM_0_32, Choices
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 _CUT = "<kvindex-continue-here>"
 _MAX_QUOTED_ERROR = 300
 
 
-class _GenerationTag(Extension):
-    """The tag `{% generation %}`, which marks the assistant's text for training. To us it is only a scope."""
+class Prompt(NamedTuple):
+    """A chat's text."""
 
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with a short cut for the commonest attributes."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Read an attribute. `message.role` and `loop.first` are most of the work, and need no checks."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Write plain JSON. Jinja's own filter escapes HTML and sorts keys, which would change the tokens."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
-SANDBOX.filters["tojson"] = _to_json
-SANDBOX.globals["raise_exception"] = _raise_exception
-SANDBOX.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    parts: list[str]
+    """Joining them would copy it all, as wide as its widest character."""
+    continuation: str = ""
+    """The start of the answer, where the engine tokenizes that apart."""
 
 
 class ChatTemplate:
-    """One compiled chat template, with the shape of messages that it expects."""
+    """One compiled chat template, with the shape of messages that each engine thinks it expects."""
 
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         """Compile the source. Raises jinja2.TemplateError if it is not a template."""
         tree = SANDBOX.parse(source)
         self._as_parts = wants_parts(tree)
+        self._old_vllm_differs = self._as_parts != wants_parts(tree, sees_namespaces=False)
+        self._sglang_as_parts = sglang_wants_parts(source, tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
+        self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
         self._template = SANDBOX.from_string(tree)
         self._special_tokens = special_tokens
 
-    def render(self, request: TextRequest) -> list[str]:
-        """Return the text in parts. Joining them would copy it all, as wide as its widest character."""
-        turns = build_conversation(
-            request.messages or [], as_parts=self._as_parts, knows_developer=self._knows_developer
+    def render(self, request: TextRequest, choices: Choices) -> Prompt:
+        return self._as_sglang(request, choices) if choices.among(SGLANG) else self._as_vllm(request, choices)
+
+    def _as_vllm(self, request: TextRequest, choices: Choices) -> Prompt:
+        as_parts = self._as_parts != (self._old_vllm_differs and choices.among(VLLM_0_32))
+        turns = conversation.build_conversation(
+            request, choices, as_parts=as_parts, knows_developer=self._knows_developer
         )
-        variables = {**self._special_tokens, **_variables(request), "messages": turns}
-        if request.continue_final_message:
-            if variables["add_generation_prompt"]:
-                raise InvalidTextError("continue_final_message: needs add_generation_prompt to be false")
-            _mark_end(turns[-1])
+        variables = conversation.build_variables(request, choices)
+        if not request.continue_final_message:
+            return Prompt(self._run(request, turns, variables))
+        if variables["add_generation_prompt"]:
+            raise InvalidTextError("continue_final_message: needs add_generation_prompt to be false")
+        _mark_end(turns[-1])
+        before, mark, after = "".join(self._run(request, turns, variables)).rpartition(_CUT)
+        if not mark:
+            raise InvalidTextError(
+                f"{request.place()}: the chat template does not print the message to continue"
+            )
+        return Prompt([before if after.startswith(" ") else before.rstrip()])
+
+    def _as_sglang(self, request: TextRequest, choices: Choices) -> Prompt:
+        turns, continuation = sglang_conversation.build_conversation(
+            request, choices, as_parts=self._sglang_as_parts
+        )
+        if not turns:
+            raise InvalidTextError(
+                f"{request.place()}: SGLang needs one before the message that it continues"
+            )
+        given = conversation.own_variables(request.chat_template_kwargs or {})
+        if reserved := given.keys() & {"tools", "add_generation_prompt"}:
+            raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(reserved))}")
+        if self._has_low_effort and given.get("reasoning_effort") == "low":
+            given.setdefault("low_effort", True)
+        variables = {"documents": None, **given, "tools": request.tools, "add_generation_prompt": True}
         try:
-            parts = list(self._template.generate(variables))
+            return Prompt(self._run(request, turns, variables), continuation)
+        except InvalidTextError:
+            if not request.tools:
+                raise
+        # SGLang tries again with bare functions, which some templates expect.
+        variables["tools"] = [tool["function"] for tool in request.tools]
+        return Prompt(self._run(request, turns, variables), continuation)
+
+    def _run(self, request: TextRequest, turns: list[Json], variables: Json) -> list[str]:
+        try:
+            return list(self._template.generate({**self._special_tokens, **variables, "messages": turns}))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidTextError(
-                f"messages: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
+                f"{request.place()}: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
             ) from None
-        return [_cut_at_mark("".join(parts))] if request.continue_final_message else parts
 
 
-def _variables(request: TextRequest) -> dict[str, Any]:
-    given = request.template_variables
-    if reserved := given.keys() & {"messages", "chat_template", "tokenize"}:
-        raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(reserved))}")
-    variables = {"tools": None, "documents": None} | {
-        name: value for name, value in given.items() if value not in (None, "auto")
-    }
-    variables["add_generation_prompt"] = request.adds_generation_prompt
-    if request.tools is not None and "tools" not in given:
-        variables["tools"] = build_tools(request.tools)
-    return variables
-
-
-def _mark_end(turn: Turn) -> None:
+def _mark_end(turn: Json) -> None:
     """Mark where a message ends. The space after the mark shows whether the template strips that end."""
     if isinstance(turn["content"], str):
         turn["content"] += f"{_CUT} "
-    elif turn["content"]:
-        turn["content"][-1]["text"] += f"{_CUT} "
-
-
-def _cut_at_mark(text: str) -> str:
-    before, mark, after = text.rpartition(_CUT)
-    if not mark:
-        raise InvalidTextError("continue_final_message: the chat template does not print the final message")
-    return before if after.startswith(" ") else before.rstrip()
+    elif texts := [part for part in turn["content"] if "text" in part]:
+        texts[-1]["text"] += f"{_CUT} "
 
 
 class ChatRenderer:
-    """Renders one model's chats, each with the template that vLLM would choose."""
+    """Renders one model's chats, each with the template that the engine would choose."""
 
     def __init__(self, files: ModelFiles, spec: ModelSpec) -> None:
         self.sources = (
@@ -138,17 +115,26 @@ class ChatRenderer:
         self._own_format = files.own_chat_format() if spec.chat_template is None else None
         self._code_shapes_tools = "def apply_chat_template" in files.code()
         self._trusts_requests = spec.trust_request_chat_template
-        self._compile = lru_cache(maxsize=8)(lambda source: ChatTemplate(source, files.special_tokens))
-        try:
-            self._templates = {name: self._compile(source) for name, source in self.sources.items()}
-        except TemplateError as error:
-            raise NoTokenizerError(f"its chat template is broken: {error}") from None
+        self._special_tokens = files.special_tokens
+        self._requested = lru_cache(maxsize=8)(self._compile)
+        self._templates = {name: self._compile(source) for name, source in self.sources.items()}
 
-    def render(self, request: TextRequest, *, trusted: bool = False) -> list[str]:
-        """Return the chat's text in parts. `trusted` lets the request bring a template in any case."""
+    @cached_property
+    def traits(self) -> Traits:
+        return find_traits(self.sources, self._own_format, lambda effort: self.sample("user", effort=effort))
+
+    def render(
+        self, request: TextRequest, choices: Choices | None = None, *, trusted: bool = False
+    ) -> list[str]:
+        """Return the chat's text in parts. With no `choices`, the first guess applies."""
+        parts, continuation = self.prompt(request, choices or Choices(), trusted=trusted)
+        return [*parts, continuation] if continuation else parts
+
+    def prompt(self, request: TextRequest, choices: Choices, *, trusted: bool = False) -> Prompt:
+        """Render a converted request. `trusted` lets it bring a template in any case."""
         if self._own_format:
             raise EngineNeededError(
-                f"messages: vLLM renders them in the {self._own_format} format; {ENGINE_CAN}"
+                f"{request.place()}: the engine renders them in the {self._own_format} format; {ENGINE_CAN}"
             )
         if request.tools and self._code_shapes_tools:
             raise EngineNeededError(
@@ -156,23 +142,36 @@ class ChatRenderer:
             )
         if request.chat_template:
             request.check_template_is_trusted(trusted or self._trusts_requests)
-            return self._requested(request.chat_template).render(request)
-        name = "tool_use" if request.tools is not None and "tool_use" in self._templates else "default"
-        if name not in self._templates:
-            raise InvalidTextError(
-                "messages: there is no chat template; use --model-setting MODEL:chat_template=FILE"
+            template = self._templates.get(request.chat_template) or self._requested(request.chat_template)
+            if isinstance(template, str):
+                raise InvalidTextError(f"chat_template: {template}")
+            return template.render(request, choices)
+        has_tools = request.tools is not None or (request.chat_template_kwargs or {}).get("tools") is not None
+        is_for_tools = has_tools and "tool_use" in self._templates and not choices.among(SGLANG)
+        name = "tool_use" if is_for_tools else "default"
+        template = self._templates.get(name, "")
+        if isinstance(template, str):
+            cause = (
+                f"the model's {name} chat template is broken ({template})"
+                if template
+                else "there is no chat template"
             )
-        return self._templates[name].render(request)
+            raise InvalidTextError(
+                f"{request.place()}: {cause}; use --model-setting MODEL:chat_template=FILE"
+            )
+        return template.render(request, choices)
 
-    def sample(self, *roles: str, content: str = "x") -> str:
+    def sample(self, *roles: str, content: str = "x", effort: str | None = None) -> str:
         """Render a chat with these roles, or nothing if the template refuses it."""
+        messages = [ChatMessage(role, content) for role in roles]
         try:
-            return "".join(self.render(TextRequest(messages=[ChatMessage(role, content) for role in roles])))
+            return "".join(self.render(TextRequest(messages=messages, reasoning_effort=effort)))
         except InvalidTextError:
             return ""
 
-    def _requested(self, source: str) -> ChatTemplate:
+    def _compile(self, source: str) -> ChatTemplate | str:
+        """Return the template, or what is wrong with it. That matters only to the requests that use it."""
         try:
-            return self._compile(source)
+            return ChatTemplate(source, self._special_tokens)
         except (TemplateError, RecursionError, SyntaxError) as error:
-            raise InvalidTextError(f"chat_template: {error}") from None
+            return f"{error!s:.{_MAX_QUOTED_ERROR}}" or type(error).__name__

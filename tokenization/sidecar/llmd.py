@@ -31,9 +31,11 @@ def _cannot_carry(field: str) -> InvalidTextError:
 
 def write_request(spec: ModelSpec, job: Job) -> tuple[str, Any]:
     """Return the method and the message that ask llm-d's sidecar to tokenize a request."""
-    request, model = parse_request(job.body), spec.source or spec.model
+    request, model = parse_request(job.body, job.api), spec.source or spec.model
     if request.messages is not None:
         return "RenderChatCompletion", _chat(request, request.messages, spec)
+    if len(request.texts) > 1:
+        raise _cannot_carry("prompt")
     if not request.adds_special_tokens:
         return "Tokenize", MESSAGES.TokenizeRequest(
             input=request.text, model_name=model, add_special_tokens=False

@@ -162,7 +162,7 @@ def test_we_can_use_its_sidecar(theirs):
             {"role": "user", "content_parts": parts},
             {"role": "assistant", "content": "", "tool_calls_json": '[{"id":"1"}]'},
         ],
-        "tools_json": '[{"function":{"name":"f"},"type":"function","defer_loading":null}]',
+        "tools_json": '[{"type":"function","function":{"name":"f","description":null,"parameters":null}}]',
         "add_generation_prompt": False,
         "chat_template_kwargs": '{"reasoning_effort":"low","enable_thinking":true}',
     }

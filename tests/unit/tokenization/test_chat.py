@@ -6,6 +6,7 @@ import pytest
 
 from kvindex.errors import InvalidTextError
 from kvindex.tokenization.chat.template import ChatTemplate
+from kvindex.tokenization.profiles import Choices
 from kvindex.tokenization.request import parse_request
 
 AS_STRINGS = "{{ messages | tojson }}"
@@ -16,7 +17,7 @@ USER = {"role": "user", "content": "hi"}
 
 def render(source, *messages, **fields):
     request = parse_request(json.dumps({"messages": messages or [USER], **fields}).encode())
-    return "".join(ChatTemplate(source, {"bos_token": "<s>"}).render(request))
+    return "".join(ChatTemplate(source, {"bos_token": "<s>"}).render(request, Choices()).parts)
 
 
 def given(source, *messages):
@@ -64,7 +65,10 @@ def test_the_content_format_is_read_from_the_template(source, as_parts):
 def test_developer_becomes_system_unless_the_template_knows_it():
     messages = [{"role": "system", "content": "a"}, USER, {"role": "developer", "content": "b"}]
     assert given(AS_STRINGS, *messages) == [{"role": "system", "content": "a\n\nb"}, USER]
-    assert given(AS_STRINGS + "{# 'developer' #}", *messages) == messages
+    assert given(AS_STRINGS + "{# 'developer' #}", *messages) == [
+        *messages[:2],
+        messages[2] | {"tools": None},
+    ]
 
 
 def test_tools_are_rebuilt_in_the_engines_order():
@@ -93,7 +97,7 @@ def test_reasoning_is_mirrored_and_empty_fields_are_dropped():
         "tool_calls": [],
         "name": None,
     }
-    mirrored = dict.fromkeys(("reasoning", "reasoning_content", "thinking"), "new")
+    mirrored = dict.fromkeys(("reasoning", "reasoning_content"), "new")
     assert given(AS_STRINGS, message) == [{"role": "assistant", "content": "", **mirrored}]
 
 
