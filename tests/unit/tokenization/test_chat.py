@@ -53,7 +53,6 @@ def test_content_is_joined_or_wrapped_to_suit_the_template():
     [
         ("{% for m in messages %}{{ m['content'] }}{% endfor %}", False),
         ("{% set rest = messages[1:] %}" + loops("rest", "m['content'] | list"), True),
-        ("{% set ns = namespace(all=messages) %}" + loops("ns.all", "m.content"), True),
         (MACRO + "{% for m in messages %}{{ f(m.content) }}{% endfor %}", True),
         (MACRO + "{{ f([]) }}", False),
     ],

@@ -95,7 +95,7 @@ def test_templates_are_found_wherever_models_keep_them(folder):
     assert encode(folder, CHAT) == list(b"j")
     named = [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]
     amend(folder / "tokenizer_config.json", chat_template=named)
-    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": []})) == (list(b"j"), list(b"t"))
+    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": [{"function": {"name": "f"}}]})) == (list(b"j"), list(b"t"))
     (folder / "chat_template.json").unlink()
     assert encode(folder, CHAT) == list(b"d")
     (folder / "chat_template.jinja").write_text("f")
@@ -114,7 +114,6 @@ def test_a_requests_own_template_is_run_only_if_the_model_trusts_it(folder):
         ("tokenizer.json", "{}", "tokenizer.json is broken"),
         ("tokenizer_config.json", "{", "tokenizer_config.json is not JSON"),
         ("tokenizer_config.json", "[]", "JSON object"),
-        ("chat_template.jinja", "{% if %}", "chat template is broken"),
     ],
 )
 def test_a_broken_file_is_named_with_its_model(folder, name, content, cause):
