@@ -95,7 +95,10 @@ def test_templates_are_found_wherever_models_keep_them(folder):
     assert encode(folder, CHAT) == list(b"j")
     named = [{"name": "default", "template": "d"}, {"name": "tool_use", "template": "t"}]
     amend(folder / "tokenizer_config.json", chat_template=named)
-    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": [{"function": {"name": "f"}}]})) == (list(b"j"), list(b"t"))
+    assert (encode(folder, CHAT), encode(folder, CHAT | {"tools": [{"function": {"name": "f"}}]})) == (
+        list(b"j"),
+        list(b"t"),
+    )
     (folder / "chat_template.json").unlink()
     assert encode(folder, CHAT) == list(b"d")
     (folder / "chat_template.jinja").write_text("f")
