@@ -1,11 +1,13 @@
 """Reads a model's configuration files."""
 
+import fnmatch
 import json
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from kvindex.errors import NoTokenizerError
 from kvindex.tokenization.classes import Classes, default_tokens
+from kvindex.tokenization.hub import file_names
 
 TokenFlags: TypeAlias = dict[str, bool]
 """How an added token is matched."""
@@ -69,6 +71,7 @@ class ModelFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._names = file_names(folder)
         self.tokenizer_config = config = read_json(folder / "tokenizer_config.json")
         self._model_config = read_json(folder / "config.json")
         self.classes = Classes(config, self._model_config)
@@ -81,6 +84,10 @@ class ModelFiles:
         self._older_tokens = read_json(folder / "added_tokens.json") if self.listed_tokens is None else {}
         if not all(type(token_id) is int for token_id in self._older_tokens.values()):
             raise NoTokenizerError(f"{folder / 'added_tokens.json'} must give each token's id")
+
+    def has(self, pattern: str) -> bool:
+        """Whether the model has such a file, even if it was left on the hub."""
+        return any(self.folder.glob(pattern)) or bool(fnmatch.filter(self._names or (), pattern))
 
     def _listed_tokens(self) -> dict[int, dict[str, Any]] | None:
         listed = self.tokenizer_config.get("added_tokens_decoder")
@@ -151,7 +158,9 @@ class ModelFiles:
         """The name of the format, if vLLM renders this model's chats with code and not with its template."""
         if self._model_config.get("model_type") == "gpt_oss":
             return "Harmony"
-        if (self.folder / "tekken.json").exists() or any(self.folder.glob("tokenizer.model.v*")):
+        # Without the hub's list of files, weights that were never downloaded cannot be ruled out.
+        has_weights = self._names is None or self.has("consolidated*.safetensors")
+        if has_weights and (self.has("tekken.json") or self.has("tokenizer.model.v*")):
             return "Mistral"
         architectures = self._model_config.get("architectures") or []
         return next(

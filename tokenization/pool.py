@@ -12,7 +12,7 @@ from typing import TypeVar
 from kvindex.errors import NoTokenizerError, TokenizationError, UnavailableError
 from kvindex.tokenization.audit import judge
 from kvindex.tokenization.backend import Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
-from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.hub import HubError, find_folder
 from kvindex.tokenization.long_texts import LongTextProcess
 from kvindex.tokenization.rendering import render
 from kvindex.tokenization.request import parse_request
@@ -24,6 +24,8 @@ logger = logging.getLogger("kvindex")
 
 LOAD_WAIT_SECONDS = 60
 LONG_BYTES = 2**20
+HUB_PAUSE_SECONDS = (5, 60)
+"""The first and the longest pause before the hub is asked again for a model that it did not give."""
 
 _T = TypeVar("_T")
 
@@ -39,6 +41,7 @@ class TokenizerPool:
         self._max_loaded = settings.max_loaded
         self._cache = SegmentCache(settings.cache_bytes)
         self._loads: OrderedDict[ModelSpec, asyncio.Future[ModelTokenizer]] = OrderedDict()
+        self._hub_pauses: dict[ModelSpec, float] = {}
         # Long texts queue apart, so that they never hold up short ones.
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
@@ -95,7 +98,7 @@ class TokenizerPool:
         return load.result()
 
     def _load(self, spec: ModelSpec) -> asyncio.Future[ModelTokenizer]:
-        """Start or join a model's load. A failed one is forgotten, so the next request tries again."""
+        """Start or join a model's load. A failed one is forgotten, after a pause if the hub failed."""
         if spec not in self._loads:
             result: Future[ModelTokenizer] = Future()
             # A daemon, so that a download that hangs cannot keep the process from ending.
@@ -110,10 +113,16 @@ class TokenizerPool:
     def _settle(self, spec: ModelSpec, load: asyncio.Future[ModelTokenizer]) -> None:
         if error := load.exception():
             logger.warning("model %r: %s", spec.model, error)
-            self._loads.pop(spec, None)
         else:
             logger.info("loaded the tokenizer of %r", spec.model)
-        loaded = [each for each, other in self._loads.items() if other.done()]
+        last_pause = self._hub_pauses.pop(spec, 0)
+        if isinstance(error, HubError):
+            first, longest = HUB_PAUSE_SECONDS
+            pause = self._hub_pauses[spec] = min(2 * last_pause or first, longest)
+            load.get_loop().call_later(pause, self._loads.pop, spec, None)
+        elif error:
+            self._loads.pop(spec, None)
+        loaded = [each for each, other in self._loads.items() if other.done() and not other.exception()]
         for each in loaded[: -self._max_loaded]:
             del self._loads[each]
 
@@ -123,4 +132,5 @@ class TokenizerPool:
         except BaseException as error:  # Files come in any shape, and a Rust panic is no Exception.
             cause = error if isinstance(error, TokenizationError) else f"its files are malformed: {error!r}"
             hint = "" if spec.source else "; name one with --tokenizer MODEL=FOLDER_OR_HUB_ID"
-            result.set_exception(NoTokenizerError(f"no tokenizer: {cause}{hint}"))
+            kind = HubError if isinstance(error, HubError) else NoTokenizerError
+            result.set_exception(kind(f"no tokenizer: {cause}{hint}"))

@@ -156,7 +156,7 @@ class Vocabulary:
 
 def _what_it_lacks(files: ModelFiles) -> str:
     for name in ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"):
-        if (files.folder / name).exists():
+        if files.has(name):
             return f"only {name}, which kvindex cannot read; save_pretrained makes a tokenizer.json of it"
     return "no tokenizer.json, no vocab.json with merges.txt, no vocab.txt and no tiktoken.model"
 

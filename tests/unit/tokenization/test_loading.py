@@ -144,6 +144,7 @@ def test_tokens_that_only_the_config_lists_are_added(folder):
 )
 def test_a_chat_that_the_engine_renders_with_code_is_refused(folder, name, content, chat_format):
     amend(folder / name, **content)
+    (folder / "consolidated.safetensors").touch()
     with pytest.raises(InvalidTextError, match=f"{chat_format}.*--tokenizer-url"):
         encode(folder, CHAT)
     assert (encode(folder, {"prompt": "a"}), encode(folder, CHAT, chat_template="t")) == ([A], list(b"t"))
