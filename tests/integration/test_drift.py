@@ -98,10 +98,19 @@ def test_the_watch_goes_on_after_its_tokenizer_has_failed(smol_folder, tmp_path)
         assert warning["code"] == "tokenizer_drift"
 
 
-def test_a_narrow_difference_that_recurs_is_drift(smol_folder):
+def test_a_narrow_difference_that_recurs_is_drift_unless_a_loader_explains_it(smol_folder, tmp_path):
     encode = encoder_with(smol_folder, pre_tokenizer=BYTE_LEVEL)
     numbered = prompts(lambda rng: encode(f"{prose(rng, 50)}\n\n1. {prose(rng, 400)}"))
-    assert "spaces, digits" in drift_after(smol_folder, numbered)
+    assert drift_after(smol_folder, numbered) is None
+    shutil.copy(smol_folder / "tokenizer.json", tmp_path)
+    assert "spaces, digits" in drift_after(tmp_path, numbered)
+
+
+@pytest.mark.parametrize("engine_adds", [False, True])
+def test_either_reading_of_the_bos_flag_is_no_drift(smol_folder, tmp_path, engine_adds):
+    encode = encoder_with(smol_folder)
+    completions = prompts(lambda rng: [DEEPSEEK_BOS_ID] * engine_adds + encode(prose(rng, 400)), 20)
+    assert drift_after(deepseek_style(tmp_path, smol_folder), completions) is None
 
 
 @pytest.mark.parametrize(
