@@ -55,6 +55,18 @@ _DEFAULT_TOKENS = {
 }
 
 _SPACE = "\u2581"
+MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+SPLIT_AFTER_SPACES = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
+_FROM_PIECES = [
+    {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
+    {"type": "ByteFallback"},
+    {"type": "Fuse"},
+]
 _QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -119,12 +131,13 @@ def class_pipeline(name: str, config: Mapping[str, Any], unknown: str | None, fi
         case "Llama":
             scheme = "never" if prefix is False else "always" if config.get("legacy") else "first"
             model |= {"byte_fallback": True, "fuse_unk": True}
-            pre_tokenizer = decoder = metaspace | {"prepend_scheme": scheme, "split": False}
+            pre_tokenizer = metaspace | {"prepend_scheme": scheme, "split": False}
+            strip = {"type": "Strip", "content": " ", "start": int(scheme != "never"), "stop": 0}
+            decoder = {"type": "Sequence", "decoders": [*_FROM_PIECES, strip]}
         case "Gemma":
-            model |= {"byte_fallback": True, "fuse_unk": True, "unk_token": unknown}
-            normalizer = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-            pre_tokenizer = split_on("") | {"pattern": {"String": " "}, "behavior": "MergedWithPrevious"}
-            decoder = metaspace | {"prepend_scheme": "never"}
+            model |= {"byte_fallback": True, "fuse_unk": True}
+            normalizer, pre_tokenizer = MARK_SPACES, SPLIT_AFTER_SPACES
+            decoder = {"type": "Sequence", "decoders": _FROM_PIECES}
         case "Bert" | "MPNet":
             model = {
                 "type": "WordPiece",

@@ -114,8 +114,8 @@ class JsonEncoder:
             deciding = own.digest + repr(pipeline).encode()
         else:
             self._state = vocabulary.build(pipeline).compile()
-            missing = vocabulary.missing_tokens(pipeline)
-            deciding = vocabulary.source + repr((missing, self._splits_special)).encode()
+            deciding = vocabulary.source
+        deciding += repr((vocabulary.missing_tokens(pipeline), self._splits_special)).encode()
         self.digest: bytes = hashlib.sha256(deciding).digest()
 
     @property

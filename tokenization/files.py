@@ -3,17 +3,34 @@
 import fnmatch
 import json
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from kvindex.errors import NoTokenizerError
 from kvindex.tokenization.classes import Classes, default_tokens
 from kvindex.tokenization.hub import file_names
+from kvindex.tokenization.profiles import SGLANG, VLLM, Profiles
 
 TokenFlags: TypeAlias = dict[str, bool]
 """How an added token is matched."""
 
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_OWN_RENDERERS = ("DeepseekV32", "DeepseekV4", "KimiK3")
+_CODED_ARCHITECTURES = {
+    "DeepseekV32": VLLM,
+    "DeepseekV4": VLLM | SGLANG,
+    "Ergo": VLLM | SGLANG,
+    "Ernie5_5": SGLANG,
+    "Inkling": VLLM | SGLANG,
+    "KimiK3": VLLM | SGLANG,
+    "MoonshotKimia": VLLM,
+    "Qwen4MoeForConditionalGeneration": VLLM,
+}
+"""How the names of architectures begin, with the engines that render their chats with code."""
+_TYPES_WITH_BUILT_IN_TEMPLATE = {
+    VLLM: "shieldgemma2 siglip siglip2",
+    SGLANG: "deepseek-ocr deepseek_vl_v2 internvl_chat minicpmo minicpmv moss_vl multi_modality paddleocr_vl"
+    " phi4mm unlimited-ocr unlimited_ocr",
+}
+"""The engine sets aside the templates of these types of model for one that it ships."""
 
 
 def read_text(path: Path) -> str:
@@ -49,21 +66,32 @@ def _as_token(value: Any) -> dict[str, Any] | None:
     return token | {"special": True} if text and isinstance(text, str) else None
 
 
-def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """Return the special tokens that have a name, and the others. `older` is `special_tokens_map.json`."""
+class _SpecialTokens(NamedTuple):
+    """The special tokens of `tokenizer_config.json` and `special_tokens_map.json`, as they are written."""
+
+    named: dict[str, Any]
+    further: list[Any]
+    known_early: set[str]
+    """The texts that the loader knows to be special by the time it reads `added_tokens.json`."""
+
+
+def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> _SpecialTokens:
     named = {name: value for name, value in (older | config).items() if name.endswith("_token")}
     named |= {name: older[name] for name in _ROLES if name in older}
-    further: list[Any] = []
-    for extra in (
-        config.get("extra_special_tokens") or config.get("additional_special_tokens"),
-        older.get("extra_special_tokens"),
-    ):
-        if isinstance(extra, dict):
-            named |= extra
-        elif isinstance(extra, list):
-            further += extra
+    config = dict(config)
+    further = config.get("extra_special_tokens") or config.pop("additional_special_tokens", None)
+    more = older.get("extra_special_tokens")
+    lists = [] if isinstance(more, dict) else [each for each in (further, more) if isinstance(each, list)]
+    listed = [token for each in lists for token in each]
+    early = [*listed, *(named[name] for name in _ROLES if name in older or isinstance(config.get(name), str))]
+    for extra in (further, more):
+        named |= extra if isinstance(extra, dict) else {}
     additional = (config | older).get("additional_special_tokens")
-    return named, further or (additional if isinstance(additional, list) else [])
+    return _SpecialTokens(
+        named,
+        listed or (additional if isinstance(additional, list) else []),
+        {token["content"] for token in map(_as_token, early) if token},
+    )
 
 
 class ModelFiles:
@@ -78,7 +106,7 @@ class ModelFiles:
         self.listed_tokens = self._listed_tokens()
         """The added tokens of `tokenizer_config.json` by id. They replace two older files."""
         older = read_json(folder / "special_tokens_map.json") if self.listed_tokens is None else {}
-        self._roles, self._further = _special_tokens(config, older)
+        self._special = _special_tokens(config, older)
         self.special_tokens = self.special_tokens_with(self.classes.picked)
         """`bos_token` and the like, by name."""
         self._older_tokens = read_json(folder / "added_tokens.json") if self.listed_tokens is None else {}
@@ -105,23 +133,32 @@ class ModelFiles:
         return {name: token["content"] for name, token in self._named(tokenizer_class).items()}
 
     def _named(self, tokenizer_class: str | None) -> dict[str, dict[str, Any]]:
-        values = dict.fromkeys(_ROLES) | default_tokens(tokenizer_class) | self._roles
+        values = dict.fromkeys(_ROLES) | default_tokens(tokenizer_class) | self._special.named
         return {name: token for name, value in values.items() if (token := _as_token(value))}
 
     def added_to(self, own: dict[str, TokenFlags], tokenizer_class: str | None) -> dict[str, TokenFlags]:
         """Return a vocabulary's own added tokens and those of the other files, in the order of their ids."""
         named = self._named(tokenizer_class)
-        special = [*named.values(), *filter(None, map(_as_token, self._further))]
-        roles, texts = ({token["content"] for token in each} for each in (named.values(), special))
+        further = list(filter(None, map(_as_token, self._special.further)))
+        special = [*named.values(), *further]
+        roles = {token["content"] for token in named.values()}
         tokens = dict(own)
         for text in sorted(self._older_tokens, key=self._older_tokens.__getitem__):
-            tokens.setdefault(text, token_flags({"special": text in texts}))
+            flags = token_flags({"special": text in self._special.known_early})
+            tokens.setdefault(text, flags | {"special": flags["special"] or text in roles})
         for token in (self.listed_tokens or {}).values():
             text, flags = token["content"], token_flags(token)
             if tokens.get(text) != flags:
-                tokens[text] = flags | {"special": flags["special"] or text in roles}
-        for token in special:
-            tokens.setdefault(token["content"], token_flags(token))
+                was_special = tokenizer_class is None and text in own and own[text]["special"]
+                tokens[text] = flags | {"special": flags["special"] or text in roles or was_special}
+        # Of a token that only its roles name, the last spelling counts.
+        unlisted = {repr(token): token for token in special}.values()
+        tokens |= {each["content"]: token_flags(each) for each in unlisted if each["content"] not in tokens}
+        if tokenizer_class == "Qwen2":  # This class adds its special tokens again, with plain flags.
+            tokens |= {token["content"]: token_flags({"special": True}) for token in special}
+        elif tokenizer_class == "Cohere":  # So does this one, but a token with a role keeps its flags.
+            tokens |= {text: tokens[text] | {"special": True} for text in roles}
+            tokens |= {token["content"]: token_flags(token) for token in further}
         return tokens
 
     def listed_ids(self, key: str) -> list[int]:
@@ -135,37 +172,75 @@ class ModelFiles:
         ids = [each for value in values for each in (value if isinstance(value, list) else [value])]
         return [each for each in ids if type(each) is int and each >= 0]
 
-    def chat_templates(self) -> dict[str, str]:
-        """The sources of the `default` template and, if there is another for tools, of `tool_use`."""
-        folder = self.folder
-        if (folder / "chat_template.jinja").exists():
-            templates = {"default": read_text(folder / "chat_template.jinja")}
-            if (path := folder / "additional_chat_templates" / "tool_use.jinja").exists():
-                templates["tool_use"] = read_text(path)
+    def chat_templates(self, engine: Profiles = VLLM) -> dict[str, str]:
+        """The sources of an engine's `default` template and, if it has another for tools, of `tool_use`."""
+        default = self.folder / "chat_template.jinja"
+        main = {"default": read_text(default)} if default.exists() else {}
+        paths = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
+        additional = {path.stem: read_text(path) for path in paths}
+        tokenizers = main | additional or self._templates_in("tokenizer_config.json")
+        older = self._templates_in("chat_template.json")
+        if self._has_processor() and not (older and additional):  # With both, no processor loads.
+            processors = self._templates_in("processor_config.json") or older or additional | main
+        else:  # An engine would have to be given the older file's template, if there is no other.
+            processors = {} if tokenizers else older
+        if engine == SGLANG:  # It keeps the first template alone, whatever its name.
+            first = next(iter((processors or tokenizers).values()), None)
+            return {} if first is None else {"default": first}
+        templates: dict[str, str] = {
+            name: tokenizers[name] for name in ("default", "tool_use") if name in tokenizers
+        }
+        preferred = processors.get("default")
+        if preferred is None or preferred == templates.get("default"):
             return templates
-        found = self.tokenizer_config.get("chat_template") or {}
-        if isinstance(found, list):
-            found = {entry["name"]: entry["template"] for entry in found}
-        named = {"default": found} if isinstance(found, str) else found
-        templates = {name: named[name] for name in ("default", "tool_use") if name in named}
         # vLLM prefers the processor's template, but only for requests without tools.
-        if processors := read_json(folder / "chat_template.json").get("chat_template"):
-            for_tools = templates.get("tool_use") or templates.get("default") or processors
-            return {"default": processors, "tool_use": for_tools}
-        return templates
+        return {
+            "default": preferred,
+            "tool_use": templates.get("tool_use", templates.get("default", preferred)),
+        }
 
-    def own_chat_format(self) -> str | None:
-        """The name of the format, if vLLM renders this model's chats with code and not with its template."""
-        if self._model_config.get("model_type") == "gpt_oss":
-            return "Harmony"
-        # Without the hub's list of files, weights that were never downloaded cannot be ruled out.
-        has_weights = self._names is None or self.has("consolidated*.safetensors")
-        if has_weights and (self.has("tekken.json") or self.has("tokenizer.model.v*")):
-            return "Mistral"
-        architectures = self._model_config.get("architectures") or []
-        return next(
-            (name for name in _OWN_RENDERERS for each in architectures if each.startswith(name)), None
+    def _templates_in(self, name: str) -> dict[str, str]:
+        """Read the templates of a JSON file by name. It may hold one, a list or an object."""
+        found = read_json(self.folder / name).get("chat_template") or {}
+        if isinstance(found, list) and all(isinstance(each, dict) for each in found):
+            found = {str(each.get("name")): each.get("template") for each in found}
+        named = {"default": found} if isinstance(found, str) else found
+        if not isinstance(named, dict) or not all(isinstance(each, str) for each in named.values()):
+            raise NoTokenizerError(
+                f"{self.folder / name}: chat_template must be a text, or a list of names and templates"
+            )
+        return named
+
+    def _has_processor(self) -> bool:
+        """Whether the model takes media, or may do so. Only then is a processor loaded, with its template."""
+        config = self._model_config
+        return (
+            "model_type" not in config
+            or any(config.get(f"{kind}_config") for kind in ("vision", "audio"))
+            or any("processor_class" in each for each in (config, self.tokenizer_config))
+            or self.has("*processor_config.json")
         )
+
+    def own_chat_format(self, engine: Profiles = VLLM) -> str | None:
+        """The name of the format, if an engine is known to render the chats without the files' template."""
+        model_type = self._model_config.get("model_type")
+        if model_type == "gpt_oss":
+            return "Harmony"
+        if model_type in _TYPES_WITH_BUILT_IN_TEMPLATE[engine].split():
+            return str(model_type)
+        is_mistral = self.has("tekken.json")
+        if engine == VLLM:
+            # It wants Mistral's own weights too, which only a list of all the files rules out.
+            has_weights = self._names is None or self.has("consolidated*.safetensors")
+            is_mistral = has_weights and (is_mistral or self.has("tokenizer.model.v*"))
+        if is_mistral:
+            return "Mistral"
+        architectures = self._model_config.get("architectures")
+        first = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
+        if first.startswith("DeepseekV3") and engine == SGLANG and not self.chat_templates(engine):
+            return "DeepseekV32"
+        coded = (name for name, engines in _CODED_ARCHITECTURES.items() if engines & engine)
+        return next((name for name in coded if first.startswith(name)), None)
 
     def code(self) -> str:
         """The source of the model's own tokenizer class, if it has one. It is only ever read."""

@@ -116,7 +116,7 @@ class TokenizerPool:
         else:
             logger.info("loaded the tokenizer of %r", spec.model)
         last_pause = self._hub_pauses.pop(spec, 0)
-        if isinstance(error, HubError):
+        if error and isinstance(error.__cause__, HubError):
             first, longest = HUB_PAUSE_SECONDS
             pause = self._hub_pauses[spec] = min(2 * last_pause or first, longest)
             load.get_loop().call_later(pause, self._loads.pop, spec, None)
@@ -132,5 +132,6 @@ class TokenizerPool:
         except BaseException as error:  # Files come in any shape, and a Rust panic is no Exception.
             cause = error if isinstance(error, TokenizationError) else f"its files are malformed: {error!r}"
             hint = "" if spec.source else "; name one with --tokenizer MODEL=FOLDER_OR_HUB_ID"
-            kind = HubError if isinstance(error, HubError) else NoTokenizerError
-            result.set_exception(kind(f"no tokenizer: {cause}{hint}"))
+            failure = NoTokenizerError(f"no tokenizer: {cause}{hint}")
+            failure.__cause__ = error if isinstance(error, HubError) else None
+            result.set_exception(failure)

@@ -67,13 +67,10 @@ class ModelTokenizer:
                 self.wrappings[alike] = (self.wrappings[alike][0] | profiles, wrapping)
         self.before, self.after = self.wrappings[0][1]
 
-        deciding = (
-            self.before,
-            self.after,
-            sorted(self.chat.sources.items()),
-            sorted(files.special_tokens_with(None).items()),
-        )
-        self.fingerprint = hashlib.sha256(encoder.digest + repr(deciding).encode()).hexdigest()[:32]
+        pipelines = [(profiles, each.digest) for profiles, each in self.encoders]
+        deciding = (pipelines, self.wrappings, self.marker, self.bos_id, self.chat.essence)
+        self.fingerprint = hashlib.sha256(repr(deciding).encode()).hexdigest()[:32]
+        """A digest of all that decides the ids, in every profile."""
 
     def encode(self, request: TextRequest, choices: Choices | None = None, *, trusted: bool = False) -> Ids:
         """Tokenize a request for one prompt. With no `choices`, the first guess applies."""

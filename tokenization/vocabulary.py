@@ -8,7 +8,15 @@ from tokenizers import AddedToken, Tokenizer
 
 from kvindex.errors import NoTokenizerError
 from kvindex.tokenization.backend import ENGINE_CAN
-from kvindex.tokenization.classes import Pipeline, class_pipeline, in_sequence, split_on, steps
+from kvindex.tokenization.classes import (
+    MARK_SPACES,
+    SPLIT_AFTER_SPACES,
+    Pipeline,
+    class_pipeline,
+    in_sequence,
+    split_on,
+    steps,
+)
 from kvindex.tokenization.files import ModelFiles, TokenFlags, read_json, read_text, token_flags
 from kvindex.tokenization.profiles import (
     ALL,
@@ -110,6 +118,10 @@ class Vocabulary:
         kind = "BPE" if "merges" in self._tables else "Unigram" if "unk_id" in own["model"] else "WordPiece"
         if pipeline["model"]["type"] != own["model"].get("type", kind):
             return own
+        try:
+            self._essence(own | pipeline)
+        except ValueError:  # The library cannot run it, as with a prefix space before every word.
+            return own
         # A class takes no added tokens from `tokenizer.json` if `tokenizer_config.json` lists them.
         is_kept = files.listed_tokens is None or _own_tokens(own).keys() <= files.added_to({}, name).keys()
         return own | pipeline | ({} if is_kept else {"added_tokens": []})
@@ -127,6 +139,8 @@ class Vocabulary:
         if model.get("byte_fallback"):  # Then nothing is unknown.
             model |= {"unk_token": None, "fuse_unk": None}
         parts = [steps(read.get(key)) for key in ("normalizer", "piece_normalizer", "pre_tokenizer")]
+        if parts == [[MARK_SPACES], [], [SPLIT_AFTER_SPACES]]:  # No space is left to split at.
+            parts[-1] = []
         return json.dumps([model, parts, self.added_tokens(pipeline)], sort_keys=True)
 
     def _read_older_files(self) -> None:

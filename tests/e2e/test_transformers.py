@@ -9,9 +9,12 @@ import pytest
 from kvindex.errors import InvalidTextError
 from kvindex.tokenization.chat.content_format import wants_parts
 from kvindex.tokenization.chat.template import SANDBOX
+from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.profiles import BOS_BY_FLAG, NAMED_CLASS_PIPELINE, VLLM, Choices
 from kvindex.tokenization.request import TextRequest, parse_request
 from tests.support.chats import CHATS
+from tests.support.generated_folders import TOKENS, small_tokenizer, write_random_folder
 from tests.support.model_folders import load
 from tests.support.prose import prose
 from tests.support.recorded import SMOL
@@ -46,6 +49,24 @@ def test_where_transformers_rebuilds_the_pipeline_its_export_is_the_cure(smol_fo
     shutil.copytree(smol_folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tokenizer.json").write_text(ask_transformers("export", smol_folder, [None])[0])
     assert_equal_ids(tmp_path, smol_folder, ["Steps:\n\n1. Mix", *texts_for(smol_folder)])
+
+
+def as_the_loader_encodes(tokenizer, text):
+    return list(
+        tokenizer.encode(TextRequest(prompt=text), Choices(VLLM & NAMED_CLASS_PIPELINE & ~BOS_BY_FLAG))
+    )
+
+
+def test_generated_folders_give_the_same_ids_and_special_tokens(smol_folder, tmp_path):
+    rng, small = random.Random(0), small_tokenizer(smol_folder)
+    texts = ["Steps:\n\n1. Mix", " a ".join(TOKENS), *(awkward_text(rng, TOKENS) for _ in range(20))]
+    folders = [write_random_folder(tmp_path / str(seed), small, seed) for seed in range(150)]
+    cases = [{"folder": str(folder), "texts": texts} for folder in folders]
+    answers = ask_transformers("read_folder", smol_folder, cases)
+    for folder, (ids, special_tokens) in zip(folders, answers, strict=True):
+        tokenizer = load(folder)
+        assert ModelFiles(folder).special_tokens == special_tokens, folder
+        assert [as_the_loader_encodes(tokenizer, text) for text in texts] == ids, folder
 
 
 def as_vllm_passes_it(body, source):

@@ -25,6 +25,12 @@ def export(tokenizer: Any, _: None) -> object:
     return tokenizer.backend_tokenizer.to_str()
 
 
+def read_folder(_: Any, case: dict[str, Any]) -> object:
+    """The ids of some texts with another folder, and the special tokens that its templates get."""
+    tokenizer = AutoTokenizer.from_pretrained(case["folder"])
+    return [tokenizer.encode(text) for text in case["texts"]], tokenizer.special_tokens_map
+
+
 def time_chat(tokenizer: Any, messages: list[Any]) -> object:
     before = time.process_time()
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)

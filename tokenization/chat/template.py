@@ -15,7 +15,7 @@ from kvindex.tokenization.chat.content_format import sglang_wants_parts, wants_p
 from kvindex.tokenization.chat.probes import find_traits
 from kvindex.tokenization.chat.sandbox import SANDBOX
 from kvindex.tokenization.files import ModelFiles
-from kvindex.tokenization.profiles import SGLANG, VLLM_0_32, Choices
+from kvindex.tokenization.profiles import SGLANG, VLLM, VLLM_0_32, Choices
 
 _CUT = "<kvindex-continue-here>"
 _MAX_QUOTED_ERROR = 300
@@ -112,12 +112,22 @@ class ChatRenderer:
         self.sources = (
             files.chat_templates() if spec.chat_template is None else {"default": spec.chat_template}
         )
-        self._own_format = files.own_chat_format() if spec.chat_template is None else None
+        sglang_source = spec.chat_template
+        self._own_format = self._sglang_format = None
+        if spec.chat_template is None:
+            sglang_source = files.chat_templates(SGLANG).get("default")
+            self._own_format, self._sglang_format = map(files.own_chat_format, (VLLM, SGLANG))
         self._code_shapes_tools = "def apply_chat_template" in files.code()
         self._trusts_requests = spec.trust_request_chat_template
         self._special_tokens = files.special_tokens
         self._requested = lru_cache(maxsize=8)(self._compile)
         self._templates = {name: self._compile(source) for name, source in self.sources.items()}
+        self._sglang_template = self._templates.get("default", "")
+        if sglang_source is not None and sglang_source != self.sources.get("default"):
+            self._sglang_template = self._compile(sglang_source)
+        formats = (self._own_format, self._sglang_format, self._code_shapes_tools)
+        self.essence = repr((self.sources, sglang_source, formats, sorted(self._special_tokens.items())))
+        """All that the files and the settings decide about a chat's text."""
 
     @cached_property
     def traits(self) -> Traits:
@@ -132,9 +142,10 @@ class ChatRenderer:
 
     def prompt(self, request: TextRequest, choices: Choices, *, trusted: bool = False) -> Prompt:
         """Render a converted request. `trusted` lets it bring a template in any case."""
-        if self._own_format:
+        is_sglang = choices.among(SGLANG)
+        if own_format := self._sglang_format if is_sglang else self._own_format:
             raise EngineNeededError(
-                f"{request.place()}: the engine renders them in the {self._own_format} format; {ENGINE_CAN}"
+                f"{request.place()}: the engine renders them in the {own_format} format; {ENGINE_CAN}"
             )
         if request.tools and self._code_shapes_tools:
             raise EngineNeededError(
@@ -147,9 +158,9 @@ class ChatRenderer:
                 raise InvalidTextError(f"chat_template: {template}")
             return template.render(request, choices)
         has_tools = request.tools is not None or (request.chat_template_kwargs or {}).get("tools") is not None
-        is_for_tools = has_tools and "tool_use" in self._templates and not choices.among(SGLANG)
+        is_for_tools = has_tools and "tool_use" in self._templates and not is_sglang
         name = "tool_use" if is_for_tools else "default"
-        template = self._templates.get(name, "")
+        template = self._sglang_template if is_sglang else self._templates.get(name, "")
         if isinstance(template, str):
             cause = (
                 f"the model's {name} chat template is broken ({template})"

@@ -180,6 +180,23 @@ def test_the_fingerprint_follows_whatever_decides_the_ids(folder):
     assert len(set(prints)) == 3
 
 
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("tokenizer_config.json", {"tokenizer_class": "LlamaTokenizerFast"}),
+        ("config.json", {"model_type": "gpt_oss"}),
+        ("tekken.json", {}),
+        ("special_tokens_map.json", {"eos_token": "<|turn|>"}),
+    ],
+)
+def test_the_fingerprint_follows_what_only_some_engines_read(folder, name, fields):
+    amend(folder / "tokenizer_config.json", **SPECIALS)
+    before = load(folder).fingerprint
+    amend(folder / name, **fields)
+    assert load(folder).fingerprint != before
+
+
 def test_a_hub_id_may_have_a_revision(smol_folder):
     assert find_folder("HuggingFaceTB/SmolLM2-135M-Instruct@main") == smol_folder
 
