@@ -33,9 +33,9 @@ _TYPES_WITH_BUILT_IN_TEMPLATE = {
 """The engine sets aside the templates of these types of model for one that it ships."""
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_text(encoding=encoding)
     except (OSError, UnicodeError) as error:
         raise NoTokenizerError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
 
@@ -175,9 +175,10 @@ class ModelFiles:
     def chat_templates(self, engine: Profiles = VLLM) -> dict[str, str]:
         """The sources of an engine's `default` template and, if it has another for tools, of `tool_use`."""
         default = self.folder / "chat_template.jinja"
-        main = {"default": read_text(default)} if default.exists() else {}
+        # The engines keep a template's byte order mark, and so it begins every prompt.
+        main = {"default": read_text(default, "utf-8")} if default.exists() else {}
         paths = sorted(self.folder.glob("additional_chat_templates/*.jinja"))
-        additional = {path.stem: read_text(path) for path in paths}
+        additional = {path.stem: read_text(path, "utf-8") for path in paths}
         tokenizers = main | additional or self._templates_in("tokenizer_config.json")
         older = self._templates_in("chat_template.json")
         if self._has_processor() and not (older and additional):  # With both, no processor loads.
@@ -217,7 +218,6 @@ class ModelFiles:
         return (
             "model_type" not in config
             or any(config.get(f"{kind}_config") for kind in ("vision", "audio"))
-            or any("processor_class" in each for each in (config, self.tokenizer_config))
             or self.has("*processor_config.json")
         )
 

@@ -14,7 +14,12 @@ from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.profiles import BOS_BY_FLAG, NAMED_CLASS_PIPELINE, VLLM, Choices
 from kvindex.tokenization.request import TextRequest, parse_request
 from tests.support.chats import CHATS
-from tests.support.generated_folders import TOKENS, small_tokenizer, write_random_folder
+from tests.support.generated_folders import (
+    TOKENS,
+    small_tokenizer,
+    write_older_vocabulary,
+    write_random_folder,
+)
 from tests.support.model_folders import load
 from tests.support.prose import prose
 from tests.support.recorded import SMOL
@@ -52,21 +57,46 @@ def test_where_transformers_rebuilds_the_pipeline_its_export_is_the_cure(smol_fo
 
 
 def as_the_loader_encodes(tokenizer, text):
-    return list(
-        tokenizer.encode(TextRequest(prompt=text), Choices(VLLM & NAMED_CLASS_PIPELINE & ~BOS_BY_FLAG))
-    )
+    choices = Choices(VLLM & NAMED_CLASS_PIPELINE & ~BOS_BY_FLAG)
+    return list(tokenizer.encode(TextRequest(prompt=text), choices))
+
+
+def assert_read_alike(folders, texts):
+    cases = [{"folder": str(folder), "texts": texts} for folder in folders]
+    answers = ask_transformers("read_folder", folders[0], cases)
+    for folder, (ids, special_tokens) in zip(folders, answers, strict=True):
+        tokenizer = load(folder)
+        assert ModelFiles(folder).special_tokens == special_tokens, folder
+        assert [as_the_loader_encodes(tokenizer, text) for text in texts] == ids, folder
+
+
+def test_real_models_are_read_alike_also_from_their_older_files(tmp_path):
+    folders = [find_folder(model) for model in VOCABULARIES]
+    for folder in list(folders):
+        tokenizer = json.loads((folder / "tokenizer.json").read_text())
+        if isinstance(tokenizer["model"]["vocab"], dict):
+            older = shutil.copytree(folder, tmp_path / folder.name)
+            (older / "tokenizer.json").unlink()
+            write_older_vocabulary(older, tokenizer)
+            folders.append(older)
+    rng, added = random.Random(0), ["<s>", "</s>", "<mask>", "[MASK]", "<|endoftext|>", "<|im_end|>"]
+    assert len(folders) == 10
+    assert_read_alike(folders, ["Steps:\n\n1. Mix", *(awkward_text(rng, added) for _ in range(200))])
 
 
 def test_generated_folders_give_the_same_ids_and_special_tokens(smol_folder, tmp_path):
     rng, small = random.Random(0), small_tokenizer(smol_folder)
     texts = ["Steps:\n\n1. Mix", " a ".join(TOKENS), *(awkward_text(rng, TOKENS) for _ in range(20))]
-    folders = [write_random_folder(tmp_path / str(seed), small, seed) for seed in range(150)]
-    cases = [{"folder": str(folder), "texts": texts} for folder in folders]
-    answers = ask_transformers("read_folder", smol_folder, cases)
-    for folder, (ids, special_tokens) in zip(folders, answers, strict=True):
-        tokenizer = load(folder)
-        assert ModelFiles(folder).special_tokens == special_tokens, folder
-        assert [as_the_loader_encodes(tokenizer, text) for text in texts] == ids, folder
+    assert_read_alike([write_random_folder(tmp_path / str(seed), small, seed) for seed in range(150)], texts)
+
+
+def test_a_template_that_windows_saved_renders_the_same_text(smol_folder, tmp_path):
+    shutil.copytree(smol_folder, tmp_path, dirs_exist_ok=True)
+    source = "{% for m in messages %}\r\n{{ m.content }}\r\n{% endfor %}\r\n"
+    (tmp_path / "chat_template.jinja").write_bytes(source.encode("utf-8-sig"))
+    messages = [{"role": "user", "content": "a"}]
+    ours = "".join(load(tmp_path).chat.render(parse_request(json.dumps({"messages": messages}).encode())))
+    assert [ours] == ask_transformers("render", tmp_path, [{"conversation": messages}]) == ["\ufeffa\n"]
 
 
 def as_vllm_passes_it(body, source):

@@ -50,6 +50,9 @@ def in_sentencepiece_style(tokenizer, pipeline):
 
 
 def write_older_vocabulary(folder, tokenizer):
+    if "merges" not in tokenizer["model"]:
+        (folder / "vocab.txt").write_text("".join(f"{token}\n" for token in tokenizer["model"]["vocab"]))
+        return
     (folder / "vocab.json").write_text(json.dumps(tokenizer["model"]["vocab"]))
     merges = [each if isinstance(each, str) else " ".join(each) for each in tokenizer["model"]["merges"]]
     (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
