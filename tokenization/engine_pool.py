@@ -26,7 +26,11 @@ from kvindex.tokenization.profiles import Profiles
 TIMEOUT_SECONDS = 60.0
 PATIENCE_SECONDS = 5.0
 """How long an engine has for a request, while another could be asked."""
+SETTLE_SECONDS = 1.0
+"""How long the engines have for a request of which we have ids already, though not for certain."""
 RECHECK_SECONDS = 1.0
+NOT_COMPARED = "kvindex's own tokenizer has not answered yet"
+"""The misfit of an engine that has answered its probe, until we have too."""
 
 _QUICK_SECONDS = 0.1
 _MOST_FAILURES = 3
@@ -57,6 +61,11 @@ class EnginePool:
     def engines(self) -> Sequence[EngineRoutes]:
         return self._engines
 
+    @property
+    def is_probed(self) -> bool:
+        """Whether it is known of any engine how it tokenizes."""
+        return bool(self._ways)
+
     def add(self, engine: EngineRoutes) -> None:
         self._engines.append(engine)
 
@@ -77,25 +86,54 @@ class EnginePool:
             self.misfits.pop(engine, None)
 
     def forget_answers(self, engine: EngineRoutes) -> None:
+        if self.misfits.get(engine) == NOT_COMPARED:
+            del self.misfits[engine]
         for way, engines in list(self._ways.items()):
             if engines == [engine]:
                 del self._ways[way]
             elif engine in engines:
                 engines.remove(engine)
 
-    async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
+    async def encode(self, spec: ModelSpec, job: Job, seconds: float | None = None) -> Encoded:
         """Ask one engine, or one of each way if the probes have found several."""
-        ask = partial(self._ask_one, spec, lambda engine, seconds: engine.encode(spec, job, seconds))
+        ask = partial(
+            self._ask_one, spec, lambda engine, left: engine.encode(spec, job, left), seconds=seconds
+        )
         if len(self._ways) < 2:
             encoded = await ask(self._engines)
-            # An engine that is not probed is there because the operator takes its word for every pod.
-            is_probed = sum(map(len, self._ways.values())) == len(self._engines)
-            if is_probed and self._ways:
+            probed = {engine for engines in self._ways.values() for engine in engines}
+            present = [engine for engine in self._engines if not engine.client.away]
+            if self._ways and probed.issuperset(present):
                 encoded.renderings[0].profiles = next(iter(self._ways))[0]
+            # Otherwise one engine's word is taken for every pod, as `--tokenizer-url` asks.
+            elif len({engine.served.profiles_of_version for engine in present if engine.served.version}) > 1:
+                encoded.doubt = encoded.doubt or _ENGINES_DIFFER
             return encoded
         ways = sorted(self._ways.items(), key=lambda item: -len(item[1]))
         asked = (ask(engines) for _, engines in ways[:_MOST_WAYS])
         return _merge([way[0] for way, _ in ways], await asyncio.gather(*asked, return_exceptions=True))
+
+    async def settle(self, spec: ModelSpec, job: Job, ours: Encoded) -> Encoded:
+        """Let the engines decide what our own result leaves open about them. It stands if they cannot."""
+        if ours.doubt:
+            is_open = not ours.doubt.startswith("body:")  # No engine knows which route was meant.
+        else:
+            is_open = any(sum(bool(r.profiles & own) for r in ours.renderings) > 1 for own, _ in self._ways)
+        if not is_open:
+            return ours
+        try:
+            theirs = await self.encode(spec, job, SETTLE_SECONDS)
+        except TokenizationError:
+            return ours
+        if theirs.doubt:
+            return ours
+        unasked = ~sum(rendering.profiles for rendering in theirs.renderings)
+        for rendering in ours.renderings:
+            if rendering.profiles & unasked:
+                _add_rendering(theirs.renderings, rendering).profiles |= rendering.profiles & unasked
+                theirs.doubt, theirs.is_truncated = ours.doubt, False
+        theirs.turn_token = ours.turn_token
+        return theirs
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         return await self._ask_one(
@@ -117,6 +155,7 @@ class EnginePool:
         spec: ModelSpec,
         call: Callable[[EngineRoutes, float], Awaitable[_T]],
         engines: Sequence[EngineRoutes],
+        seconds: float | None = None,
     ) -> _T:
         """Return the first answer. A refusal of the request itself is one."""
         if not engines:
@@ -126,14 +165,13 @@ class EnginePool:
         waiting = self._worth_asking(spec, [*engines[first:], *engines[:first]])
         failures: list[TokenizationError] = []
         absence: TokenizationError = engines[0].client.absence()
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        for engine in waiting:
-            if len(failures) == _MOST_FAILURES or (seconds := deadline - time.monotonic()) <= 0:
+        deadline = time.monotonic() + (seconds or TIMEOUT_SECONDS)
+        for place, engine in enumerate(waiting):
+            if len(failures) == _MOST_FAILURES or (left := round(deadline - time.monotonic(), 2)) <= 0:
                 break
+            is_last = all(other.client.away for other in waiting[place + 1 :])
             try:
-                return await call(
-                    engine, seconds if engine is waiting[-1] else min(seconds, PATIENCE_SECONDS)
-                )
+                return await call(engine, left if is_last else min(left, PATIENCE_SECONDS))
             except TokenizationError as error:
                 if isinstance(error, InvalidTextError) and not isinstance(error, EngineNeededError):
                     raise
@@ -144,13 +182,13 @@ class EnginePool:
         raise failures[0] if failures else absence
 
     def _worth_asking(self, spec: ModelSpec, engines: Collection[EngineRoutes]) -> list[EngineRoutes]:
-        """Return those that are there, and first the ones with render routes. Else those quick to fail."""
+        """Return those that are there, and first the ones with render routes. Then those quick to fail."""
         away = [engine for engine in engines if engine.client.away]
         for engine in away:
             if engine not in self._rechecks:
                 self._rechecks[engine] = asyncio.create_task(self._recheck(spec, engine))
         present = sorted((e for e in engines if not e.client.away), key=lambda engine: not engine.may_render)
-        return present or [engine for engine in away if engine.client.wasted_seconds < _QUICK_SECONDS]
+        return present + [engine for engine in away if engine.client.wasted_seconds < _QUICK_SECONDS]
 
     async def _recheck(self, spec: ModelSpec, engine: EngineRoutes) -> None:
         """Call an engine until it is back, so that no request has to."""
@@ -175,10 +213,7 @@ def _merge(profiles: Sequence[Profiles], results: Sequence[Encoded | BaseExcepti
         if not isinstance(result, Encoded):
             unseen |= 0 if type(result) is InvalidTextError else own
             continue
-        new = result.renderings[0]
-        same = next((r for r in renderings if (r.prompts, r.media) == (new.prompts, new.media)), None)
-        if same is None:
-            renderings.append(same := Rendering(0, new.prompts, new.media))
+        same = _add_rendering(renderings, result.renderings[0])
         unseen |= own & covered & ~same.profiles
         same.profiles |= own & ~covered
         covered |= own
@@ -186,3 +221,11 @@ def _merge(profiles: Sequence[Profiles], results: Sequence[Encoded | BaseExcepti
     merged.renderings = [rendering for rendering in renderings if rendering.profiles]
     merged.doubt = merged.doubt or (_ENGINES_DIFFER if unseen & covered else None)
     return merged
+
+
+def _add_rendering(renderings: list[Rendering], new: Rendering) -> Rendering:
+    """Return the one with the same ids and media. If there is none, add it, with no profiles yet."""
+    same = next((r for r in renderings if r.prompts == new.prompts and [*r.media] == [*new.media]), None)
+    if same is None:
+        renderings.append(same := Rendering(0, new.prompts, new.media))
+    return same

@@ -13,6 +13,8 @@ from kvindex.tokenization.served import Served
 _TEXT = "Rules:\n\n1. Be   brief,\n\t    1234567 or \u00bd. Cafe\u0301 ISN'T \u91cd\u3055 \u0915\u093f\r\n  "
 _MARKS = " a</s> b<|im_end|>c<|endoftext|> d<|eot_id|>\n<think>"
 _USER = {"role": "user", "content": "Weigh it."}
+_SYSTEM = {"role": "system", "content": "Be brief."}
+_ANSWER = {"role": "assistant", "content": "It weighs 12 kg."}
 _PARTS = {"role": "user", "content": [{"type": "text", "text": text} for text in ("One.", "Two.")]}
 _TOOLS = [{"type": "function", "function": {"parameters": {"type": "object"}, "name": "weigh"}}]
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "weigh", "arguments": '{"shelf": 4}'}}
@@ -23,6 +25,14 @@ _TOOL_USE = [
 _PROBES = {
     "a completion": (Api.COMPLETIONS, {"prompt": _TEXT + _MARKS}),
     "a chat": (Api.CHAT, {"messages": [{"role": "user", "content": _TEXT}]}),
+    "a chat with a system prompt and earlier turns": (
+        Api.CHAT,
+        {"messages": [_SYSTEM, _USER, _ANSWER, _USER]},
+    ),
+    "a Messages request with thinking disabled": (
+        Api.MESSAGES,
+        {"messages": [_USER], "max_tokens": 1, "thinking": {"type": "disabled"}},
+    ),
     "a chat with two text parts": (Api.CHAT, {"messages": [_PARTS]}),
     "a chat with a tool call": (Api.CHAT, {"messages": [_USER, *_TOOL_USE], "tools": _TOOLS}),
     "a chat with an unused tool": (Api.CHAT, {"messages": [_USER], "tools": _TOOLS, "tool_choice": "none"}),

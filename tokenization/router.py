@@ -21,7 +21,7 @@ from kvindex.errors import (
 )
 from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.engine_client import EngineClient
-from kvindex.tokenization.engine_pool import EnginePool
+from kvindex.tokenization.engine_pool import NOT_COMPARED, EnginePool
 from kvindex.tokenization.engine_routes import EngineRoutes
 from kvindex.tokenization.pool import TokenizerPool
 from kvindex.tokenization.probe import Answers, Fit, ask_probes, compare
@@ -62,8 +62,9 @@ class Tokenizers:
         """Where the tokenizers are that no flag gives, as far as engines have told."""
         self._first_probes: dict[str, asyncio.Event] = {}
         """Until a model's first probe has ended, nobody knows whether our tokenizer is its own."""
+        self._untried: set[EngineRoutes] = set()
         self.engines_by_flag = [
-            self.add_engine(model, self.connect(url), Served(settings.of_model(model).engine)).client
+            self.add_engine(model, self.connect(url), Served()).client
             for model, urls in settings.urls.items()
             for url in urls
         ]
@@ -81,8 +82,15 @@ class Tokenizers:
         return self._settings.of_model(model).max_model_len or (told.pop() if len(told) == 1 else None)
 
     async def encode(self, model: str, job: Job) -> Encoded:
+        async def by(backend: Backend, spec: ModelSpec) -> Encoded:
+            encoded = await backend.encode(spec, job)
+            engines = self._engines.get(model)
+            if engines and engines is not backend and (encoded.doubt or len(encoded.renderings) > 1):
+                return await engines.settle(spec, job, encoded)
+            return encoded
+
         try:
-            return await self._call(model, lambda backend, spec: backend.encode(spec, job))
+            return await self._call(model, by)
         except TokenizationError as error:
             if not isinstance(error, InvalidTextError):
                 self.failed_at[model] = time.monotonic()
@@ -132,19 +140,21 @@ class Tokenizers:
         if model not in self._engines:
             self._engines[model] = EnginePool(self._default)
             self._named.add(model)
-            if model not in self._settings.urls:
-                self._first_probes[model] = asyncio.Event()
         if self._sources.get(model) is None:
             given = (self._settings.sources.get(name) for name in served.names)
             self._sources[model] = next(filter(None, given), served.source)
+        served = served._replace(kind=served.kind or self._settings.of_model(model).engine)
         self._engines[model].add(engine := EngineRoutes(client, served, self._default))
+        if model not in self._settings.urls and not self._engines[model].is_probed:
+            self._first_probes.setdefault(model, asyncio.Event())
+            self._untried.add(engine)
         return engine
 
     def remove_engine(self, model: str, engine: EngineRoutes) -> None:
+        self._note_tried(model, engine)
         self._engines[model].remove(engine)
         if not self._engines[model].engines:
             del self._engines[model], self._sources[model]
-            self._end_first_probe(model)
             if model not in self._settings.named_models:
                 self._named.remove(model)
 
@@ -156,10 +166,13 @@ class Tokenizers:
         engines = self._engines[model]
         try:
             answers = await ask_probes(lambda job: engine.encode(self._spec(model), job, PROBE_SECONDS))
-            fit = await self._compare(model, answers, engine.served)
         finally:
-            self._end_first_probe(model)
-        if fit.misfit and not engines.misfits:
+            self._note_tried(model, engine)
+        if not engines.is_probed:  # Our tokenizer may take long to load, and requests need not wait.
+            engines.misfits.setdefault(engine, NOT_COMPARED)
+        self._end_first_probe(model)
+        fit = await self._compare(model, answers, engine.served)
+        if fit.misfit and not {*engines.misfits.values()} - {NOT_COMPARED}:
             logger.warning("model %r is tokenized by its engines from now on: %s", model, fit.misfit)
         engines.note_probe(engine, answers, fit)
         return fit.profiles
@@ -167,6 +180,7 @@ class Tokenizers:
     def forget_probe(self, model: str, engine: EngineRoutes) -> None:
         """Note that an engine may have restarted."""
         engine.forget()
+        self._note_tried(model, engine)
         self._engines[model].forget_answers(engine)
 
     async def _compare(self, model: str, answers: Answers, served: Served) -> Fit:
@@ -183,6 +197,12 @@ class Tokenizers:
                 self._sources[model] = None
                 return by_name
         return fit
+
+    def _note_tried(self, model: str, engine: EngineRoutes) -> None:
+        """Stop waiting for an engine's probe, and for the model's if no other is under way."""
+        self._untried.discard(engine)
+        if model in self._first_probes and self._untried.isdisjoint(self._engines[model].engines):
+            self._end_first_probe(model)
 
     def _end_first_probe(self, model: str) -> None:
         if ended := self._first_probes.pop(model, None):

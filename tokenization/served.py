@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from kvindex.tokenization.profiles import (
     ALL,
+    REASONING_PARSER,
     SGLANG,
     SGLANG_0_5,
     SGLANG_1_0,
@@ -33,10 +34,14 @@ class Served(NamedTuple):
     source: str | None = None
     """The folder or hub id from which the engine has the model."""
     max_model_len: int | None = None
+    has_reasoning_parser: bool | None = None
 
     @property
     def profiles_of_kind(self) -> Profiles:
-        return ALL if self.kind is None else VLLM if self.kind == "vllm" else SGLANG
+        profiles = ALL if self.kind is None else VLLM if self.kind == "vllm" else SGLANG
+        if self.has_reasoning_parser is None:
+            return profiles
+        return profiles & (REASONING_PARSER if self.has_reasoning_parser else ~REASONING_PARSER)
 
     @property
     def profiles_of_version(self) -> Profiles:
@@ -52,4 +57,5 @@ class Served(NamedTuple):
         if self.kind is None or version <= (0, 1):  # A build from a checkout without tags has such a number.
             return self.profiles_of_kind
         (old, older), (new, newer) = _OLDER_AND_NEWER[self.kind]
-        return older if version <= old else newer if version >= new else older | newer
+        nearest = older if version <= old else newer if version >= new else older | newer
+        return nearest & self.profiles_of_kind

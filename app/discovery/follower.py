@@ -89,8 +89,8 @@ class Followers:
     async def run(self) -> None:
         """Follow until cancelled. It must have started before the first `want`."""
         async with self._tasks:
-            for name, url in self._given_urls.items():
-                self._follower(name, None).want(given_pod(name, url))
+            for name in self._given_urls:
+                self._follower(name, None).want(given_pod(name))
             await asyncio.Event().wait()
 
     def want(self, name: str, pod: EnginePod | None, settings: DiscoverySettings) -> None:

@@ -87,6 +87,7 @@ class _ServerInfo(msgspec.Struct):
     served_model_name: str | None = None
     tokenizer_path: str | None = None
     model_path: str | None = None
+    reasoning_parser: str | UnsetType | None = UNSET
 
 
 _Publishers = Annotated[dict[Annotated[int, Meta(ge=0, le=MAX_RANK)], Sockets], Meta(max_length=MAX_RANKS)]
@@ -154,6 +155,7 @@ def _read_server_info(info: _ServerInfo, served: Served) -> tuple[dict[int, Sock
         names=served.names or ((name,) if name else ()),
         # Its cards repeat the served name as their root.
         source=_as_name(info.tokenizer_path or info.model_path),
+        has_reasoning_parser=None if info.reasoning_parser is UNSET else bool(info.reasoning_parser),
     )
     if (events := info.kv_events) is UNSET:
         return None, served

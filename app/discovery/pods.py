@@ -70,18 +70,16 @@ class EnginePod(NamedTuple):
     num_restarts: int
     created: float
     annotations: Annotations
-    given_url: str | None = None
-    """Its `--engine`, if that is how it is known."""
 
     @property
     def name(self) -> str:
         return f"{self.host}:{self.http_port}"
 
 
-def given_pod(name: str, url: str) -> EnginePod:
+def given_pod(name: str) -> EnginePod:
     """Make the pod of an `--engine`. Only its sockets tell whether it is up."""
     host, _, port = name.rpartition(":")
-    return EnginePod(name, "", host, int(port), True, 0, 0, Annotations(), url)
+    return EnginePod(name, "", host, int(port), True, 0, 0, Annotations())
 
 
 def read_pod(pod: "Pod", http_port: int) -> EnginePod | None:

@@ -9,9 +9,26 @@ from typing import Any
 import grpc
 import msgspec
 
-from kvindex.errors import InvalidTextError, NoTokenizerError, TokenizationError, UnavailableError
-from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
+from kvindex.errors import (
+    EngineNeededError,
+    InvalidTextError,
+    NoTokenizerError,
+    TokenizationError,
+    UnavailableError,
+)
+from kvindex.tokenization.backend import (
+    ENGINE_CAN,
+    Backend,
+    Encoded,
+    Ids,
+    Job,
+    ModelInfo,
+    ModelSpec,
+    SampleVerdict,
+)
 from kvindex.tokenization.pool import LOAD_WAIT_SECONDS
+from kvindex.tokenization.profiles import VLLM
+from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.sidecar import llmd, protocol
 
 TIMEOUT_SECONDS = LOAD_WAIT_SECONDS + 5
@@ -59,12 +76,15 @@ class SidecarClient:
     async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
         if (reply := await self._own(protocol.Call.to_encode(spec, job))) is not None:
             return protocol.unpack_encoded(reply)
-        method, request = await asyncio.to_thread(llmd.write_request, spec, job)
+        if not job.profiles & VLLM:
+            raise EngineNeededError(f"body: llm-d's sidecar renders only as vLLM does; {ENGINE_CAN}")
+        request = await asyncio.to_thread(parse_request, job.body, job.api, VLLM)
+        method, message = await asyncio.to_thread(llmd.write_request, spec, request)
         try:
-            message = await self._ask_llmd(method, request)
+            reply = await self._ask_llmd(method, message)
         except _RefusedError:
-            message = await self._initialize_and_ask(method, request)
-        return await asyncio.to_thread(llmd.read_reply, method, message)
+            reply = await self._initialize_and_ask(method, message)
+        return await asyncio.to_thread(llmd.read_reply, method, reply, request)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         reply = await self._own(protocol.Call("decode", spec, ids.tobytes()))
@@ -88,9 +108,20 @@ class SidecarClient:
             return None
         try:
             return await self._with_redial(self._exchange, msgspec.msgpack.encode(call))
-        except _UnknownCallError:
+        except (_UnknownCallError, _RefusedError) as error:
+            if isinstance(error, _RefusedError) and await self._knows_our_call():
+                raise
             self._is_llmd_until = time.monotonic() + _RETRY_OWN_CALL_SECONDS
             return None
+
+    async def _knows_our_call(self) -> bool:
+        """Ask with an empty stream. If a write races with the refusal of a call, gRPC loses the status."""
+        stream = self._open_stream(TIMEOUT_SECONDS)
+        await stream.done_writing()
+        return await stream.code() is not grpc.StatusCode.UNIMPLEMENTED
+
+    def _open_stream(self, seconds: float | None = None) -> "grpc.aio.StreamStreamCall[bytes, bytes]":
+        return self._channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")(timeout=seconds)
 
     async def _initialize_and_ask(self, method: str, request: Any) -> Any:
         """Ask again. llm-d's sidecar fails in one way for everything, even a model that it has not loaded."""
@@ -117,10 +148,7 @@ class SidecarClient:
         """Make one of our own calls, on a stream that nobody else is using."""
         while self._idle_streams and self._idle_streams[-1].done():
             self._idle_streams.pop()
-        if self._idle_streams:
-            stream = self._idle_streams.pop()
-        else:
-            stream = self._channel.stream_stream(f"/{protocol.SERVICE}/{protocol.METHOD}")()
+        stream = self._idle_streams.pop() if self._idle_streams else self._open_stream()
         try:
             with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):  # The read gives the true status.
                 await stream.write(request)

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from kvindex.errors import InvalidTextError
-from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Media, ModelSpec, Rendering
+from kvindex.errors import EngineNeededError, InvalidTextError
+from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Ids, Media, ModelSpec, Rendering
 from kvindex.tokenization.encoders import Encoder
-from kvindex.tokenization.profiles import ALL
+from kvindex.tokenization.profiles import VLLM
 from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
 from kvindex.tokenization.sidecar.protocol import LLMD
 from kvindex.tokenization.tokenizer import ModelTokenizer
@@ -18,20 +18,26 @@ MESSAGES = LLMD.messages
 _LONGEST_CHARACTER = 4
 
 
-def read_reply(method: str, reply: Any) -> Encoded:
+def read_reply(method: str, reply: Any, request: TextRequest) -> Encoded:
     ids = array("I", reply.input_ids if method == "Tokenize" else reply.token_ids)
-    if method == "RenderChatCompletion":
-        return Encoded([Rendering(ALL, [ids], _media(reply.features))], Api.CHAT)
-    return Encoded([Rendering(ALL, [ids])], Api.COMPLETIONS)
+    media = _media(reply.features) if method == "RenderChatCompletion" else ()
+    doubt = request.doubt
+    if request.other_api:
+        doubt = (
+            f"body: it was read as {request.api}, but may be {request.other_api}; name its kind with ?api="
+        )
+    return Encoded([Rendering(VLLM, [ids], media)], request.api, doubt)
 
 
 def _cannot_carry(field: str) -> InvalidTextError:
-    return InvalidTextError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
+    return EngineNeededError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
 
 
-def write_request(spec: ModelSpec, job: Job) -> tuple[str, Any]:
+def write_request(spec: ModelSpec, request: TextRequest) -> tuple[str, Any]:
     """Return the method and the message that ask llm-d's sidecar to tokenize a request."""
-    request, model = parse_request(job.body, job.api), spec.source or spec.model
+    model = spec.source or spec.model
+    if request.input_ids is not None:
+        raise _cannot_carry("kv_transfer_params")
     if request.messages is not None:
         return "RenderChatCompletion", _chat(request, request.messages, spec)
     if len(request.texts) > 1:

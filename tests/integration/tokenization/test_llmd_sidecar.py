@@ -1,5 +1,6 @@
 """llm-d's sidecar protocol, in both directions."""
 
+import asyncio
 import json
 import runpy
 import subprocess
@@ -12,6 +13,10 @@ import grpc
 import pytest
 from google.protobuf.json_format import MessageToDict
 
+from kvindex.errors import EngineNeededError
+from kvindex.tokenization.backend import Api, Job, ModelSpec
+from kvindex.tokenization.profiles import ALL, SGLANG
+from kvindex.tokenization.sidecar.client import SidecarClient
 from tests.support.model_folders import BOS, bytes_with_bos
 from tests.support.service import RunningService, RunningSidecar
 
@@ -179,3 +184,36 @@ def test_what_its_sidecar_cannot_be_told_or_refuses_is_an_error(theirs):
         response = theirs.ask(**body)
         assert response.status_code == status
         assert cause in response.json()["error"]["message"]
+
+
+def test_its_sidecar_is_recognized_at_every_first_call(theirs, socket_path):
+    async def first_call():
+        client = SidecarClient(str(socket_path), None)
+        try:
+            return await client.encode(ModelSpec("m"), Job(b'{"prompt": "hi"}'))
+        finally:
+            await client.close()
+
+    async def many():
+        return [(await first_call()).ids.tolist() for _ in range(60)]
+
+    assert asyncio.run(many()) == [[2]] * 60
+
+
+def test_what_cannot_be_known_through_its_sidecar_is_in_doubt_or_left_to_an_engine(theirs, socket_path):
+    async def encode(body, api=None, profiles=ALL):
+        client = SidecarClient(str(socket_path), None)
+        try:
+            return await client.encode(ModelSpec("m"), Job(json.dumps(body).encode(), api, profiles))
+        finally:
+            await client.close()
+
+    async def check():
+        assert (await encode({"input": "hi"}, Api.RESPONSES)).api is Api.RESPONSES
+        assert "?api=" in (await encode({"input": "hi"})).doubt
+        unthinking = {"messages": [USER], "max_tokens": 1, "thinking": {"type": "disabled"}}
+        assert (await encode(unthinking, Api.MESSAGES)).doubt.startswith("thinking:")
+        with pytest.raises(EngineNeededError, match="only as vLLM"):
+            await encode({"prompt": "hi"}, profiles=SGLANG)
+
+    asyncio.run(check())
