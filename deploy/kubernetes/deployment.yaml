@@ -74,6 +74,9 @@ spec:
             - name: KVINDEX_API_KEY
               valueFrom:
                 secretKeyRef: {name: kvindex, key: api-key}
+            - name: KVINDEX_ENGINE_KEY
+              valueFrom:
+                secretKeyRef: {name: kvindex, key: engine-key, optional: true}
           ports:
             - {name: http, containerPort: 8080}
           # HTTP does not answer while a snapshot loads.

@@ -14,7 +14,8 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: kvindex}
-      # Rank r adds r to the event and replay ports. Over HTTP, kvindex asks for those ports and the model.
+      # Rank r adds r to the event and replay ports. Over HTTP, kvindex asks for those ports, the model and
+      # token ids.
       ports:
         - {port: 5557, endPort: 5756}
         - {port: 8000}

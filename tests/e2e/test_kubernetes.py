@@ -28,8 +28,10 @@ from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.tokenization.engine_client import EngineClient
 from tests.support.kubernetes import SELECTOR, ApiServer, Namespace
+from tests.support.mock_engines import MockSglang, MockVllm
+from tests.support.model_folders import load
 from tests.support.ports import free_port
-from tests.support.recorded import ROOT
+from tests.support.recorded import ROOT, SMOL
 from tests.support.service import Child, RunningService, wait_for
 from tests.support.wire import PROMPT, blocks
 
@@ -648,7 +650,7 @@ def test_the_containers_arguments_parse_and_fit_the_other_manifests():
     (sidecar,), (main,) = POD["spec"]["initContainers"], POD["spec"]["containers"]
     variables = {variable["name"]: "a-long-enough-secret" for variable in main["env"]}
     settings = gather_settings(parse(main, serve, "serve"), variables)
-    assert settings.api_key == "a-long-enough-secret"
+    assert settings.api_key == settings.engine_key == "a-long-enough-secret"
     assert POD["spec"]["enableServiceLinks"] is False
     path = parse(sidecar, tokenizer_server, "tokenizer-server").socket
     assert (path, volume_of(sidecar, path)) == (settings.tokenizer_socket, volume_of(main, path))
@@ -711,6 +713,41 @@ def test_the_service_scores_a_pod_from_its_start_to_its_successor(scene, host):
     until(lambda: cached_tokens(service, pod)[0] == 4)
     scene.delete_pod("new")
     until(lambda: not service.pods())
+
+
+def test_sglang_is_found_opened_by_the_key_and_probed(scene, smol_folder):
+    engine = scene.exits.enter_context(
+        MockSglang(load(smol_folder), host=A, port=scene.http_port, key="sesame")
+    )
+    unselected = scene.exits.enter_context(MockVllm(host=B, port=scene.http_port))
+    scene.add_pod("other", B, labels={"app": "other"})
+    scene.add_pod("a", A)
+    service = scene.serve("--engine-key=sesame")
+    chat = {"messages": [{"role": "user", "content": "Weigh it."}]}
+    ids = engine.ids(chat)
+    engine.publisher.wait_for_subscriber()
+    service.wait_for_pod(engine.pod, model="m", last_seq=engine.cache(ids))
+    assert service.score(**chat)["pods"][0]["cached_tokens"] == (len(ids) - 1) // 4 * 4
+    assert {route for route, _ in engine.posts()} >= {"/tokenize"}
+    assert unselected.calls == []
+
+
+def test_a_found_engine_is_named_while_it_is_locked_and_followed_to_its_new_sockets(scene):
+    engine = scene.exits.enter_context(MockVllm(host=A, port=scene.http_port, key="sesame"))
+    scene.add_pod("a", A)
+    service = scene.serve()
+
+    def locked():
+        findings = service.http.get("/v1/overview").json()["findings"]
+        return [each["names"] for each in findings if each["code"] == "engine_locked"]
+
+    assert until(locked) == [[engine.pod]]
+    engine.publisher.wait_for_subscriber()
+    engine.key = None
+    engine.restart()
+    engine.publisher.wait_for_subscriber()
+    service.wait_for_pod(engine.pod, model=SMOL, last_seq=engine.cache(PROMPT))
+    assert not locked()
 
 
 def test_blocks_outlast_a_new_rank_and_a_late_answer_about_the_model(scene):
