@@ -4,13 +4,14 @@ import re
 import secrets
 import sys
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
 
+from kvindex.app.engine_fields import NULL, EngineFields, Name
 from kvindex.app.settings import Settings
 from kvindex.errors import FieldError, NotJsonError, QueryError, TooLargeError
 from kvindex.indexer import core
@@ -18,8 +19,8 @@ from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
 from kvindex.indexer.routing.picker import Amount, Load
 from kvindex.indexer.scoring.types import MediaItem
+from kvindex.tokenization.backend import Api
 from kvindex.tokenization.request import describe_decode_error
-from kvindex.tokenization.truncation import Truncation
 
 PACKED = "application/vnd.kvindex.packed"
 """The media type of a body whose ids are binary."""
@@ -27,9 +28,9 @@ MAX_VALUES = 1_000_000
 """The most strings, arrays and objects. A decoder makes all before it checks any, and holds the GIL."""
 MAX_CANDIDATES = 65_536
 MAX_MEDIA_ITEMS = 16_384
+MAX_PROMPTS = 2048
+"""In one batch. That is the limit of OpenAI's own embeddings route."""
 
-_NULL = Raw(b"null")
-_Name = Annotated[str, Meta(max_length=1024)]
 PodName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
 IDS_SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
 RawIds = Annotated[Raw, Meta(extra_json_schema=IDS_SCHEMA)]
@@ -37,31 +38,36 @@ RawIds = Annotated[Raw, Meta(extra_json_schema=IDS_SCHEMA)]
 RawIdsOrNull = Annotated[Raw, Meta(extra_json_schema={"anyOf": [IDS_SCHEMA, {"type": "null"}]})]
 
 
-class ScoreBody(Truncation, gc=False):
-    """A prompt to score: one of token_ids, prompt and messages. An OpenAI request body will do."""
+class ScoreBody(EngineFields, gc=False):
+    """A prompt to score: one of token_ids, prompt, messages and input. A body for an engine will do."""
 
     example: ClassVar[dict[str, Any]] = {"messages": [{"role": "user", "content": "Hello"}]}
 
-    model: Annotated[_Name | None, Meta(description="A served name, an alias or an adapter's name.")] = None
-    token_ids: RawIdsOrNull = msgspec.field(default_factory=_NULL.copy)
-    prompt: Raw = msgspec.field(default_factory=_NULL.copy)
-    messages: Raw = msgspec.field(default_factory=_NULL.copy)
-    lora: _Name | None = None
-    cache_salt: str | None = None
+    model: Annotated[Name | None, Meta(description="A served name, an alias or an adapter's name.")] = None
+    token_ids: RawIdsOrNull = msgspec.field(default_factory=NULL.copy)
+    prompt: Raw = msgspec.field(default_factory=NULL.copy)
+    messages: Raw = msgspec.field(default_factory=NULL.copy)
+    input: Raw = msgspec.field(default_factory=NULL.copy)
+    previous_response_id: Any = None
+    lora: Name | None = None
     mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
     pods: Annotated[list[PodName], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = (
         None
     )
     limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
-    add_special_tokens: bool | None = None
     return_token_ids: bool | None = None
-    prompt_logprobs: int | None = None
-    echo: bool | None = None
-    logprobs: bool | int | None = None
 
     @property
-    def is_chat(self) -> bool:
-        return self.messages != _NULL
+    def prompt_field(self) -> str:
+        return next(
+            (name for name in ("token_ids", "prompt", "messages") if getattr(self, name) != NULL), "input"
+        )
+
+    def is_framed(self, api: Api) -> bool:
+        """Tell whether the tokenizer puts its special tokens round the prompt, if that is text."""
+        if self.add_special_tokens is not None:
+            return self.add_special_tokens
+        return api in (Api.COMPLETIONS, Api.EMBEDDINGS) and self.messages == NULL
 
 
 class ClaimBody(ScoreBody, kw_only=True):
@@ -91,29 +97,46 @@ class ParsedBody(msgspec.Struct, Generic[Body], gc=False):
     """None if the prompt is text."""
     json: bytes = b""
     """The whole body if the prompt is text, for the tokenizer to read."""
+    api: Api | None = None
+    """The kind of request, if the caller has named it or its ids tell."""
+    rest: "Sequence[Tokens]" = ()
+    """The further prompts of a batch of ids."""
 
 
 _IDS_START = re.compile(rb'"(token_ids|prompt)"\s*:\s*(?=\[\s*\d)')
-_BATCH_OF_ONE = re.compile(rb"\[\s*(?=\[)")
+_BATCH_START = re.compile(rb"\[\s*(?=\[)")
+_BATCH_GOES_ON = re.compile(rb"\s*,\s*")
 _TEXT_START = re.compile(rb'"|\[\s*"')
+_NUMBER_START = re.compile(rb"(\[\s*)+[-\d]")
 _SEARCHED_BYTES = 65_536
 _REMEMBERED_BYTES = 16_384
 _STAND_IN = b'"%s"' % secrets.token_hex(16).encode()
 _RAW_STAND_IN = Raw(_STAND_IN)
 
 
-def parse_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+def parse_body(body: bytes, kind: type[Body], settings: Settings, api: Api | None = None) -> ParsedBody[Body]:
     """Read a JSON body. Raises QueryError or TooLargeError."""
-    if found := parse_ids_in_place(body, settings.max_prompt_tokens, _decode, kind, settings.max_nesting):
-        return ParsedBody(*found)
+    found = parse_ids_in_place(body, settings.max_prompt_tokens, _decode, kind, settings.max_nesting)
+    if found and (api is None or api is Api.COMPLETIONS or found[0].token_ids != NULL):
+        return ParsedBody(*found, b"", api)
     fields = _decode(body, kind, settings.max_nesting)
-    if fields.is_chat or (fields.prompt != _NULL and _TEXT_START.match(memoryview(fields.prompt))):
-        return ParsedBody(fields, None, body)
-    name = "prompt" if fields.prompt != _NULL else "token_ids"
-    return ParsedBody(fields, parse_ids(name, bytes(getattr(fields, name)), settings))
+    name = fields.prompt_field
+    text = memoryview(getattr(fields, name))
+    if name == "token_ids":
+        return ParsedBody(fields, parse_ids(name, bytes(text), settings), b"", api)
+    if name == "prompt" and api in (None, Api.COMPLETIONS) and not _TEXT_START.match(text):
+        api = Api.COMPLETIONS
+    elif name == "input" and api in (None, Api.EMBEDDINGS) and _NUMBER_START.match(text):
+        api = Api.EMBEDDINGS
+    else:
+        return ParsedBody(fields, None, body, api)
+    first, *rest = _parse_batch(name, bytes(text), settings)
+    return ParsedBody(fields, first, b"", api, rest)
 
 
-def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> ParsedBody[Body]:
+def parse_packed_body(
+    body: bytes, kind: type[Body], settings: Settings, api: Api | None = None
+) -> ParsedBody[Body]:
     """Read a JSON object on one line, and then the ids as little-endian 32-bit integers."""
     start = body.find(b"\n") + 1
     if not start:
@@ -128,7 +151,7 @@ def parse_packed_body(body: bytes, kind: type[Body], settings: Settings) -> Pars
     tokens.frombytes(memoryview(body)[start:])
     if sys.byteorder == "big":
         tokens.byteswap()
-    return ParsedBody(fields, tokens)
+    return ParsedBody(fields, tokens, b"", api)
 
 
 def parse_ids_in_place(
@@ -182,25 +205,46 @@ def decode_json(body: bytes, kind: type[_T], max_nesting: int | None = None) -> 
 
 def _decode(body: bytes, kind: type[Body], max_nesting: int, num_prompts: int = 1) -> Body:
     fields = decode_json(body, kind, max_nesting)
-    if (fields.token_ids != _NULL) + (fields.prompt != _NULL) + (fields.messages != _NULL) != num_prompts:
+    count = (fields.token_ids != NULL) + (fields.prompt != NULL) + (fields.messages != NULL)
+    if (count or fields.input != NULL or fields.previous_response_id is not None) != num_prompts:
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
-        raise QueryError(f"body: {rule} of token_ids, prompt and messages")
+        raise QueryError(f"body: {rule} of token_ids, prompt, messages and input")
     return fields
 
 
 def parse_ids(name: str, text: bytes, settings: Settings) -> Tokens:
     """Read the JSON text of the field `name` as token ids."""
-    batch = _BATCH_OF_ONE.match(text) if name == "prompt" else None
+    return _parse_ids_at(name, text, 0, settings.max_prompt_tokens, settings)[0]
+
+
+def _parse_batch(name: str, text: bytes, settings: Settings) -> list[Tokens]:
+    """Read token ids, or an array of arrays of them. The limit on tokens is for all together."""
+    if not (gap := _BATCH_START.match(text)):
+        return [parse_ids(name, text, settings)]
+    prompts: list[Tokens] = []
+    room = settings.max_prompt_tokens
+    while gap:
+        if len(prompts) == MAX_PROMPTS:
+            raise too_many_prompts(name)
+        tokens, end = _parse_ids_at(name, text, gap.end(), room, settings)
+        prompts.append(tokens)
+        room -= len(tokens)
+        gap = _BATCH_GOES_ON.match(text, end)
+    return prompts
+
+
+def _parse_ids_at(name: str, text: bytes, start: int, room: int, settings: Settings) -> tuple[Tokens, int]:
     try:
-        tokens, end = core.parse_json_ids(text, batch.end() if batch else 0, settings.max_prompt_tokens)
+        return core.parse_json_ids(text, start, room)
     except OverflowError:
         raise too_many_tokens(name, settings) from None
     except ValueError:
-        form = "text or an array" if name == "prompt" else "an array"
+        form = "text or an array" if name in ("prompt", "input") else "an array"
         raise FieldError(f"{name}: must be {form} of integers in [0, 2^32)") from None
-    if text[end:].strip() != (b"]" if batch else b""):
-        raise QueryError(f"{name}: a batch of several prompts cannot be scored at once; send each alone")
-    return tokens
+
+
+def too_many_prompts(name: str) -> TooLargeError:
+    return TooLargeError(f"{name}: a batch of more than {MAX_PROMPTS} prompts")
 
 
 def too_many_tokens(name: str, settings: Settings) -> TooLargeError:

@@ -1,54 +1,44 @@
 """The one path from a request to a ranking: name the model, tokenize, look up, add claims and pick.
 
-A request by ids on the memory store never suspends, so its caller may run it without a task.
+A plain request by ids on the memory store never suspends, so its caller may run it without a task.
 Every step that can wait calls `enter_task` first.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from typing import TypeAlias, TypeVar
 
-from kvindex.app.bodies import Body, ClaimBody, ParsedBody, RouteBody, ScoreBody, too_many_tokens
-from kvindex.app.monitoring.drift import DriftWatch
-from kvindex.app.monitoring.feedback import FeedbackTally
+from msgspec.structs import replace
+
+from kvindex.app.bodies import Body, ClaimBody, ParsedBody, RouteBody, ScoreBody
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.profiles import ProfileLearner
+from kvindex.app.prompts import UNKNOWN_LENGTH, PromptReader
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.errors import NoTokenizerError, QueryError, StoreError, TokenizationError, WrongRoleError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.explaining.sums import ExplanationSum
 from kvindex.indexer.explaining.types import Explanation, PodExplanation
-from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import PodTable
-from kvindex.indexer.routing.claims import Claim
 from kvindex.indexer.routing.picker import Load
-from kvindex.indexer.routing.router import Router
+from kvindex.indexer.routing.router import Choice, Router
+from kvindex.indexer.scoring.caveats import about_doubt
 from kvindex.indexer.scoring.names import find_target
-from kvindex.indexer.scoring.types import (
-    Caveat,
-    MediaItem,
-    PodScore,
-    Query,
-    Ranking,
-    Rule,
-    Target,
-    WarningCode,
-    bypasses_cache,
-)
-from kvindex.tokenization.backend import Encoded, Job, ModelInfo
-from kvindex.tokenization.profiles import ALL
-from kvindex.tokenization.request import parse_request
+from kvindex.indexer.scoring.sums import RankingSum
+from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, Rule, Share, Target, WarningCode
+from kvindex.tokenization.backend import Api, ModelInfo
 from kvindex.tokenization.router import Tokenizers
-from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.truncation import AS_MANY_AS_FIT
 
 CONTEXT_TOKENS = 16
 """How many tokens an explanation shows on each side of a match's end."""
 MAX_EXPLAINED_ENDS = 64
 """How many different ends get their text. Each costs two calls of the tokenizer."""
 
-_UNKNOWN_LENGTH = "truncate_prompt_tokens: -1 cannot be applied without --model-setting MODEL:max_model_len=N"
+_EMBEDDINGS = Api.EMBEDDINGS
 
 _Answer = TypeVar("_Answer", Ranking, Explanation)
 _Selection: TypeAlias = Callable[[PodTable | None], Sequence[str] | None]
@@ -70,140 +60,195 @@ class QueryService:
     def __init__(
         self,
         settings: Settings,
-        text: TokenizerSettings,
         backend: IndexBackend,
         tokenizers: Tokenizers,
+        prompts: PromptReader,
         metrics: RequestMetrics,
-        profiles: ProfileLearner,
-        drift: DriftWatch,
-        feedback: FeedbackTally,
         *,
         is_anonymized: bool = False,
     ) -> None:
         self._settings = settings
-        self._text = text
         self._backend = backend
         self._tokenizers = tokenizers
+        self._prompts = prompts
         self._metrics = metrics
-        self._profiles = profiles
-        self._text_models = drift.models
-        self._feedback = feedback
         self._is_anonymized = is_anonymized
         self._is_shared = settings.store != MEMORY
         self._router = Router(backend.claims, settings.for_routing())
 
-    async def score(self, body: ParsedBody[ScoreBody], stages: Stages) -> tuple[Query, Ranking]:
-        """Rank the pods by what they hold and what they have claimed."""
-        query, ranking = await self._look_up(body, stages, self._backend.rank)
-        if self._router.book.by_stream:
+    async def score(self, body: ParsedBody[ScoreBody], stages: Stages) -> tuple[Sequence[Query], Ranking]:
+        """Rank the pods by what they hold and what they have claimed. There is a query for each prompt."""
+        query, shares, ranking = await self._look_up(body, stages, self._rank)
+        if self._router.book.by_stream and not shares:
             self._router.show_claims(self._backend.view, query, ranking, time.monotonic())
         self._count_and_cut(ranking, body.fields.limit)
-        return query, ranking
+        return shares[0].queries if shares else (query,), ranking
 
-    async def route(self, body: ParsedBody[RouteBody], stages: Stages) -> tuple[Query, Ranking, PodScore]:
+    async def route(
+        self, body: ParsedBody[RouteBody], stages: Stages
+    ) -> tuple[Sequence[Query], Ranking, PodScore]:
         """Rank the pods, pick one and claim it. The pick's row is from before its claim."""
         fields, backend = body.fields, self._backend
         select = _every_pod if fields.pods is None else None
-        query, ranking = await self._look_up(body, stages, backend.rank, select)
+        query, shares, ranking = await self._look_up(body, stages, self._rank, select)
         given = (fields.loads or {}).items()
         loads = {pod: load if isinstance(load, Load) else Load(load) for pod, load in given}
-        row, claim = self._router.route(backend.view, query, ranking, loads, time.monotonic())
+        row, claims = self._router.route(backend.view, query, ranking, loads, time.monotonic(), shares)
         try:
-            await backend.share(claim, self._settings.claim_seconds)
+            await backend.share(claims, self._settings.claim_seconds)
         except StoreError as error:
             message = f"other replicas will not see this claim: {error}"
             ranking.warnings.append(Caveat(WarningCode.CLAIM_NOT_SHARED, message))
         self._count_and_cut(ranking, fields.limit)
-        return query, ranking, row
+        return shares[0].queries if shares else (query,), ranking, row
 
-    async def claim(self, body: ParsedBody[ClaimBody], stages: Stages) -> tuple[PodScore, Claim]:
+    async def claim(self, body: ParsedBody[ClaimBody], stages: Stages) -> Choice:
         """Claim the prompt for the pod that the caller has sent it to."""
         fields, backend = body.fields, self._backend
-        query, ranking = await self._look_up(body, stages, backend.rank, lambda _: [fields.pod])
-        row, claim = self._router.claim(backend.view, query, ranking, fields.dp_rank, time.monotonic())
-        await backend.share(claim, self._settings.claim_seconds)
-        return row, claim
+        query, shares, ranking = await self._look_up(body, stages, self._rank, lambda _: [fields.pod])
+        choice = self._router.claim(backend.view, query, ranking, fields.dp_rank, time.monotonic(), shares)
+        await backend.share(choice.claims, self._settings.claim_seconds)
+        return choice
 
     async def explain(self, body: ParsedBody[ScoreBody], stages: Stages) -> Explanation:
         """Tell for each pod where its match ends, and why."""
-        query, explanation = await self._look_up(body, stages, self._backend.explain)
-        explanation.pods = explanation.pods[: body.fields.limit]
-        # A fleet that is only asked by ids must not be made to fetch a tokenizer.
-        if query.tokens and (model := query.target.model or "") in self._text_models:
-            try:
-                await self._add_text(model, query.tokens, explanation.pods)
-            except TokenizationError as error:
-                explanation.warnings.append(
-                    Caveat(WarningCode.NO_TOKENIZER, f"the text is left out: {error}")
-                )
-        return explanation
+        return (await self._look_up(body, stages, partial(self._explain, body.fields.limit)))[2]
 
-    def match_prefix(
+    async def match_prefix(
         self,
         body: ParsedBody[ScoreBody],
         stages: Stages,
         rule: Rule,
         select: _Selection | None = None,
         target: Target | None = None,
-    ) -> Awaitable[tuple[Query, Ranking]]:
+    ) -> tuple[Query, Ranking]:
         """Rank the pods by another indexer's rule, with no claims. The caller counts the ranking."""
-        return self._look_up(body, stages, self._backend.rank, select, rule, target)
+        query, _, ranking = await self._look_up(body, stages, self._rank, select, rule, target)
+        return query, ranking
 
-    async def tokenize(self, body: ParsedBody[ScoreBody]) -> tuple[Tokens, Sequence[MediaItem]]:
-        """Return the ids and the media that a score would use."""
-        query = Query(self._find_target(body.fields), body.tokens, media=body.fields.mm_items or ())
-        tokens = await self._settle_tokens(query, body)
-        if query.doubt:
-            raise QueryError(str(query.doubt))
-        return tokens, query.media
+    async def tokenize(self, body: ParsedBody[ScoreBody]) -> tuple[Sequence[Query], list[Caveat]]:
+        """Return the queries that a score would make for most pods, and what speaks against them."""
+        await enter_task()
+        fields = body.fields
+        query = Query(self._find_target(fields), body.tokens, media=fields.mm_items or (), pods=fields.pods)
+        queries = (await self._prompts.read(body, query))[0].queries
+        if UNKNOWN_LENGTH in queries[0].doubts and fields.truncate_prompt_tokens == AS_MANY_AS_FIT:
+            raise QueryError(f"truncate_prompt_tokens: {UNKNOWN_LENGTH}")
+        return queries, list(map(about_doubt, queries[0].doubts))
 
     async def detokenize(self, body: ParsedBody[ScoreBody]) -> str:
         target = self._find_target(body.fields)
-        if body.tokens is None:
+        if body.tokens is None or body.rest:
             raise QueryError("token_ids: required")
         await enter_task()
-        return await self._tokenizers.decode(self._known_model(target), body.tokens)
+        return await self._tokenizers.decode(self._prompts.known_model(target), body.tokens)
 
     async def describe(self, model: str) -> ModelInfo:
-        return await self._tokenizers.describe(self._known_model(self._find_target(ScoreBody(model=model))))
+        target = self._find_target(ScoreBody(model=model))
+        return await self._tokenizers.describe(self._prompts.known_model(target))
 
     async def _look_up(
         self,
         body: ParsedBody[Body],
         stages: Stages,
-        ask: Callable[[Query], Awaitable[_Answer]],
+        ask: Callable[[Query, Sequence[Share]], Awaitable[_Answer]],
         select: _Selection | None = None,
         rule: Rule = Rule.ENGINE,
         target: Target | None = None,
         may_retry: bool = True,
-    ) -> tuple[Query, _Answer]:
-        """Make the body into a query, and `ask` the store."""
+    ) -> tuple[Query, Sequence[Share], _Answer]:
+        """Make the body into a query, and `ask` the store.
+
+        There are shares only if one query will not do: for a batch, or for pods that read a request unalike.
+        """
         if self._is_shared:
             if self._settings.role == "ingest":
                 raise WrongRoleError("this replica has --role ingest; ask one with --role score")
             await enter_task()
         fields, view = body.fields, self._backend.view
         named = target or find_target(view, fields.model, fields.lora, self._tokenizers.named_models)
-        bypasses = bypasses_cache(fields.prompt_logprobs, fields.echo, fields.logprobs)
-        media = fields.mm_items or ()
-        query = Query(named, body.tokens, fields.cache_salt, media, fields.pods, bypasses, None, rule)
+        pods = select(view.by_model.get(named.model or "")) if select else fields.pods
+        query = Query(named, body.tokens, fields.cache_salt, fields.mm_items or (), pods, False, (), rule)
+        is_plain = (
+            body.tokens is not None and fields.is_plain and not body.rest and body.api is not _EMBEDDINGS
+        )
+        shares: Sequence[Share] = ()
         warning = None
-        if body.tokens is None or fields.truncate_prompt_tokens is not None:
-            warning = await self._try_to_settle_tokens(query, body, stages)
-        if select:
-            query.pods = select(self._backend.view.by_model.get(named.model or ""))
-        answer = await ask(query)
+        if not is_plain:
+            query, shares, warning = await self._read(body, query, stages)
+        answer = await ask(query, shares)
         # A shared store may have listed new models, adapters or pods since the names were resolved.
         if (
             self._backend.view is not view
             and may_retry
-            and (select or query.tokens is None or self._find_target(fields) != named)
+            and (select or not is_plain or self._find_target(fields) != named)
         ):
             return await self._look_up(body, stages, ask, select, rule, target, may_retry=False)
         stages.end("lookup")
         if warning:
             answer.warnings.append(warning)
-        return query, answer
+        return query, shares, answer
+
+    async def _read(
+        self, body: ParsedBody[Body], query: Query, stages: Stages
+    ) -> tuple[Query, Sequence[Share], Caveat | None]:
+        """Complete the query. A model that no pod serves needs no ids, and may get a warning instead."""
+        if body.tokens is None and self._is_anonymized:
+            raise QueryError(
+                f"{body.fields.prompt_field}: the capture is anonymized, so no text can match it; "
+                "send token_ids from its own lines"
+            )
+        await enter_task()
+        model = query.target.model or ""
+        try:
+            usual, *others = await self._prompts.read(body, query)
+        except NoTokenizerError as error:
+            if model in self._backend.view.by_model:
+                raise
+            is_named = model in self._tokenizers.named_models
+            return query, (), Caveat(WarningCode.NO_TOKENIZER, str(error)) if is_named else None
+        finally:
+            if body.tokens is None:
+                stages.end("tokenize")
+        if not others and len(usual.queries) == 1:
+            return usual.queries[0], (), None
+        candidates = _every_pod(self._backend.view.by_model.get(model)) if query.pods is None else query.pods
+        taken = {pod for share in others for pod in share.pods}
+        rest = [pod for pod in candidates or () if pod not in taken]
+        return usual.queries[0], [Share(usual.queries, rest), *others], None
+
+    def _rank(self, query: Query, shares: Sequence[Share]) -> Awaitable[Ranking]:
+        return self._add_up(query, shares) if shares else self._backend.rank(query)
+
+    async def _add_up(self, query: Query, shares: Sequence[Share]) -> Ranking:
+        """Rank each share's prompts, with their claims."""
+        rankings = RankingSum()
+        async for _, part in _parts(shares):
+            ranking = await self._backend.rank(part)
+            if part.rule is Rule.ENGINE:
+                self._router.show_claims(self._backend.view, part, ranking, time.monotonic())
+            rankings.add(ranking)
+        return rankings.total(query.target.name, _length(shares[0]), keeps_zeros=query.pods is not None)
+
+    async def _explain(self, limit: int | None, query: Query, shares: Sequence[Share]) -> Explanation:
+        if shares:
+            explanations = ExplanationSum(len(shares[0].queries))
+            async for number, part in _parts(shares):
+                explanations.add(await self._backend.explain(part), number, part.tokens)
+            explanation, prompts = explanations.total(query.target.name, _length(shares[0]))
+        else:
+            explanation = await self._backend.explain(query)
+            prompts = [query.tokens] * len(explanation.pods)
+        explanation.pods = explanation.pods[:limit]
+        # A fleet that is only asked by ids must not be made to fetch a tokenizer.
+        if (model := query.target.model or "") in self._prompts.text_models:
+            try:
+                await self._add_text(model, explanation.pods, prompts)
+            except TokenizationError as error:
+                explanation.warnings.append(
+                    Caveat(WarningCode.NO_TOKENIZER, f"the text is left out: {error}")
+                )
+        return explanation
 
     def _find_target(self, fields: ScoreBody) -> Target:
         return find_target(self._backend.view, fields.model, fields.lora, self._tokenizers.named_models)
@@ -213,88 +258,33 @@ class QueryService:
         if limit is not None:
             del ranking.pods[limit:]
 
-    async def _try_to_settle_tokens(
-        self, query: Query, body: ParsedBody[Body], stages: Stages
-    ) -> Caveat | None:
-        """Settle the query's ids. A model that no pod serves needs none, and may get a warning instead."""
-        if body.tokens is None and self._is_anonymized:
-            raise QueryError(
-                f"{_prompt_field(body.fields)}: the capture is anonymized, so no text can match it; "
-                "send token_ids from its own lines"
-            )
-        warning, model = None, query.target.model
-        try:
-            await self._settle_tokens(query, body)
-        except NoTokenizerError as error:
-            if model in self._backend.view.by_model:
-                raise
-            if model in self._tokenizers.named_models:
-                warning = Caveat(WarningCode.NO_TOKENIZER, str(error))
-        if body.tokens is None:
-            stages.end("tokenize")
-        return warning
-
-    async def _settle_tokens(self, query: Query, body: ParsedBody[Body]) -> Tokens:
-        """Give the query the ids that the engine would see: tokenized if need be, and truncated."""
-        fields, model = body.fields, query.target.model or ""
-        tokens, max_model_len, is_framed = body.tokens, None, False
-        if tokens is None:
-            encoded = await self._encode(query.target, body)
-            tokens, media, max_model_len = encoded.ids, encoded.renderings[0].media, encoded.max_model_len
-            max_model_len = len(tokens) + 1 if encoded.is_truncated else max_model_len
-            query.media = query.media or [MediaItem(*item) for item in media]
-            is_framed = not fields.is_chat if fields.add_special_tokens is None else fields.add_special_tokens
-        if fields.truncate_prompt_tokens is not None:
-            count = fields.most_tokens(max_model_len or self._tokenizers.max_model_len(model))
-            if count is None:
-                query.doubt = Doubt(DoubtKind.OTHER, _UNKNOWN_LENGTH)
-            elif count < len(tokens):
-                spares_bos = is_framed and fields.truncation_side is None
-                spared = await self._tokenizers.count_added_before(model, ALL) if spares_bos else 0
-                tokens = fields.cut(tokens, count, spared)
-        query.tokens = tokens
-        return tokens
-
-    async def _encode(self, target: Target, body: ParsedBody[Body]) -> Encoded:
+    async def _add_text(
+        self, model: str, rows: Sequence[PodExplanation], prompts: "Sequence[Tokens | None]"
+    ) -> None:
+        """Give each row the text round its match's end in its own prompt."""
         await enter_task()
-        try:
-            model = self._known_model(target)
-        except NoTokenizerError:
-            await asyncio.to_thread(parse_request, body.json)  # A malformed request is a 400 for any model.
-            raise
-        encoded = await self._tokenizers.encode(model, Job(body.json))
-        self._text_models.add(model)
-        if len(encoded.ids) > self._settings.max_prompt_tokens:
-            raise too_many_tokens(_prompt_field(body.fields), self._settings)
-        return encoded
-
-    def _known_model(self, target: Target) -> str:
-        """Return the model to tokenize for. A request alone must not make us read a path or download."""
-        view, model = self._backend.view, target.model
-        aliased, adapted = view.settings.aliases.values(), view.settings.adapters.values()
-        known = view.by_model, self._tokenizers.named_models, self._text.models, aliased, adapted
-        if model is None or not any(model in names for names in known):
-            name = f"the model {target.name!r}" if target.name else "a request that names no model"
-            raise NoTokenizerError(
-                f"no tokenizer for {name}: no pod has announced it, and no --tokenizer names it"
-            )
-        return model
-
-    async def _add_text(self, model: str, tokens: Tokens, rows: Sequence[PodExplanation]) -> None:
-        await enter_task()
-        texts: dict[int, list[str]] = {}
-        for row in rows:
+        texts: dict[tuple[int, int], list[str]] = {}
+        for row, tokens in zip(rows, prompts, strict=False):
             end = row.ends_at
-            if end not in texts and len(texts) < MAX_EXPLAINED_ENDS:
+            place = id(tokens), end
+            if tokens and place not in texts and len(texts) < MAX_EXPLAINED_ENDS:
                 around = tokens[max(0, end - CONTEXT_TOKENS) : end], tokens[end : end + CONTEXT_TOKENS]
-                texts[end] = [await self._tokenizers.decode(model, ids) if ids else "" for ids in around]
-            if end in texts:
-                row.text_before, row.text_after = texts[end]
+                texts[place] = [await self._tokenizers.decode(model, ids) if ids else "" for ids in around]
+            if place in texts:
+                row.text_before, row.text_after = texts[place]
 
 
 def _every_pod(pool: PodTable | None) -> list[str] | None:
     return list(pool.by_pod) if pool else None
 
 
-def _prompt_field(fields: ScoreBody) -> str:
-    return "messages" if fields.is_chat else "prompt"
+def _length(share: Share) -> int:
+    return sum(len(query.tokens or ()) for query in share.queries)
+
+
+async def _parts(shares: Sequence[Share]) -> AsyncIterator[tuple[int, Query]]:
+    """Yield each query for its own pods, with its prompt's number. Other work goes on between them."""
+    for queries, pods in shares:
+        for number, query in enumerate(queries):
+            yield number, replace(query, pods=pods)
+            await asyncio.sleep(0)

@@ -38,6 +38,7 @@ from kvindex.app.monitoring.index_metrics import IndexMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.profiles import ProfileLearner
+from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.snapshots import Snapshots
@@ -105,6 +106,9 @@ class Runtime:
         self.profiles = ProfileLearner(self.backend, self.text)
         self.feedback = FeedbackTally()
         self.drift = DriftWatch(self.index, self.backend, self.tokenizers, set(self.text.named_models))
+        self.prompts = PromptReader(
+            settings, self.text, self.backend, self.tokenizers, self.profiles, self.drift.models
+        )
         probing = None if settings.role == "ingest" else self.tokenizers
         self._followers = Followers(
             {} if recorded else settings.engine_urls(),
@@ -204,6 +208,7 @@ class Runtime:
         """Start the background work. If any of it fails, the task that entered the runtime is ended."""
         self._run_beside(self.drift.run())
         self._run_beside(self.profiles.run())
+        self._run_beside(self.prompts.run())
         self._run_beside(release_after_bursts(self.index.table))
         self._run_beside(self.faults.run())
         if self.settings.snapshot:
@@ -219,13 +224,10 @@ class Runtime:
         access = Access(settings.api_key, host, (with_port(settings.host, port), *settings.allowed_host))
         queries = QueryService(
             settings,
-            self.text,
             self.backend,
             self.tokenizers,
+            self.prompts,
             metrics,
-            self.profiles,
-            self.drift,
-            self.feedback,
             is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
         )
         block_scorer = BlockScorer(queries, self.backend, metrics)

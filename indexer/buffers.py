@@ -1,6 +1,7 @@
 """The packed arrays in which ids, hashes and keys travel, so that no loop over them need be Python."""
 
 from array import array
+from bisect import bisect_left
 from typing import NewType, TypeAlias
 
 Tokens: TypeAlias = "array[int]"
@@ -19,3 +20,13 @@ SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | 
 def no_keys(count: int = 0) -> Keys:
     """Keys for `count` blocks of which none is known."""
     return array("Q", bytes(8 * count))
+
+
+def shared_length(first: Tokens, second: Tokens) -> int:
+    """Return how many tokens two prompts have in common at their start.
+
+    >>> shared_length(array("I", [1, 2, 3]), array("I", [1, 2, 4, 5]))
+    2
+    """
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])

@@ -83,6 +83,10 @@ class Encoded(msgspec.Struct, gc=False):
     """Whether the backend has applied the request's truncation."""
 
     @property
+    def is_from_engine(self) -> bool:
+        return self.is_truncated or self.max_model_len is not None
+
+    @property
     def ids(self) -> Ids:
         """The first guess at the first prompt."""
         return self.renderings[0].prompts[0]

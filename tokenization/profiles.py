@@ -31,7 +31,8 @@ def _with(choice: str, option: str) -> Profiles:
 
 
 ALL = (1 << len(_EVERY_PROFILE)) - 1
-VLLM_0_32, VLLM_0_36, SGLANG_1_0, SGLANG_0_5 = (_with("engine", each) for each in _CHOICES["engine"])
+VERSIONS = [_with("engine", each) for each in _CHOICES["engine"]]
+VLLM_0_32, VLLM_0_36, SGLANG_1_0, SGLANG_0_5 = VERSIONS
 VLLM, SGLANG = VLLM_0_32 | VLLM_0_36, SGLANG_1_0 | SGLANG_0_5
 FILE_PIPELINE = _with("pipeline", "file")
 """The loader keeps the pipeline of `tokenizer.json`."""

@@ -100,14 +100,6 @@ class Tokenizers:
         """Tokenize a short text, and raise as `encode` would, without noting a failure."""
         await self._call(model, lambda backend, spec: backend.encode(spec, Job(b'{"prompt": "a"}')))
 
-    async def count_added_before(self, model: str, profiles: Profiles) -> int:
-        """How many tokens `add_special_tokens` puts before a text. Not every backend can simply be asked."""
-        whole = (await self.encode(model, Job(b'{"prompt": "a"}', None, profiles))).ids
-        bare = (
-            await self.encode(model, Job(b'{"prompt": "a", "add_special_tokens": false}', None, profiles))
-        ).ids
-        return next((i for i in range(len(whole)) if whole[i : i + len(bare)] == bare), 0)
-
     async def decode(self, model: str, ids: Ids) -> str:
         return await self._call(model, lambda backend, spec: backend.decode(spec, ids))
 

@@ -46,8 +46,8 @@ class HttpApi:
 
     @property
     def hot_routes(self) -> dict[bytes, HotRoute]:
-        """The hot routes, by path."""
-        return {route.path.encode(): route for group in self._groups for route in group.hot_routes}
+        """The hot routes, by URL."""
+        return {url: route for group in self._groups for url, route in group.hot_routes.items()}
 
     def add_group(self, form: ErrorForm, **shared: Any) -> RouteGroup:
         self._groups.append(RouteGroup(form, self._schemas, self._metrics, self._max_body_bytes, **shared))

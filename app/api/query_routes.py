@@ -2,19 +2,20 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Answer, Headers, Parser, RouteGroup
 from kvindex.app.bodies import (
+    IDS_SCHEMA,
     PACKED,
     Body,
     ClaimBody,
     ParsedBody,
     RawIds,
-    RawIdsOrNull,
     RouteBody,
     ScoreBody,
     decode_json,
@@ -29,18 +30,23 @@ from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.explaining.types import Explanation
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP
-from kvindex.indexer.scoring.types import MediaItem, Query, Ranking
+from kvindex.indexer.scoring.types import Caveat, MediaItem, Query, Ranking
+from kvindex.tokenization.backend import Api
 
 _LONG_IDS = 65_536
 """Writing more ids than this at once would hold up the event loop for milliseconds."""
 _PACKED = PACKED.encode()
 _encode = msgspec.json.Encoder().encode
+_BATCH_SCHEMA = {"type": "array", "items": IDS_SCHEMA, "minItems": 2}
+_PromptIds = Annotated[
+    msgspec.Raw, msgspec.Meta(extra_json_schema={"anyOf": [IDS_SCHEMA, _BATCH_SCHEMA, {"type": "null"}]})
+]
 
 
 class ScoreReply(Ranking, omit_defaults=True):
     """Pods, best first. `token_ids` and any `mm_items` are there if the request set `return_token_ids`."""
 
-    token_ids: RawIdsOrNull | msgspec.UnsetType = msgspec.UNSET
+    token_ids: _PromptIds | msgspec.UnsetType = msgspec.UNSET
     mm_items: Sequence[MediaItem] = ()
 
 
@@ -69,11 +75,12 @@ class FeedbackReply(msgspec.Struct):
 
 
 class TokenizeReply(msgspec.Struct, omit_defaults=True):
-    """The ids that a score would use, and any media among them."""
+    """The ids that a score would use, any media among them, and any reason why the engine's may differ."""
 
-    token_ids: RawIds
+    token_ids: _PromptIds
     count: int
     mm_items: list[MediaItem] = msgspec.field(default_factory=list)
+    warnings: list[Caveat] = msgspec.field(default_factory=list)
 
 
 class DetokenizeBody(msgspec.Struct):
@@ -95,13 +102,14 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
     def prompt_route(
         path: str, summary: str, kind: type[Body], reply: type
     ) -> Callable[[Answer[ParsedBody[Body]]], None]:
-        return group.hot_route(path, summary, _parser(kind, settings), kind, reply)
+        parse_as = partial(_parser, kind, settings)
+        return group.hot_route(path, summary, parse_as(), kind, reply, parse_as)
 
     @prompt_route("/v1/score", "Rank pods by how much of the prompt they hold", ScoreBody, ScoreReply)
     async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
-        query, ranking = await queries.score(body, stages)
+        prompts, ranking = await queries.score(body, stages)
         if body.fields.return_token_ids:
-            ranking = ScoreReply(*msgspec.structs.astuple(ranking), **await _echo(query))
+            ranking = ScoreReply(*msgspec.structs.astuple(ranking), **await _echo(prompts))
         return Reply(200, _encode(ranking))
 
     @prompt_route("/v1/explain", "For each pod, where the match ends and why", ScoreBody, Explanation)
@@ -110,8 +118,8 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
 
     @prompt_route("/v1/route", "Pick a pod by its cache and its load, and claim it", RouteBody, RouteReply)
     async def route(body: ParsedBody[RouteBody], stages: Stages) -> Reply:
-        query, ranking, row = await queries.route(body, stages)
-        echo = await _echo(query) if body.fields.return_token_ids else {}
+        prompts, ranking, row = await queries.route(body, stages)
+        echo = await _echo(prompts) if body.fields.return_token_ids else {}
         reply = RouteReply(
             *msgspec.structs.astuple(ranking),
             **echo,
@@ -124,15 +132,16 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
 
     @prompt_route("/v1/claims", "Say that a request has been sent to a pod", ClaimBody, ClaimReply)
     async def claim(body: ParsedBody[ClaimBody], stages: Stages) -> Reply:
-        row, made = await queries.claim(body, stages)
-        num_tokens = len(made.prefix_keys) // KEY_BYTES * STEP
+        row, claims = await queries.claim(body, stages)
+        num_tokens = sum(len(claim.prefix_keys) for claim in claims) // KEY_BYTES * STEP
         return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, num_tokens, settings.claim_seconds)))
 
     @prompt_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
     async def tokenize(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
-        tokens, media = await queries.tokenize(body)
+        prompts, warnings = await queries.tokenize(body)
         stages.end("tokenize")
-        return Reply(200, _encode(TokenizeReply(await _ids_as_json(tokens), len(tokens), list(media))))
+        count, media = sum(len(prompt.tokens or ()) for prompt in prompts), list(prompts[0].media)
+        return Reply(200, _encode(TokenizeReply(await _prompt_ids(prompts), count, media, warnings)))
 
     parse = _parser(ScoreBody, settings)
 
@@ -154,26 +163,31 @@ def add_feedback_route(
         return Reply(200, _encode(FeedbackReply(tally.note(backend.view, report))))
 
 
-def _parser(kind: type[Body], settings: Settings) -> Parser[ParsedBody[Body]]:
+def _parser(kind: type[Body], settings: Settings, api: Api | None = None) -> Parser[ParsedBody[Body]]:
     """Return the parser of a body that holds a prompt, as JSON or packed."""
 
     def parse(body: bytes, headers: Headers) -> ParsedBody[Body]:
         is_packed = headers.get(b"content-type", b"").lower().startswith(_PACKED)
-        return (parse_packed_body if is_packed else parse_body)(body, kind, settings)
+        return (parse_packed_body if is_packed else parse_body)(body, kind, settings, api)
 
     return parse
 
 
-async def _echo(query: Query) -> dict[str, Any]:
+async def _echo(prompts: Sequence[Query]) -> dict[str, Any]:
     """Return the fields that `return_token_ids` adds to a reply."""
-    ids = msgspec.Raw(b"null") if query.tokens is None else await _ids_as_json(query.tokens)
-    return {"token_ids": ids, "mm_items": query.media or ()}
+    return {"token_ids": await _prompt_ids(prompts), "mm_items": prompts[0].media or ()}
 
 
-async def _ids_as_json(tokens: Tokens) -> msgspec.Raw:
+async def _prompt_ids(prompts: Sequence[Query]) -> msgspec.Raw:
+    """Write one prompt's ids, or a list of lists for a batch."""
+    lists = [b"null" if each.tokens is None else await _ids_as_json(each.tokens) for each in prompts]
+    return msgspec.Raw(lists[0] if len(lists) == 1 else b"[%s]" % b",".join(lists))
+
+
+async def _ids_as_json(tokens: Tokens) -> bytes:
     pieces = []
     for start in range(0, len(tokens), _LONG_IDS):
         if start:
             await asyncio.sleep(0)
         pieces.append(_encode(tokens[start : start + _LONG_IDS].tolist())[1:-1])
-    return msgspec.Raw(b"[%s]" % b",".join(pieces))
+    return b"[%s]" % b",".join(pieces)

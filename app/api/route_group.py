@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
 from fastapi import APIRouter, Request, Response
@@ -13,7 +13,8 @@ from kvindex.app.api.replies import Reply
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.queries import enter_task
-from kvindex.errors import TooLargeError
+from kvindex.errors import FieldError, TooLargeError
+from kvindex.tokenization.backend import Api
 
 _Parsed = TypeVar("_Parsed")
 
@@ -24,6 +25,13 @@ Answer: TypeAlias = Callable[[_Parsed, Stages], Awaitable[Reply]]
 """Answers a parsed request. It may be started outside a task, as `kvindex.app.queries` describes."""
 ErrorForm: TypeAlias = Callable[[Exception], Reply]
 """Answers an error in the way of one API."""
+
+_API_PARAMETER = {
+    "name": "api",
+    "in": "query",
+    "description": "The engine's route that the body is meant for. Without it, the fields tell.",
+    "schema": {"type": "string", "enum": list(map(str, Api))},
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +44,8 @@ class HotRoute:
     refuse: ErrorForm
     max_body_bytes: int
     metrics: RequestMetrics
+    by_api: Mapping[str, "HotRoute"] = field(default_factory=dict)
+    """The same route for each value of `?api=`, if it takes that."""
 
     async def serve(self, body: bytes, headers: Headers, send: Callable[[Reply], None]) -> None:
         """Parse a request, answer it, send the reply and count it. Both lanes come here."""
@@ -60,7 +70,12 @@ class HotRoute:
         except TooLargeError:
             self.metrics.count_request(self.path, 413, headers, Stages())
             raise
-        await self.serve(body, headers, replies.append)
+        api = request.query_params.get("api")
+        route = self.by_api.get(api) if self.by_api and api is not None else self
+        if route is None:
+            self.metrics.count_request(self.path, 400, headers, Stages())
+            raise FieldError(f"api: {api!r:.40} is not one of {', '.join(self.by_api)}")
+        await route.serve(body, headers, replies.append)
         return replies[0].as_response()
 
 
@@ -74,7 +89,8 @@ class RouteGroup:
         self.refuse = refuse
         self.router = APIRouter(**shared)
         self.paths: set[str] = set()
-        self.hot_routes: list[HotRoute] = []
+        self.hot_routes: dict[bytes, HotRoute] = {}
+        """By the URLs that callers usually give."""
         self._schemas = schemas
         self._metrics = metrics
         self._max_body_bytes = max_body_bytes
@@ -84,17 +100,28 @@ class RouteGroup:
     ) -> Callable[[Callable[..., Awaitable[object]]], object]:
         """Return a decorator that declares a route. `body` and `reply` are types that FastAPI cannot see."""
         self.paths.add(path)
-        extra = self._schemas.operation(body, reply)
+        extra = self._schemas.operation(body, reply) | options.pop("openapi_extra", {})
         return self.router.api_route(path, methods=[method], summary=summary, openapi_extra=extra, **options)
 
     def hot_route(
-        self, path: str, summary: str, parse: Parser[_Parsed], body: Any, reply: Any, **options: Any
+        self,
+        path: str,
+        summary: str,
+        parse: Parser[_Parsed],
+        body: Any,
+        reply: Any,
+        parse_as: Callable[[Api], Parser[_Parsed]] | None = None,
+        **options: Any,
     ) -> Callable[[Answer[_Parsed]], None]:
-        """Return a decorator that declares a hot route."""
+        """Return a decorator that declares a hot route. With `parse_as` it takes `?api=`."""
 
         def declare(answer: Answer[_Parsed]) -> None:
             route = HotRoute(path, parse, answer, self.refuse, self._max_body_bytes, self._metrics)
-            self.hot_routes.append(route)
+            if parse_as:
+                route = replace(route, by_api={api: replace(route, parse=parse_as(api)) for api in Api})
+                options["openapi_extra"] = {"parameters": [_API_PARAMETER]}
+            self.hot_routes[path.encode()] = route
+            self.hot_routes |= {f"{path}?api={api}".encode(): each for api, each in route.by_api.items()}
             self.route("POST", path, summary, body, reply, name=answer.__name__, **options)(route.endpoint)
 
         return declare

@@ -1,5 +1,6 @@
 """The interface of an index backend, and the backend that answers from this process's memory."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
@@ -47,7 +48,7 @@ class IndexBackend(Protocol):
 
     async def rank(self, query: Query) -> Ranking: ...
     async def explain(self, query: Query) -> Explanation: ...
-    async def share(self, claim: Claim, seconds: float) -> None: ...
+    async def share(self, claims: Sequence[Claim], seconds: float) -> None: ...
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
     async def remove(self, pod: str, everywhere: bool) -> bool:
@@ -78,7 +79,7 @@ class MemoryBackend:
     async def explain(self, query: Query) -> Explanation:
         return run_in_memory(explain(self.index, query, self.index, None), self.index.table)
 
-    async def share(self, claim: Claim, seconds: float) -> None:
+    async def share(self, claims: Sequence[Claim], seconds: float) -> None:
         pass
 
     async def reports(self) -> list[StreamReport]:

@@ -47,7 +47,17 @@ class DoubtKind(Enum):
     NO_MEDIA = "the engine does not publish media items"
     MEDIA_LIKE_SALT = "the engine publishes a media item in the first block just as it does a salt"
     NO_ADAPTER_NAMES = "the engine does not publish adapter names"
+    SELF_SHARED = "one of the request's prompts or choices may reuse the blocks that another computes"
+    EXTRA_KEY = "extra_key: SGLang keeps such requests' blocks apart, and its events do not show the key"
+    ENGINE_SESSION = "session_params: the engine puts the session's earlier turns before this prompt"
+    REMOTE_PREFILL = "kv_transfer_params: the engine also counts the tokens that another engine sends it"
+    UNKNOWN_LENGTH = (
+        "the prompt is to be cut to the model's length, which is not known; "
+        "give --engine URL or --model-setting MODEL:max_model_len=N"
+    )
     # The token ids.
+    UNVERIFIED = "engines differ on this request's token ids, and it is not yet known which way the pod goes"
+    OTHER_WAY = "the pod makes other token ids of this request than most do, so prompt_tokens is not its own"
     DRIFT_PIECES = "the engine splits text into other tokens than our tokenizer does"
     DRIFT_QUIRK = (
         "the engine splits some runs of spaces, digits or punctuation otherwise than our tokenizer does"

@@ -67,6 +67,10 @@ class Layout:
         slots = sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)
         return slots if self.implied is None else slots | 1 << self.implied
 
+    def reusable(self, tokens: int, prompt_tokens: int) -> int:
+        """Return the hit that a prompt's first `tokens` can give: whole blocks, and never its tail."""
+        return min(tokens, prompt_tokens - self.uncacheable_tail) // self.alignment * self.alignment
+
     def with_slots(self, slots: Mapping[int, int]) -> "Layout":
         """The same layout in a store that numbers its holders otherwise."""
         groups = tuple(group._replace(slot=slots[group.slot]) for group in self.groups)

@@ -162,6 +162,10 @@ class Stream:
         return self._history
 
     @property
+    def restarts(self) -> int:
+        return self._history.restarts
+
+    @property
     def ledger(self) -> Ledger:
         return self._ledger
 

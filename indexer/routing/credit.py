@@ -54,12 +54,12 @@ def _streams_of(table: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
 
 
 def _zeros(stream: StreamInfo, query: Query) -> PodScore:
-    has_doubts = stream.doubts or request_doubts(stream, query)
+    has_doubts = stream.doubts or request_doubts(stream, query, 0)
     return PodScore(stream.pod, stream.rank, 0.0, 0, {}, stream.state, not has_doubts)
 
 
 def _reusable(tokens: int, stream: StreamInfo | None, prompt_tokens: int) -> int:
     """Whole blocks, and never the prompt's last token."""
-    layout = stream.layout if stream else None
-    tail, size = (layout.uncacheable_tail, layout.alignment) if layout else (1, STEP)
-    return min(tokens, prompt_tokens - tail) // size * size
+    if stream and stream.layout:
+        return stream.layout.reusable(tokens, prompt_tokens)
+    return min(tokens, prompt_tokens - 1) // STEP * STEP

@@ -10,7 +10,7 @@ import msgspec
 from xxhash import xxh3_64_intdigest
 
 from kvindex.indexer.index.status import State
-from kvindex.indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimBook, Claimed
+from kvindex.indexer.routing.claims import KEY_BYTES, STEP, ClaimBook, Claimed
 from kvindex.indexer.routing.credit import Candidate
 from kvindex.indexer.scoring.types import PodScore
 
@@ -50,10 +50,6 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
 def cost(to_compute: float, queued_tokens: float, requests: float, settings: RouteSettings) -> float:
     """Return the cost of sending a request to a pod, in tokens."""
     return settings.affinity * to_compute + queued_tokens + settings.request_tokens * requests
-
-
-def claim_for(candidate: Candidate, prefix_keys: bytes, prompt_tokens: int) -> Claim:
-    return Claim(*candidate.name, prefix_keys, round(prefill_tokens(candidate.row, prompt_tokens)))
 
 
 def pick(

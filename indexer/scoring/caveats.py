@@ -12,22 +12,25 @@ from kvindex.indexer.scoring.types import Caveat, Query, WarningCode
 
 CACHE_BYPASSED = Caveat(
     WarningCode.CACHE_BYPASSED,
-    "the engine reads no cache for a request with prompt_logprobs, or with echo and logprobs",
+    "the engine reads no cache when it must give the prompt's log-probabilities (prompt_logprobs or echo)",
 )
 _CODES = {
     DoubtKind.DOWN: WarningCode.POD_DOWN,
     DoubtKind.UNWRITTEN: WarningCode.NO_WRITER,
+    DoubtKind.UNVERIFIED: WarningCode.TOKENIZER_UNVERIFIED,
+    DoubtKind.OTHER_WAY: WarningCode.TOKENIZER_DRIFT,
     **dict.fromkeys(DRIFT_KINDS, WarningCode.TOKENIZER_DRIFT),
 }
 NO_WRITER = Caveat(WarningCode.NO_WRITER, "no ingest replica is writing to the store")
 
 
-def request_doubts(stream: StreamInfo, query: Query) -> tuple[Doubt, ...]:
+def request_doubts(stream: StreamInfo, query: Query, cached_tokens: int) -> tuple[Doubt, ...]:
     """List the doubts that only this request has on this stream, such as what its events leave out."""
-    doubts = [query.doubt] if query.doubt else []
-    if query.pod_doubts:
-        doubts += query.pod_doubts.get(stream.pod, ())
-    if not (layout := stream.layout):
+    doubts, layout = list(query.doubts), stream.layout
+    repeats = layout.reusable(query.repeats, len(query.tokens or ())) if layout else query.repeats
+    if cached_tokens < repeats and not query.bypasses_cache:
+        doubts.append(Doubt(DoubtKind.SELF_SHARED))
+    if not layout:
         return tuple(doubts)
     style = layout.style
     if query.salt and not style.shows_salt:
@@ -48,9 +51,13 @@ def about_doubts(doubted: Iterable[tuple[str, tuple[Doubt, ...]]]) -> list[Cavea
         for doubt in doubts:
             pods[doubt].add(pod)
     return [
-        Caveat(_CODES.get(doubt.kind, WarningCode.APPROXIMATE), f"{doubt} ({listed(pods[doubt])})")
+        about_doubt(doubt, f" ({listed(pods[doubt])})")
         for doubt in sorted(pods, key=lambda doubt: (doubt.kind in DRIFT_KINDS, str(doubt)))
     ]
+
+
+def about_doubt(doubt: Doubt, whose: str = "") -> Caveat:
+    return Caveat(_CODES.get(doubt.kind, WarningCode.APPROXIMATE), f"{doubt}{whose}")
 
 
 def no_such_model(view: IndexView, name: str | None) -> Caveat:

@@ -23,7 +23,8 @@ def find_target(
 ) -> Target:
     """Find the model and adapter that a request means.
 
-    `name` is a served name, an alias or an adapter. `configured` stands in while no stream is known.
+    `name` is a served name, an alias, an adapter or SGLang's `MODEL:ADAPTER`. `configured` stands in while
+    no stream is known.
     """
     settings = view.settings
     lora = lora or None
@@ -36,11 +37,18 @@ def find_target(
         only = next(iter(models)) if len(models) == 1 else None
         return Target(only, only, lora)
     model = settings.canonical(name)
-    if model not in view.by_model and (base := _base_of(view, model)):
-        if lora not in (None, model):
-            raise QueryError(f"lora: {lora!r} contradicts model, which names the adapter {model!r}")
-        return Target(name, base, model)
-    return Target(name, model, lora)
+    if model in view.by_model:
+        return Target(name, model, lora)
+    base, adapter = _base_of(view, model), model
+    if not base and ":" in name and model not in configured:
+        served, _, adapter = (part.strip() for part in name.partition(":"))
+        served = settings.canonical(served)
+        base = served if served in view.by_model or served in configured else None
+    if not base:
+        return Target(name, model, lora)
+    if lora not in (None, adapter):
+        raise QueryError(f"lora: {lora!r} contradicts model, which names the adapter {adapter!r}")
+    return Target(name, base, adapter or None)
 
 
 def _base_of(view: IndexView, adapter: str) -> str | None:

@@ -66,6 +66,7 @@ class Scorer:
             ranking.warnings.append(caveats.no_such_model(view, target.name))
             if not view.has_writer:
                 ranking.warnings.append(caveats.NO_WRITER)
+            ranking.warnings += map(caveats.about_doubt, query.doubts)
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
             candidates, unknown, wanted = _choose(table, query.pods)
@@ -80,6 +81,7 @@ class Scorer:
                 hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
             _add_rows(candidates, hits, query, ranking)
             if unknown:
+                ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)
                 ranking.warnings.append(caveats.no_such_pods(view, table, target.model, unknown))
             adapter = target.adapter
             if adapter and not hits and not any(adapter in stream.adapters for stream in table.streams):
@@ -125,7 +127,7 @@ class Scorer:
 def _add_rows(
     candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, _Worth], query: Query, ranking: Ranking
 ) -> None:
-    is_plain = not (query.salt or query.media or query.target.adapter or query.doubt or query.pod_doubts)
+    is_plain = not (query.salt or query.media or query.target.adapter or query.doubts or query.repeats)
     wants_all, rows = query.pods is not None, ranking.pods
     doubted: list[tuple[str, tuple[Doubt, ...]]] = []
     live = State.LIVE
@@ -134,7 +136,7 @@ def _add_rows(
         state = stream.state if own else live
         score, cached, tiers, doubts = _NOTHING if own and state is State.DOWN else hits.get(stream, _NOTHING)
         if not is_plain:
-            doubts = caveats.request_doubts(stream, query) + doubts
+            doubts = caveats.request_doubts(stream, query, cached) + doubts
         if own or doubts:
             doubted.append((name, own + doubts))
         if cached or wants_all:

@@ -1,8 +1,8 @@
 """A question for the scorer, and its answer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -48,6 +48,7 @@ class WarningCode(StrEnum):
     NO_WRITER = auto()
     NO_TOKENIZER = auto()
     TOKENIZER_DRIFT = auto()
+    TOKENIZER_UNVERIFIED = auto()
     CLAIM_NOT_SHARED = auto()
     CACHE_BYPASSED = auto()
 
@@ -62,11 +63,18 @@ class Query(msgspec.Struct, gc=False):
     media: Sequence[MediaItem] = ()
     pods: Sequence[str] | None = None
     bypasses_cache: bool = False
-    doubt: Doubt | None = None
-    """Why `tokens` may not be the engine's, if there is a reason."""
+    doubts: tuple[Doubt, ...] = ()
+    """Why the answer may not be the engine's, whatever the pod holds."""
     rule: Rule = Rule.ENGINE
-    pod_doubts: Mapping[str, tuple[Doubt, ...]] | None = None
-    """What the service has against single pods' answers, by their own names."""
+    repeats: int = 0
+    """How many of its first tokens another part of the same request may compute before it."""
+
+
+class Share(NamedTuple):
+    """The queries for those of a request's candidates that read it alike: one for each of its prompts."""
+
+    queries: Sequence[Query]
+    pods: Sequence[str]
 
 
 class PodScore(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):

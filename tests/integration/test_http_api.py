@@ -88,7 +88,7 @@ def test_the_ids_are_found_however_the_body_is_written(service, body):
         ("[1]", 400, "body"),
         (b'{"model": "\xff", "token_ids": [1]}', 400, "body"),
         ('{"token_ids": [1]} x', 400, "body"),
-        ("{}", 400, "exactly one of token_ids, prompt and messages"),
+        ("{}", 400, "exactly one of token_ids, prompt, messages and input"),
         ('{"token_ids": [1], "prompt": "x"}', 400, "exactly one"),
         *[
             (f'{{"token_ids": {ids}}}', 400, "token_ids")
@@ -99,8 +99,11 @@ def test_the_ids_are_found_however_the_body_is_written(service, body):
             for ids in ('["1"]', '"1"', "[[1]]", "{}", "7", '["]"]')
         ],
         ('{"prompt": 7}', 400, "prompt"),
-        ('{"prompt": [[1], [2]]}', 400, "prompt"),
-        ('{"model": "x", "prompt": ["a", "b"]}', 400, "prompt"),
+        ('{"prompt": [[1], 2]}', 400, "prompt"),
+        ('{"input": [[1], [-2]]}', 400, "input"),
+        ('{"prompt": [%s[1]]}' % ("[]," * 2048), 413, "prompt: a batch of more than 2048"),
+        ('{"previous_response_id": "resp_1"}', 400, "previous_response_id"),
+        ('{"model": "x", "prompt": ["a", 1]}', 400, "prompt"),
         ('{"model": "x", "messages": []}', 400, "messages"),
         ('{"model": "x", "messages": [{"content": "hi"}]}', 400, "messages[0]"),
         ('{"messages": "hi"}', 400, "messages"),

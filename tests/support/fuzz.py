@@ -79,11 +79,12 @@ def fuzz_ids(data):
     _assert_same("parse_msgpack_hashes", _exactly(data))
     _check_splitting(data)
     with suppress(QueryError, TooLargeError):
-        tokens = parse_body(data, ScoreBody, _BODY_SETTINGS).tokens
-        if tokens is not None:
+        body = parse_body(data, ScoreBody, _BODY_SETTINGS)
+        if body.tokens is not None:
             fields = json.loads(data.decode(errors="replace"), parse_int=float)
-            ids = fields["token_ids"] if fields.get("prompt") is None else fields["prompt"]
-            assert ids in (tokens.tolist(), [tokens.tolist()])
+            name = next(name for name in ("token_ids", "prompt", "input") if fields.get(name) is not None)
+            prompts = [tokens.tolist() for tokens in (body.tokens, *body.rest)]
+            assert prompts in (fields[name], [fields[name]])
 
 
 def id_seeds():
@@ -92,6 +93,7 @@ def id_seeds():
     options = {"lora": "sql", "cache_salt": "s", "pods": ["a"], "limit": 1, "echo": True, "logprobs": 1}
     media = {"mm_items": [{"id": "cat", "offset": 0, "length": 2}], "truncate_prompt_tokens": -1}
     bodies = [ids, {"token_ids": ids, **options}, {"model": "m", "prompt": [ids], **media}]
+    bodies += [{"prompt": pairs}, {"input": pairs}, {"input": ids}]
     bodies += [{"prompt": 'a "[\\'}, {"prompt": ["a"]}, {"messages": [{"prompt": [1], "content": "é"}]}]
     events = [stored(), as_array(blocks(1, 2)), removed(1), CLEARED, stored(tokens=pairs, other={"a": 1.5})]
     packed = [ids, pairs, PROMPT, [-1, -200, -(2**40), 2**64 - 1, b"", bytes(range(45))], [1.5, events, 0]]

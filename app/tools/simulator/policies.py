@@ -160,7 +160,7 @@ class RoutePolicy(_EventPolicy):
 
     def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
         query, ranking = self.events.rank(job.request)
-        row, claim = self._router.route(self.events.index, query, ranking, self._loads(in_flight), now)
+        row, (claim,) = self._router.route(self.events.index, query, ranking, self._loads(in_flight), now)
         return Pick(self.events.number_of[row.pod], claim.prefill_tokens)
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:

@@ -111,8 +111,8 @@ class RedisBackend:
     async def explain(self, query: Query) -> Explanation:
         return await self._answer(partial(explain, self.index, query))
 
-    async def share(self, claim: Claim, seconds: float) -> None:
-        await self._claim_log.append(claim, seconds)
+    async def share(self, claims: Sequence[Claim], seconds: float) -> None:
+        await self._claim_log.append(claims, seconds)
 
     async def reports(self) -> list[StreamReport]:
         contents, view = await self._read_all()

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -41,15 +42,14 @@ class ClaimLog:
         self.read_head = command("HMGET", self._key, "format", "generation", "first", "next")
         """Send it with a score's lookup, and give its reply to `catch_up`."""
 
-    async def append(self, claim: Claim, seconds: float) -> None:
-        """Share a claim, or raise StoreError. If the reply is lost, other replicas may count it twice."""
-        record = msgspec.msgpack.encode(_LoggedClaim(self._replica, claim))
+    async def append(self, claims: Sequence[Claim], seconds: float) -> None:
+        """Share claims, or raise StoreError. If the reply is lost, other replicas may count them twice."""
+        records = [msgspec.msgpack.encode(_LoggedClaim(self._replica, claim)) for claim in claims]
         limits = round(1000 * seconds), self._book.max_bytes, LEAST_BYTES
-        ((generation, number),) = await self._client.run(
-            [_SCRIPT(self._key, "append", secrets.token_hex(8), record, *limits)]
-        )
-        if (generation, number) == (self._generation, self._next) and not self._reading.locked():
-            self._next += 1
+        calls = [_SCRIPT(self._key, "append", secrets.token_hex(8), record, *limits) for record in records]
+        for generation, number in await self._client.run(calls):
+            if (generation, number) == (self._generation, self._next) and not self._reading.locked():
+                self._next += 1
 
     async def catch_up(self, head: Reply) -> None:
         """Read the claims that are new, given the reply to `read_head`. Raises StoreError."""

@@ -106,6 +106,7 @@ class StreamMetadata(msgspec.Struct, frozen=True):
     slots: tuple[int, ...]
     shards: int | None
     """The digest of the shards in which the slots were opened."""
+    restarts: int = 0
 
 
 class Progress(msgspec.Struct, frozen=True):

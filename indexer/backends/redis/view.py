@@ -33,6 +33,7 @@ class _Listed:
     state: State
     doubts: tuple[Doubt, ...]
     adapters: tuple[str, ...]
+    restarts: int
     writer: str | None
 
 
@@ -111,8 +112,9 @@ class StoredView(IndexView):
             State.PARTIAL if metadata.state is State.LIVE and doubts != metadata.doubts else metadata.state
         )
         doubts = (*doubts, metadata.drift) if metadata.drift else doubts
+        writer = lease.name if lease else None
         stream = _Listed(
-            *name, metadata.model, layout, state, doubts, metadata.adapters, lease.name if lease else None
+            *name, metadata.model, layout, state, doubts, metadata.adapters, metadata.restarts, writer
         )
         self._streams[name] = stream
         if metadata.model is not None:

@@ -1,6 +1,8 @@
 """llm-d's HTTP routes. Both answer `{pod: score}`, and refuse in plain text."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,11 +13,12 @@ from kvindex.app.api.openapi import describe_errors
 from kvindex.app.api.peers.llmd.scores import BlockScorer
 from kvindex.app.api.peers.replies import WARNED, warned_reply
 from kvindex.app.api.replies import TEXT, Failure, Reply
-from kvindex.app.api.route_group import Headers
+from kvindex.app.api.route_group import Headers, Parser
 from kvindex.app.bodies import ParsedBody, ScoreBody, decode_json, parse_body
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
 from kvindex.errors import QueryError
+from kvindex.tokenization.backend import Api
 
 _CALLERS_FAULTS = (400, 401, 405, 413)
 _ERRORS: dict[int | str, str] = {
@@ -50,27 +53,32 @@ class _Prompts(msgspec.Struct, gc=False):
 
 
 def add_llmd_routes(api: HttpApi, scorer: BlockScorer, settings: Settings) -> None:
-    def parse_completion(body: bytes, headers: Headers) -> ParsedBody[ScoreBody]:
+    def parse_completion(body: bytes, headers: Headers, api: Api | None = None) -> ParsedBody[ScoreBody]:
         if _EMPTY_PROMPT.search(body) and decode_json(body, _Prompts).prompt == Raw(b'""'):
             raise QueryError("prompt: must not be empty")
-        return parse_body(body, ScoreBody, settings)
+        return parse_body(body, ScoreBody, settings, api)
 
-    def parse_chat(body: bytes, headers: Headers) -> ParsedBody[ScoreBody]:
+    def parse_chat(body: bytes, headers: Headers, api: Api | None = None) -> ParsedBody[ScoreBody]:
         if _CONVERSATION.search(body):  # llm-d's examples send `messages`, and its server reads this.
             given = decode_json(body, _Prompts)
             if given.conversation and not given.messages:
                 body = b'{"messages":%b,%b' % (given.conversation, body.lstrip()[1:])
-        return parse_body(body, ScoreBody, settings)
+        return parse_body(body, ScoreBody, settings, api)
 
     async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
         return warned_reply(*await scorer.score(body, stages))
 
     group = api.add_group(_refuse, tags=["llm-d"], responses=WARNED | describe_errors(_ERRORS))
-    summary, scores = "Each pod's weighted blocks of a", dict[str, float]
-    group.hot_route("/score_completions", f"{summary} prompt", parse_completion, CompletionBody, scores)(
-        score
-    )
-    group.hot_route("/score_chat_completions", f"{summary} chat", parse_chat, ChatBody, scores)(score)
+    for path, noun, parse, body in (
+        ("/score_completions", "prompt", parse_completion, CompletionBody),
+        ("/score_chat_completions", "chat", parse_chat, ChatBody),
+    ):
+        summary = f"Each pod's weighted blocks of a {noun}"
+        group.hot_route(path, summary, parse, body, dict[str, float], partial(_as_kind, parse))(score)
+
+
+def _as_kind(parse: Callable[..., ParsedBody[ScoreBody]], api: Api) -> Parser[ParsedBody[ScoreBody]]:
+    return partial(parse, api=api)
 
 
 def _refuse(error: Exception) -> Reply:

@@ -1,0 +1,92 @@
+"""The fields of a request that change its hit and not its text, and what each engine makes of them."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Raw
+
+from kvindex.errors import FieldError
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.scoring.types import bypasses_cache
+from kvindex.tokenization.backend import Api
+from kvindex.tokenization.profiles import SGLANG, SGLANG_0_5, VLLM, Choices, Profiles
+from kvindex.tokenization.truncation import Truncation
+
+NULL = Raw(b"null")
+Name = Annotated[str, Meta(max_length=1024)]
+
+_OPENAI_KINDS = Api.CHAT, Api.COMPLETIONS
+_DROP_THE_SALT: dict[Api, Profiles] = {Api.EMBEDDINGS: SGLANG, Api.MESSAGES: SGLANG_0_5}
+
+
+class EngineFields(Truncation, gc=False):
+    """The fields that decide what an engine reuses of a given prompt."""
+
+    cache_salt: str | None = None
+    add_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    echo: bool | None = None
+    logprobs: bool | int | None = None
+    top_logprobs: int | None = 0
+    n: Annotated[int, Meta(ge=1)] | None = None
+    use_beam_search: bool | None = None
+    kv_transfer_params: dict[str, Any] | None = None
+    lora_path: Name | list[Name | None] | None = None
+    extra_key: str | list[str | None] | None = None
+    session_params: Any = None
+    input_ids: Raw = msgspec.field(default_factory=NULL.copy)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether given ids are scored as they stand, on every engine."""
+        if self.echo or self.use_beam_search or self.kv_transfer_params or (self.n or 1) > 1:
+            return False
+        if self.lora_path or self.extra_key or self.session_params:
+            return False
+        return self.prompt_logprobs is None and self.truncate_prompt_tokens is None
+
+    def engines(self, api: Api) -> Profiles:
+        """Return the kind of engine whose own fields the request has, or 0 if that does not tell."""
+        has_vllms = self.truncate_prompt_tokens is not None or self.prompt_logprobs is not None
+        has_vllms |= self.limit_of(api) is not None or bool(api is Api.CHAT and self.echo)
+        has_sglangs = bool(self.lora_path or self.extra_key or self.session_params) or self.input_ids != NULL
+        return 0 if has_vllms == has_sglangs else VLLM if has_vllms else SGLANG
+
+    def salt(self, api: Api, choices: Choices) -> str | None:
+        is_dropped = self.cache_salt and api in _DROP_THE_SALT and choices.among(_DROP_THE_SALT[api])
+        return None if is_dropped else self.cache_salt
+
+    def doubts(self, choices: Choices) -> list[Doubt]:
+        doubts = [Doubt(DoubtKind.EXTRA_KEY)] if self.extra_key else []
+        if self.session_params and choices.among(SGLANG):
+            doubts.append(Doubt(DoubtKind.ENGINE_SESSION))
+        if self.kv_transfer_params and self.kv_transfer_params.get("do_remote_prefill"):
+            doubts.append(Doubt(DoubtKind.REMOTE_PREFILL))
+        return doubts
+
+    def bypasses_cache(self, api: Api, choices: Choices) -> bool:
+        """Tell whether the engine computes the whole prompt, as it must to give its log-probabilities."""
+        if api is Api.CHAT:  # vLLM takes `top_logprobs` for the prompt's too, and its default is 0.
+            on_vllm = self.prompt_logprobs is not None or bool(self.echo and self.top_logprobs is not None)
+            return on_vllm and not choices.among(SGLANG)
+        if api is not Api.COMPLETIONS:
+            return False
+        on_vllm = bypasses_cache(self.prompt_logprobs, self.echo, self.logprobs)
+        on_sglang = bool(self.echo and self.logprobs)
+        return on_sglang if on_vllm == on_sglang or choices.among(SGLANG) else on_vllm
+
+    def forks(self, api: Api) -> bool:
+        """Tell whether the engine runs each prompt several times, so that one run can reuse another's."""
+        return api in _OPENAI_KINDS and bool((self.n or 1) > 1 or self.use_beam_search)
+
+    def adapters(self, api: Api, count: int, choices: Choices) -> Sequence[str | None] | None:
+        """Return the adapter that SGLang's `lora_path` gives each prompt, if the engine reads that field."""
+        paths = self.lora_path
+        if not paths or api in (Api.RESPONSES, Api.MESSAGES) or not choices.among(SGLANG):
+            return None
+        if isinstance(paths, str):
+            return [paths] * count
+        if len(paths) != count:
+            raise FieldError(f"lora_path: has {len(paths)} names for {count} prompts")
+        return paths
