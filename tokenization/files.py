@@ -70,7 +70,9 @@ class _SpecialTokens(NamedTuple):
     """The special tokens of `tokenizer_config.json` and `special_tokens_map.json`, as they are written."""
 
     named: dict[str, Any]
-    further: list[Any]
+    further: list[Any] | None
+    spare: list[Any]
+    """Those that count if there is no list of further ones, and no SentencePiece model."""
     known_early: set[str]
     """The texts that the loader knows to be special by the time it reads `added_tokens.json`."""
 
@@ -79,8 +81,8 @@ def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> _SpecialTo
     named = {name: value for name, value in (older | config).items() if name.endswith("_token")}
     named |= {name: older[name] for name in _ROLES if name in older}
     config = dict(config)
-    further = config.get("extra_special_tokens") or config.pop("additional_special_tokens", None)
-    more = older.get("extra_special_tokens")
+    further, more = config.get("extra_special_tokens"), older.get("extra_special_tokens")
+    further = further or config.pop("additional_special_tokens", further)
     lists = [] if isinstance(more, dict) else [each for each in (further, more) if isinstance(each, list)]
     listed = [token for each in lists for token in each]
     early = [*listed, *(named[name] for name in _ROLES if name in older or isinstance(config.get(name), str))]
@@ -89,7 +91,8 @@ def _special_tokens(config: dict[str, Any], older: dict[str, Any]) -> _SpecialTo
     additional = (config | older).get("additional_special_tokens")
     return _SpecialTokens(
         named,
-        listed or (additional if isinstance(additional, list) else []),
+        listed if lists else None,
+        additional if isinstance(additional, list) else [],
         {token["content"] for token in map(_as_token, early) if token},
     )
 
@@ -136,12 +139,19 @@ class ModelFiles:
         values = dict.fromkeys(_ROLES) | default_tokens(tokenizer_class) | self._special.named
         return {name: token for name, value in values.items() if (token := _as_token(value))}
 
-    def added_to(self, own: dict[str, TokenFlags], tokenizer_class: str | None) -> dict[str, TokenFlags]:
-        """Return a vocabulary's own added tokens and those of the other files, in the order of their ids."""
-        named = self._named(tokenizer_class)
-        further = list(filter(None, map(_as_token, self._special.further)))
-        special = [*named.values(), *further]
+    def added_to(
+        self, own: dict[str, TokenFlags], tokenizer_class: str | None, pieces: list[Any] | None = None
+    ) -> dict[str, TokenFlags]:
+        """Return a vocabulary's own added tokens and those of the other files, in the order of their ids.
+
+        `pieces` are the tokens that a SentencePiece model marks as whole.
+        """
+        named, listed = self._named(tokenizer_class), self._special.further
+        further = list(filter(None, map(_as_token, self._special.spare if listed is None else listed)))
         roles = {token["content"] for token in named.values()}
+        if listed is None and pieces is not None:
+            further = [each | {"special": each["special"] or each["content"] in roles} for each in pieces]
+        special = [*named.values(), *further]
         tokens = dict(own)
         for text in sorted(self._older_tokens, key=self._older_tokens.__getitem__):
             flags = token_flags({"special": text in self._special.known_early})
@@ -156,9 +166,10 @@ class ModelFiles:
         tokens |= {each["content"]: token_flags(each) for each in unlisted if each["content"] not in tokens}
         if tokenizer_class == "Qwen2":  # This class adds its special tokens again, with plain flags.
             tokens |= {token["content"]: token_flags({"special": True}) for token in special}
-        elif tokenizer_class == "Cohere":  # So does this one, but a token with a role keeps its flags.
+        elif tokenizer_class == "Cohere":  # So does this one, but those of the usual roles keep their flags.
             tokens |= {text: tokens[text] | {"special": True} for text in roles}
-            tokens |= {token["content"]: token_flags(token) for token in further}
+            unusual = [token for name, token in named.items() if name not in _ROLES]
+            tokens |= {token["content"]: token_flags(token) for token in (*unusual, *further)}
         return tokens
 
     def listed_ids(self, key: str) -> list[int]:

@@ -32,7 +32,14 @@ _FILES = (
     *("additional_chat_templates/*.jinja", "processor_config.json", "preprocessor_config.json"),
     "tokenization_*.py",  # It is read, and never run.
 )
-_OLDER_VOCABULARIES = ("vocab.json", "merges.txt", "vocab.txt", "tiktoken.model", "*.tiktoken")
+_OLDER_VOCABULARIES = (
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "tokenizer.model",
+    "tiktoken.model",
+    "*.tiktoken",
+)
 _CREDENTIAL_VARIABLES = (
     *("HF_ENDPOINT", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
     *("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "http_proxy", "https_proxy", "all_proxy"),

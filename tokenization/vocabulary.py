@@ -1,6 +1,7 @@
 """Reads a vocabulary, and lists the pipelines that the engines' loaders may put it behind."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -18,6 +19,7 @@ from kvindex.tokenization.classes import (
     steps,
 )
 from kvindex.tokenization.files import ModelFiles, TokenFlags, read_json, read_text, token_flags
+from kvindex.tokenization.pieces import read_pieces
 from kvindex.tokenization.profiles import (
     ALL,
     FILE_PIPELINE,
@@ -46,6 +48,7 @@ class Vocabulary:
         self.has_pipeline = self.path.exists()
         """Whether the files have a pipeline of their own. If not, their class's stands in for it."""
         self._tables: dict[str, msgspec.Raw]
+        self._whole_pieces: list[dict[str, Any]] | None = None
         if not self.has_pipeline:
             self._read_older_files()
             self.source = msgspec.json.encode((self.pipeline, self._tables))
@@ -77,7 +80,7 @@ class Vocabulary:
 
     def added_tokens(self, pipeline: Pipeline) -> dict[str, TokenFlags]:
         """Return the tokens that are matched before a pipeline runs."""
-        return self.files.added_to(_own_tokens(pipeline), pipeline.get("class"))
+        return self.files.added_to(_own_tokens(pipeline), pipeline.get("class"), self._whole_pieces)
 
     def pipelines(self) -> list[tuple[Profiles, Pipeline]]:
         """List the different pipelines, each with the profiles that have it. The files' own is first.
@@ -146,11 +149,15 @@ class Vocabulary:
     def _read_older_files(self) -> None:
         folder, classes = self.files.folder, self.files.classes
         tables: dict[str, Any]
-        if (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
+        # Without this class, each version of transformers builds another pipeline from such a model.
+        has_pieces = classes.picked == "Llama" and (folder / "tokenizer.model").exists()
+        if has_pieces:
+            self.path, kind = folder / "tokenizer.model", "BPE"
+            vocab, merges, self._whole_pieces = read_pieces(self.path)
+            tables = {"vocab": vocab, "merges": merges}
+        elif (folder / "vocab.json").exists() and (folder / "merges.txt").exists():
             self.path, kind = folder / "vocab.json", "BPE"
-            lines = read_text(folder / "merges.txt").split("\n")
-            merges = [line for line in lines if line and not line.startswith("#version")]
-            tables = {"vocab": read_json(self.path), "merges": merges}
+            tables = {"vocab": read_json(self.path), "merges": _read_merges(folder / "merges.txt")}
         elif (folder / "vocab.txt").exists():
             self.path, kind = folder / "vocab.txt", "WordPiece"
             lines = read_text(self.path).removesuffix("\n").split("\n")
@@ -159,7 +166,8 @@ class Vocabulary:
             raise NoTokenizerError(f"{folder} has {_what_it_lacks(self.files)}; {ENGINE_CAN}")
         name = classes.picked or classes.named
         pipeline = self._class_pipeline(name, {}) if name else None
-        if pipeline is None or pipeline["model"]["type"] != kind or name in ("Llama", "Gemma"):
+        lacks_pieces = name in ("Llama", "Gemma") and not has_pieces
+        if pipeline is None or pipeline["model"]["type"] != kind or lacks_pieces:
             raise NoTokenizerError(
                 f"{self.path} does not say how to split a text, and neither does a tokenizer_class that "
                 f"kvindex knows; add a tokenizer.json, or {ENGINE_CAN}"
@@ -168,10 +176,20 @@ class Vocabulary:
         self._tables = {key: msgspec.Raw(msgspec.json.encode(table)) for key, table in tables.items()}
 
 
+def _read_merges(path: Path) -> list[list[str]]:
+    merges = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip(" \t") and not line.startswith("#version"):
+            merges.append(line.rstrip(" \t").split(" "))
+            if len(merges[-1]) != 2:
+                raise NoTokenizerError(f"{path}: line {number} is not two tokens with a space between them")
+    return merges
+
+
 def _what_it_lacks(files: ModelFiles) -> str:
     for name in ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"):
         if files.has(name):
-            return f"only {name}, which kvindex cannot read; save_pretrained makes a tokenizer.json of it"
+            return f"only {name}, which is not enough here; save_pretrained makes a tokenizer.json of it"
     return "no tokenizer.json, no vocab.json with merges.txt, no vocab.txt and no tiktoken.model"
 
 

@@ -86,8 +86,9 @@ def write_random_folder(folder, tokenizer, seed):
             return text if rng.random() < 0.6 else {"content": text} | flags() | marks
 
         fields = sometimes({f"{role}_token": token() for role in ("bos", "eos", "pad", "unk")}, 0.5)
-        extra = rng.choice([rng.sample(TOKENS, 2), {"image_token": rng.choice(TOKENS)}])
-        further = {"additional_special_tokens": rng.sample(TOKENS, 2), "extra_special_tokens": extra}
+        extra = rng.choice([rng.sample(TOKENS, 2), {"image_token": rng.choice(TOKENS)}, [], {}])
+        additional = rng.sample(TOKENS, rng.choice([0, 2, 2]))
+        further = {"additional_special_tokens": additional, "extra_special_tokens": extra}
         return fields | sometimes(further | {"boi_token": rng.choice(TOKENS)}, 0.2)
 
     folder.mkdir()

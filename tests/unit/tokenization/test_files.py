@@ -15,6 +15,7 @@ from tests.support.model_folders import amend, load
 CHAT = {"messages": [{"role": "user", "content": "a"}]}
 WITH_TOOLS = CHAT | {"tools": [{"type": "function", "function": {"name": "f"}}]}
 NAMED = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "config"}]
+LLAMA = '{"tokenizer_class": "LlamaTokenizer"}'
 FILES = {
     "text": ("config.json", {"model_type": "llama"}),
     "vision": ("config.json", {"model_type": "llava", "vision_config": {"model_type": "clip_vision_model"}}),
@@ -118,9 +119,28 @@ def test_files_that_windows_saved_give_the_same_ids(smol_folder, tmp_path, is_ol
     assert list(load(saved).encode(request)) == list(load(plain).encode(request)) == [2752, 281, 260]
 
 
+def sentencepiece_model(*pieces):
+    """The bytes of a model with these short texts and their kinds."""
+    messages = [bytes([0x0A, len(text.encode()), *text.encode(), 0x18, kind]) for text, kind in pieces]
+    return b"".join(bytes([0x0A, len(message), *message]) for message in messages)
+
+
+def test_a_llama_folder_may_have_only_its_sentencepiece_model(tmp_path):
+    """The ids are those of transformers 5.19."""
+    normal = [(text, 1) for text in ("bc", "ab", "\u2581a", "\u2581", "a", "b", "c")]
+    whole = [("<unk>", 2), ("<s>", 3), ("</s>", 3), ("<tool>", 4)]
+    single_bytes = [(f"<0x{byte:02X}>", 6) for byte in range(256)]
+    (tmp_path / "tokenizer.model").write_bytes(sentencepiece_model(*whole, *normal, *single_bytes))
+    amend(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", add_bos_token=True)
+    ids = load(tmp_path).encode(TextRequest(prompt="abc ab<tool>a!</s>"))
+    assert list(ids) == [1, 6, 4, 7, 5, 3, 8, 11 + ord("!"), 2]
+
+
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
+        ({"tokenizer.model": "version 1", "tokenizer_config.json": LLAMA}, "is not a SentencePiece model"),
+        ({"vocab.json": "{}", "merges.txt": "a b \n \nc"}, "merges.txt: line 3 is not two tokens"),
         ({"tokenizer.model": ""}, "only tokenizer.model.*save_pretrained"),
         ({"vocab.json": "{}"}, "no vocab.json with merges.txt"),
         ({"vocab.json": "{}", "merges.txt": ""}, "does not say how to split"),
