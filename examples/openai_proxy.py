@@ -1,14 +1,17 @@
-"""A streaming OpenAI proxy that sends each request where `/v1/route` says.
+"""A streaming proxy for the OpenAI and Anthropic APIs, which sends each request where `/v1/route` says.
 
-Usage: python openai_proxy.py [--kvindex URL] [--port N] [--feedback SHARE] POD...
-Each POD is an engine's HOST:PORT, spelt as in its event topic. Any key of kvindex's is in KVINDEX_API_KEY.
+Usage: python openai_proxy.py [--kvindex URL] [--port N] [--feedback SHARE] [--timeout SECONDS] ENGINE...
+Each ENGINE is a URL as `kvindex serve --engine` got it, or a HOST:PORT as in the engine's event topic.
+Any key of kvindex's is in KVINDEX_API_KEY.
 """
 
 import argparse
+import asyncio
 import json
 import logging
 import os
 import random
+import re
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from typing import Any
@@ -18,15 +21,43 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 
-parser = argparse.ArgumentParser(description="A streaming OpenAI proxy that routes by kvindex")
-parser.add_argument("pods", nargs="+", metavar="POD")
+Json = dict[str, Any]
+
+APIS = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+    "/v1/embeddings": "embeddings",
+}
+PASSED_HEADERS = "authorization", "content-type", "x-api-key", "x-request-id", "anthropic-", "openai-"
+OWN_FIELDS = {"token_ids", "mm_items", "lora", "limit", "return_token_ids"}
+"""They mean something to kvindex and not to an engine, so a client's values for them are left out."""
+REQUEST_WARNINGS = {"approximate", "tokenizer_unverified", "tokenizer_drift"}
+"""With one of these, the request itself may be why a row is not exact."""
+CLIENT_TOOLS = None, "function", "custom", "namespace"
+MAX_HOMES = 100_000
+
+
+def engine(text: str) -> tuple[str, str]:
+    """The pod's name, and the URL to which a request's path is added."""
+    try:
+        url = httpx.URL(text if "://" in text else f"http://{text}")
+    except httpx.InvalidURL as error:
+        raise ValueError from error
+    if url.scheme not in ("http", "https") or not url.host:
+        raise ValueError
+    name = url.netloc.decode() + ("" if url.port else ":443" if url.scheme == "https" else ":80")
+    return name if "://" in text else text, str(url).rstrip("/").removesuffix("/v1")
+
+
+parser = argparse.ArgumentParser(description="A streaming OpenAI and Anthropic proxy that routes by kvindex")
+parser.add_argument("engines", nargs="+", type=engine, metavar="ENGINE", help="a URL, or HOST:PORT")
 parser.add_argument("--kvindex", default="http://127.0.0.1:8080", metavar="URL")
 parser.add_argument("--port", type=int, default=9000)
 parser.add_argument("--feedback", type=float, default=0.1, metavar="SHARE", help="of requests to report on")
+parser.add_argument("--timeout", type=float, default=1, metavar="SECONDS", help="to wait for kvindex")
 options = parser.parse_args()
-
-TAIL_BYTES = 16_384
-"""An answer's usage comes at its end."""
 
 key = os.environ.get("KVINDEX_API_KEY")
 if key is not None and not (key := key.strip()):
@@ -35,58 +66,72 @@ if key is not None and not (key := key.strip()):
 kvindex = httpx.AsyncClient(
     base_url=options.kvindex,
     headers={"Authorization": f"Bearer {key}"} if key else {},
-    timeout=1,
+    timeout=options.timeout,
     trust_env=False,
 )
 engines = httpx.AsyncClient(
     timeout=httpx.Timeout(None, connect=5), limits=httpx.Limits(max_connections=None), trust_env=False
 )
-running = dict.fromkeys(options.pods, 0)
+urls = dict(options.engines)
+running = dict.fromkeys(urls, 0)
+homes: dict[str, str] = {}
+"""The pod of each recent answer of the Responses API. Only that engine has its history."""
+reports: set[asyncio.Task[None]] = set()
 logger = logging.getLogger("uvicorn.error")
-api = FastAPI(openapi_url=None)
+app = FastAPI(openapi_url=None)
 
 
-@api.post("/v1/completions")
-@api.post("/v1/chat/completions")
-async def complete(request: Request) -> Response:
-    body = await request.body()
-    pods = list(options.pods)
+async def serve(request: Request) -> Response:
+    body, api = await request.body(), APIS.get(request.url.path)
+    fields = read_object(body)
+    home = homes.get(str(fields.get("previous_response_id")))
+    pods = [home] if home else list(urls)
     while pods:
-        route = await pick(body, pods)
+        route = await pick(api, fields, pods) if api and not home else None
         pod = route["pod"] if route else min(pods, key=running.__getitem__)
+        sent = forwarded(request, body, pod, route)
         running[pod] += 1
         try:
-            answer = await engines.send(forwarded(request, body, pod, route), stream=True)
+            answer = await engines.send(sent, stream=True)
         except httpx.HTTPError as error:
             running[pod] -= 1
             if not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
                 return JSONResponse({"error": {"message": f"{pod} did not answer: {error!r}"}}, 502)
             pods.remove(pod)  # It never got the request, so another may.
         else:
+            is_reported = route and random.random() < options.feedback and is_fair(api, fields, route)
+            chunks = relay(answer, api, pod, route if is_reported else None)
             kind = answer.headers.get("content-type")
-            return StreamingResponse(
-                relay(answer, pod, route), answer.status_code, {"X-Routed-To": pod}, kind
-            )
+            return StreamingResponse(chunks, answer.status_code, {"X-Routed-To": pod}, kind)
     return JSONResponse({"error": {"message": "no engine can be reached"}}, 502)
 
 
-def forwarded(request: Request, body: bytes, pod: str, route: dict[str, Any] | None) -> httpx.Request:
-    headers = {
-        name: request.headers[name] for name in ("authorization", "content-type") if name in request.headers
-    }
+def read_object(text: bytes) -> Json:
+    """Empty if the text is no JSON object. What is wrong with a request is for the engine to say."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def forwarded(request: Request, body: bytes, pod: str, route: Json | None) -> httpx.Request:
+    headers = [pair for pair in request.headers.raw if pair[0].decode().startswith(PASSED_HEADERS)]
     # Only a hit is pinned to its rank. The engine spreads the rest, also over ranks that kvindex has not met.
     if route and route["cached_tokens"] + route["claimed_tokens"]:
-        headers["X-data-parallel-rank"] = str(route["dp_rank"])
-    return engines.build_request("POST", f"http://{pod}{request.url.path}", content=body, headers=headers)
+        headers.append((b"X-data-parallel-rank", b"%d" % route["dp_rank"]))
+    url = httpx.URL(urls[pod] + request.url.path, query=request.scope["query_string"] or None)
+    return engines.build_request(request.method, url, content=body, headers=headers)
 
 
-async def pick(body: bytes, pods: list[str]) -> dict[str, Any] | None:
+async def pick(api: str, fields: Json, pods: list[str]) -> Json | None:
     """None if kvindex cannot say. That never fails a request: the least busy pod gets it."""
+    question = {name: value for name, value in fields.items() if name not in OWN_FIELDS}
+    question |= {"pods": pods, "loads": {pod: running[pod] for pod in pods}}
     try:
-        question = json.loads(body) | {"pods": pods, "loads": {pod: running[pod] for pod in pods}, "limit": 0}
-        reply = await kvindex.post("/v1/route", content=json.dumps(question))
-        route: dict[str, Any] = reply.raise_for_status().json()
-    except (ValueError, TypeError, RecursionError, httpx.HTTPError) as error:
+        reply = await kvindex.post("/v1/route", params={"api": api}, content=json.dumps(question))
+        route: Json = reply.raise_for_status().json()
+    except (ValueError, RecursionError, httpx.HTTPError) as error:
         # Not the error's text, which quotes the URL and so any password in it.
         cause = (
             error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
@@ -96,29 +141,87 @@ async def pick(body: bytes, pods: list[str]) -> dict[str, Any] | None:
     return route
 
 
-async def relay(answer: httpx.Response, pod: str, route: dict[str, Any] | None) -> AsyncIterator[bytes]:
-    tail = b""
+async def relay(
+    answer: httpx.Response, api: str | None, pod: str, route: Json | None
+) -> AsyncIterator[bytes]:
+    """Pass the answer on as it comes. With a route, report on it afterwards."""
+    kept, seeks_id = bytearray(), api == "responses"
     try:
         async with aclosing(answer):
             async for chunk in answer.aiter_bytes():
-                tail = (tail + chunk)[-TAIL_BYTES:]
+                if route or seeks_id:
+                    kept += chunk
+                if seeks_id and (found := re.search(rb'"id":\s*"([^"]+)"', kept)):
+                    homes[found[1].decode()], seeks_id = pod, False
+                    if len(homes) > MAX_HOMES:
+                        del homes[next(iter(homes))]
                 yield chunk
     finally:
         running[pod] -= 1
-    if route and random.random() < options.feedback:
-        await report(route, tail.decode(errors="replace"))
+        if route:  # In a task of its own, since a client may hang up as soon as it has the last event.
+            reports.add(task := asyncio.create_task(report(api, route, bytes(kept))))
+            task.add_done_callback(reports.discard)
 
 
-async def report(route: dict[str, Any], tail: str) -> None:
-    """Only if the engine gave its `cached_tokens`, which a stream does with `include_usage`."""
-    with suppress(ValueError, LookupError, TypeError, httpx.HTTPError):
-        usage, _ = json.JSONDecoder().raw_decode(tail.rpartition('"usage":')[2].lstrip())
+def is_fair(api: str | None, fields: Json, route: Json) -> bool:
+    """Whether the engine's usage will count just what kvindex has predicted."""
+    prompt, tools = fields.get("input" if api == "embeddings" else "prompt"), fields.get("tools")
+    # Of a batch, vLLM gives the cached tokens of only one prompt.
+    if isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int):
+        return False
+    # Choices reuse each other's blocks, and an engine that runs a tool itself then runs a second prompt.
+    if fields.get("n") not in (None, 1) or fields.get("use_beam_search"):
+        return False
+    if isinstance(tools, list) and any(
+        isinstance(t, dict) and t.get("type") not in CLIENT_TOOLS for t in tools
+    ):
+        return False
+    is_doubted = any(warning["code"] in REQUEST_WARNINGS for warning in route["warnings"])
+    rows = [row for row in route["pods"] if row["pod"] == route["pod"]]
+    if route["cached_tokens"] + route["claimed_tokens"]:
+        rows = [row for row in rows if row["dp_rank"] == route["dp_rank"]]
+    return all(
+        (row["cached_tokens"], row.get("claimed_tokens", 0))
+        == (route["cached_tokens"], route["claimed_tokens"])
+        and (row["exact"] or not (is_doubted or row["state"] == "unknown"))
+        for row in rows
+    )
+
+
+def usage_in(answer: bytes) -> Json:
+    """A stream may give its usage in several events, of which the later ones count."""
+    events = [line[5:] for line in answer.splitlines() if line.startswith(b"data:") and b'"usage"' in line]
+    usage: Json = {}
+    for event in map(read_object, events or [answer]):
+        given = (event.get("response") or event.get("message") or event).get("usage") or {}
+        usage |= {name: value for name, value in given.items() if value is not None}
+    return usage
+
+
+def counts_in(api: str | None, usage: Json) -> tuple[int, int]:
+    """The prompt's tokens and the cached ones. Raises LookupError if the engine does not tell."""
+    if api == "messages":  # Its `input_tokens` are only those that were neither read nor cached now.
+        cached = usage["cache_read_input_tokens"]
+        return usage["input_tokens"] + cached + usage.get("cache_creation_input_tokens", 0), cached
+    if api == "responses":
+        details = usage["input_tokens_details"]
+        # SGLang also says 0 if it was not told to count. The list is vLLM's, which always counts.
+        if not details["cached_tokens"] and "cached_tokens_per_turn" not in details:
+            raise LookupError
+        return usage["input_tokens"], details["cached_tokens"]
+    return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+
+
+async def report(api: str | None, route: Json, answer: bytes) -> None:
+    with suppress(LookupError, TypeError, AttributeError, httpx.HTTPError):
         feedback = {
             f"predicted_{name}": route[name] for name in ("prompt_tokens", "cached_tokens", "claimed_tokens")
         }
-        feedback["prompt_tokens"] = usage["prompt_tokens"]
-        feedback["cached_tokens"] = usage["prompt_tokens_details"]["cached_tokens"]
+        feedback["prompt_tokens"], feedback["cached_tokens"] = counts_in(api, usage_in(answer))
         await kvindex.post("/v1/feedback", json={"pod": route["pod"], **feedback})
 
 
-uvicorn.run(api, host="127.0.0.1", port=options.port, access_log=False)
+for path in (*APIS, "/v1/messages/count_tokens"):
+    app.post(path)(serve)
+app.get("/v1/models")(serve)
+uvicorn.run(app, host="127.0.0.1", port=options.port, access_log=False)

@@ -1,9 +1,11 @@
 """The example proxy, between a client, a real service and two simulated OpenAI servers."""
 
 import json
+import re
 import subprocess
 import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -12,35 +14,88 @@ import pytest
 from kvindex.app.tools.engine import SimulatedEngine
 from tests.support.ports import free_port
 from tests.support.recorded import ROOT
-from tests.support.service import wait_for
+from tests.support.service import ThreadService, wait_for
+
+TEXT = "A prefix that is cached need not be computed again. " * 12
+TURN = [{"role": "user", "content": TEXT}]
+PATHS = {api: f"/v1/{api}" for api in ("completions", "responses", "messages", "embeddings")}
+PATHS["chat"] = "/v1/chat/completions"
+BODIES = {
+    "chat": {"messages": TURN},
+    "completions": {"prompt": TEXT},
+    "responses": {"input": TEXT, "instructions": "Be kind."},
+    "messages": {"messages": TURN, "system": "Be brief.", "max_tokens": 8},
+    "embeddings": {"input": TEXT},
+}
 
 
-class Completions(BaseHTTPRequestHandler):
+def answers(engine, api, total, cached):
+    """The whole answer and a stream's events, with the usage where the engine puts it."""
+    if api == "embeddings":
+        return {"usage": {"prompt_tokens": total}}, []
+    if api == "responses":
+        details = {"cached_tokens": cached} | ({} if engine.is_sglang else {"cached_tokens_per_turn": []})
+        whole = {
+            "id": f"resp_{engine.pod}",
+            "usage": {"input_tokens": total, "input_tokens_details": details},
+        }
+        return whole, [{"response": whole | {"usage": None}}, {"response": whole}]
+    if api == "messages" and engine.is_sglang:
+        usage = {"input_tokens": total - cached} | ({"cache_read_input_tokens": cached} if cached else {})
+        return {"usage": usage}, [{"message": {"usage": usage}}, {"usage": {"output_tokens": 1}}]
+    if api == "messages":
+        usage = {"input_tokens": total % 16, "cache_read_input_tokens": cached}
+        usage["cache_creation_input_tokens"] = total - total % 16 - cached
+        return {"usage": usage}, [{"message": {"usage": {"input_tokens": total}}}, {"usage": usage}]
+    whole = {"usage": {"prompt_tokens": total, "prompt_tokens_details": {"cached_tokens": cached}}}
+    return whole, [{"usage": None}, whole]
+
+
+class Engine(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(200, b'{"data": []}')
+
     def do_POST(self):
-        engine, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        served = engine.cache.serve(request["prompt"])
-        engine.service.wait_for_pod(engine.pod, last_seq=engine.publisher.publish(served.events))
-        details = {"cached_tokens": served.cached_tokens}
-        end = json.dumps(
-            {"usage": {"prompt_tokens": len(request["prompt"]), "prompt_tokens_details": details}}
-        )
-        self.send_response(200)
+        engine, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        engine.seen.append((self.path, self.headers))
+        api = next(api for api, path in PATHS.items() if self.path.startswith(path))
+        rendered = engine.render(api, body)
+        if rendered.is_error:
+            return self.reply(418, body)
+        ids = rendered.json()["token_ids"]
+        for prompt in ids if isinstance(ids[0], list) else [ids]:
+            served = engine.cache.serve(prompt)
+            engine.service.wait_for_pod(engine.pod, last_seq=engine.publisher.publish(served.events))
+        whole, events = answers(engine, api, rendered.json()["count"], served.cached_tokens)
+        if not json.loads(body).get("stream"):
+            return self.reply(200, json.dumps(whole).encode())
+        self.reply(200, f"data: {json.dumps(events[0])}\n\n".encode())
+        engine.may_finish.wait(30)
+        return self.wfile.write(f"data: {json.dumps(events[1])}\n\ndata: [DONE]\n\n".encode())
+
+    def reply(self, status, content):
+        self.send_response(status)
         self.end_headers()
-        if request.get("stream"):
-            self.wfile.write(b'data: {"usage": null}\n\n')
-            engine.may_finish.wait(30)
-            end = f"data: {end}\n\ndata: [DONE]\n\n"
-        self.wfile.write(end.encode())
+        self.wfile.write(content)
+
+
+@pytest.fixture
+def service(smol_folder):
+    with ThreadService(f"--tokenizer=m={smol_folder}") as running:
+        yield running
 
 
 @pytest.fixture
 def engines(service, own):
-    servers = [own(ThreadingHTTPServer(("127.0.0.1", 0), Completions)) for _ in range(2)]
+    servers = [own(ThreadingHTTPServer(("127.0.0.1", 0), Engine)) for _ in range(2)]
     may_finish = threading.Event()
-    for server in servers:
+    for number, server in enumerate(servers):
         server.pod, server.cache = f"127.0.0.1:{server.server_port}", SimulatedEngine(4096)
-        server.service, server.may_finish = service, may_finish
+        server.service, server.may_finish, server.seen, server.is_sglang = service, may_finish, [], False
+        server.render = lambda api, body: service.http.post(f"/v1/tokenize?api={api}", content=body)
         server.publisher = service.publisher(f"kv@{server.pod}@m")
+        first = server.cache.serve([100 + number] * 20)
+        service.wait_for_pod(server.pod, last_seq=server.publisher.publish(first.events))
         threading.Thread(target=server.serve_forever, daemon=True).start()
     yield servers
     for server in servers:
@@ -54,7 +109,9 @@ def proxy(service, engines):
         f"--kvindex={service.url}",
         f"--port={port}",
         "--feedback=1",
-        *(engine.pod for engine in engines),
+        "--timeout=20",
+        engines[0].pod,
+        f"http://{engines[1].pod}/v1/",
     ]
     command = [sys.executable, ROOT / "examples" / "openai_proxy.py", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -71,12 +128,18 @@ def complete(proxy, prompt):
     return reply.headers["X-Routed-To"], reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def verdicts(service, count):
+    wait_for(lambda: service.metric("kvindex_feedback_total") >= count, "the feedback")
+    found = re.findall(r'verdict="(\w+)"} (\d+)', service.http.get("/metrics").text)
+    return Counter(verdict for verdict, times in found for _ in range(int(times)))
+
+
 def test_each_next_turn_goes_where_its_conversation_is_and_is_reported(service, proxy):
     chats = [[n] * 2048 for n in range(6)]
     homes = [complete(proxy, chat)[0] for chat in chats]
     assert len(set(homes)) == 2
     assert [complete(proxy, [*chat, 9, 9]) for chat in chats] == [(home, 2048) for home in homes]
-    assert service.metric("kvindex_feedback_total") == 12
+    assert verdicts(service, 12) == {"agrees": 12}
     for source in ("kvindex", "engine"):
         lines = [
             line for line in service.http.get("/metrics").text.splitlines() if f'source="{source}"' in line
@@ -95,6 +158,7 @@ def test_a_stream_is_passed_on_before_it_ends(service, engines, proxy):
 
 def test_requests_go_on_without_kvindex(service, engines, proxy, monkeypatch):
     monkeypatch.setattr(service, "wait_for_pod", lambda *_, **__: None)
+    engines[0].render = lambda *_: httpx.Response(200, json={"token_ids": [1] * 40, "count": 40})
     service.stop()
     assert complete(proxy, [1] * 40) == (engines[0].pod, 0)
 
@@ -103,3 +167,53 @@ def test_an_engine_that_cannot_be_reached_is_passed_over(engines, proxy):
     engines[0].shutdown()
     engines[0].server_close()
     assert {complete(proxy, [n] * 40)[0] for n in range(6)} == {engines[1].pod}
+
+
+@pytest.mark.parametrize("is_sglang", [False, True])
+def test_each_kind_finds_its_cache_and_its_usage_is_read(service, engines, proxy, is_sglang):
+    engines[0].may_finish.set()
+    for engine in engines:
+        engine.is_sglang = is_sglang
+    for api, body in BODIES.items():
+        text = json.dumps({"model": "m", **body}).replace("A prefix", f"The {api} prefix")
+        streams = [False, False, api != "embeddings"]
+        replies = [proxy.post(PATHS[api], json=json.loads(text) | {"stream": stream}) for stream in streams]
+        assert len({reply.raise_for_status().headers["X-Routed-To"] for reply in replies}) == 1
+    # No embedding tells its cached tokens. Nor does SGLang for a miss of the Responses or Messages API.
+    count = 10 if is_sglang else 12
+    assert verdicts(service, count) == {"agrees": count}
+
+
+def test_an_unfair_comparison_is_not_reported(service, proxy):
+    for api, body in (
+        ("completions", {"prompt": [[1] * 40, [2] * 40]}),
+        ("completions", {"prompt": [3] * 40, "n": 2}),
+        ("completions", {"prompt": [4] * 40, "extra_key": "a"}),
+        ("responses", {"input": TEXT, "tools": [{"type": "web_search"}]}),
+        ("completions", {"prompt": [5] * 40}),
+    ):
+        proxy.post(PATHS[api], json=body).raise_for_status()
+    assert verdicts(service, 1) == {"agrees": 1}
+
+
+def test_the_clients_headers_and_query_reach_the_engine(engines, proxy):
+    headers = {"x-api-key": "k", "anthropic-version": "2023-06-01", "authorization": "Bearer k"}
+    proxy.post("/v1/messages?beta=true", json=BODIES["messages"], headers=headers).raise_for_status()
+    [(path, seen)] = engines[0].seen + engines[1].seen
+    assert (path, {name: seen[name] for name in headers}) == ("/v1/messages?beta=true", headers)
+    assert proxy.get("/v1/models").json() == {"data": []}
+
+
+def test_what_kvindex_cannot_score_reaches_an_engine_as_it_came(proxy):
+    for body in (b"{", b"[1]", b'{"input": "a", "previous_response_id": "resp_unknown"}'):
+        reply = proxy.post("/v1/responses", content=body)
+        assert (reply.status_code, reply.content) == (418, body)
+
+
+def test_a_stored_conversation_stays_on_its_engine(proxy):
+    firsts = [proxy.post("/v1/responses", json={"input": letter + TEXT}) for letter in "abcdefghijkl"]
+    homes = {reply.json()["id"]: reply.headers["X-Routed-To"] for reply in firsts}
+    assert len(homes) == 2
+    for name, home in homes.items():
+        reply = proxy.post("/v1/responses", json={"input": "More.", "previous_response_id": name})
+        assert reply.headers["X-Routed-To"] == home
