@@ -39,7 +39,7 @@ class ServedModels:
         aliases: dict[str, str],
         adapters: dict[str, str],
         tokenizers: Tokenizers | None,
-        note_probe: Callable[[str, Profiles | None], None],
+        note_probe: Callable[[str, Profiles | None, str], None],
     ) -> None:
         """Take the index's own tables of names, to add to them. Without `tokenizers`, nothing is probed."""
         self._aliases, self._adapters = aliases, adapters
@@ -84,7 +84,7 @@ class ServedModels:
             engine.probing.cancel()
             engine.probing = None
             self._tokenizers.forget_probe(engine.model, engine.routes)
-            self._note_probe(pod, None)
+            self._note_probe(pod, None, engine.model)
 
     def probe_again(self, pod: str) -> None:
         """Probe a pod's engine now and from time to time, unless that is being done."""
@@ -98,7 +98,7 @@ class ServedModels:
         while True:
             try:
                 async with self._turns:
-                    self._note_probe(pod, await tokenizers.probe(model, routes))
+                    self._note_probe(pod, await tokenizers.probe(model, routes), model)
             except Exception as error:
                 if pause == FIRST_PAUSE_SECONDS:
                     cause = None if isinstance(error, TokenizationError) else error

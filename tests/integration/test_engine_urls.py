@@ -2,6 +2,7 @@
 
 import json
 import threading
+from uuid import uuid4
 
 import pytest
 
@@ -79,6 +80,38 @@ def test_vllm_is_followed_by_its_url_alone(serve, vllm):
     wait_for(lambda: not findings(service), "no finding")
 
 
+def assert_exact(service, engine, body, cached):
+    reply = service.score(**body, pods=[engine.pod])
+    assert [(row["cached_tokens"], row["exact"]) for row in reply["pods"]] == [(cached, True)]
+    assert reply["warnings"] == []
+
+
+@pytest.mark.parametrize("roles", [["all"], ["ingest", "score"]])
+def test_the_probe_settles_the_pipeline_before_any_block_shows_it(serve, vllm, valkey, roles):
+    """vLLM does not split digits as SmolLM2's `tokenizer.json` does."""
+    chat = {"messages": [{"role": "system", "content": "Rules:\n\n1. Be brief."}, *CHAT["messages"]]}
+    store = [f"--store={valkey.url}", f"--store-prefix={uuid4().hex}"] if len(roles) > 1 else []
+    services = [serve(vllm, flags=[*store, f"--role={role}"]) for role in roles]
+    cache(services[0], vllm, PROMPT)
+    scorer = services[-1]
+    wait_for(lambda: scorer.http.get("/readyz").is_success, "readiness")
+    scorer.wait_for_pod(vllm.pod, state="live")
+    wait_for_backend(scorer, SMOL, "in-process")
+    assert scorer.score(**chat, return_token_ids=True)["token_ids"] == vllms_ids(chat)
+    assert_exact(scorer, vllm, chat, 0)
+
+
+def test_vllm_and_sglang_of_one_model_are_each_scored_by_their_own_ids(serve, vllm, sglang):
+    sglang.routes["/v1/models"] = lambda _: (200, {"data": [{"id": SMOL, "owned_by": "sglang"}]})
+    parts = [{"type": "text", "text": text} for text in ("One.", "Two, and some more words after it.")]
+    chat = {"messages": [{"role": "user", "content": parts}]}
+    service = serve(vllm, sglang)
+    cached = {vllm: cache(service, vllm, vllms_ids(chat)), sglang: cache(service, sglang, sglang.ids(chat))}
+    wait_for_backend(service, SMOL, "in-process")
+    for engine, count in cached.items():
+        assert_exact(service, engine, chat, count)
+
+
 def test_sglang_is_followed_by_its_url_alone(serve, sglang):
     service = serve(sglang)
     cached = cache(service, sglang, sglang.ids(CHAT))
@@ -141,7 +174,7 @@ def test_an_engine_that_fits_no_profile_tokenizes_for_us(serve, vllm):
     cached = cache(service, vllm, with_another_template(CHAT)[1]["token_ids"])
     assert hits(service, **CHAT) == {vllm.pod: cached}
     wait_for(lambda: "other ids" in findings(service).get("engine_tokenizes", {}).get("message", ""), "it")
-    assert hits(service, **CHAT) == {vllm.pod: cached}
+    assert_exact(service, vllm, CHAT, cached)
 
     del vllm.routes[CHAT_RENDER]
     vllm.restart()

@@ -16,9 +16,9 @@ _REST_SECONDS = 10.0
 
 _LOAD_CURE = (
     "Give --tokenizer MODEL=FOLDER_OR_HUB_ID with the model's tokenizer files (a gated model needs "
-    "HF_TOKEN), or let the engine tokenize with --tokenizer-url MODEL=URL. Token ids are scored meanwhile."
+    "HF_TOKEN), or let the engine tokenize with --engine URL. Token ids are scored meanwhile."
 )
-_ANSWER_CURE = "Check the sidecar, the engine at --tokenizer-url or the hub, whichever this model uses."
+_ANSWER_CURE = "Check the sidecar, the engines or the hub, whichever this model uses."
 _SLOW = Finding(
     "tokenizer_unavailable",
     Severity.WARNING,
