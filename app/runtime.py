@@ -37,6 +37,7 @@ from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.index_metrics import IndexMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.monitoring.relay import Relay
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
@@ -56,6 +57,7 @@ from kvindex.tokenization.settings import TokenizerSettings
 if TYPE_CHECKING:
     from kvindex.app.discovery.watch import PodWatch
     from kvindex.app.monitoring.tracing import Tracing
+    from kvindex.indexer.backends.redis.broadcast import Broadcast
     from kvindex.indexer.backends.redis.replicator import Replicator
 
 logger = logging.getLogger("kvindex")
@@ -104,10 +106,15 @@ class Runtime:
         self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.profiles = ProfileLearner(self.backend, self.text)
-        self.feedback = FeedbackTally()
-        self.drift = DriftWatch(self.index, self.backend, self.tokenizers, set(self.text.named_models))
+        self.feedback = FeedbackTally(self.backend)
+        text_models = set(self.text.named_models)
+        offered = () if settings.role == "ingest" else text_models
+        self._relay = (
+            Relay(self._broadcast, self.feedback, self.tokenizers, offered) if self._broadcast else None
+        )
+        self.drift = DriftWatch(self.index, self.tokenizers, text_models, self._relay)
         self.prompts = PromptReader(
-            settings, self.text, self.backend, self.tokenizers, self.profiles, self.drift.models
+            settings, self.text, self.backend, self.tokenizers, self.profiles, text_models
         )
         probing = None if settings.role == "ingest" else self.tokenizers
         self._followers = Followers(
@@ -122,6 +129,8 @@ class Runtime:
         self._exits.callback(self.snapshots.close)
         self._exits.push_async_callback(self.tokenizers.close)
         self._exits.push_async_callback(self.backend.close)
+        if self._broadcast:
+            self._exits.push_async_callback(self._broadcast.close)
         if self._replicator:
             self._exits.push_async_callback(self._replicator.aclose)
         self._exits.callback(self._transport.close)
@@ -157,13 +166,15 @@ class Runtime:
         self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)
         self.backend: IndexBackend
         self._replicator: Replicator | None = None
+        self._broadcast: Broadcast | None = None
         if settings.store == MEMORY:
             self.backend = MemoryBackend(self.index)
             self._ingestor = Ingestor(self.index, self._transport, Leases(), ingest)
         else:
-            from kvindex.indexer.backends.redis import address, backend, client, replicator
+            from kvindex.indexer.backends.redis import address, backend, broadcast, client, replicator
 
             connect = partial(client.RedisClient, address.parse_address(settings.store))
+            self._broadcast = broadcast.Broadcast(connect(), settings.store_prefix)
             lease_seconds = None if settings.role == "score" else settings.lease_seconds
             self.backend = shared = backend.RedisBackend(
                 connect, settings.store_prefix, self.index, lease_seconds
@@ -207,6 +218,8 @@ class Runtime:
     async def _start_tasks(self) -> None:
         """Start the background work. If any of it fails, the task that entered the runtime is ended."""
         self._run_beside(self.drift.run())
+        if self._relay:
+            self._run_beside(self._relay.run())
         self._run_beside(self.profiles.run())
         self._run_beside(self.prompts.run())
         self._run_beside(release_after_bursts(self.index.table))
@@ -259,12 +272,12 @@ class Runtime:
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
         engines = EngineCheck(self._followers, self.tokenizers)
-        doctor = Doctor(backend, self.faults, metrics, feedback, sources, tokenizers, engines)
+        doctor = Doctor(backend, self.faults, metrics, feedback, self._relay, sources, tokenizers, engines)
         index_metrics = IndexMetrics(
             backend, feedback, self.snapshots if settings.snapshot else None, discovery
         )
         add_query_routes(api.own, queries, settings)
-        add_feedback_route(api.own, feedback, backend, settings.max_nesting)
+        add_feedback_route(api.own, feedback, settings.max_nesting)
         add_fleet_routes(api.own, backend, queries)
         add_state_routes(api.own, access, self.engines, self.snapshots, readiness, settings)
         add_monitoring_routes(

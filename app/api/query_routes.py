@@ -26,7 +26,6 @@ from kvindex.app.monitoring.feedback import FeedbackBody, FeedbackTally, Verdict
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.queries import QueryService
 from kvindex.app.settings import Settings
-from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.explaining.types import Explanation
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP
@@ -150,9 +149,7 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
         return Reply(200, _encode(DetokenizeReply(await queries.detokenize(body))))
 
 
-def add_feedback_route(
-    group: RouteGroup, tally: FeedbackTally, backend: IndexBackend, max_nesting: int
-) -> None:
+def add_feedback_route(group: RouteGroup, tally: FeedbackTally, max_nesting: int) -> None:
     def parse(body: bytes, headers: Headers) -> FeedbackBody:
         return decode_json(body, FeedbackBody, max_nesting)
 
@@ -160,7 +157,7 @@ def add_feedback_route(
         "/v1/feedback", "Check a prediction against the engine", parse, FeedbackBody, FeedbackReply
     )
     async def feedback(report: FeedbackBody, stages: Stages) -> Reply:
-        return Reply(200, _encode(FeedbackReply(tally.note(backend.view, report))))
+        return Reply(200, _encode(FeedbackReply(tally.note(report))))
 
 
 def _parser(kind: type[Body], settings: Settings, api: Api | None = None) -> Parser[ParsedBody[Body]]:

@@ -4,12 +4,13 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
+from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
 from weakref import WeakKeyDictionary
 
+from kvindex.app.monitoring.relay import Relay
 from kvindex.errors import TokenizationError
-from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex
@@ -63,12 +64,12 @@ class DriftWatch:
     """Judges samples of the streams' token ids, and marks the streams that drift from our tokenizer."""
 
     def __init__(
-        self, index: LocalIndex, backend: IndexBackend, tokenizers: Tokenizers, models: set[str]
+        self, index: LocalIndex, tokenizers: Tokenizers, models: Container[str], relay: Relay | None = None
     ) -> None:
-        self.models = models
-        """Those that are watched. A fleet that is only asked by ids should not have tokenizers loaded."""
+        self._models = models
+        """Those that are judged here. A fleet that is only asked by ids should not have tokenizers loaded."""
         self._index = index
-        self._backend = backend
+        self._relay = relay
         self._tokenizers = tokenizers
         self._histories: WeakKeyDictionary[Stream, _History] = WeakKeyDictionary()
         self._turn = 0
@@ -83,7 +84,7 @@ class DriftWatch:
     async def check_some(self) -> None:
         """Judge a few samples, taking the streams in turn."""
         streams = [
-            stream for stream in self._index.streams() if stream.has_samples and stream.model in self.models
+            stream for stream in self._index.streams() if stream.has_samples and self._judge_of(stream.model)
         ]
         self._turn = (self._turn + _SAMPLES_A_ROUND) % max(1, len(streams))
         for stream in islice(
@@ -92,11 +93,16 @@ class DriftWatch:
             if stream.has_samples and time.monotonic() >= self._paused.get(stream.model, (0.0, 0.0))[0]:
                 await self._check(stream)
 
+    def _judge_of(self, model: str) -> Tokenizers | Relay | None:
+        if model in self._models:
+            return self._tokenizers
+        return self._relay if self._relay and self._relay.has_judge(model) else None
+
     async def _check(self, stream: Stream) -> None:
         model, restarts = stream.model, stream.history.restarts
         sample, at_start = stream.take_sample()
         try:
-            verdict = await self._tokenizers.audit(model, sample, at_start)
+            verdict = await (self._judge_of(model) or self._tokenizers).audit(model, sample, at_start)
         except TokenizationError:  # Requests report the cause.
             pause = min(2 * self._paused.get(model, (0.0, _PAUSE_SECONDS))[1], _LONGEST_PAUSE_SECONDS)
             self._paused[model] = time.monotonic() + pause, pause

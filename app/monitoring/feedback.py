@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from typing import Annotated, ClassVar
 
@@ -10,11 +11,15 @@ import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
 
 from kvindex.errors import QueryError, UnknownPodError
+from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import find_candidates, listed
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _KEPT_VERDICTS = 100
+_ENOUGH_REPORTS = 20
+_ENOUGH_DISAGREEMENTS = 3
 
 
 class Verdict(StrEnum):
@@ -24,6 +29,19 @@ class Verdict(StrEnum):
     PROMPT_DIFFERS = auto()
     OVERSTATED = auto()
     UNDERSTATED = auto()
+
+
+_CONTRADICTIONS = {
+    Verdict.PROMPT_DIFFERS: (0.02, Doubt(DoubtKind.PROMPTS_DIFFER)),
+    Verdict.OVERSTATED: (0.2, Doubt(DoubtKind.OVERSTATED)),
+    Verdict.UNDERSTATED: (0.2, Doubt(DoubtKind.UNDERSTATED)),
+}
+"""The share of reports that timing cannot explain, as in the alerts, and the doubt that more than that is."""
+
+
+def is_common(verdict: Verdict, verdicts: Sequence[Verdict]) -> bool:
+    count, share = verdicts.count(verdict), _CONTRADICTIONS[verdict][0]
+    return count >= _ENOUGH_DISAGREEMENTS and count > share * max(len(verdicts), _ENOUGH_REPORTS)
 
 
 class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,46 +72,90 @@ class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
         return Verdict.UNDERSTATED if self.cached_tokens > most else Verdict.AGREES
 
 
+@dataclass(slots=True)
+class _Record:
+    """One pod's feedback."""
+
+    restarts: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    """Of the reports that came to this replica."""
+    verdicts: deque[Verdict] = field(default_factory=lambda: deque(maxlen=_KEPT_VERDICTS))
+    times: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_VERDICTS))
+    """These two have the latest of all replicas' reports, since the pod's last restart."""
+
+
 class FeedbackTally:
-    """Counts the verdicts of each pod, for as long as the pod is known."""
+    """Counts each pod's verdicts for as long as it is known, and clears `exact` while they contradict us."""
 
-    def __init__(self) -> None:
-        self._counts: dict[str, Counter[str]] = {}
-        self._latest: dict[str, deque[tuple[float, Verdict]]] = {}
+    def __init__(self, backend: IndexBackend) -> None:
+        self._backend = backend
+        self._records: dict[str, _Record] = {}
+        self._unshared: dict[str, deque[Verdict]] = {}
 
-    def note(self, view: IndexView, report: FeedbackBody) -> Verdict:
+    def note(self, report: FeedbackBody) -> Verdict:
         """Count a report, and return its verdict. Raises QueryError."""
         if report.cached_tokens > report.prompt_tokens:
             raise QueryError("cached_tokens: more than prompt_tokens")
-        pod = _find_pod(view, report.pod)
-        if pod not in self._counts:
-            self._keep_only(_pods(view))
-            self._counts[pod] = Counter()
-            self._latest[pod] = deque(maxlen=_KEPT_VERDICTS)
-        self._latest[pod].append((time.monotonic(), report.verdict))
-        counts, verdict = self._counts[pod], report.verdict
+        pod, verdict = _find_pod(self._backend.view, report.pod), report.verdict
+        counts = self._weigh(pod, [verdict]).counts
         counts.update({verdict: 1, "kvindex": report.predicted_cached_tokens, "engine": report.cached_tokens})
+        self._unshared.setdefault(pod, deque(maxlen=_KEPT_VERDICTS)).append(verdict)
         return verdict
 
-    def verdicts_after(self, moment: float) -> dict[str, list[Verdict]]:
-        return {pod: [each for at, each in latest if at >= moment] for pod, latest in self._latest.items()}
+    def note_shared(self, verdicts: Mapping[str, Sequence[Verdict]]) -> None:
+        """Take in the verdicts that another replica has had."""
+        for pod in verdicts.keys() & _pods(self._backend.view):
+            self._weigh(pod, verdicts[pod])
 
-    def metrics(self, view: IndexView) -> Iterator[Metric]:
-        self._keep_only(_pods(view))
+    def take_unshared(self) -> dict[str, list[Verdict]]:
+        unshared, self._unshared = self._unshared, {}
+        return {pod: list(verdicts) for pod, verdicts in unshared.items()}
+
+    def verdicts_after(self, moment: float, contradicted: Container[str]) -> dict[str, list[Verdict]]:
+        """Return each pod's recent verdicts, and for a contradicted pod all on which that rests."""
+        return {
+            pod: [
+                verdict
+                for at, verdict in zip(record.times, record.verdicts, strict=True)
+                if at >= moment or pod in contradicted
+            ]
+            for pod, record in self._records.items()
+        }
+
+    def metrics(self) -> Iterator[Metric]:
+        self._keep_only(_pods(self._backend.view))
         verdicts = CounterMetricFamily("kvindex_feedback", "Predictions checked", labels=["pod", "verdict"])
         tokens = CounterMetricFamily(
             "kvindex_feedback_cached_tokens", "Their cached tokens, by who said so", labels=["pod", "source"]
         )
-        for pod, counts in self._counts.items():
+        for pod, record in self._records.items():
             for verdict in Verdict:
-                verdicts.add_metric([pod, verdict], counts[verdict])
+                verdicts.add_metric([pod, verdict], record.counts[verdict])
             for source in ("kvindex", "engine"):
-                tokens.add_metric([pod, source], counts[source])
+                tokens.add_metric([pod, source], record.counts[source])
         yield from (verdicts, tokens)
 
+    def _weigh(self, pod: str, verdicts: Sequence[Verdict]) -> _Record:
+        view = self._backend.view
+        if pod not in self._records:
+            self._keep_only(_pods(view))
+        record = self._records.get(pod) or self._records.setdefault(pod, _Record())
+        restarts = sum(
+            each.restarts for table in view.by_model.values() for each in table.by_pod.get(pod, ())
+        )
+        if restarts != record.restarts:
+            record = self._records[pod] = _Record(restarts, record.counts)
+        record.verdicts += verdicts
+        record.times += [time.monotonic()] * len(verdicts)
+        doubts = (
+            doubt for verdict, (_, doubt) in _CONTRADICTIONS.items() if is_common(verdict, record.verdicts)
+        )
+        self._backend.contradict(pod, next(doubts, None))
+        return record
+
     def _keep_only(self, pods: Collection[str]) -> None:
-        self._counts = {pod: counts for pod, counts in self._counts.items() if pod in pods}
-        self._latest = {pod: self._latest[pod] for pod in self._counts}
+        self._records = {pod: record for pod, record in self._records.items() if pod in pods}
+        self._unshared = {pod: verdicts for pod, verdicts in self._unshared.items() if pod in pods}
 
 
 def _pods(view: IndexView) -> set[str]:

@@ -95,7 +95,7 @@ class IndexMetrics:
         book.expire(time.monotonic())
         yield GaugeMetricFamily("kvindex_claims", "Claims that still last", len(book))
         yield CounterMetricFamily("kvindex_claims_dropped", "Claims ended early, for room", book.dropped)
-        yield from self._feedback.metrics(self._backend.view)
+        yield from self._feedback.metrics()
 
 
 def _of_store(backend: IndexBackend, is_up: bool) -> Iterator[Metric]:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
 from kvindex.indexer.explaining.types import Explanation
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.view import IndexView
@@ -49,6 +50,9 @@ class IndexBackend(Protocol):
     async def rank(self, query: Query) -> Ranking: ...
     async def explain(self, query: Query) -> Explanation: ...
     async def share(self, claims: Sequence[Claim], seconds: float) -> None: ...
+    def contradict(self, pod: str, doubt: Doubt | None) -> None:
+        """Give this replica's answers for a pod a doubt, or None, until the pod restarts."""
+
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
     async def remove(self, pod: str, everywhere: bool) -> bool:
@@ -81,6 +85,10 @@ class MemoryBackend:
 
     async def share(self, claims: Sequence[Claim], seconds: float) -> None:
         pass
+
+    def contradict(self, pod: str, doubt: Doubt | None) -> None:
+        for stream in self.index.streams_of(pod):
+            stream.set_contradiction(doubt)
 
     async def reports(self) -> list[StreamReport]:
         return [stream.report() for stream in self.index.streams()]

@@ -66,10 +66,15 @@ class DoubtKind(Enum):
     ANONYMIZED = (
         "the pod comes from an anonymized capture, so no text and no real token ids can match its blocks"
     )
+    # Callers' feedback.
+    PROMPTS_DIFFER = "by callers' feedback, the engine counts other prompt tokens than we do"
+    OVERSTATED = "by callers' feedback, the engine often reuses less than we predict"
+    UNDERSTATED = "by callers' feedback, the engine often reuses more than we predict"
     OTHER = "{}"
 
 
 DRIFT_KINDS = frozenset([DoubtKind.DRIFT_PIECES, DoubtKind.DRIFT_QUIRK, DoubtKind.DRIFT_BOS])
+FEEDBACK_KINDS = frozenset([DoubtKind.PROMPTS_DIFFER, DoubtKind.OVERSTATED, DoubtKind.UNDERSTATED])
 
 
 class Doubt:

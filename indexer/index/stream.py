@@ -124,6 +124,7 @@ class Stream:
         self._adapters: dict[str, None] = {}
         self._samples: deque[tuple[Tokens, bool]] = deque(maxlen=MAX_SAMPLES)
         self._drift: Doubt | None = None
+        self._contradiction: Doubt | None = None
         self._contact = Contact.HEARD
         self._is_catching_up = self._is_behind = False
         self._lag_seconds, self._least_lag_seconds = 0.0, math.inf
@@ -236,7 +237,7 @@ class Stream:
                 doubts.append(Doubt(DoubtKind.ORPHANS))
             if ledger.has_lookalikes:
                 doubts.append(Doubt(DoubtKind.LOOKALIKES))
-            self._doubts = (*doubts, self._drift) if self._drift else tuple(doubts)
+            self._doubts = (*doubts, *filter(None, (self._drift, self._contradiction)))
         return self._doubts
 
     def arrival(self, model: str, seq: int, timestamp: float, payload: bytes) -> Arrival:
@@ -299,7 +300,7 @@ class Stream:
         self._cursor = Cursor()
         self._history.restarts += 1
         self._history.unreadable_seq = -1
-        self._history.lost = self._drift = None
+        self._history.lost = self._drift = self._contradiction = None
         self._samples.clear()
         self._touch()
 
@@ -348,6 +349,11 @@ class Stream:
 
     def set_drift(self, drift: Doubt | None) -> None:
         self._drift = drift
+        self._touch()
+
+    def set_contradiction(self, doubt: Doubt | None) -> None:
+        """Note what callers' feedback says against it, until it restarts."""
+        self._contradiction = doubt
         self._touch()
 
     def note_lag(self, seconds: float, busy_seconds: float) -> bool:

@@ -18,8 +18,9 @@ _CODES = {
     DoubtKind.DOWN: WarningCode.POD_DOWN,
     DoubtKind.UNWRITTEN: WarningCode.NO_WRITER,
     DoubtKind.UNVERIFIED: WarningCode.TOKENIZER_UNVERIFIED,
-    DoubtKind.OTHER_WAY: WarningCode.TOKENIZER_DRIFT,
-    **dict.fromkeys(DRIFT_KINDS, WarningCode.TOKENIZER_DRIFT),
+    **dict.fromkeys(
+        [*DRIFT_KINDS, DoubtKind.OTHER_WAY, DoubtKind.PROMPTS_DIFFER], WarningCode.TOKENIZER_DRIFT
+    ),
 }
 NO_WRITER = Caveat(WarningCode.NO_WRITER, "no ingest replica is writing to the store")
 

@@ -9,7 +9,6 @@ from itertools import count
 import pytest
 
 from kvindex.app.monitoring.drift import DriftWatch
-from kvindex.indexer.backends.memory import MemoryBackend
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TextSettings, TokenizerSettings
@@ -38,7 +37,7 @@ def drift_after(folder, deliveries, **settings):
         tokenizers = Tokenizers(
             TokenizerSettings(sources={"m": str(folder)}, models={"m": TextSettings(**settings)})
         )
-        watcher = DriftWatch(fleet.index, MemoryBackend(fleet.index), tokenizers, {"m"})
+        watcher = DriftWatch(fleet.index, tokenizers, {"m"})
         for deliver in deliveries:
             deliver(fleet)
             await watcher.check_some()

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from kvindex.app.monitoring.doctor.agreement import agreement_findings
+from kvindex.app.monitoring.doctor.agreement import agreement_findings, relay_findings
 from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
@@ -13,8 +13,10 @@ from kvindex.app.monitoring.doctor.streams import stream_findings
 from kvindex.app.monitoring.doctor.tokenizers import TokenizerCheck
 from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.relay import Relay
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.index.doubts import FEEDBACK_KINDS
 from kvindex.indexer.index.status import StreamReport
 
 _STORE_CURE = (
@@ -41,6 +43,7 @@ class Doctor:
         faults: FaultClock,
         metrics: RequestMetrics,
         feedback: FeedbackTally,
+        relay: Relay | None,
         sources: SourceCheck,
         tokenizers: TokenizerCheck | None,
         engines: EngineCheck,
@@ -49,6 +52,7 @@ class Doctor:
         self._faults = faults
         self._metrics = metrics
         self._feedback = feedback
+        self._relay = relay
         self._sources = sources
         self._tokenizers = tokenizers
         self._engines = engines
@@ -70,7 +74,9 @@ class Doctor:
             findings += self._sources.findings(reports, moment)
             findings += name_findings(self._backend.view, self._metrics, moment)
             findings += stream_findings(reports, self._faults, moment)
-            findings += agreement_findings(self._feedback.verdicts_after(moment))
+            contradicted = {r.status.pod for r in reports if any(d.kind in FEEDBACK_KINDS for d in r.doubts)}
+            findings += agreement_findings(self._feedback.verdicts_after(moment, contradicted))
+            findings += relay_findings(self._relay.refusal if self._relay else None)
         findings = findings or list(hit_findings(self._metrics))
         return Examination(
             sorted(findings, key=lambda finding: finding.severity is not Severity.ERROR), reports

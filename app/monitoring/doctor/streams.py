@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FAILED_REPLAYS, FaultClock
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.doubts import DRIFT_KINDS, DoubtKind
+from kvindex.indexer.index.doubts import DRIFT_KINDS, FEEDBACK_KINDS, DoubtKind
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.stream import LOSS_BY_REJECTION
 
@@ -69,8 +69,8 @@ _REPLAY_UNSURE = Finding(
     f"engine's --kv-events-config. {_HEAL}",
 )
 _DRIFT_CURE = (
-    "If it is BOS, set --model-setting MODEL:add_bos_token=true or false. Otherwise give --tokenizer the "
-    "engine's own files, or let the engine tokenize with --tokenizer-url MODEL=URL."
+    "Let the engine tokenize, with --tokenizer-url MODEL=URL. Or give --tokenizer the engine's own files, "
+    "and if it is BOS, set --model-setting MODEL:add_bos_token=true or false."
 )
 _REJECTIONS: dict[RejectReason, tuple[str, str]] = {
     RejectReason.FRAMES: (
@@ -90,6 +90,7 @@ _PASSING = {
     *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
     *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL),
     *DRIFT_KINDS,
+    *FEEDBACK_KINDS,
 }
 """The doubts that the next message or replay settles, or that have a finding of their own."""
 

@@ -20,6 +20,7 @@ from kvindex.indexer.backends.redis.view import StoredView
 from kvindex.indexer.buffers import Keys
 from kvindex.indexer.explaining.explainer import explain
 from kvindex.indexer.explaining.types import Explanation
+from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.view import IndexView
@@ -113,6 +114,9 @@ class RedisBackend:
 
     async def share(self, claims: Sequence[Claim], seconds: float) -> None:
         await self._claim_log.append(claims, seconds)
+
+    def contradict(self, pod: str, doubt: Doubt | None) -> None:
+        self.view.contradict(pod, doubt)
 
     async def reports(self) -> list[StreamReport]:
         contents, view = await self._read_all()

@@ -5,7 +5,7 @@ import hashlib
 import ssl
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeAlias
@@ -25,6 +25,8 @@ TIMEOUT_SECONDS = 2.0
 MAX_CONNECTIONS = 64
 
 _SENTINEL_SECONDS = 0.5
+_QUIET_SECONDS = 5.0
+"""A subscription that has been silent for this long is asked whether it is still there."""
 _MAX_REDIRECTS = 8
 _FAILURES = (exceptions.RedisError, OSError)
 _WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
@@ -103,6 +105,27 @@ class RedisClient:
                 await self._start_over()
             raise self._translate(error) from None
 
+    async def listen(self, *channels: str) -> AsyncIterator[bytes]:
+        """Yield the messages on these channels, until the connection fails with a StoreError."""
+        connections: list[AbstractConnection] = []
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                connections.append(connection := self._connections.take(await self._first_node()))
+                await connection.send_packed_command(pack("SUBSCRIBE", *channels), check_health=False)
+            while True:
+                reply = await connection.read_response(disable_decoding=True, timeout=_QUIET_SECONDS)
+                if reply is None:
+                    async with asyncio.timeout(TIMEOUT_SECONDS):
+                        await connection.send_packed_command(pack("PING"), check_health=False)
+                        reply = await connection.read_response(disable_decoding=True)
+                if reply[0] == b"message":
+                    yield reply[2]
+        except _FAILURES as error:
+            await self._start_over()
+            raise self._translate(error) from None
+        finally:
+            await _close(connections)
+
     async def check_master(self) -> None:
         """Ask the Sentinels for the master again, since a demoted one goes on answering for a while."""
         if self._master and time.monotonic() - self._master_checked > _SENTINEL_SECONDS:
@@ -115,8 +138,11 @@ class RedisClient:
         await self._connections.close_idle()
         await self._sentinels.close_idle()
 
+    async def _first_node(self) -> Node:
+        return (self._master or await self._find_master()) if self.address.master else self._known[0]
+
     async def _run(self, calls: Sequence[Command]) -> list[Reply]:
-        first = (self._master or await self._find_master()) if self.address.master else self._known[0]
+        first = await self._first_node()
         pending: list[tuple[int, Node, list[bytes]]]
         if self._routes:
             pending = [(i, self._routes.get(key_slot(call.key), first), []) for i, call in enumerate(calls)]
@@ -236,7 +262,7 @@ class _Connections:
 
     async def exchange(self, requests: dict[Node, list[bytes]]) -> dict[Node, list[Reply]]:
         """Send each node its commands, and only then read. A command's error is returned as its reply."""
-        busy = {node: self._take(node) for node in requests}
+        busy = {node: self.take(node) for node in requests}
         try:
             for node, connection in busy.items():
                 await connection.send_packed_command(b"".join(requests[node]), check_health=False)
@@ -256,7 +282,7 @@ class _Connections:
         idle, self._idle = self._idle, defaultdict(list)
         await _close([connection for several in idle.values() for connection in several])
 
-    def _take(self, node: Node) -> AbstractConnection:
+    def take(self, node: Node) -> AbstractConnection:
         if idle := self._idle.get(node):
             return idle.pop()
         if not node.port:

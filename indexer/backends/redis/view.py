@@ -35,6 +35,12 @@ class _Listed:
     adapters: tuple[str, ...]
     restarts: int
     writer: str | None
+    contradiction: Doubt | None = None
+    """The one of its doubts that comes from feedback, and not from the store."""
+
+    def contradict(self, doubt: Doubt | None) -> None:
+        stored = [each for each in self.doubts if each is not self.contradiction]
+        self.doubts, self.contradiction = (*stored, doubt) if doubt else tuple(stored), doubt
 
 
 class StoredView(IndexView):
@@ -63,6 +69,9 @@ class StoredView(IndexView):
         """Streams that were lost with a table and have not come back, and until when to warn of them."""
         if last:
             self._add_vanished(contents, last)
+            for name, old in last._streams.items():
+                if old.contradiction and (new := self._streams.get(name)) and new.restarts == old.restarts:
+                    new.contradict(old.contradiction)
         for lease in header.leases.values():
             self.stray.update(
                 {RejectReason.TOPIC: lease.bad_topics, RejectReason.LIMIT: lease.refused_streams}
@@ -76,6 +85,11 @@ class StoredView(IndexView):
 
     def agrees_with(self, header: TableHeader, digest: int) -> bool:
         return digest == self.digest and _gist(header) == _gist(self.header)
+
+    def contradict(self, pod: str, doubt: Doubt | None) -> None:
+        for table in self.by_model.values():
+            for stream in table.by_pod.get(pod, ()):
+                self._streams[pod, stream.rank].contradict(doubt)
 
     def report(self, name: StreamName, progress: Progress) -> StreamReport:
         stream, report = self._streams[name], progress.report
