@@ -57,9 +57,9 @@ class EngineFields(Truncation, gc=False):
         is_dropped = self.cache_salt and api in _DROP_THE_SALT and choices.among(_DROP_THE_SALT[api])
         return None if is_dropped else self.cache_salt
 
-    def doubts(self, choices: Choices) -> list[Doubt]:
+    def doubts(self) -> list[Doubt]:
         doubts = [Doubt(DoubtKind.EXTRA_KEY)] if self.extra_key else []
-        if self.session_params and choices.among(SGLANG):
+        if self.session_params:
             doubts.append(Doubt(DoubtKind.ENGINE_SESSION))
         if self.kv_transfer_params and self.kv_transfer_params.get("do_remote_prefill"):
             doubts.append(Doubt(DoubtKind.REMOTE_PREFILL))

@@ -20,7 +20,7 @@ from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.scoring.names import find_target, match_names
 from kvindex.indexer.scoring.types import MediaItem, Query, Share, Target
 from kvindex.tokenization.backend import Api, Encoded, Job, Rendering
-from kvindex.tokenization.profiles import SGLANG, VLLM, Choices, explore
+from kvindex.tokenization.profiles import SGLANG, VLLM, VLLM_0_36, Choices, explore
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
@@ -152,7 +152,7 @@ class PromptReader:
         """Return the queries of one rendering, for the engine that `choices` describes."""
         api, prompts = encoded.api, rendering.prompts
         doubts = [Doubt(DoubtKind.OTHER, encoded.doubt)] if encoded.doubt else []
-        doubts += fields.doubts(choices)
+        doubts += fields.doubts()
         if not encoded.is_truncated and fields.limit_of(api) is not None and not choices.among(SGLANG):
             length = encoded.max_model_len or self._tokenizers.max_model_len(query.target.model or "")
             doubts += [UNKNOWN_LENGTH] if fields.limit_of(api) == AS_MANY_AS_FIT and not length else []
@@ -178,10 +178,11 @@ class PromptReader:
 
     async def _frame(self, fields: ScoreBody, query: Query, encoded: Encoded, rendering: Rendering) -> Frame:
         """Count the special tokens that a truncation would spare. Not every backend can simply be asked."""
-        profiles = rendering.profiles & VLLM
-        if encoded.is_truncated or fields.limit_of(encoded.api) is None or not profiles:
+        profiles = rendering.profiles & (VLLM_0_36 if fields.truncation_side else VLLM)
+        limit = None if encoded.is_truncated else fields.limit_of(encoded.api)
+        if limit is None or limit >= max(map(len, rendering.prompts)):
             return Frame()
-        if not fields.is_framed(encoded.api):
+        if not (profiles and fields.is_framed(encoded.api)):
             return Frame()
         model = query.target.model or ""
         whole, bare = [

@@ -11,7 +11,6 @@ from tests.support.model_folders import encoder_with
 from tests.support.prose import prose
 from tests.support.redis_servers import Server
 from tests.support.service import ThreadService, wait_for
-from tests.support.wire import stored
 
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
 REPORT = {
@@ -120,7 +119,7 @@ def test_sglangs_rendering_is_learned_from_its_blocks(service):
     assert ask(service, messages=chat)[:2] == ({"a": (0, False)}, ["tokenizer_unverified"])
     pod.serve(ids)
     chat, ids = chat_and_ids()
-    assert ask(service, messages=chat) == ({"a": (0, True)}, [], ids)
+    assert ask(service, messages=chat) == ({"a": (pod.cached(ids), True)}, [], ids)
 
 
 def test_another_vocabulary_is_noticed_though_only_the_scorer_has_a_tokenizer(
@@ -128,12 +127,13 @@ def test_another_vocabulary_is_noticed_though_only_the_scorer_has_a_tokenizer(
 ):
     scorer = split_roles(own, valkey.url, tmp_path.name, f"--tokenizer=m={smol_folder}")
     rng, encode = random.Random(0), encoder_with(find_folder("openai-community/gpt2"))
-    prompts = [encode(prose(rng, 700))[:96] for _ in range(14)]
-    stores = [stored(range(6 * i, 6 * i + 6), ids, size=16) for i, ids in enumerate(prompts)]
-    scorer.wait_for_pod("a", last_seq=scorer.publisher("kv@a@m").publish(stores))
-    wait_for(
-        lambda: ask(scorer, prompt="hi")[:2] == ({"a": (0, False)}, ["tokenizer_drift"]), "drift", pause=0.05
-    )
+    pod = engine(scorer)
+
+    def has_drifted():
+        pod.serve(encode(prose(rng, 700)))
+        return ask(scorer, prompt="hi")[:2] == ({"a": (0, False)}, ["tokenizer_drift"])
+
+    wait_for(has_drifted, "drift", pause=0.05)
 
 
 def report(service, count, **changes):
@@ -156,6 +156,7 @@ def test_feedback_clears_exact_until_it_agrees_again_or_the_pod_restarts(service
         return ask(service, ["a", "b"], prompt="hi")[:2]
 
     sound, contradicted = ({"a": (0, True), "b": (0, True)}, []), ({"a": (0, False), "b": (0, True)}, [code])
+    assert state() == sound
     report(service, 2, **changes)
     assert state() == sound
     report(service, 4, **changes)
@@ -177,6 +178,7 @@ def test_feedback_to_one_replica_reaches_the_others(own, valkey, tmp_path):
     first = split_roles(own, valkey.url, tmp_path.name)
     second = own(ThreadService(f"--store={valkey.url}", f"--store-prefix={tmp_path.name}", "--role=score"))
     engine(first)
+    first.score(token_ids=[1])
 
     def is_heard():
         report(first, 3, prompt_tokens=78)

@@ -62,7 +62,7 @@ def test_a_batch_is_summed_on_every_route(service):
     assert post(service, "/v1/claims", prompt=[IDS, OTHER], pod="c")["claimed_tokens"] == 160
     for ids in (IDS, OTHER):
         assert post(service, token_ids=ids, pods=["c"])["pods"][0]["claimed_tokens"] == 64
-    picked = post(service, "/v1/route", prompt=[IDS, OTHER], pods=["b", "c"])
+    picked = post(service, "/v1/route", prompt=[IDS, OTHER], pods=["b", "c"], loads={"b": 5})
     assert (picked["pod"], picked["cached_tokens"], picked["claimed_tokens"]) == ("c", 0, 128)
 
 
@@ -153,7 +153,8 @@ def test_the_caller_may_name_the_kind(service):
     for path, body, field in [
         ("/v1/score?api=Chat", {"messages": CHAT}, "api"),
         ("/v1/route?api=", {"messages": CHAT}, "api"),
-        ("/v1/score?api=chat", {"prompt": IDS}, "messages"),
+        ("/v1/score?api=chat", {"prompt": TEXT}, "messages"),
+        ("/v1/score?api=chat", {"prompt": IDS}, "prompt"),
         ("/v1/score?api=responses", {"input": IDS}, "input"),
         ("/v1/score", {"input": "x", "previous_response_id": "resp_1"}, "previous_response_id"),
     ]:
