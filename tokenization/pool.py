@@ -63,7 +63,7 @@ class TokenizerPool:
         if is_loaded and len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
             return work(await self._tokenizer(spec))
         if not is_loaded and len(body) <= LONG_BYTES:  # A malformed request need not wait for the load.
-            await self._off_loop(len(body), partial(parse_request, body))
+            await self._off_loop(len(body), partial(parse_request, body, job.api, job.profiles))
         return await self.run(spec, len(body), work)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kvindex.errors import EngineNeededError, InvalidTextError
 from kvindex.tokenization.apis.fields import Body
 from kvindex.tokenization.apis.kinds import tell_api
-from kvindex.tokenization.backend import Api, Encoded, Ids, Job, Rendering
+from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Rendering
 from kvindex.tokenization.profiles import Choices, Profiles, explore
 from kvindex.tokenization.request import ambiguity, convert, decode_body
 from kvindex.tokenization.tokenizer import ModelTokenizer
@@ -23,6 +23,9 @@ class _Text(NamedTuple):
     ids: list[int] | None = None
     """Those that the request gives in place of text."""
 
+    def joined(self) -> list[str]:
+        return ["".join([*parts, self.continuation]) for parts in self.prompts]
+
 
 class _Reading:
     """A body as one kind of request: its different texts, each with its profiles."""
@@ -32,7 +35,7 @@ class _Reading:
         self._tokenizer, self._body, self.api = tokenizer, body, api
         self.doubt: str | None = None
         self.texts: list[tuple[_Text, Profiles]] = []
-        for some, text in explore(profiles, self._text):
+        for some, text in explore(profiles, self._noting_gaps):
             known = next((i for i, (other, _) in enumerate(self.texts) if other == text), None)
             if known is None:
                 self.texts.append((text, some))
@@ -51,12 +54,23 @@ class _Reading:
 
     def agrees_with(self, other: "_Reading") -> bool:
         """Tell whether each profile that takes the body as both kinds makes the same ids of them."""
-        if all(a == b for a, ours in self.texts for b, theirs in other.texts if ours & theirs):
+        pairs = [(a, b) for a, ours in self.texts for b, theirs in other.texts if ours & theirs and a != b]
+        if not pairs:
             return True
+        if any(a.joined() != b.joined() for a, b in pairs):
+            return False
         others = other.renderings()
         return all(
             a.prompts == b.prompts for a in self.renderings() for b in others if a.profiles & b.profiles
         )
+
+    def _noting_gaps(self, choices: Choices) -> _Text:
+        """Make the text. An engine that would take the request, but that we cannot follow, is a doubt."""
+        try:
+            return self._text(choices)
+        except EngineNeededError as error:
+            self.doubt = self.doubt or str(error)
+            raise
 
     def _text(self, choices: Choices) -> _Text:
         chat = self._tokenizer.chat
@@ -66,7 +80,12 @@ class _Reading:
         elif request.input_ids is not None:
             text = _Text([], ids=request.input_ids)
         else:
-            parts, continuation = chat.prompt(request, choices)
+            try:
+                parts, continuation = chat.prompt(request, choices)
+            except InvalidTextError as error:
+                if request.doubt and not isinstance(error, EngineNeededError):  # The engine may get through.
+                    raise EngineNeededError(f"{error}, but {request.doubt}; {ENGINE_CAN}") from None
+                raise
             text = _Text([parts], request.adds_special_tokens, continuation)
         self.doubt = self.doubt or request.doubt
         return text
@@ -96,6 +115,8 @@ def render(tokenizer: ModelTokenizer, job: Job) -> Encoded:
     other, doubt = _try_reading(tokenizer, body, other_api, job.profiles), reading.doubt
     if other and not reading.agrees_with(other):
         doubt = ambiguity(reading.api, other.api)
+    elif other:
+        doubt = doubt or other.doubt
     return Encoded(reading.renderings(), reading.api, doubt, tokenizer.turn_token)
 
 

@@ -50,18 +50,15 @@ def parse_request(body: bytes, api: Api | None = None, profiles: Profiles = ALL)
     The result has a `doubt` where those files would matter. Raises InvalidTextError if none takes it.
     """
     fields, refusal = decode_body(body), None
-    api, other_api = (api, None) if api else tell_api(fields, profiles)
+    api = api or tell_api(fields, profiles)[0]
     while True:
         choices = Choices(profiles)
         try:
-            request = convert(fields, api, choices, _USUAL_TRAITS)
+            return convert(fields, api, choices, _USUAL_TRAITS)
         except InvalidTextError as error:
             refusal = refusal or error
             if not (profiles := profiles & ~choices.profiles):
                 raise refusal from None
-        else:
-            request.other_api = other_api
-            return request
 
 
 def decode_body(body: bytes) -> Body:
@@ -75,10 +72,19 @@ def convert(body: Body, api: Api, choices: Choices, traits: Traits) -> TextReque
     """Return the chat or completion that an engine makes of a body on this route. Changes nothing."""
     readers = _SGLANG_READERS if api in _SGLANG_READERS and choices.among(SGLANG) else _READERS
     request = readers[api](body, choices, traits)
-    request.api = api
+    request.api, request.sent = api, body
+    if traits.sglang_rewrites_thinking and (field := _thinking_field(body)) and choices.among(SGLANG):
+        request.doubt = f"{field}: SGLang may rewrite it for this family of models"
     if request.messages == []:
         raise InvalidTextError(f"{request.place()}: there is no message with any content")
     return request
+
+
+def _thinking_field(body: Body) -> str | None:
+    if (body.chat_template_kwargs or {}).keys() & {"enable_thinking", "reasoning_effort", "thinking_mode"}:
+        return "chat_template_kwargs"
+    fields = ("reasoning_effort", "reasoning", "thinking", "output_config")
+    return next((field for field in fields if getattr(body, field) is not None), None)
 
 
 def describe_decode_error(error: Exception) -> str:

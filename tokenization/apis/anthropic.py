@@ -167,6 +167,9 @@ def read_messages(body: Body, choices: Choices, traits: Traits) -> TextRequest:
         reasoning_effort=effort,
         chat_template_kwargs=body.chat_template_kwargs,
     )
+    choice, names = options.tool_choice, (tool["function"]["name"] for tool in request.tools or ())
+    if choice and choice.type == "tool" and request.tools and choice.name not in names:
+        raise InvalidTextError("tool_choice: asks for a tool that is not in tools")
     request.doubt = doubt
     return request
 

@@ -108,9 +108,9 @@ class TextRequest(msgspec.Struct, dict=True):
         return Api.COMPLETIONS if self.messages is None else Api.CHAT
 
     @cached_property
-    def other_api(self) -> Api | None:
-        """Another kind that the body could be meant as, and for which it may get other ids."""
-        return None
+    def sent(self) -> "TextRequest":
+        """The body that it was converted from."""
+        return TextRequest(messages=self.messages)
 
     @cached_property
     def doubt(self) -> str | None:
@@ -150,10 +150,20 @@ class TextRequest(msgspec.Struct, dict=True):
             variables.setdefault("enable_thinking", self.reasoning_effort != "none")
         return variables
 
-    def place(self, number: int | None = None) -> str:
-        """Name the messages, or one of them, as the caller knows them. Converting changes their numbers."""
-        field = "input" if self.api is Api.RESPONSES else "messages"
-        return field if number is None or self.api is not Api.CHAT else f"{field}[{number}]"
+    def place(self, number: int | None = None, field: str = "") -> str:
+        """Name the messages, or a field of one, as the caller knows them. Converting renumbers them."""
+        name = "input" if self.sent.messages is None else "messages"
+        is_converted = self.api in (Api.RESPONSES, Api.MESSAGES)
+        return name if number is None or is_converted else f"{name}[{number}]{field}"
+
+    def media_place(self) -> str:
+        """Name the first image or other media in the body."""
+        items = self.sent.messages or (self.sent.input if isinstance(self.sent.input, list) else [])
+        for number, item in enumerate(items):
+            for field in ("content", "output"):
+                if path := _path_to_media(getattr(item, field, None)):
+                    return f"{self.place()}[{number}].{field}{path}"
+        return self.place()
 
     def check_template_is_trusted(self, trusted: bool | None) -> None:
         """Refuse a request's own template unless it is trusted. Even in a sandbox it can loop for ever."""
@@ -211,6 +221,16 @@ class Body(TextRequest):
 
 def is_media(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") in _MEDIA_TYPES
+
+
+def _path_to_media(parts: object, *, is_nested: bool = False) -> str:
+    for index, part in enumerate(parts if isinstance(parts, list) else ()):
+        if isinstance(part, dict):
+            if is_media(part) or part["type"] == "image":
+                return f"[{index}]"
+            if not is_nested and (path := _path_to_media(part.get("content"), is_nested=True)):
+                return f"[{index}].content{path}"
+    return ""
 
 
 def text_part(text: str) -> Json:

@@ -21,10 +21,11 @@ _has_responses_field = _has_any(
 )
 _has_messages_field = _has_any("system stop_sequences output_config")
 _has_chat_field = _has_any(
-    "reasoning_effort response_format max_completion_tokens stop n seed logprobs frequency_penalty "
+    "response_format max_completion_tokens stop n seed logprobs frequency_penalty "
     "presence_penalty stream_options parallel_tool_calls documents chat_template add_generation_prompt "
     "continue_final_message add_special_tokens truncate_prompt_tokens input_ids reasoning echo"
 )
+"""`reasoning_effort` and `thinking` are not here, since clients send both to either route."""
 _is_chat_message = _has_any("name task reasoning reasoning_content tool_calls tool_call_id tools refusal")
 _MESSAGES_ROLES = ("user", "assistant", "system")
 _MESSAGES_BLOCKS = (
@@ -61,26 +62,23 @@ def _chat_or_messages(body: Body, messages: list[ChatMessage], profiles: Profile
     choice = body.tool_choice.get("type") if isinstance(body.tool_choice, dict) else None
     if choice in ("auto", "any", "tool", "none") or any(map(_is_messages_block, blocks)):
         return Api.MESSAGES, None
-    if _has_messages_field(body):
-        if _messages_route_refuses(body, messages, blocks):
+    has_messages_field, thinking = _has_messages_field(body), isinstance(body.thinking, dict)
+    if not has_messages_field:
+        if body.max_tokens is None or _has_chat_field(body):
             return Api.CHAT, None
-        return Api.MESSAGES, Api.CHAT if _has_chat_field(body) else None
-    if body.max_tokens is None or _has_chat_field(body):
+        has_options = thinking or body.reasoning_effort is not None or body.tools is not None
+        if (not has_options and _is_plain(messages, lists, profiles)) or any(map(_is_chat_message, messages)):
+            return Api.CHAT, None
+    if _messages_route_refuses(body, messages, blocks):
         return Api.CHAT, None
-    thinking = body.thinking if isinstance(body.thinking, dict) else None
-    if thinking is None and _is_plain(messages, lists, profiles):
-        return Api.CHAT, None
-    if _messages_route_refuses(body, messages, blocks) or any(map(_is_chat_message, messages)):
-        return Api.CHAT, None
-    if thinking and ("budget_tokens" in thinking or thinking.get("type") == "adaptive"):
-        return Api.MESSAGES, None
-    if thinking or body.metadata or any("cache_control" in block or "thinking" in block for block in blocks):
+    has_hint = body.metadata or any("cache_control" in block or "thinking" in block for block in blocks)
+    if has_messages_field or thinking or (has_hint and body.reasoning_effort is None):
         return Api.MESSAGES, Api.CHAT
     return Api.CHAT, Api.MESSAGES
 
 
 def _is_messages_block(block: Json) -> bool:
-    return block.get("type") in _MESSAGES_BLOCKS or "source" in block or "signature" in block
+    return block.get("type") in _MESSAGES_BLOCKS or "source" in block
 
 
 def _messages_route_refuses(body: Body, messages: list[ChatMessage], blocks: list[Json]) -> bool:

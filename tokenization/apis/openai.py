@@ -43,8 +43,8 @@ def check_effort(effort: object, efforts: tuple[str, ...], place: str) -> None:
 def read_completion(body: Body, choices: Choices, traits: Traits) -> TextRequest:
     if body.prompt_embeds:
         raise InvalidTextError("prompt_embeds: a prompt of vectors has no token ids")
-    if body.prompt is None:
-        raise InvalidTextError("prompt: a completion needs one")
+    if not body.prompt or (not any(body.prompt) and choices.among(SGLANG)):
+        raise InvalidTextError("prompt: a completion needs one that is not empty")
     if body.session_params and choices.among(SGLANG):
         raise history_in_engine("session_params")
     request = _of_texts(body, body.prompt, choices)
@@ -87,6 +87,8 @@ def read_embeddings(body: Body, choices: Choices, traits: Traits) -> TextRequest
 def _embedded_chat(body: Body, items: list[str | InputItem], choices: Choices) -> TextRequest:
     messages = body.messages or [item.as_message() for item in items if isinstance(item, InputItem)]
     if choices.among(SGLANG):
+        if items and len(messages) == len(items) and not any(message.role for message in messages):
+            raise EngineNeededError(f"input: only texts can be tokenized here; {ENGINE_CAN}")
         raise InvalidTextError("input: for SGLang it must be a text or a list of texts")
     if not body.messages and not (0 < len(messages) == len(items) and all(m.role for m in messages)):
         raise InvalidTextError("input: must be a text, a list of texts or a list of messages")

@@ -86,7 +86,8 @@ def read_responses(body: Body, choices: Choices, traits: Traits) -> TextRequest:
         else:
             last = item
     functions = list(vllm_functions(tools, choices))
-    _check_tool_choice(body.tool_choice, tools)
+    if body.tool_choice is not None:
+        _check_tool_choice(body.tool_choice, tools, items, choices)
     chat = _Chat(body.instructions, choices, traits, functions)
     for number, item in enumerate(items):
         chat.add(item, number)
@@ -104,14 +105,19 @@ def read_responses(body: Body, choices: Choices, traits: Traits) -> TextRequest:
     return request
 
 
-def _check_tool_choice(choice: str | Json | None, tools: list[ResponseTool]) -> None:
+def _check_tool_choice(
+    choice: str | Json | None, tools: list[ResponseTool], items: list[InputItem], choices: Choices
+) -> None:
+    for number, item in enumerate(items):
+        if item.type == "tool_search_output":  # The model may call what it has found, too.
+            tools = [*tools, *read_tools(item.tools, f"input[{number}].tools")]
     if isinstance(choice, dict) and choice.get("type") in ("function", "custom"):
         names = [tool.name for tool in tools]
         names += [n for group in tools for t in group.tools for n in (t.name, f"{group.name}__{t.name}")]
         if not choice.get("name") or choice["name"] not in names:
             raise InvalidTextError("tool_choice: asks for a tool that is not in tools")
-    elif choice == "required" and not tools:
-        raise InvalidTextError("tool_choice: needs tools")
+    elif choice == "required" and not any(vllm_functions(tools, choices)):
+        raise InvalidTextError("tool_choice: needs a function in tools")
 
 
 class _Chat:
@@ -129,7 +135,10 @@ class _Chat:
         if kind is None or kind == "message":
             self._add_message(item, number)
         elif kind in _SINCE_0_36 and self._choices.among(VLLM_0_32):
-            raise unknown_item(item, number)
+            if not item.role:
+                raise unknown_item(item, number)
+            self.messages.append(item.as_message())  # It takes any item with a role for a message.
+            self.doubt = f"input[{number}]: this vLLM hands a {kind} item to the template unread"
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             message = self._assistant(None)
             message.tool_calls = message.tool_calls or []
@@ -150,7 +159,9 @@ class _Chat:
         role, content = item.role, item.content
         if not role:
             raise unknown_item(item, number)
-        if role == "assistant":
+        if role == "assistant" and content == [] and self._choices.among(VLLM_0_32):
+            self.messages.append(ChatMessage(role, content))
+        elif role == "assistant":
             text = content if isinstance(content, str) else _first_text(content, number, "content")
             self._assistant("content").content = text
         elif role not in ("user", "system", "developer"):

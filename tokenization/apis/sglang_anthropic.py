@@ -55,6 +55,8 @@ def read_sglang_messages(body: Body, choices: Choices, traits: Traits) -> TextRe
     request.doubt = chat.doubt or sglang_doubt(request.tools, choices)
     if options.thinking:
         request.doubt = request.doubt or traits.doubt_about("thinking")
+        if not traits.sglang_knows_switch and choices.among(REASONING_PARSER):
+            request.doubt = "thinking: SGLang's reasoning parser decides how the template is told"
     return request
 
 

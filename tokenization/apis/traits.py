@@ -19,6 +19,10 @@ class Traits(msgspec.Struct, frozen=True):
     has_think_tags: bool = True
     thinking_switch: str | None = "enable_thinking"
     """The template's variable that turns thinking on and off."""
+    sglang_knows_switch: bool = True
+    """SGLang finds that variable in the template. If not, its reasoning parser names one."""
+    sglang_rewrites_thinking: bool = False
+    """SGLang has code for this family that maps efforts and thinking to the template's own words."""
     fills_in_middle: bool = False
     """vLLM has code that puts a completion's `suffix` into the prompt."""
 

@@ -19,11 +19,12 @@ _MAX_ARGUMENT_VALUES = 1_000_000
 _RESERVED_VARIABLES = frozenset(["messages", "conversation", "chat_template", "tokenize"])
 _TOKENIZER_OPTIONS = frozenset(["padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"])
 _NOT_VARIABLES = _TOKENIZER_OPTIONS | {"truncation", "continue_final_message", "return_assistant_tokens_mask"}
+_CALL_KEYS: Json = {"id": None, "function": None, "type": "function"}
 _KNOWN_PART_FIELDS = frozenset(["type", "closed", "name", "data", "uuid", *TEXT_FIELDS.values()])
 
 
-def needs_engine_for_media(place: str) -> EngineNeededError:
-    return EngineNeededError(f"{place}: only text parts can be tokenized here; {ENGINE_CAN}")
+def needs_engine_for_media(request: TextRequest) -> EngineNeededError:
+    return EngineNeededError(f"{request.media_place()}: only text parts can be tokenized here; {ENGINE_CAN}")
 
 
 def own_variables(given: Json) -> Json:
@@ -50,7 +51,8 @@ def build_variables(request: TextRequest, choices: Choices) -> Json:
         if (options := given.keys() & _TOKENIZER_OPTIONS) and not choices.among(VLLM_0_32):
             raise InvalidTextError(f"chat_template_kwargs: may not set {', '.join(sorted(options))}")
         for name, value in own_variables(given).items():
-            if value not in (None, "auto") or (request.api is Api.RESPONSES and name not in variables):
+            may_keep_unset = request.api is Api.RESPONSES and name not in variables
+            if value not in (None, "auto") or (may_keep_unset and not choices.among(VLLM_0_32)):
                 variables[name] = value
     variables["add_generation_prompt"] = request.adds_generation_prompt
     return variables
@@ -100,12 +102,12 @@ def _parts(request: TextRequest, number: int, role: str, content: list[str | Jso
         if isinstance(part, str):
             kind, text, others = "text", part, {}
         elif is_media(part):
-            raise needs_engine_for_media(f"{request.place(number)}.content")
+            raise needs_engine_for_media(request)
         elif (field := TEXT_FIELDS.get(kind := str(part["type"]))) is None:
-            raise InvalidTextError(f"{request.place(number)}.content: vLLM takes no {kind!r:.60} part")
+            raise InvalidTextError(f"{request.place(number, '.content')}: vLLM takes no {kind!r:.60} part")
         elif not isinstance(part.get(field), str):
             raise InvalidTextError(
-                f"{request.place(number)}.content: a {kind} part needs a string in {field}"
+                f"{request.place(number, '.content')}: a {kind} part needs a string in {field}"
             )
         else:
             text, others = part[field], {key: part[key] for key in part if key not in _KNOWN_PART_FIELDS}
@@ -120,13 +122,17 @@ def _parts(request: TextRequest, number: int, role: str, content: list[str | Jso
 
 
 def _tool_call(call: Json, request: TextRequest, number: int) -> Json:
-    function, place = call.get("function"), f"{request.place(number)}.tool_calls"
+    function, place = call.get("function"), request.place(number, ".tool_calls")
     if call.get("type", "function") != "function" or not isinstance(function, dict):
         raise InvalidTextError(f"{place}: each must be of type function, with a function object")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         arguments = parse_arguments(arguments, place)
-    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
+    arguments = arguments if isinstance(arguments, dict) else {}
+    # Some templates print a call whole. vLLM's types put their own keys first, in this order.
+    order = {} if request.api is Api.RESPONSES else {"arguments": None}
+    function = {**order, **function, "arguments": arguments}
+    return _CALL_KEYS | call | {"function": function}
 
 
 def _developer_as_system(turns: list[Json]) -> list[Json]:

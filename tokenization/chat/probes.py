@@ -15,6 +15,18 @@ _BARE = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, exte
 """The engines' trial has none of the usual helpers, so a template can fail it for want of one."""
 _MARK = "<kvindex-inline-system>"
 _READS_REASONING = re.compile(r"""(\.|\[\s*["']|\.get\(\s*["'])reasoning_content\b""")
+_SWITCH_DEFAULT = (
+    r"\bX\s+is\s+(defined\s+and\s+(X\s+is\s+false|not\s+X)|not\s+defined\s+or\s+X)"
+    r"|\bX\s+if\s+X\s+is\s+defined\s+else\s+true|\bX\s*\|\s*default\((true|false)\)"
+    r"|(\bX\s+is\s+(not\s+|un)|not\s+X\s+is\s+)defined\s*-?%}\s*{%-?\s*set\s+X\s*=\s*(true|false)"
+)
+"""The ways to give a variable X its default by which SGLang knows that it is the switch for thinking."""
+_FAMILIES_WITH_THINKING_CODE = (
+    ("[THINK]", "reasoning_effort"),  # Mistral
+    ("no_think", "reasoning_effort"),  # Hunyuan
+    ("Reasoning effort is set to ", "preserve_thinking"),  # Qwen, since 3.8
+    ("thinking_mode",),  # MiniMax M3
+)
 
 
 def find_traits(sources: Mapping[str, str], own_format: str | None, sample: Callable[[str], str]) -> Traits:
@@ -23,6 +35,7 @@ def find_traits(sources: Mapping[str, str], own_format: str | None, sample: Call
     for_tools = sources.get("tool_use", default)
     trials = {source: _with_inline_system(source) for source in {default, for_tools}}
     variables, _ = _read(default)
+    switch = next((name for name in ("enable_thinking", "thinking") if name in variables), None)
     unthinking = sample("none")
     is_distinct = unthinking and unthinking not in map(sample, ("low", "medium", "high", "xhigh", "max"))
     return Traits(
@@ -34,7 +47,12 @@ def find_traits(sources: Mapping[str, str], own_format: str | None, sample: Call
         reads_reasoning_content=bool(_READS_REASONING.search(default)),
         reads_response_format="response_format" in variables,
         has_think_tags="<think>" in default,
-        thinking_switch=next((name for name in ("enable_thinking", "thinking") if name in variables), None),
+        thinking_switch=switch,
+        sglang_knows_switch=not switch
+        or bool(re.search(_SWITCH_DEFAULT.replace("X", switch), default, re.I)),
+        sglang_rewrites_thinking=any(
+            all(word in default for word in words) for words in _FAMILIES_WITH_THINKING_CODE
+        ),
         fills_in_middle=(own_format or "").startswith("DeepseekV4"),
     )
 

@@ -59,9 +59,9 @@ def _turn(request: TextRequest, message: ChatMessage, number: int, as_parts: boo
     if role == "user" and isinstance(content, str):
         return {"role": role, "content": content}
     if role != "user" and (role := role.lower()) not in _OTHER_ROLES:
-        raise InvalidTextError(f"{request.place(number)}.role: SGLang does not take {message.role!r:.60}")
+        raise InvalidTextError(f"{request.place(number, '.role')}: SGLang does not take {message.role!r:.60}")
     if role == "user" and content is None:
-        raise InvalidTextError(f"{request.place(number)}.content: a user's message needs some")
+        raise InvalidTextError(f"{request.place(number, '.content')}: a user's message needs some")
     turn: Json = {"role": role, "content": "" if content is None else content}
     thought = message.reasoning_content
     if (
@@ -72,29 +72,31 @@ def _turn(request: TextRequest, message: ChatMessage, number: int, as_parts: boo
     ):
         thought = message.reasoning
     if isinstance(content, list):
-        parts, thoughts = _parts(content, role, f"{request.place(number)}.content")
+        parts, thoughts = _parts(request, number, role, content)
         if thoughts and thought is None and choices.among(SGLANG_1_0):
             thought = "".join(thoughts)
         keeps_parts = as_parts and (role != "tool" or any("name" in part for part in parts))
         turn["content"] = parts if keeps_parts else " ".join(part["text"] for part in parts if "text" in part)
-    return (
-        turn if role == "user" else turn | _further_fields(message, thought, request.place(number), choices)
-    )
+    return turn if role == "user" else turn | _further_fields(request, message, number, thought, choices)
 
 
-def _further_fields(message: ChatMessage, thought: str | None, place: str, choices: Choices) -> Json:
+def _further_fields(
+    request: TextRequest, message: ChatMessage, number: int, thought: str | None, choices: Choices
+) -> Json:
     return without_nulls(
         tool_call_id=message.tool_call_id,
         name=message.name,
         phase=message.phase,
         reasoning_content=thought,
-        tool_calls=message.tool_calls and _calls(message.tool_calls, f"{place}.tool_calls"),
-        tools=message.tools and sglang_tools(message.tools, choices, f"{place}.tools"),
+        tool_calls=message.tool_calls and _calls(message.tool_calls, request.place(number, ".tool_calls")),
+        tools=message.tools and sglang_tools(message.tools, choices, request.place(number, ".tools")),
         prefix=message.prefix,
     )
 
 
-def _parts(content: list[str | Json], role: str, place: str) -> tuple[list[Json], list[str]]:
+def _parts(
+    request: TextRequest, number: int, role: str, content: list[str | Json]
+) -> tuple[list[Json], list[str]]:
     parts, thoughts = [], []
     for part in content:
         match part:
@@ -107,8 +109,9 @@ def _parts(content: list[str | Json], role: str, place: str) -> tuple[list[Json]
             case {"type": "thinking" | "reasoning", "text": str(text)} if role == "assistant":
                 thoughts.append(text)
             case _ if is_media(part):
-                raise needs_engine_for_media(place)
+                raise needs_engine_for_media(request)
             case _:
+                place = request.place(number, ".content")
                 raise InvalidTextError(f"{place}: SGLang takes only parts of type text, and media")
     return parts, thoughts
 

@@ -10,14 +10,12 @@ import grpc
 import msgspec
 
 from kvindex.errors import (
-    EngineNeededError,
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
     UnavailableError,
 )
 from kvindex.tokenization.backend import (
-    ENGINE_CAN,
     Backend,
     Encoded,
     Ids,
@@ -27,8 +25,6 @@ from kvindex.tokenization.backend import (
     SampleVerdict,
 )
 from kvindex.tokenization.pool import LOAD_WAIT_SECONDS
-from kvindex.tokenization.profiles import VLLM
-from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.sidecar import llmd, protocol
 
 TIMEOUT_SECONDS = LOAD_WAIT_SECONDS + 5
@@ -76,15 +72,13 @@ class SidecarClient:
     async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
         if (reply := await self._own(protocol.Call.to_encode(spec, job))) is not None:
             return protocol.unpack_encoded(reply)
-        if not job.profiles & VLLM:
-            raise EngineNeededError(f"body: llm-d's sidecar renders only as vLLM does; {ENGINE_CAN}")
-        request = await asyncio.to_thread(parse_request, job.body, job.api, VLLM)
-        method, message = await asyncio.to_thread(llmd.write_request, spec, request)
-        try:
-            reply = await self._ask_llmd(method, message)
-        except _RefusedError:
-            reply = await self._initialize_and_ask(method, message)
-        return await asyncio.to_thread(llmd.read_reply, method, reply, request)
+        plan, replies = await asyncio.to_thread(llmd.plan, spec, job), []
+        for method, message in plan.calls:
+            try:
+                replies.append(await self._ask_llmd(method, message))
+            except _RefusedError:
+                replies.append(await self._initialize_and_ask(method, message))
+        return await asyncio.to_thread(plan.read, replies)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
         reply = await self._own(protocol.Call("decode", spec, ids.tobytes()))

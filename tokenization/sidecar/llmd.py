@@ -2,53 +2,98 @@
 
 import secrets
 from array import array
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvindex.errors import EngineNeededError, InvalidTextError
-from kvindex.tokenization.backend import ENGINE_CAN, Encoded, Ids, Media, ModelSpec, Rendering
+from kvindex.tokenization.apis.fields import Body
+from kvindex.tokenization.apis.kinds import tell_api
+from kvindex.tokenization.apis.traits import Traits
+from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Media, ModelSpec, Rendering
 from kvindex.tokenization.encoders import Encoder
-from kvindex.tokenization.profiles import VLLM
-from kvindex.tokenization.request import ChatMessage, TextRequest, parse_request
+from kvindex.tokenization.profiles import VLLM, Profiles, explore
+from kvindex.tokenization.request import (
+    ChatMessage,
+    TextRequest,
+    ambiguity,
+    convert,
+    decode_body,
+    parse_request,
+)
 from kvindex.tokenization.sidecar.protocol import LLMD
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
 MESSAGES = LLMD.messages
 _LONGEST_CHARACTER = 4
+_MAX_PROMPTS = 1024
+"""Each costs a call. vLLM has the same limit by default."""
 
 
-def read_reply(method: str, reply: Any, request: TextRequest) -> Encoded:
-    ids = array("I", reply.input_ids if method == "Tokenize" else reply.token_ids)
-    media = _media(reply.features) if method == "RenderChatCompletion" else ()
-    doubt = request.doubt
-    if request.other_api:
-        doubt = (
-            f"body: it was read as {request.api}, but may be {request.other_api}; name its kind with ?api="
-        )
-    return Encoded([Rendering(VLLM, [ids], media)], request.api, doubt)
+class Call(NamedTuple):
+    """One call to llm-d's sidecar, which tokenizes one prompt."""
+
+    method: str
+    message: Any
+
+
+class Plan(NamedTuple):
+    """How llm-d's sidecar is asked for a request's ids."""
+
+    api: Api
+    calls: list[Call]
+    doubt: str | None
+
+    def read(self, replies: list[Any]) -> Encoded:
+        method = self.calls[0].method
+        prompts = [array("I", each.input_ids if method == "Tokenize" else each.token_ids) for each in replies]
+        media = _media(replies[0].features) if method == "RenderChatCompletion" else ()
+        return Encoded([Rendering(VLLM, prompts, media)], self.api, self.doubt)
+
+
+def plan(spec: ModelSpec, job: Job) -> Plan:
+    """Convert a request as vLLM would. The sidecar has vLLM's code for chats and completions only."""
+    if not (profiles := job.profiles & VLLM):
+        raise EngineNeededError(f"body: llm-d's sidecar renders only as vLLM does; {ENGINE_CAN}")
+    body = decode_body(job.body)
+    api, other_api = (job.api, None) if job.api else tell_api(body, profiles)
+    ours = _plan_as(spec, body, api, profiles)
+    try:
+        is_ambiguous = other_api and _plan_as(spec, body, other_api, profiles)[1:] != ours[1:]
+    except InvalidTextError as error:
+        is_ambiguous = isinstance(error, EngineNeededError)
+    return ours._replace(doubt=ambiguity(api, other_api)) if other_api and is_ambiguous else ours
+
+
+def _plan_as(spec: ModelSpec, body: Body, api: Api, profiles: Profiles) -> Plan:
+    requests = [each for _, each in explore(profiles, lambda choices: convert(body, api, choices, Traits()))]
+    calls, *others = (_calls(spec, request) for request in requests)
+    doubt = next((request.doubt for request in requests if request.doubt), None)
+    if any(other != calls for other in others):
+        doubt = "body: versions of vLLM convert it differently, and llm-d's sidecar converts nothing"
+    return Plan(api, calls, doubt)
 
 
 def _cannot_carry(field: str) -> InvalidTextError:
     return EngineNeededError(f"{field}: llm-d's sidecar cannot be told that; kvindex tokenizer-server can")
 
 
-def write_request(spec: ModelSpec, request: TextRequest) -> tuple[str, Any]:
-    """Return the method and the message that ask llm-d's sidecar to tokenize a request."""
-    model = spec.source or spec.model
+def _calls(spec: ModelSpec, request: TextRequest) -> list[Call]:
+    model, texts = spec.source or spec.model, request.texts
     if request.input_ids is not None:
         raise _cannot_carry("kv_transfer_params")
     if request.messages is not None:
-        return "RenderChatCompletion", _chat(request, request.messages, spec)
-    if len(request.texts) > 1:
-        raise _cannot_carry("prompt")
+        return [Call("RenderChatCompletion", _chat(request, request.messages, spec))]
+    if len(texts) > _MAX_PROMPTS:
+        raise _cannot_carry(f"a batch of more than {_MAX_PROMPTS} prompts")
     if not request.adds_special_tokens:
-        return "Tokenize", MESSAGES.TokenizeRequest(
-            input=request.text, model_name=model, add_special_tokens=False
-        )
+        bare = partial(MESSAGES.TokenizeRequest, model_name=model, add_special_tokens=False)
+        return [Call("Tokenize", bare(input=text)) for text in texts]
     if (spec.add_bos_token, spec.add_eos_token) != (None, None):
         raise _cannot_carry("add_bos_token or add_eos_token")
-    return "RenderCompletion", MESSAGES.RenderCompletionRequest(model_name=model, prompt=request.text)
+    completion = partial(MESSAGES.RenderCompletionRequest, model_name=model)
+    return [Call("RenderCompletion", completion(prompt=text)) for text in texts]
 
 
 def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any:
@@ -57,7 +102,7 @@ def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any
     request.check_template_is_trusted(spec.trust_request_chat_template)
     return MESSAGES.RenderChatCompletionRequest(
         model_name=spec.source or spec.model,
-        messages=[_message(message, f"messages[{i}]") for i, message in enumerate(chat)],
+        messages=[_message(request, message, number) for number, message in enumerate(chat)],
         tools_json=None if request.tools is None else _json(request.tools),
         chat_template=request.chat_template or spec.chat_template,
         add_generation_prompt=request.adds_generation_prompt,
@@ -66,11 +111,16 @@ def _chat(request: TextRequest, chat: list[ChatMessage], spec: ModelSpec) -> Any
     )
 
 
-def _message(message: ChatMessage, place: str) -> Any:
-    for field in ("name", "task", "reasoning", "reasoning_content", "tool_call_id", "tools"):
-        if getattr(message, field) is not None:
-            raise _cannot_carry(f"{place}.{field}")
-    content = message.content
+def _message(request: TextRequest, message: ChatMessage, number: int) -> Any:
+    content, place = message.content, request.place(number, ".content")
+    for field in ("name", "task", "reasoning", "reasoning_content", "tool_call_id", "tools", "refusal"):
+        if getattr(message, field) is not None and not (field == "refusal" and content):
+            is_numbered = place != request.place()
+            what = "the ids of tool results" if field == "tool_call_id" else field
+            raise _cannot_carry(request.place(number, f".{field}") if is_numbered else f"{what} in {place}")
+    match content:
+        case [{"type": "text" | "input_text", "text": str(text)}]:
+            content = text
     return MESSAGES.ChatMessage(
         role=message.role,
         content=content if isinstance(content, str) else None,
@@ -81,13 +131,14 @@ def _message(message: ChatMessage, place: str) -> Any:
 
 def _part(part: str | dict[str, Any], place: str) -> dict[str, object]:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return {"type": "text", "text": text}
-        case {"type": "image_url", "image_url": {"url": str(url)}} if "uuid" not in part:
+        case {"type": "image_url", "image_url": {"url": str(url)}} | {
+            "type": "input_image",
+            "image_url": str(url),
+        } if "uuid" not in part:
             return {"type": "image_url", "image_url": {"url": url}}
-    raise InvalidTextError(
-        f"{place}.content: llm-d's sidecar takes only text and image_url parts; {ENGINE_CAN}"
-    )
+    raise EngineNeededError(f"{place}: llm-d's sidecar takes only text and image_url parts; {ENGINE_CAN}")
 
 
 def _json(value: object) -> str:
@@ -131,7 +182,7 @@ def _chat_request(request: Any) -> TextRequest:
         "add_generation_prompt": request.add_generation_prompt,
         "continue_final_message": request.continue_final_message,
     }
-    return parse_request(msgspec.json.encode(body))
+    return parse_request(msgspec.json.encode(body), Api.CHAT, VLLM)
 
 
 def _chat_message(message: Any) -> dict[str, Any]:

@@ -115,8 +115,11 @@ def as_vllm(request, tmp_path_factory):
             yield exits.enter_context(tokenizing(SMOL, exits.enter_context(EngineServer(answer))))
 
 
-@pytest.mark.parametrize("is_named", [True, False])
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize(
+    ("name", "is_named"),
+    [(name, True) for name in REQUESTS]
+    + [(name, False) for name in REQUESTS if name != "system in the middle"],  # The chat route takes it too.
+)
 def test_each_kind_gets_vllms_ids(as_vllm, name, is_named):
     api, body = REQUESTS[name]
     encoded = as_vllm(body, api if is_named else None, VLLM_0_32)

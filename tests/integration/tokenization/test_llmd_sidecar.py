@@ -16,8 +16,12 @@ from google.protobuf.json_format import MessageToDict
 from kvindex.errors import EngineNeededError
 from kvindex.tokenization.backend import Api, Job, ModelSpec
 from kvindex.tokenization.profiles import ALL, SGLANG
+from kvindex.tokenization.rendering import render
 from kvindex.tokenization.sidecar.client import SidecarClient
-from tests.support.model_folders import BOS, bytes_with_bos
+from kvindex.tokenization.sidecar.protocol import pack_encoded
+from tests.support.agent_requests import AgentRequests
+from tests.support.engine_prompts import write_model
+from tests.support.model_folders import BOS, bytes_with_bos, load
 from tests.support.service import RunningService, RunningSidecar
 
 SERVICE = "tokenization.TokenizationService"
@@ -217,3 +221,63 @@ def test_what_cannot_be_known_through_its_sidecar_is_in_doubt_or_left_to_an_engi
             await encode({"prompt": "hi"}, profiles=SGLANG)
 
     asyncio.run(check())
+
+
+def encode_through(socket_path, body, api=None):
+    async def encode():
+        client = SidecarClient(str(socket_path), None)
+        try:
+            return await client.encode(ModelSpec("m"), Job(json.dumps(body).encode(), api))
+        finally:
+            await client.close()
+
+    return asyncio.run(encode())
+
+
+def test_its_sidecar_gets_each_prompt_of_a_batch(theirs, socket_path):
+    for body in ({"prompt": ["a", "b"]}, {"input": ["a", "b"]}):
+        (rendering,) = encode_through(socket_path, body).renderings
+        assert [ids.tolist() for ids in rendering.prompts] == [[2], [2]]
+        assert [each["prompt"] for each in theirs.seen[-2:]] == ["a", "b"]
+    with pytest.raises(EngineNeededError, match="more than 1024 prompts"):
+        encode_through(socket_path, {"prompt": ["a"] * 1025})
+
+
+@pytest.mark.parametrize(
+    ("api", "body"),
+    [
+        (
+            Api.RESPONSES,
+            {"instructions": "a", "input": [USER | {"content": [{"type": "input_text", "text": "hi"}]}]},
+        ),
+        (Api.MESSAGES, {"system": "a", "messages": [USER], "max_tokens": 1}),
+    ],
+)
+def test_its_sidecar_gets_other_kinds_as_a_chat(theirs, socket_path, api, body):
+    encoded = encode_through(socket_path, body, api)
+    assert (encoded.api, encoded.doubt) == (api, None)
+    assert theirs.seen[-1]["messages"] == [{"role": "system", "content": "a"}, USER]
+
+
+def test_its_sidecar_leaves_a_doubt_only_if_kinds_or_versions_give_other_chats(theirs, socket_path):
+    same = {"messages": [USER], "max_tokens": 1, "stop_sequences": ["a"]}
+    assert encode_through(socket_path, same).doubt is None
+    assert "?api=" in encode_through(socket_path, same | {"system": "a"}).doubt
+    custom = {"input": "hi", "tools": [{"type": "custom", "name": "patch"}]}
+    assert "versions of vLLM" in encode_through(socket_path, custom).doubt
+
+
+def test_what_its_sidecar_cannot_be_told_is_named_as_the_caller_knows_it(theirs, socket_path):
+    body = {"input": [{"type": "function_call_output", "call_id": "c", "output": "1"}]}
+    with pytest.raises(EngineNeededError, match=r"^the ids of tool results in input: "):
+        encode_through(socket_path, body)
+
+
+def test_our_sidecar_renders_every_kind_as_the_service_would(socket_path, tmp_path):
+    tokenizer = load(write_model(tmp_path))
+    requests = [*AgentRequests("sidecar", oddness=0).some(20), (Api.EMBEDDINGS, {"input": ["a", "b"]})]
+    with RunningSidecar(socket_path, f"--tokenizer=m={tmp_path}"):
+        for api, body in requests:
+            for named in (api, None):
+                expected = render(tokenizer, Job(json.dumps(body).encode(), named))
+                assert pack_encoded(encode_through(socket_path, body, named)) == pack_encoded(expected)
