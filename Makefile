@@ -17,7 +17,7 @@ GO_VERSION ?= go1.27.3
 GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(PYTHON) -m tests.support.programs go)" -C plugins/llm-d
 
 .PHONY: run test test-fast test-needs lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
-.PHONY: bench-replay plugin run-plugin test-plugin bench-plugin
+.PHONY: overload bench-replay plugin run-plugin test-plugin bench-plugin
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -87,6 +87,9 @@ bench-tokenizers: $(INSTALLED) $(REFERENCE)
 bench-plugin: plugin $(INSTALLED)
 	$(GO) test -vet=off -c -o $(CURDIR)/build/scorer.test ./scorer
 	$(BIN)/python -m bench.plugin
+
+overload: $(INSTALLED)
+	$(BIN)/python -m bench.overload
 
 chaos: $(INSTALLED)
 	$(BIN)/python -m tests.support.chaos 10000 300

@@ -94,6 +94,10 @@ class NotReadyError(KvindexError):
     """An index that has not yet caught up with its engines."""
 
 
+class OverloadedError(KvindexError):
+    """A sound request for which there is no time or no memory now."""
+
+
 class TokenizationError(KvindexError):
     """A text that could not be turned into token ids. A template's or an engine's message may quote it."""
 

@@ -30,6 +30,7 @@ _STATUS_AND_CODE: dict[type, tuple[int, str]] = {
     errors.UnavailableError: (503, "tokenizer_unavailable"),
     errors.NoPodError: (503, "no_pod"),
     errors.NotReadyError: (503, "not_ready"),
+    errors.OverloadedError: (503, "overloaded"),
     errors.StoreError: (503, "store_unavailable"),
 }
 
@@ -77,8 +78,13 @@ class Failure(NamedTuple):
         logger.error("a request failed with %s\n%s", name, trace)
         return cls(500, "internal_error", f"kvindex failed with {name}; its log has the trace")
 
+    @property
+    def headers(self) -> tuple[tuple[str, str], ...]:
+        return (("retry-after", "1"),) if self.code == "overloaded" else ()
+
     def as_reply(self) -> Reply:
-        return Reply(self.status, msgspec.json.encode(ErrorReply(Problem(self.code, self.message))))
+        body = msgspec.json.encode(ErrorReply(Problem(self.code, self.message)))
+        return Reply(self.status, body, JSON, self.headers)
 
 
 def refuse(error: Exception) -> Reply:
