@@ -6,13 +6,21 @@ import sys
 from kvindex.app.cli.client import add_service_flags, ask, print_ranking
 from kvindex.errors import KvindexError
 from kvindex.indexer.scoring.types import Ranking
+from kvindex.tokenization.backend import Api
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", metavar="TEXT", help="the prompt; - reads it from standard input")
     add_service_flags(parser)
     parser.add_argument("--model", help="needed if the fleet serves several")
-    parser.add_argument("--chat", action="store_true", help="send the text as a user's chat message")
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument(
+        "--api",
+        choices=list(map(str, Api)),
+        default="completions",
+        help="the kind of request (default: %(default)s)",
+    )
+    kind.add_argument("--chat", action="store_const", dest="api", const="chat", help="short for --api chat")
     parser.add_argument("--json", action="store_true", help="print the service's reply, not a table")
 
 
@@ -23,10 +31,16 @@ def run(flags: argparse.Namespace) -> int:
         )
     except UnicodeError:
         raise KvindexError("the text is not UTF-8") from None
-    prompt = {"messages": [{"role": "user", "content": text}]} if flags.chat else {"prompt": text}
-    ranking, reply = ask(flags, "/v1/score", Ranking, {"model": flags.model, **prompt})
+    body = {"model": flags.model, **_as_request(text, Api(flags.api))}
+    ranking, reply = ask(flags, f"/v1/score?api={flags.api}", Ranking, body)
     if flags.json:
         print(reply.decode())
     else:
         print_ranking(ranking)
     return 0
+
+
+def _as_request(text: str, api: Api) -> dict[str, object]:
+    if api in (Api.CHAT, Api.MESSAGES):
+        return {"messages": [{"role": "user", "content": text}], "max_tokens": 1}
+    return {"prompt" if api is Api.COMPLETIONS else "input": text}

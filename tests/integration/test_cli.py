@@ -119,6 +119,9 @@ def test_the_demo_ranks_pods_prints_a_working_curl_line_and_stops_cleanly(stop):
         table = kvindex("score", "--url", url, "-", stdin=f"<|turn|>system: {system_prompt}").stdout
         assert "gpu 80" in table
         assert json.loads(kvindex("score", "--url", url, "--json", "hi").stdout)["prompt_tokens"] == 2
+        for api, count in (("messages", 22), ("responses", 22), ("embeddings", 2)):
+            reply = kvindex("score", "--url", url, "--json", "--api", api, "hi").stdout
+            assert json.loads(reply)["prompt_tokens"] == count
         assert (
             "warning: unknown_model"
             in kvindex("score", "--url", url, "--model", "[red]x", "--chat", "hi").stdout
