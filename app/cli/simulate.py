@@ -36,7 +36,10 @@ _SETTINGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "trace", metavar="TRACE", type=Path, help="JSON Lines: Mooncake's format, or OpenAI requests"
+        "trace",
+        metavar="TRACE",
+        type=Path,
+        help="JSON Lines: Mooncake's format, or OpenAI and Anthropic requests",
     )
     parser.add_argument(
         "--policy",

@@ -14,7 +14,7 @@ from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.pod import ModelledPod, Step, encode_batch
 from kvindex.app.tools.simulator.policies import POLICIES, EventIndex, InFlight, Policy
 from kvindex.app.tools.simulator.trace import Trace
-from kvindex.app.tools.simulator.workload import Job, Workload
+from kvindex.app.tools.simulator.workload import Batch, Job, Workload
 from kvindex.indexer.routing.picker import RouteSettings
 
 
@@ -32,8 +32,8 @@ class Served(NamedTuple):
 def run_policy(workload: Workload, policy: Policy, assumptions: Assumptions) -> list[Served]:
     """Return how each request fared, in order of arrival. A policy serves for one run."""
     simulation = _Simulation(policy, assumptions)
-    for job in workload.jobs():
-        simulation.send(job)
+    for batch in workload.batches():
+        simulation.send(batch)
     simulation.advance(math.inf)
     return [served for _, served in sorted(simulation.served.items())]
 
@@ -54,14 +54,15 @@ class _Simulation:
         self._due: list[tuple[float, int, Callable[[], None]]] = []
         self._serials = count()
 
-    def send(self, job: Job) -> None:
-        now = self._arrival(job)
+    def send(self, batch: Batch) -> None:
+        now, total = self._arrival(batch.jobs[0]), batch.prompt_tokens
         self.advance(now)
-        pod, expected = self._policy.pick(job, self._in_flight, now)
-        self._expected[job.number] = expected
-        self._in_flight.requests[pod] += 1
-        self._in_flight.prefill_tokens[pod] += expected
-        self._pods[pod].submit(job, now)
+        pod, expected = self._policy.pick(batch, self._in_flight, now)
+        for job in batch.jobs:
+            self._expected[job.number] = own = expected * job.request.prompt_tokens // total
+            self._in_flight.requests[pod] += 1
+            self._in_flight.prefill_tokens[pod] += own
+            self._pods[pod].submit(job, now)
 
     def advance(self, now: float) -> None:
         for number, pod in enumerate(self._pods):

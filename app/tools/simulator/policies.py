@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
-from kvindex.app.tools.simulator.workload import Job, TraceRequest
+from kvindex.app.tools.simulator.workload import Batch, TraceRequest
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.routing.claims import ClaimBook
 from kvindex.indexer.routing.picker import Load, RouteSettings, cost
 from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.scorer import Scorer
-from kvindex.indexer.scoring.types import Query, Ranking, Target
+from kvindex.indexer.scoring.sums import RankingSum
+from kvindex.indexer.scoring.types import Query, Ranking, Share, Target
 from kvindex.indexer.settings import DEFAULT_MAX_CLAIM_BYTES, IndexSettings
 
 _MODEL = "simulated"
@@ -68,29 +69,29 @@ class Policy(ABC):
         self._settings = settings
 
     @abstractmethod
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick: ...
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick: ...
 
 
 class RoundRobin(Policy):
     """Picks each pod in turn. It is given no loads."""
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        return Pick(job.number % len(in_flight.requests), job.request.prompt_tokens)
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
+        return Pick(batch.number % len(in_flight.requests), batch.prompt_tokens)
 
 
 class LeastLoaded(Policy):
     """Picks the pod with the fewest requests in flight."""
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        return Pick(_least(in_flight.requests, job), job.request.prompt_tokens)
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
+        return Pick(_least(in_flight.requests, batch), batch.prompt_tokens)
 
 
 class LeastTokens(Policy):
     """Picks the pod with the fewest prompt tokens that await a first token, and then the fewest requests."""
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
         loads = list(zip(in_flight.prefill_tokens, in_flight.requests, strict=True))
-        return Pick(_least(loads, job), job.request.prompt_tokens)
+        return Pick(_least(loads, batch), batch.prompt_tokens)
 
 
 class Approximate(Policy):
@@ -104,12 +105,16 @@ class Approximate(Policy):
         self._block_size = assumptions.block_size
         self._pools = [BlockPool(assumptions.cache_blocks) for _ in range(assumptions.pods)]
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        request, held = job.request, (pool.held_blocks(job.path) for pool in self._pools)
-        to_compute = [request.prompt_tokens - request.reusable_tokens(n, self._block_size) for n in held]
-        pod = _least(self._costs(to_compute, request.prompt_tokens, in_flight), job)
-        self._pools[pod].acquire(job.path, 0)
-        self._pools[pod].release(job.path, 0)
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
+        total = batch.prompt_tokens
+        to_compute = [total] * len(self._pools)
+        for _, request, path in batch.jobs:
+            for pod, pool in enumerate(self._pools):
+                to_compute[pod] -= request.reusable_tokens(pool.held_blocks(path), self._block_size)
+        pod = _least(self._costs(to_compute, total, in_flight), batch)
+        for job in batch.jobs:
+            self._pools[pod].acquire(job.path, 0)
+            self._pools[pod].release(job.path, 0)
         return Pick(pod, to_compute[pod])
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
@@ -141,10 +146,12 @@ class _EventPolicy(Policy):
 class Affinity(_EventPolicy):
     """Picks the best /v1/score. Requests in flight only break ties."""
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        cached = {row.pod: row.cached_tokens for row in self.events.rank(job.request)[1].pods}
-        to_compute = [job.request.prompt_tokens - cached[name] for name in self.events.names]
-        pod = _least(list(zip(to_compute, in_flight.requests, strict=True)), job)
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
+        to_compute = [batch.prompt_tokens] * len(self.events.names)
+        for job in batch.jobs:
+            for row in self.events.rank(job.request)[1].pods:
+                to_compute[self.events.number_of[row.pod]] -= row.cached_tokens
+        pod = _least(list(zip(to_compute, in_flight.requests, strict=True)), batch)
         return Pick(pod, to_compute[pod])
 
 
@@ -158,10 +165,18 @@ class RoutePolicy(_EventPolicy):
         super().__init__(assumptions, settings)
         self._router = Router(ClaimBook(DEFAULT_MAX_CLAIM_BYTES), settings)
 
-    def pick(self, job: Job, in_flight: InFlight, now: float) -> Pick:
-        query, ranking = self.events.rank(job.request)
-        row, (claim,) = self._router.route(self.events.index, query, ranking, self._loads(in_flight), now)
-        return Pick(self.events.number_of[row.pod], claim.prefill_tokens)
+    def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
+        index, ranked = self.events.index, [self.events.rank(job.request) for job in batch.jobs]
+        (query, ranking), shares = ranked[0], list[Share]()
+        if len(ranked) > 1:
+            rankings = RankingSum()
+            for part in ranked:
+                self._router.show_claims(index, *part, now)
+                rankings.add(part[1])
+            ranking = rankings.total(_MODEL, batch.prompt_tokens, keeps_zeros=True)
+            shares = [Share([each for each, _ in ranked], self.events.names)]
+        row, claims = self._router.route(index, query, ranking, self._loads(in_flight), now, shares)
+        return Pick(self.events.number_of[row.pod], sum(claim.prefill_tokens for claim in claims))
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
         return dict(zip(self.events.names, map(Load, *in_flight), strict=True))
@@ -195,8 +210,8 @@ POLICIES: dict[str, type[Policy]] = {
 USUAL_POLICIES = ("round-robin", "least-loaded", "approximate", "affinity", "route")
 
 
-def _least(costs: Sequence[float] | Sequence[tuple[int, int]], job: Job) -> int:
+def _least(costs: Sequence[float] | Sequence[tuple[int, int]], batch: Batch) -> int:
     """Return the pod with the least cost. Ties go to each pod in turn."""
     least = min(costs)
     tied = [pod for pod, own in enumerate(costs) if own == least]
-    return tied[job.number % len(tied)]
+    return tied[batch.number % len(tied)]

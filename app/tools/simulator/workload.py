@@ -22,7 +22,7 @@ from kvindex.indexer.buffers import EngineHashes, Tokens
 
 
 class TraceRequest(NamedTuple):
-    """One request of a trace."""
+    """One request of a trace, or one prompt of a batch."""
 
     arrival: float
     """In seconds from the trace's start."""
@@ -33,6 +33,8 @@ class TraceRequest(NamedTuple):
     tokens_per_id: int = 1
     salt: str | None = None
     """Only requests with the same salt share blocks."""
+    continues_batch: bool = False
+    """Whether it came in one request with the prompt before it, and so goes to the same pod."""
 
     def tokens(self) -> Tokens:
         """Return the prompt's token ids.
@@ -66,6 +68,17 @@ class Job(NamedTuple):
     path: list[PrefixNode]
 
 
+class Batch(NamedTuple):
+    """The jobs for which one pod is picked. Most requests have one."""
+
+    number: int
+    jobs: list[Job]
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(job.request.prompt_tokens for job in self.jobs)
+
+
 class Workload:
     """The radix tree of a trace's prompts. `requests` are in order of arrival."""
 
@@ -87,6 +100,16 @@ class Workload:
                 path.append(node)
                 node = node.parent
             yield Job(number, request, path[::-1])
+
+    def batches(self) -> Iterator[Batch]:
+        batch = Batch(0, [])
+        for job in self.jobs():
+            if batch.jobs and not job.request.continues_batch:
+                yield batch
+                batch = Batch(batch.number + 1, [])
+            batch.jobs.append(job)
+        if batch.jobs:
+            yield batch
 
     def _add(self, hashes: EngineHashes) -> int:
         """Add a prompt, and return how many of its blocks an earlier one had."""

@@ -126,6 +126,8 @@ def test_openai_requests_bare_or_wrapped(simulate):
         {"model": "n"},
         {"lora": "x"},
         {"cache_salt": "s"},
+        {"lora_path": "x"},
+        {"extra_key": "k"},
         {"mm_items": [{"id": "i", "offset": 3, "length": 2}]},
     ],
 )
@@ -142,12 +144,64 @@ def test_text_and_chat_are_tokenized(simulate, tmp_path):
     assert (reply["trace"]["prompt_tokens"], saved(reply)) == (20 + 60 + 60, 48)
 
 
+TURN = [{"role": "user", "content": "x" * 40}]
+
+
+@pytest.mark.parametrize(
+    ("line", "prompt_tokens", "output_tokens"),
+    [
+        ({"url": "/v1/responses", "body": {"input": "x" * 40, "max_output_tokens": 7}}, 60, 7),
+        ({"input": TURN, "max_output_tokens": 7, "max_tokens": 9}, 60, 7),
+        (
+            {"path": "/v1/messages?beta=true", "messages": TURN, "max_tokens": 5, "max_completion_tokens": 9},
+            60,
+            5,
+        ),
+        ({"url": "https://llm.example/v1/chat/completions/", "messages": TURN, "system": "unread"}, 60, 256),
+        ({"route": "embeddings", "input": ["x" * 40, "y" * 10]}, 50, 2),
+        ({"input": [1, 2, 3]}, 3, 1),
+        ({"input": "x" * 40, "encoding_format": "float"}, 40, 1),
+        ({"prompt": ["ab", "cde"], "max_tokens": 4, "route": 7}, 5, 8),
+        ({"prompt": [[1], [2]], "output_length": 10}, 2, 10),
+        ({"prompt": "x" * 40, "truncate_prompt_tokens": 10}, 10, 256),
+        ({"prompt": [1] * 40, "truncate_prompt_tokens": 10}, 10, 256),
+        ({"input": TURN, "truncation": "auto", "max_output_tokens": 1}, 49, 1),
+    ],
+)
+def test_each_kind_has_its_prompt_and_its_output_limit(
+    simulate, tmp_path, line, prompt_tokens, output_tokens
+):
+    write_tokenizer(tmp_path)
+    flags = f"--tokenizer=m={tmp_path}", "--model-setting=m:max_model_len=50", "--policy=route"
+    trace = simulate([line], *flags)["trace"]
+    assert (trace["prompt_tokens"], trace["output_tokens"]) == (prompt_tokens, output_tokens)
+
+
+def test_an_adapter_is_one_by_any_of_its_names(simulate):
+    names = {"model": "sql"}, {"model": "m:sql"}, {"lora": "sql"}, {"lora_path": "sql"}, {}
+    assert saved(simulate([IDS | name for name in names], "--lora=sql=m", "--model=m")) == 3 * 32
+
+
+def test_a_request_for_the_prompts_logprobs_reuses_nothing(simulate):
+    assert saved(simulate([IDS, IDS | {"prompt_logprobs": 1}])) == 0
+
+
+def test_a_batch_goes_to_one_pod_which_all_its_prompts_choose(simulate):
+    first, second, third = ([n] * 1601 for n in range(3))
+    prompts = [first, second, [third, second]]
+    lines = [{"timestamp": 60_000 * n, "prompt": prompt} for n, prompt in enumerate(prompts)]
+    for result in simulate(lines, "--pods=3", "--policy=all")["policies"]:
+        is_blind = result["policy"] in ("round-robin", "least-loaded", "least-tokens")
+        assert result["prefill_tokens"] == 4 * 1601 - (0 if is_blind else 1600), result["policy"]
+        assert sorted(result["requests_by_pod"]) in ([0, 1, 3], [0, 0, 4], [1, 1, 2])
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"timestamp": 1, "input_le', "truncated"),
         ("[1, 2]", "object"),
-        ({"timestamp": 1}, "one of token_ids, prompt and messages"),
+        ({"timestamp": 1}, "one of token_ids, prompt, messages and input"),
         (MOONCAKE | {"hash_ids": [1]}, "needs 2 hash_ids of 512 tokens (--hash-tokens), but there are 1"),
         (MOONCAKE | {"hash_ids": None}, "needs input_length and hash_ids"),
         (MOONCAKE | {"input_length": None}, "needs input_length"),
@@ -160,6 +214,8 @@ def test_text_and_chat_are_tokenized(simulate, tmp_path):
         (MOONCAKE | {"timestamp": None}, "every line needs one"),
         ({"timestamp": 1, "prompt": [1, -2]}, "integers in [0, 2^32)"),
         ({"timestamp": 1, "prompt": "text"}, "--model"),
+        ({"timestamp": 1, "prompt": [[1], []]}, "empty"),
+        ({"timestamp": 1, "model": "m", "input": "a", "previous_response_id": "r"}, "previous_response_id"),
         (IDS | {"mm_items": [{"id": "i", "offset": 33, "length": 1}]}, "mm_items"),
     ],
 )

@@ -112,9 +112,9 @@ def test_a_policy_sees_a_reply_only_once_it_has_come():
     seen = []
 
     class Watching(RoundRobin):
-        def pick(self, job, in_flight, now):
+        def pick(self, batch, in_flight, now):
             seen.append((in_flight.requests[0], in_flight.prefill_tokens[0]))
-            return super().pick(job, in_flight, now)
+            return super().pick(batch, in_flight, now)
 
     for arrival in (1.05, 1.15, 2.05):
         workload = Workload([request(0, [1] * 100, 10), request(arrival, [2])], 10)
