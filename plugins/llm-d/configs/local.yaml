@@ -17,6 +17,13 @@ dataLayer:
   discovery:
     endpoints:
       pluginRef: file-discovery
+requestHandler:
+  # llm-d's default parsers, with ours in place of openai-parser.
+  parsers:
+    - pluginRef: kvindex-openai-parser
+    - pluginRef: anthropic-parser
+    - pluginRef: vllmhttp-parser
+    - pluginRef: passthrough-parser
 schedulingProfiles:
   - name: default
     plugins:

@@ -9,6 +9,13 @@ plugins:
     parameters:
       threshold: 32
   - type: kv-cache-utilization-scorer
+requestHandler:
+  # llm-d's default parsers, with ours in place of openai-parser.
+  parsers:
+    - pluginRef: kvindex-openai-parser
+    - pluginRef: anthropic-parser
+    - pluginRef: vllmhttp-parser
+    - pluginRef: passthrough-parser
 schedulingProfiles:
   - name: default
     # With these weights, a wholly cached prompt is worth 16 waiting requests. Cache use spreads

@@ -20,6 +20,13 @@ plugins:
     parameters:
       deciders:
         prefill: prefix-based-pd-decider
+requestHandler:
+  # llm-d's default parsers, with ours in place of openai-parser.
+  parsers:
+    - pluginRef: kvindex-openai-parser
+    - pluginRef: anthropic-parser
+    - pluginRef: vllmhttp-parser
+    - pluginRef: passthrough-parser
 schedulingProfiles:
   - name: prefill
     plugins:

@@ -43,9 +43,12 @@ type holding struct {
 // Advice is what kvindex said about one request. It never changes. The zero value knows nothing,
 // and so scores all endpoints equally.
 type Advice struct {
-	prompt       Prompt
-	promptTokens int
-	holdings     map[Endpoint]holding
+	// asked is the prompt as it came, and prompt is the same by its ids, if they are known.
+	asked, prompt Prompt
+	// mayDoubtRequest says that a row may be inexact for a cause that lies in the request.
+	mayDoubtRequest bool
+	promptTokens    int
+	holdings        map[Endpoint]holding
 	// scores is nil in shadow mode.
 	scores map[Endpoint]float64
 }

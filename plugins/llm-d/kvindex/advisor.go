@@ -93,16 +93,18 @@ func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoin
 	if err != nil || ranked.PromptTokens == 0 {
 		return Advice{}
 	}
-	if ranked.TokenIDs != nil {
-		prompt = prompt.tokenized(ranked.TokenIDs, ranked.Media)
-	}
 	advice := Advice{
-		prompt:       prompt,
-		promptTokens: ranked.PromptTokens,
-		holdings:     findHoldings(ranked, endpoints, a.settings.RankPerPort),
+		asked:           prompt,
+		prompt:          prompt,
+		mayDoubtRequest: ranked.mayDoubtRequest(),
+		promptTokens:    ranked.PromptTokens,
+		holdings:        findHoldings(ranked, endpoints, a.settings.RankPerPort),
+	}
+	if ranked.TokenIDs != nil {
+		advice.prompt = prompt.tokenized(ranked.TokenIDs, ranked.Media)
 	}
 	if !a.settings.Shadow {
-		advice.scores = steer(advice.holdings, prompt.TokenIDs)
+		advice.scores = steer(advice.holdings, advice.prompt.TokenIDs)
 	}
 	return advice
 }
@@ -117,7 +119,7 @@ func (a *Advisor) Routed(advice Advice, holders []Endpoint) {
 		return
 	}
 	a.countTokens(advice, holders[0])
-	if !a.isClaiming() || advice.prompt.TokenIDs == nil {
+	if !a.isClaiming() {
 		return
 	}
 	for _, endpoint := range holders {
@@ -128,9 +130,13 @@ func (a *Advisor) Routed(advice Advice, holders []Endpoint) {
 }
 
 // Served reports a sample of predictions in the background, each beside the engine's own count.
+// It leaves out those that may be wrong through no fault of the pod.
 func (a *Advisor) Served(advice Advice, endpoint Endpoint, usage Usage) {
 	held, found := advice.holdings[endpoint]
 	if !found || held.ranksDiffer || rand.Float64() >= a.settings.FeedbackRate {
+		return
+	}
+	if !advice.asked.isCountedBy(usage) || (!held.Exact && (advice.mayDoubtRequest || held.State == "unknown")) {
 		return
 	}
 	observed := feedback{
@@ -156,7 +162,8 @@ func (a *Advisor) rank(ctx context.Context, prompt Prompt, endpoints []Endpoint)
 	ctx, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
 	return a.breaker.Execute(func() (ranking, error) {
-		return a.client.score(ctx, prompt, pods, a.isClaiming() && prompt.TokenIDs == nil)
+		// Packed ids are one prompt's, so a batch is claimed by its body.
+		return a.client.score(ctx, prompt, pods, a.isClaiming() && prompt.TokenIDs == nil && !prompt.IsBatch)
 	})
 }
 

@@ -177,3 +177,44 @@ func TestConcurrentRequestsMakeEveryCall(t *testing.T) {
 	}
 	require.Equal(t, map[string]int{"/v1/score": requests, "/v1/claims": 2 * requests, "/v1/feedback": requests}, routes)
 }
+
+func TestTheKindAndTheAdapterReachTheClaim(t *testing.T) {
+	r := newRig(t, answering(200, `{"token_ids": [7, 8],`+usualReply[1:]))
+	prompt := Prompt{Model: "m", API: Embeddings, Fields: map[string]any{"input": "a", "lora_path": "sql"}}
+	r.Routed(r.Advise(t.Context(), prompt, both), []Endpoint{podA})
+	require.Equal(t, "api=embeddings", r.nextCall(t, "/v1/score").URL.RawQuery)
+	claim := r.nextCall(t, "/v1/claims")
+	require.Equal(t, "api=embeddings", claim.URL.RawQuery)
+	require.JSONEq(t, `{"model": "m", "lora_path": "sql", "pod": "10.0.0.1:8000", "dp_rank": 0}`, claim.fields)
+}
+
+func TestOnlyAFairComparisonIsReported(t *testing.T) {
+	with := func(name, value string) Prompt { return Prompt{Fields: map[string]any{name: json.RawMessage(value)}} }
+	inexact := strings.Replace(usualReply, "true", "false", 1)
+	podsFault := strings.Replace(inexact, "approximate", "no_writer", 1)
+	for name, c := range map[string]struct {
+		prompt          Prompt
+		reply           string
+		cached, reports int
+	}{
+		"one choice":         {with("n", "1"), usualReply, 0, 1},
+		"two choices":        {with("n", "2"), usualReply, 32, 0},
+		"beams":              {with("use_beam_search", "true"), usualReply, 32, 0},
+		"the client's tools": {with("tools", `[{"type": "function"}, {"name": "a"}]`), usualReply, 32, 1},
+		"the engine's tool":  {with("tools", `[{"type": "mcp"}]`), usualReply, 32, 0},
+		"a batch":            {Prompt{IsBatch: true}, usualReply, 32, 0},
+		"reordered":          {Prompt{IsReordered: true}, usualReply, 32, 0},
+		"a response's hit":   {Prompt{API: Responses}, usualReply, 32, 1},
+		"a response's 0":     {Prompt{API: Responses}, usualReply, 0, 0},
+		"a doubted request":  {Prompt{}, inexact, 32, 0},
+		"a doubted pod":      {Prompt{}, podsFault, 32, 1},
+		"an unknown pod":     {Prompt{}, strings.Replace(podsFault, "false", `false, "state": "unknown"`, 1), 32, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t, answering(200, c.reply))
+			r.holdOutboxes(t)
+			r.Served(r.Advise(t.Context(), c.prompt, both), podA, Usage{100, c.cached})
+			require.Len(t, r.feedback.waiting, c.reports)
+		})
+	}
+}

@@ -29,7 +29,16 @@ type row struct {
 	Score         float64 `json:"score"`
 	CachedTokens  int     `json:"cached_tokens"`
 	ClaimedTokens int     `json:"claimed_tokens"`
+	State         string  `json:"state"`
+	Exact         bool    `json:"exact"`
 }
+
+type warning struct {
+	Code string `json:"code"`
+}
+
+// requestWarnings are those with which the request itself may be why a row is not exact.
+var requestWarnings = []string{"approximate", "tokenizer_unverified", "tokenizer_drift"}
 
 type ranking struct {
 	// PromptTokens is 0 if the text could not be tokenized.
@@ -37,9 +46,11 @@ type ranking struct {
 	Rows         []row       `json:"pods"`
 	TokenIDs     []uint32    `json:"token_ids"`
 	Media        []MediaItem `json:"mm_items"`
-	Warnings     []struct {
-		Code string `json:"code"`
-	} `json:"warnings"`
+	Warnings     []warning   `json:"warnings"`
+}
+
+func (r ranking) mayDoubtRequest() bool {
+	return slices.ContainsFunc(r.Warnings, func(w warning) bool { return slices.Contains(requestWarnings, w.Code) })
 }
 
 // isSound tells a ranking from other JSON, and from counts that no caller could use.
@@ -89,7 +100,7 @@ func (c *client) score(ctx context.Context, prompt Prompt, pods []string, return
 	if err != nil {
 		return ranking{}, errUnsupported
 	}
-	reply, err := c.post(ctx, "/v1/score", request)
+	reply, err := c.post(ctx, prompt.at("/v1/score"), request)
 	if err != nil {
 		return ranking{}, err
 	}
@@ -103,7 +114,7 @@ func (c *client) score(ctx context.Context, prompt Prompt, pods []string, return
 func (c *client) claim(ctx context.Context, prompt Prompt, pod string, rank int) error {
 	request, err := prompt.encode(map[string]any{"pod": pod, "dp_rank": rank})
 	if err == nil {
-		_, err = c.post(ctx, "/v1/claims", request)
+		_, err = c.post(ctx, prompt.at("/v1/claims"), request)
 	}
 	return err
 }

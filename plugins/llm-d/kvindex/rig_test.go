@@ -27,7 +27,7 @@ var (
 
 // Of 100 tokens, A holds 32 and has a claim on 48 more.
 const usualReply = `{"prompt_tokens": 100, "warnings": [{"code": "approximate"}], "pods": [
-	{"pod": "10.0.0.1:8000", "dp_rank": 0, "score": 0.32, "cached_tokens": 32, "claimed_tokens": 48},
+	{"pod": "10.0.0.1:8000", "dp_rank": 0, "score": 0.32, "cached_tokens": 32, "claimed_tokens": 48, "exact": true},
 	{"pod": "10.0.0.2:8000", "dp_rank": 0, "score": 0, "cached_tokens": 0}]}`
 
 // call is a request as the server saw it.

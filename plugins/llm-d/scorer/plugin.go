@@ -44,8 +44,11 @@ type Plugin struct {
 	matchKey       plugin.DataKey
 }
 
-// Register makes Type known to llm-d. Call it before the runner starts.
-func Register() { plugin.Register(Type, plugin.StabilityBeta, New) }
+// Register makes Type and ParserType known to llm-d. Call it before the runner starts.
+func Register() {
+	plugin.Register(Type, plugin.StabilityBeta, New)
+	plugin.Register(ParserType, plugin.StabilityBeta, NewParser)
+}
 
 // New is the plugin's factory.
 func New(name string, given *json.Decoder, handle plugin.Handle) (plugin.Plugin, error) {

@@ -11,7 +11,13 @@ import (
 	"kvindex/plugins/llm-d/kvindex"
 )
 
-// promptOf is false for a batch of prompts, and for an API that kvindex cannot tokenize.
+// nativeFields and samplingFields are those of an engine's native route that change a hit.
+var (
+	nativeFields   = []string{"lora_path", "extra_key", "session_params", "kv_transfer_params"}
+	samplingFields = []string{"n", "prompt_logprobs"}
+)
+
+// promptOf is false for an API that kvindex cannot tokenize. llm-d has told the API from the request's path.
 //
 // It reads the whole payload, since llm-d's typed requests lose fields that chat templates use. It leaves
 // TokenizedRequest alone, which by default holds made-up ids.
@@ -25,28 +31,52 @@ func promptOf(request *scheduling.InferenceRequest) (kvindex.Prompt, bool) {
 	}
 	switch {
 	case body.ChatCompletions != nil:
-		return prompt, prompt.Fields != nil
+		prompt.API = kvindex.Chat
+	case body.Messages != nil:
+		prompt.API = kvindex.Messages
+	case body.Responses != nil:
+		// Without our parser the tools are Go maps. The engine gets those too only if llm-d has changed the body.
+		tools, _ := prompt.Fields["tools"].([]any)
+		prompt.API, prompt.IsReordered = kvindex.Responses, len(tools) > 0 && !body.Mutated
 	case body.Completions != nil:
-		return withCompletion(prompt, body.Completions.Prompt)
+		prompt.API = kvindex.Completions
+		return withInput(prompt, "prompt", body.Completions.Prompt), true
+	case body.Embeddings != nil:
+		prompt.API = kvindex.Embeddings
+		return withInput(prompt, "input", requesthandling.Prompt(body.Embeddings.Input)), true
 	case body.Generate != nil:
+		prompt.API = kvindex.Completions
 		return withGeneration(prompt, body.Generate)
 	default:
 		return prompt, false
 	}
+	return prompt, prompt.Fields != nil
 }
 
-func withCompletion(prompt kvindex.Prompt, given requesthandling.Prompt) (kvindex.Prompt, bool) {
-	if len(given.TokenIDs) == 1 {
+// withInput reads a field that holds a text, token ids, or a batch of either.
+func withInput(prompt kvindex.Prompt, field string, given requesthandling.Prompt) kvindex.Prompt {
+	prompt.IsBatch = len(given.TokenIDs) > 1 || len(given.Strings) > 1
+	switch {
+	case len(given.TokenIDs) == 1:
 		prompt.TokenIDs = given.TokenIDs[0]
-	} else if prompt.Fields == nil { // A gRPC request.
-		prompt.Fields = map[string]any{"prompt": given.PlainText()}
+	case prompt.Fields != nil: // Only a gRPC request has none.
+	case len(given.TokenIDs) > 0:
+		prompt.Fields = map[string]any{field: given.TokenIDs}
+	case len(given.Strings) > 0:
+		prompt.Fields = map[string]any{field: given.Strings}
+	default:
+		prompt.Fields = map[string]any{field: given.Raw}
 	}
-	return prompt, len(given.TokenIDs) <= 1 && len(given.Strings) <= 1
+	return prompt
 }
 
 // withGeneration reads an engine's native route, whose other fields are not OpenAI's.
 func withGeneration(prompt kvindex.Prompt, given *requesthandling.GenerateRequest) (kvindex.Prompt, bool) {
+	payload := prompt.Fields
+	sampling, _ := payload["sampling_params"].(map[string]any)
 	prompt.Fields = map[string]any{}
+	copyFields(prompt.Fields, payload, nativeFields)
+	copyFields(prompt.Fields, sampling, samplingFields)
 	if given.CacheSalt != "" {
 		prompt.Fields["cache_salt"] = given.CacheSalt
 	}
@@ -56,6 +86,14 @@ func withGeneration(prompt kvindex.Prompt, given *requesthandling.GenerateReques
 	}
 	prompt.TokenIDs, prompt.Media = given.TokenIDs, mediaOf(given)
 	return prompt, true
+}
+
+func copyFields(to, from map[string]any, names []string) {
+	for _, name := range names {
+		if value, found := from[name]; found {
+			to[name] = value
+		}
+	}
 }
 
 func mediaOf(given *requesthandling.GenerateRequest) []kvindex.MediaItem {

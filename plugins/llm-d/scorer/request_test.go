@@ -2,11 +2,13 @@ package scorer
 
 import (
 	"encoding/json"
+	"strings"
 	"testing"
 
 	"github.com/llm-d/llm-d-router/pkg/epp/framework/interface/datalayer"
 	"github.com/llm-d/llm-d-router/pkg/epp/framework/interface/requesthandling"
 	"github.com/llm-d/llm-d-router/pkg/epp/framework/interface/scheduling"
+	"github.com/llm-d/llm-d-router/pkg/epp/framework/plugins/requesthandling/parsers/anthropic"
 	"github.com/llm-d/llm-d-router/pkg/epp/framework/plugins/requesthandling/parsers/openai"
 	"github.com/llm-d/llm-d-router/pkg/epp/framework/plugins/requesthandling/parsers/vllmhttp"
 	"github.com/stretchr/testify/require"
@@ -33,12 +35,43 @@ func TestAChatKeepsItsWholeBodyAndIgnoresEstimatedIDs(t *testing.T) {
 	require.JSONEq(t, body, string(fields))
 }
 
-func TestOnlyASingleCompletionIsAPrompt(t *testing.T) {
+func TestThePathTellsTheKind(t *testing.T) {
+	body := `{"messages": [{"role": "user", "content": "a"}], "prompt": "a", "input": "a"}`
+	for path, api := range map[string]kvindex.API{
+		"/v1/chat/completions": kvindex.Chat, "/v1/completions": kvindex.Completions,
+		"/v1/responses": kvindex.Responses, "/v1/embeddings": kvindex.Embeddings,
+		"/v1/messages?beta=true": kvindex.Messages, "/v1/messages/count_tokens": "",
+	} {
+		var parser requesthandling.Parser = openai.NewOpenAIParser()
+		if strings.HasPrefix(path, "/v1/messages") {
+			parser = anthropic.NewAnthropicParser()
+		}
+		prompt, ok := promptOf(parsed(t, parser, path, body))
+		require.Equal(t, api, prompt.API, path)
+		require.Equal(t, api != "", ok, path)
+	}
+}
+
+func TestOnlyOurParserKeepsTheOrderOfAResponsesTools(t *testing.T) {
+	body := `{"input":"a","tools":[{"type":"function","parameters":{"z":1.0,"a":2}}]}`
+	prompt, _ := promptOf(parsed(t, Parser{openai.NewOpenAIParser()}, "/v1/responses", body))
+	fields, err := json.Marshal(prompt.Fields)
+	require.NoError(t, err)
+	require.Equal(t, body, string(fields))
+	require.False(t, prompt.IsReordered)
+	prompt, _ = promptOf(parsed(t, openai.NewOpenAIParser(), "/v1/responses", body))
+	require.True(t, prompt.IsReordered)
+}
+
+func TestSeveralPromptsAreABatch(t *testing.T) {
 	for given, isOne := range map[string]bool{
 		`"a"`: true, `["a"]`: true, `[1, 2]`: true, `[[1, 2]]`: true, `["a", "b"]`: false, `[[1], [2]]`: false,
 	} {
-		_, ok := promptOf(parsed(t, openai.NewOpenAIParser(), "/v1/completions", `{"prompt": `+given+`}`))
-		require.Equal(t, isOne, ok, given)
+		for path, field := range map[string]string{"/v1/completions": "prompt", "/v1/embeddings": "input"} {
+			prompt, ok := promptOf(parsed(t, openai.NewOpenAIParser(), path, `{"`+field+`": `+given+`}`))
+			require.True(t, ok, given)
+			require.Equal(t, !isOne, prompt.IsBatch, given)
+		}
 	}
 	_, ok := promptOf(&scheduling.InferenceRequest{})
 	require.False(t, ok)
@@ -46,13 +79,14 @@ func TestOnlyASingleCompletionIsAPrompt(t *testing.T) {
 
 func TestANativeRequestGivesIDsSaltAndMediaInOrder(t *testing.T) {
 	prompt, ok := promptOf(parsed(t, vllmhttp.NewVllmHTTPParser(), "/inference/v1/generate", `{
-		"token_ids": [5, 6, 7], "cache_salt": "s", "features": {
+		"token_ids": [5, 6, 7], "cache_salt": "s", "sampling_params": {"n": 2, "seed": 1}, "features": {
 			"mm_hashes": {"image": ["cat"], "audio": ["purr"]},
 			"mm_placeholders": {"image": [{"offset": 2, "length": 1}, {"offset": 9}], "audio": [{"offset": 0, "length": 2}]}}}`))
 	require.True(t, ok)
 	require.Equal(t, kvindex.Prompt{
 		Model:    "rewritten",
-		Fields:   map[string]any{"cache_salt": "s"},
+		API:      kvindex.Completions,
+		Fields:   map[string]any{"cache_salt": "s", "n": json.Number("2")},
 		TokenIDs: []uint32{5, 6, 7},
 		Media:    []kvindex.MediaItem{{ID: "purr", Offset: 0, Length: 2}, {ID: "cat", Offset: 2, Length: 1}},
 	}, prompt)

@@ -53,9 +53,8 @@ def test_prefill_stays_remote_while_kvindex_is_away(own, start_picker):
 
 def test_what_kvindex_cannot_score_is_routed_and_counted_and_never_logged(pool, start_picker):
     picker = start_picker(pool)
-    assert pick(picker, [SECRET, "another prompt"]) in pool.pods
-    assert pick(picker, None, "/v1/embeddings", input=SECRET) in pool.pods
-    assert count(picker, "scores", "unsupported") == 2
+    assert pick(picker, SECRET, "/v1/images/generations") in pool.pods
+    assert count(picker, "scores", "unsupported") == 1
 
     part = {"type": SECRET, "text": SECRET}
     with picker.gateway.route(

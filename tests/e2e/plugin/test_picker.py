@@ -82,6 +82,42 @@ def test_every_field_of_a_chat_with_tools_reaches_the_template(own, start_picker
     assert picker.metric("kvindex_plugin_tokens_total", kind="picked") == (len(ids) - 1) // 16 * 16
 
 
+def test_each_kind_goes_to_its_holder_with_the_engines_ids(own, start_picker, smol_folder, tmp_path):
+    template = tmp_path / "all.jinja"
+    template.write_text(
+        "{{ tools | tojson }}{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    )
+    flags = f"--tokenizer={MODEL}={smol_folder}", f"--model-setting={MODEL}:chat_template={template}"
+    fleet, rng = own(Fleet(["decode"] * 2, *flags)), random.Random("kinds")
+    picker, holder = start_picker(fleet, claims=False), list(fleet.pods.values())[1]
+    schema = {"type": "object", "properties": {"zone": {"type": "number", "maximum": 1.0}, "area": {}}}
+    tool, cached = {"type": "function", "name": "weather", "parameters": schema}, 0
+    for api, body in (
+        ("responses", {"input": prose(rng, 600), "instructions": "Be brief.", "tools": [tool]}),
+        ("messages", {"messages": chat(rng, 1, 600), "system": "Be kind.", "max_tokens": 8}),
+        ("embeddings", {"input": prose(rng, 600)}),
+        ("embeddings", {"input": new_ids("embedded")}),
+    ):
+        body["model"] = MODEL
+        ids = fleet.service.http.post(f"/v1/tokenize?api={api}", json=body).json()["token_ids"]
+        holder.serve(ids)
+        cached += (len(ids) - 1) // 16 * 16
+        with picker.gateway.route(body, f"/v1/{api}?beta=true") as exchange:
+            assert exchange.pod == holder.name
+        assert picker.metric("kvindex_plugin_tokens_total", kind="picked") == cached
+
+
+def test_a_batch_goes_where_most_of_it_is_and_is_claimed_whole(pool, start_picker):
+    picker, rng, holder = start_picker(pool), random.Random("batch"), list(pool.pods.values())[2]
+    batches = [prose(rng, 900), prose(rng, 900)], [new_ids("first of two"), new_ids("second of two")]
+    for number, batch in enumerate(batches, 1):
+        new, held = pool.token_ids({"model": MODEL, "prompt": batch})
+        holder.serve(held)
+        assert pick(picker, batch) == holder.name
+        wait_for_count(picker, "claims", number)
+        assert claimed_pods(pool, token_ids=new) == {holder.name}
+
+
 def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker):
     picker, text = start_picker(pool, feedbackRate=1), prose(random.Random("keys"), 600)
     ids = pool.token_ids({"model": MODEL, "prompt": text})
