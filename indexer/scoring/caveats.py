@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
+from kvindex.indexer.index.doubts import DRIFT_KINDS, FEEDBACK_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import listed
@@ -18,9 +18,8 @@ _CODES = {
     DoubtKind.DOWN: WarningCode.POD_DOWN,
     DoubtKind.UNWRITTEN: WarningCode.NO_WRITER,
     DoubtKind.UNVERIFIED: WarningCode.TOKENIZER_UNVERIFIED,
-    **dict.fromkeys(
-        [*DRIFT_KINDS, DoubtKind.OTHER_WAY, DoubtKind.PROMPTS_DIFFER], WarningCode.TOKENIZER_DRIFT
-    ),
+    **dict.fromkeys([*DRIFT_KINDS, DoubtKind.OTHER_WAY], WarningCode.TOKENIZER_DRIFT),
+    **dict.fromkeys(FEEDBACK_KINDS, WarningCode.FEEDBACK_DISAGREES),
 }
 NO_WRITER = Caveat(WarningCode.NO_WRITER, "no ingest replica is writing to the store")
 

@@ -49,6 +49,7 @@ class WarningCode(StrEnum):
     NO_TOKENIZER = auto()
     TOKENIZER_DRIFT = auto()
     TOKENIZER_UNVERIFIED = auto()
+    FEEDBACK_DISAGREES = auto()
     CLAIM_NOT_SHARED = auto()
     CACHE_BYPASSED = auto()
 

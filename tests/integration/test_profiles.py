@@ -142,14 +142,10 @@ def report(service, count, **changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "code"),
-    [
-        ({"prompt_tokens": 78}, "tokenizer_drift"),
-        ({"cached_tokens": 64}, "approximate"),
-        ({"predicted_cached_tokens": 64}, "approximate"),
-    ],
+    "changes", [{"prompt_tokens": 78}, {"cached_tokens": 64}, {"predicted_cached_tokens": 64}]
 )
-def test_feedback_clears_exact_until_it_agrees_again_or_the_pod_restarts(service, changes, code):
+def test_feedback_clears_exact_until_it_agrees_again_or_the_pod_restarts(service, changes):
+    code = "feedback_disagrees"
     pod, _ = engine(service), engine(service, "b")
 
     def state():

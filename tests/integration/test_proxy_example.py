@@ -196,6 +196,16 @@ def test_an_unfair_comparison_is_not_reported(service, proxy):
     assert verdicts(service, 1) == {"agrees": 1}
 
 
+def test_a_pod_that_feedback_has_contradicted_is_still_reported_on(service, engines, proxy):
+    wrong = {"predicted_cached_tokens": 16, "prompt_tokens": 40, "cached_tokens": 0}
+    for engine in engines * 5:
+        service.http.post("/v1/feedback", json={"pod": engine.pod, **wrong}).raise_for_status()
+    rows = service.score(token_ids=[1], pods=[engine.pod for engine in engines])["pods"]
+    assert [row["exact"] for row in rows] == [False, False]
+    complete(proxy, [1] * 40)
+    assert verdicts(service, 11) == {"overstated": 10, "agrees": 1}
+
+
 def test_the_clients_headers_and_query_reach_the_engine(engines, proxy):
     headers = {"x-api-key": "k", "anthropic-version": "2023-06-01", "authorization": "Bearer k"}
     proxy.post("/v1/messages?beta=true", json=BODIES["messages"], headers=headers).raise_for_status()

@@ -191,7 +191,7 @@ func TestTheKindAndTheAdapterReachTheClaim(t *testing.T) {
 func TestOnlyAFairComparisonIsReported(t *testing.T) {
 	with := func(name, value string) Prompt { return Prompt{Fields: map[string]any{name: json.RawMessage(value)}} }
 	inexact := strings.Replace(usualReply, "true", "false", 1)
-	podsFault := strings.Replace(inexact, "approximate", "no_writer", 1)
+	podsFault := strings.Replace(inexact, "approximate", "feedback_disagrees", 1)
 	for name, c := range map[string]struct {
 		prompt          Prompt
 		reply           string
