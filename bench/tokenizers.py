@@ -15,8 +15,10 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from bench.meter import Connection, Meter
-from kvindex.tokenization.backend import Job, ModelSpec
+from kvindex.tokenization.backend import Api, Job, ModelSpec
 from kvindex.tokenization.hub import find_folder
+from kvindex.tokenization.profiles import FILE_PIPELINE, VLLM_0_36
+from kvindex.tokenization.rendering import render
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.segments import SegmentCache
@@ -30,6 +32,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 40
 TURN_CHARACTERS = 1250
 """About 320 tokens, so that 25 turns make 8k tokens and 101 make 32k."""
+SETTLED = VLLM_0_36 & FILE_PIPELINE
+"""The profiles that are left once the engines have shown their way."""
+SYSTEM = "You are a careful agent."
 
 Chat = list[dict[str, str]]
 
@@ -82,6 +87,46 @@ def against_transformers(name: str, folder: Path, turns: int, seen_turns: int, t
     figure += f". With JSON decoding and the thread, {pooled:.2f} ms: {slow / pooled:.0f} times"
     tokens = median(len(ids) for _, ids in ours)
     return _report(f"{name} ({tokens:,.0f} tokens)", figure, f"{target} times", slow / fast >= target)
+
+
+def _as_kind(api: Api, messages: Chat) -> bytes:
+    """The chat as an agent would send it on this route."""
+    if api is Api.RESPONSES:
+        kinds = {"assistant": "output_text"}
+        items = [
+            {"type": "message", "role": m["role"]}
+            | {"content": [{"type": kinds.get(m["role"], "input_text"), "text": m["content"]}]}
+            for m in messages
+        ]
+        return msgspec.json.encode({"model": MODEL, "instructions": SYSTEM, "input": items})
+    if api is Api.MESSAGES:
+        blocks = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        return msgspec.json.encode({"model": MODEL, "max_tokens": 64, "system": SYSTEM, "messages": blocks})
+    return _body([{"role": "system", "content": SYSTEM}, *messages])
+
+
+def against_a_chat(folder: Path, api: Api) -> bool:
+    """From JSON to ids, for a model whose profile is settled. The two kinds take turns."""
+    rng = random.Random(0)
+    chats = [chat(rng, 101, TURN_CHARACTERS) for _ in range(CHATS)]
+    seconds: dict[Api, list[float]] = {Api.CHAT: [], api: []}
+    for _ in range(3):
+        spec = ModelSpec(MODEL)
+        tokenizers = {
+            kind: ModelTokenizer(folder, spec, SegmentCache(DEFAULT_CACHE_BYTES)) for kind in seconds
+        }
+        for messages in chats:
+            ids = []
+            for kind, tokenizer in tokenizers.items():
+                render(tokenizer, Job(_as_kind(kind, messages[:-2]), kind, SETTLED))
+                job, before = Job(_as_kind(kind, messages), kind, SETTLED), time.process_time()
+                ids.append(render(tokenizer, job).ids)
+                seconds[kind].append(time.process_time() - before)
+            if ids[0] != ids[1]:
+                sys.exit(f"{api}: the ids differ from those of the chat")
+    plain, other = (1e3 * median(each) for each in seconds.values())
+    figure = f"{other:.2f} ms against {plain:.2f} as a chat: {other / plain:.2f} times"
+    return _report(f"The next turn as a {api.title()} request", figure, "1.3 times", other <= 1.3 * plain)
 
 
 def sidecar_cost(folder: Path, socket: Path) -> bool:
@@ -153,6 +198,8 @@ def main() -> int:
         results = [
             against_transformers("A new chat", folder, turns=25, seen_turns=0, target=20),
             against_transformers("The next turn of a chat", folder, turns=101, seen_turns=99, target=100),
+            against_a_chat(folder, Api.RESPONSES),
+            against_a_chat(folder, Api.MESSAGES),
             sidecar_cost(folder, Path(scratch, "socket")),
             sidecar_memory(folder, Path(scratch, "socket")),
             scores_beside_a_huge_text(folder),

@@ -1,6 +1,7 @@
 """Turns a request's body into the token ids of each profile that is still possible."""
 
 from array import array
+from functools import partial
 from typing import NamedTuple
 
 from kvindex.errors import EngineNeededError, InvalidTextError
@@ -36,18 +37,21 @@ class _Reading:
         self.doubt: str | None = None
         self.texts: list[tuple[_Text, Profiles]] = []
         for some, text in explore(profiles, self._noting_gaps):
-            known = next((i for i, (other, _) in enumerate(self.texts) if other == text), None)
-            if known is None:
-                self.texts.append((text, some))
+            for known, (other, theirs) in enumerate(self.texts):
+                if other == text:
+                    self.texts[known] = (text, theirs | some)
+                    break
             else:
-                self.texts[known] = (text, self.texts[known][1] | some)
+                self.texts.append((text, some))
 
     def renderings(self) -> list[Rendering]:
         renderings: list[Rendering] = []
         for text, profiles in self.texts:
-            for some, prompts in explore(profiles, lambda choices: self._encode(text, choices)):  # noqa: B023
-                if same := next((each for each in renderings if each.prompts == prompts), None):
-                    same.profiles |= some
+            for some, prompts in explore(profiles, partial(self._encode, text)):
+                for same in renderings:
+                    if same.prompts == prompts:
+                        same.profiles |= some
+                        break
                 else:
                     renderings.append(Rendering(some, prompts))
         return renderings

@@ -14,6 +14,7 @@ from kvindex.tokenization.apis.fields import (
     Json,
     TextRequest,
     checked,
+    lone_text,
     text_part,
     tool_call,
     without_nulls,
@@ -101,11 +102,10 @@ _Blocks = list[Block]
 def read_content(message: ChatMessage, number: int) -> str | list[Block]:
     if message.role not in ("user", "assistant", "system"):
         raise InvalidTextError(f"messages[{number}].role: must be user, assistant or system")
-    match message.content:
-        case str(text):
-            return text
-        case [{"type": "text", "text": str(text)}]:
-            return [Block("text", text)]
+    if isinstance(message.content, str):
+        return message.content
+    if (text := lone_text(message.content, "text")) is not None:
+        return [Block("text", text)]
     return checked(message.content, _Blocks, f"messages[{number}].content")
 
 
@@ -138,7 +138,11 @@ def read_messages(body: Body, choices: Choices, traits: Traits) -> TextRequest:
     changes: list[tuple[Block, str]] = []
     doubt = None
     for number, message in enumerate(body.messages or ()):
-        role, content = message.role, read_content(message, number)
+        role = message.role
+        if role in ("user", "assistant") and (text := lone_text(message.content, "text")):
+            messages.append(ChatMessage(role, text))
+            continue
+        content = read_content(message, number)
         if role == "system":
             place = f"messages[{number}]"
             if not isinstance(content, str):
@@ -151,8 +155,6 @@ def read_messages(body: Body, choices: Choices, traits: Traits) -> TextRequest:
                     messages.append(ChatMessage(role, text))
         elif isinstance(content, str):
             messages.append(ChatMessage(role, content))
-        elif len(content) == 1 and content[0].type == "text" and content[0].text:
-            messages.append(ChatMessage(role, content[0].text))
         else:
             _add_blocks(messages, role, content, number, choices)
     if any(top):

@@ -233,6 +233,14 @@ def _path_to_media(parts: object, *, is_nested: bool = False) -> str:
     return ""
 
 
+def lone_text(content: Content, kind: str) -> str | None:
+    """Return the text of a content that is one bare part of this kind, as most are."""
+    if type(content) is list and len(content) == 1 and type(part := content[0]) is dict and len(part) == 2:
+        text = part.get("text")
+        return text if type(text) is str and part.get("type") == kind else None
+    return None
+
+
 def text_part(text: str) -> Json:
     return {"type": "text", "text": text}
 

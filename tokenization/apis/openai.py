@@ -116,7 +116,8 @@ def _vllm_chat(body: Body, choices: Choices) -> TextRequest:
     if body.tool_choice == "auto" and not body.tools and choices.among(VLLM_0_32):
         raise InvalidTextError("tool_choice: needs tools")
     tools = vllm_tools(body.tools) if body.tools else None
-    _chosen_tools(body, tools or [])
+    if body.tool_choice is not None:
+        _chosen_tools(body, tools or [])
     request = replace(body, tools=tools, input_ids=None)
     reused = isinstance(body.kv_transfer_params, dict) and body.kv_transfer_params.get("prompt_token_ids")
     if reused and not body.echo and not body.has_media:

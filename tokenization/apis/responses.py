@@ -15,6 +15,7 @@ from kvindex.tokenization.apis.fields import (
     TextRequest,
     checked,
     is_media,
+    lone_text,
     text_part,
     tool_call,
     without_nulls,
@@ -157,9 +158,11 @@ class _Chat:
 
     def _add_message(self, item: InputItem, number: int) -> None:
         role, content = item.role, item.content
-        if not role:
+        if role == "user" and (text := lone_text(content, "input_text")):
+            self.messages.append(ChatMessage(role, text, item.name))
+        elif not role:
             raise unknown_item(item, number)
-        if role == "assistant" and content == [] and self._choices.among(VLLM_0_32):
+        elif role == "assistant" and content == [] and self._choices.among(VLLM_0_32):
             self.messages.append(ChatMessage(role, content))
         elif role == "assistant":
             text = content if isinstance(content, str) else _first_text(content, number, "content")

@@ -19,6 +19,7 @@ _MAX_ARGUMENT_VALUES = 1_000_000
 _RESERVED_VARIABLES = frozenset(["messages", "conversation", "chat_template", "tokenize"])
 _TOKENIZER_OPTIONS = frozenset(["padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"])
 _NOT_VARIABLES = _TOKENIZER_OPTIONS | {"truncation", "continue_final_message", "return_assistant_tokens_mask"}
+_SPEAKERS = ("user", "assistant")
 _CALL_KEYS: Json = {"id": None, "function": None, "type": "function"}
 _KNOWN_PART_FIELDS = frozenset(["type", "closed", "name", "data", "uuid", *TEXT_FIELDS.values()])
 
@@ -61,12 +62,20 @@ def build_variables(request: TextRequest, choices: Choices) -> Json:
 def build_conversation(
     request: TextRequest, choices: Choices, *, as_parts: bool, knows_developer: bool
 ) -> list[Json]:
-    turns = [
-        _turn(request, message, i, as_parts, choices) for i, message in enumerate(request.messages or ())
-    ]
-    if not knows_developer and any(turn["role"] == "developer" for turn in turns):
-        return _developer_as_system(turns)
-    return turns
+    turns, has_developer = [], False
+    for number, message in enumerate(request.messages or ()):
+        role, content = message.role, message.content
+        if (
+            role in _SPEAKERS
+            and not as_parts
+            and type(content) is str
+            and message == ChatMessage(role, content)
+        ):
+            turns.append({"role": role, "content": content})  # Most are this plain.
+        else:
+            turns.append(_turn(request, message, number, as_parts, choices))
+            has_developer |= role == "developer"
+    return _developer_as_system(turns) if has_developer and not knows_developer else turns
 
 
 def _turn(request: TextRequest, message: ChatMessage, number: int, as_parts: bool, choices: Choices) -> Json:

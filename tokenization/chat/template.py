@@ -42,7 +42,8 @@ class ChatTemplate:
         self._knows_developer = '"developer"' in source or "'developer'" in source
         self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
         self._template = SANDBOX.from_string(tree)
-        self._special_tokens = special_tokens
+        # Jinja keeps the globals in a ChainMap, and copying that costs a tenth of a short chat.
+        self._template.globals = {**self._template.globals, **special_tokens}
 
     def render(self, request: TextRequest, choices: Choices) -> Prompt:
         return self._as_sglang(request, choices) if choices.among(SGLANG) else self._as_vllm(request, choices)
@@ -89,8 +90,9 @@ class ChatTemplate:
         return Prompt(self._run(request, turns, variables), continuation)
 
     def _run(self, request: TextRequest, turns: list[Json], variables: Json) -> list[str]:
+        context = self._template.new_context({**variables, "messages": turns})
         try:
-            return list(self._template.generate({**self._special_tokens, **variables, "messages": turns}))
+            return list(self._template.root_render_func(context))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidTextError(
                 f"{request.place()}: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
