@@ -81,8 +81,8 @@ class SegmentCache:
         for is_known, run in groupby(found, bool):
             known = list(run)
             if is_known:
-                for ids, packed in zip(results, zip(*filter(None, known), strict=True), strict=True):
-                    ids.frombytes(b"".join(packed))
+                for column, ids in enumerate(results):
+                    ids.frombytes(b"".join([packed[column] for packed in known if packed]))
             else:
                 new = self._encode_together(encoders, marker, keys[start : start + len(known)])
                 for ids, more in zip(results, new, strict=True):
@@ -101,7 +101,10 @@ class SegmentCache:
             cuts = []
             if marker and len(keys) > 1:
                 places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
-                *markers_before, total = accumulate(text.count(marker) for _, text in keys)
+                counts: list[int] = [text.startswith(marker) for _, text in keys]
+                if sum(counts) != len(places):  # Usually each has just that one, and need not be searched.
+                    counts = [text.count(marker) for _, text in keys]
+                *markers_before, total = accumulate(counts)
                 if len(places) != total:  # Other text gave that id, as it can for the unknown token.
                     return results
                 cuts = [places[count] for count in markers_before]
@@ -113,12 +116,16 @@ class SegmentCache:
         return results
 
     def _remember(self, key: _Key, views: tuple[memoryview, ...]) -> None:
-        if _size(key, views[0].nbytes) * _LARGEST_SHARE > self._max_bytes or key in self._entries:
+        size = _size(key, views[0].nbytes)
+        if size * _LARGEST_SHARE > self._max_bytes or key in self._entries:
             return
         first = views[0].tobytes()
-        packed = (first, *[first if view == views[0] else view.tobytes() for view in views[1:]])
+        packed: tuple[bytes, ...] = (first,)
+        if len(views) > 1:
+            packed += tuple(first if view == views[0] else view.tobytes() for view in views[1:])
+            size = _size(key, _id_bytes(packed))
         self._entries[key] = packed
-        self.bytes += _size(key, _id_bytes(packed))
+        self.bytes += size
         while self.bytes > self._max_bytes:
             oldest, packed = self._entries.popitem(last=False)
             self.bytes -= _size(oldest, _id_bytes(packed))

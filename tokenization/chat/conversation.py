@@ -19,7 +19,6 @@ _MAX_ARGUMENT_VALUES = 1_000_000
 _RESERVED_VARIABLES = frozenset(["messages", "conversation", "chat_template", "tokenize"])
 _TOKENIZER_OPTIONS = frozenset(["padding", "max_length", "tokenizer_kwargs", "return_dict", "return_tensors"])
 _NOT_VARIABLES = _TOKENIZER_OPTIONS | {"truncation", "continue_final_message", "return_assistant_tokens_mask"}
-_SPEAKERS = ("user", "assistant")
 _CALL_KEYS: Json = {"id": None, "function": None, "type": "function"}
 _KNOWN_PART_FIELDS = frozenset(["type", "closed", "name", "data", "uuid", *TEXT_FIELDS.values()])
 
@@ -66,10 +65,17 @@ def build_conversation(
     for number, message in enumerate(request.messages or ()):
         role, content = message.role, message.content
         if (
-            role in _SPEAKERS
-            and not as_parts
+            not as_parts
             and type(content) is str
-            and message == ChatMessage(role, content)
+            and message.name is message.task is None
+            and (
+                role == "user"
+                or (
+                    role == "assistant"
+                    and not message.tool_calls
+                    and message.reasoning is message.reasoning_content is message.refusal is None
+                )
+            )
         ):
             turns.append({"role": role, "content": content})  # Most are this plain.
         else:

@@ -32,7 +32,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
-            return getattr(obj, attribute)
+            return obj.index0 == 0 if attribute == "first" else getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
