@@ -78,7 +78,7 @@ class Trial:
         parting = shared_length(ours.tokens, theirs.tokens) if is_alike else 0
         turns = _turns_after(ours.tokens, parting, turn_token)
         # Where one reading only goes on for longer, or the answer has begun, the model may have written it.
-        is_in_answer = not turns and turn_token in ours.tokens[:parting]
+        is_in_answer = not turns and turn_token in ours.tokens[1:parting]
         if is_in_answer or parting == min(len(ours.tokens), len(theirs.tokens)):
             return None
         is_one_text = any(self.profiles[taken] & each and self.profiles[other] & each for each in VERSIONS)
