@@ -24,5 +24,14 @@ def prepare_process(settings: Settings) -> None:
 
 
 def on_stop_signals(action: Callable[[], object]) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, action)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """List the signals that ask for a clean stop. Under `nohup`, SIGHUP stays ignored."""
+    return [
+        signal.SIGINT,
+        signal.SIGTERM,
+        *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN),
+    ]

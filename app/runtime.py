@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -51,6 +51,7 @@ from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import ZmqTransport
 from kvindex.indexer.settings import IndexSettings
+from kvindex.tasks import keep_running
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
 
@@ -123,6 +124,7 @@ class Runtime:
             ServedModels(aliases, adapters, probing, self.profiles.note_probe),
             self.tokenizers.connect,
         )
+        self._server: HttpServer | None = None
         self._group = asyncio.TaskGroup()
         self._tasks: list[asyncio.Task[None]] = []
         self._exits = AsyncExitStack()
@@ -158,6 +160,12 @@ class Runtime:
         """Stop it. Raises SavedStateError if the last snapshot cannot be saved."""
         await self._exits.aclose()
 
+    def drain(self) -> None:
+        """Turn not ready, and end each connection with its next reply. Requests are still served."""
+        self.readiness.note_stopping()
+        if self._server:
+            self._server.drain()
+
     def _build_index(self, of_index: IndexSettings) -> None:
         settings = self.settings
         self.index = self._recorded.index if self._recorded else LocalIndex(of_index)
@@ -189,6 +197,10 @@ class Runtime:
     async def _start_index(self) -> None:
         settings = self.settings
         self.discovery = self._make_discovery()
+        awaited = None if settings.role == "score" else self.discovery  # A scorer's pods are in the store.
+        self.readiness = Readiness(
+            self.backend, self._followers, awaited, lambda: self._ingestor.is_caught_up
+        )
         # Events queue from here on, so that none falls between a snapshot and the subscription.
         self.event_endpoints = [
             self._transport.listen(each.endpoint) for each in self._sources if isinstance(each, Bind)
@@ -216,16 +228,20 @@ class Runtime:
             logger.warning("with --role score, no events are read: --zmq-bind and --connect are ignored")
 
     async def _start_tasks(self) -> None:
-        """Start the background work. If any of it fails, the task that entered the runtime is ended."""
-        self._run_beside(self.drift.run())
+        """Start the background work. A failure of what is not restarted ends the task that entered."""
+        chores: dict[str, Callable[[], Awaitable[None]]] = {
+            "drift": self.drift.run,
+            "profiles": self.profiles.run,
+            "rechecks": self.prompts.run,
+            "allocator": partial(release_after_bursts, self.index.table),
+            "faults": self.faults.run,
+        }
         if self._relay:
-            self._run_beside(self._relay.run())
-        self._run_beside(self.profiles.run())
-        self._run_beside(self.prompts.run())
-        self._run_beside(release_after_bursts(self.index.table))
-        self._run_beside(self.faults.run())
+            chores["relay"] = self._relay.run
         if self.settings.snapshot:
-            self._run_beside(self.snapshots.save_every(self.settings.snapshot_seconds))
+            chores["snapshots"] = partial(self.snapshots.save_every, self.settings.snapshot_seconds)
+        for name, work in chores.items():
+            self._run_beside(keep_running(name, work))
         self._run_beside(self._followers.run())
         if self.discovery:
             self._run_beside(self.discovery.run())
@@ -257,7 +273,7 @@ class Runtime:
         workers = Registry(self.engines, self.backend, reads_events=settings.role != "score")
         overlaps = Overlaps(queries, workers, metrics, self.index.settings)
         add_dynamo_routes(api, access, workers, overlaps, settings)
-        server = HttpServer(api.build(), partial(InlineProtocol, api.hot_routes, access), tls)
+        self._server = server = HttpServer(api.build(), partial(InlineProtocol, api.hot_routes, access), tls)
         serving = self._group.create_task(server.serve([listener]))
         self._exits.push_async_callback(asyncio.wait, [serving])
         self._exits.callback(server.stop)
@@ -267,8 +283,6 @@ class Runtime:
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
         settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, self.feedback
-        awaited = None if settings.role == "score" else discovery  # A scorer has its pods from the store.
-        readiness = Readiness(backend, self._followers, awaited, lambda: self._ingestor.is_caught_up)
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
         engines = EngineCheck(self._followers, self.tokenizers)
@@ -279,9 +293,9 @@ class Runtime:
         add_query_routes(api.own, queries, settings)
         add_feedback_route(api.own, feedback, settings.max_nesting)
         add_fleet_routes(api.own, backend, queries)
-        add_state_routes(api.own, access, self.engines, self.snapshots, readiness, settings)
+        add_state_routes(api.own, access, self.engines, self.snapshots, self.readiness, settings)
         add_monitoring_routes(
-            api.own, readiness, metrics, index_metrics, Overviews(doctor, metrics, settings)
+            api.own, self.readiness, metrics, index_metrics, Overviews(doctor, metrics, settings)
         )
 
     def _run_beside(self, work: Coroutine[Any, Any, None]) -> None:

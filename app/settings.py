@@ -87,6 +87,9 @@ class Settings(Options):
     k8s_ranks: int = option(1, "N", "its data-parallel ranks", ge=1, le=1024)
     k8s_model: _Text | None = option(None, "MODEL", "its model")
 
+    drain_seconds: float = option(
+        0.0, "S", "after SIGTERM, serve for this long while not ready", ge=0, le=3600
+    )
     snapshot: _Text | None = option(None, "FILE", "keep the memory index across restarts")
     snapshot_seconds: _Seconds = option(60.0, "S", "the time between two saves")
     snapshot_peer: _Several = option((), "URL", "start from the first of these replicas that answers")

@@ -9,6 +9,7 @@ from itertools import zip_longest
 from typing import TypeVar
 
 from kvindex.errors import EngineNeededError, InvalidTextError, TokenizationError
+from kvindex.tasks import keep_running
 from kvindex.tokenization.backend import (
     Backend,
     Encoded,
@@ -186,7 +187,9 @@ class EnginePool:
         away = [engine for engine in engines if engine.client.away]
         for engine in away:
             if engine not in self._rechecks:
-                self._rechecks[engine] = asyncio.create_task(self._recheck(spec, engine))
+                self._rechecks[engine] = asyncio.create_task(
+                    keep_running("engine recheck", partial(self._recheck, spec, engine))
+                )
         present = sorted((e for e in engines if not e.client.away), key=lambda engine: not engine.may_render)
         return present + [engine for engine in away if engine.client.wasted_seconds < _QUICK_SECONDS]
 

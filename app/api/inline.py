@@ -148,7 +148,7 @@ class InlineProtocol(HttpProtocol):
 
     def _send(self, reply: Reply) -> None:
         waited = self._waiting
-        keep_alive = waited.keep_alive if waited else self._keep_alive
+        keep_alive = (waited.keep_alive if waited else self._keep_alive) and not self.server_state.is_draining
         self._write(reply, keep_alive)
         if not keep_alive:
             self.transport.close()

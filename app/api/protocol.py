@@ -10,6 +10,7 @@ import httptools
 from uvicorn._types import ASGI3Application
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from kvindex.app.api.replies import Failure, Reply
 
@@ -36,6 +37,13 @@ class _PipelineFlow(FlowControl):
             super().resume_reading()
 
 
+class DrainableState(ServerState):
+    """What a server shares with its connections."""
+
+    is_draining = False
+    """Whether each reply is its connection's last."""
+
+
 class HttpProtocol(HttpToolsProtocol):
     """One connection. It differs from uvicorn's own in these ways:
 
@@ -46,6 +54,8 @@ class HttpProtocol(HttpToolsProtocol):
     - A client that is refused while it sends its body gets to read the refusal.
     - An HTTP/1.0 client gets neither chunks nor interim replies.
     """
+
+    server_state: DrainableState
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -74,6 +84,11 @@ class HttpProtocol(HttpToolsProtocol):
         self._idle_seconds = 0 if is_our_turn else self._idle_seconds + 1
         if self._idle_seconds > KEEP_ALIVE_SECONDS:
             self.transport.abort()
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether anything has moved on it in the last second or two."""
+        return self._idle_seconds <= 1
 
     def data_received(self, data: bytes) -> None:
         self._idle_seconds = 0
@@ -134,7 +149,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: ASGI3Application) -> None:
         async def run(scope: Any, receive: Any, _: object) -> None:
-            await app(scope, receive, _ReplySender(cycle).send)
+            await app(scope, receive, _ReplySender(cycle, self.server_state).send)
 
         self._last_started = cycle
         super()._start_asgi_task(cycle, run)
@@ -181,14 +196,16 @@ class HttpProtocol(HttpToolsProtocol):
 class _ReplySender:
     """Passes one reply on to uvicorn's cycle, and mends what that would get wrong."""
 
-    def __init__(self, cycle: RequestResponseCycle) -> None:
+    def __init__(self, cycle: RequestResponseCycle, server: DrainableState) -> None:
         self._cycle = cycle
+        self._server = server
         self._is_unframed = False
         self._may_get_body = True
 
     async def send(self, message: Any) -> None:
         cycle = self._cycle
         if message["type"] == "http.response.start":
+            cycle.keep_alive &= not self._server.is_draining
             if cycle.waiting_for_100_continue and cycle.more_body:  # The body may never come.
                 cycle.keep_alive = self._may_get_body = False
             if cycle.scope["http_version"] == "1.0" and b"content-length" not in dict(message["headers"]):

@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import cast
@@ -11,14 +12,18 @@ from typing import cast
 import uvicorn
 from fastapi import FastAPI
 
-from kvindex.app.api.protocol import HttpProtocol
+from kvindex.app.api.protocol import DrainableState, HttpProtocol
 from kvindex.errors import SettingError
 
 SHUTDOWN_SECONDS = 5
+PARTING_SECONDS = 1.0
+"""How long a connection in use has to send a last request, since closing it might cross that on the way."""
 
 
 class HttpServer(uvicorn.Server):
     """Serves until `stop` is called. It handles no signal, and logs no request."""
+
+    server_state: DrainableState
 
     def __init__(
         self, app: FastAPI, protocol: Callable[..., HttpProtocol], tls: ssl.SSLContext | None
@@ -37,7 +42,12 @@ class HttpServer(uvicorn.Server):
             ssl_context_factory=(lambda *_: tls) if tls else None,
         )
         super().__init__(config)
+        self.server_state = DrainableState()
         self._stopped = asyncio.Event()
+
+    def drain(self) -> None:
+        """Answer with `Connection: close` from now on, so that clients connect anew, and so elsewhere."""
+        self.server_state.is_draining = True
 
     def stop(self) -> None:
         """Close idle connections, and give the requests that have begun SHUTDOWN_SECONDS to end."""
@@ -61,6 +71,11 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Shut down, and leave no connection or task behind on the loop."""
+        for server in self.servers:
+            server.close()
+        deadline = time.monotonic() + PARTING_SECONDS * self.server_state.is_draining
+        while time.monotonic() < deadline and any(each.is_in_use for each in self._connections()):
+            await asyncio.sleep(0.01)
         await super().shutdown(sockets)
         for connection in self._connections():
             connection.transport.abort()

@@ -73,5 +73,5 @@ def add_state_routes(
     async def snapshot() -> Response:
         if settings.store != MEMORY:
             raise NotFoundError("a shared store needs no snapshot: a new replica finds the index there")
-        await readiness.check()
+        await readiness.check_index()
         return StreamingResponse(snapshots.chunks(), media_type="application/octet-stream")

@@ -1,10 +1,12 @@
 """The routes that report on the service: pods, models, probes, metrics and the dashboard."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated
 
 import msgspec
 from fastapi import Query, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -17,6 +19,7 @@ from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS
 from kvindex.app.monitoring.index_metrics import IndexMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
+from kvindex.app.monitoring.stream_metrics import write_stream_metrics
 from kvindex.app.queries import QueryService
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.status import PodStatus
@@ -67,8 +70,16 @@ def add_monitoring_routes(
 
     @group.route("GET", "/metrics", "Prometheus metrics", response_class=Response)
     async def metrics() -> Response:
-        collected = _Collected([*requests.collect(), *await index.collect()])
-        return Response(await asyncio.to_thread(generate_latest, collected), media_type=CONTENT_TYPE_LATEST)
+        of_index, reports = await index.collect()
+        first = await asyncio.to_thread(generate_latest, _Collected([*requests.collect(), *of_index]))
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield first
+            for piece in write_stream_metrics(reports):
+                yield piece
+                await asyncio.sleep(0)
+
+        return StreamingResponse(pieces(), media_type=CONTENT_TYPE_LATEST)
 
     @group.route("GET", "/v1/overview", "The doctor's findings, the pods and the totals", reply=Overview)
     async def overview(

@@ -13,7 +13,7 @@ from typing import Any
 import uvloop
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
-from kvindex.app.process import on_stop_signals, prepare_process
+from kvindex.app.process import on_stop_signals, prepare_process, stop_signals
 from kvindex.app.runtime import Runtime, StartingState
 from kvindex.app.settings import Settings
 from kvindex.indexer import core
@@ -41,7 +41,8 @@ def run_server(
     `companion` is given the service's URL and runs beside it. When it ends, so does the service.
     """
     prepare_process(settings)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A requested stop is no failure.
+    for number in stop_signals():
+        signal.signal(number, signal.default_int_handler)  # A requested stop is no failure.
     with suppress(KeyboardInterrupt, asyncio.CancelledError):
         uvloop.run(_serve(settings, companion, recorded))
 
@@ -58,6 +59,11 @@ async def _serve(settings: Settings, companion: Companion | None, recorded: Star
         logger.info("serving on %s with the %s core", runtime.url, core.NAME)
         try:
             await stop.wait()
+            logger.info("stopping")
+            runtime.drain()
+            stop.clear()
+            with suppress(TimeoutError):  # A second signal cuts the wait short.
+                await asyncio.wait_for(stop.wait(), 0 if beside.done() else settings.drain_seconds)
         finally:
             beside.cancel()
             with suppress(asyncio.CancelledError):

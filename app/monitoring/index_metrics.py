@@ -1,58 +1,22 @@
 """The Prometheus metrics of the store and the streams, read at each scrape so that ingest pays nothing."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
+from kvindex import tasks
 from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.snapshots import Snapshots
 from kvindex.errors import StoreError
 from kvindex.indexer import core
-from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.backends.memory import IndexBackend, report_in_slices
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.status import State, StreamReport
+from kvindex.indexer.index.status import StreamReport
 
 if TYPE_CHECKING:
     from kvindex.app.discovery.watch import PodWatch
-
-_STREAM = ["pod", "dp_rank", "model"]
-_Figure = tuple[
-    type[CounterMetricFamily] | type[GaugeMetricFamily], str, str, Callable[[StreamReport], float]
-]
-_FIGURES: tuple[_Figure, ...] = (
-    (CounterMetricFamily, "stream_messages", "Batches applied", lambda report: report.messages),
-    (
-        CounterMetricFamily,
-        "stream_redeliveries",
-        "Batches that came again",
-        lambda report: report.redeliveries,
-    ),
-    (CounterMetricFamily, "stream_gaps", "Jumps in the sequence", lambda report: report.status.gaps),
-    (CounterMetricFamily, "stream_restarts", "Engine restarts", lambda report: report.status.restarts),
-    (CounterMetricFamily, "stream_replays", "Catch-ups by replay", lambda report: report.replays),
-    (CounterMetricFamily, "stream_replayed", "Batches that a replay brought", lambda report: report.replayed),
-    (
-        CounterMetricFamily,
-        "stream_failed_replays",
-        "Replays with no answer",
-        lambda report: report.failed_replays,
-    ),
-    (
-        GaugeMetricFamily,
-        "stream_lag_seconds",
-        "Age of the last batch when read",
-        lambda report: report.lag_seconds,
-    ),
-    (GaugeMetricFamily, "stream_orphans", "Blocks with no known place", lambda report: report.status.orphans),
-    (
-        GaugeMetricFamily,
-        "tokenizer_drift",
-        "1 if the engine tokenizes differently",
-        lambda report: report.drifts,
-    ),
-)
 
 
 class IndexMetrics:
@@ -70,13 +34,14 @@ class IndexMetrics:
         self._snapshots = snapshots
         self._discovery = discovery
 
-    async def collect(self) -> list[Metric]:
+    async def collect(self) -> tuple[list[Metric], list[StreamReport]]:
+        """Return the metrics, and the reports from which the streams' own are written."""
         backend = self._backend
         try:
             reports, is_up = await backend.reports(), True
         except StoreError:
-            reports, is_up = [stream.report() for stream in backend.index.streams()], False
-        return [*_of_store(backend, is_up), *self._of_sources(), *self._of_routing(), *_of_streams(reports)]
+            reports, is_up = await report_in_slices(backend.index), False
+        return [*_of_store(backend, is_up), *self._of_sources(), *self._of_routing(), _of_tasks()], reports
 
     def _of_sources(self) -> Iterator[Metric]:
         if snapshots := self._snapshots:
@@ -119,28 +84,8 @@ def _of_store(backend: IndexBackend, is_up: bool) -> Iterator[Metric]:
     yield stray
 
 
-def _of_streams(reports: list[StreamReport]) -> Iterator[Metric]:
-    labelled = [([r.status.pod, str(r.status.dp_rank), r.status.model], r) for r in reports]
-    for kind, name, description, read in _FIGURES:
-        metric = kind(f"kvindex_{name}", description, labels=_STREAM)
-        for labels, report in labelled:
-            metric.add_metric(labels, read(report))
-        yield metric
-    state = GaugeMetricFamily("kvindex_stream_state", "1 for the current state", labels=[*_STREAM, "state"])
-    blocks = GaugeMetricFamily("kvindex_stream_blocks", "Blocks that can score", labels=[*_STREAM, "tier"])
-    rejected = CounterMetricFamily(
-        "kvindex_stream_rejected", "Skipped events and messages", labels=[*_STREAM, "reason"]
-    )
-    dropped = CounterMetricFamily(
-        "kvindex_stream_dropped", "Items pushed out of a full queue", labels=[*_STREAM, "queue"]
-    )
-    for labels, report in labelled:
-        dropped.add_metric([*labels, "held"], report.dropped_while_held)
-        dropped.add_metric([*labels, "orphans"], report.dropped_while_waiting)
-        for name in (State.LIVE, State.PARTIAL, State.DOWN):
-            state.add_metric([*labels, name], name == report.status.state)
-        for tier, count in report.status.blocks.items():
-            blocks.add_metric([*labels, tier], count)
-        for reason, count in report.rejected.items():
-            rejected.add_metric([*labels, reason], count)
-    yield from (state, blocks, rejected, dropped)
+def _of_tasks() -> Metric:
+    restarts = CounterMetricFamily("kvindex_task_restarts", "Failures of background work", labels=["task"])
+    for name, count in tasks.restarts.items():
+        restarts.add_metric([name], count)
+    return restarts

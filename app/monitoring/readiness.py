@@ -30,10 +30,19 @@ class Readiness:
         self._discovery = discovery
         self._is_caught_up = is_caught_up
         self._deadline = time.monotonic() + MAX_CATCH_UP_SECONDS
-        self._was_ready = False
+        self._was_ready = self._is_stopping = False
+
+    def note_stopping(self) -> None:
+        self._is_stopping = True
 
     async def check(self) -> None:
         """Return if the replica is ready, and otherwise raise StoreError or NotReadyError."""
+        if self._is_stopping:
+            raise NotReadyError("this replica is stopping")
+        await self.check_index()
+
+    async def check_index(self) -> None:
+        """Do the same for the index alone, which a replica that stops may still hand to its successor."""
         await self._backend.check()
         if self._was_ready:
             return

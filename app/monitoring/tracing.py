@@ -1,5 +1,6 @@
 """OpenTelemetry spans. They are made after the reply is sent, from the times that its stages noted."""
 
+import threading
 import time
 from collections.abc import Mapping
 
@@ -13,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from kvindex.app.monitoring.stages import Stages
 
 _EXPORT_SECONDS = 3
+_LAST_EXPORT_SECONDS = 2
 
 
 class Tracing:
@@ -50,4 +52,7 @@ class Tracing:
         span.end(now)
 
     def close(self) -> None:
-        self._provider.shutdown()
+        """Export the last spans, unless the collector keeps that waiting."""
+        exporting = threading.Thread(target=self._provider.shutdown, daemon=True)
+        exporting.start()
+        exporting.join(_LAST_EXPORT_SECONDS)

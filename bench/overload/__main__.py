@@ -4,10 +4,13 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
+from bench.overload import rolling
 from bench.overload.trial import Figure, Store
 from tests.support.redis_servers import Server
 
-TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {}
+TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {
+    "rolling": rolling.run,
+}
 
 
 def main() -> int:

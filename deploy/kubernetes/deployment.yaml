@@ -67,6 +67,7 @@ spec:
             - --tokenizer-socket=/run/kvindex/tokenizer.sock
             # What fits in the 4 GiB below. It is given, since a sandboxed runtime may hide that limit.
             - --max-blocks=25000000
+            - --drain-seconds=10
             - --snapshot=/var/lib/kvindex/snapshot
             - --snapshot-peer=http://kvindex:8080
             - --log-format=json

@@ -74,6 +74,10 @@ groups:
         expr: increase(kvindex_snapshot_failures_total[10m]) > 0
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} cannot save its snapshot"}
+      - alert: KvindexTaskFailing
+        expr: increase(kvindex_task_restarts_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} has had to restart its task {{ $labels.task }}"}
       - alert: KvindexDiscoveryDown
         expr: kvindex_discovery_up == 0
         for: 5m

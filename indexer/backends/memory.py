@@ -1,5 +1,6 @@
 """The interface of an index backend, and the backend that answers from this process's memory."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,8 @@ from kvindex.indexer.routing.claims import Claim, ClaimBook
 from kvindex.indexer.scoring.lookup import run_in_memory
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Query, Ranking
+
+_REPORTS_AT_ONCE = 256
 
 
 class WriterFigures(NamedTuple):
@@ -91,7 +94,7 @@ class MemoryBackend:
             stream.set_contradiction(doubt)
 
     async def reports(self) -> list[StreamReport]:
-        return [stream.report() for stream in self.index.streams()]
+        return await report_in_slices(self.index)
 
     async def check(self) -> None:
         pass
@@ -104,3 +107,14 @@ class MemoryBackend:
 
     async def close(self) -> None:
         pass
+
+
+async def report_in_slices(index: LocalIndex) -> list[StreamReport]:
+    """Report on each stream, and let other work go on meanwhile."""
+    reports: list[StreamReport] = []
+    for number, stream in enumerate(index.streams(), 1):
+        if index.find(*stream.name) is stream:
+            reports.append(stream.report())
+        if not number % _REPORTS_AT_ONCE:
+            await asyncio.sleep(0)
+    return reports

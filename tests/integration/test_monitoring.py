@@ -32,6 +32,7 @@ FAULTS = {
     "KvindexPromptsDiffer": {'kvindex_feedback_total{verdict="prompt_differs"}': RISING},
     "KvindexPredictionsWrong": {'kvindex_feedback_total{verdict="overstated"}': RISING},
     "KvindexSnapshotFailing": {"kvindex_snapshot_failures_total": RISING},
+    "KvindexTaskFailing": {"kvindex_task_restarts_total": RISING},
     "KvindexDiscoveryDown": {"kvindex_discovery_up": f"0+0x{MINUTES}"},
 }
 
