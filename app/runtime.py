@@ -176,8 +176,8 @@ class Runtime:
         self._replicator: Replicator | None = None
         self._broadcast: Broadcast | None = None
         if settings.store == MEMORY:
-            self.backend = MemoryBackend(self.index)
             self._ingestor = Ingestor(self.index, self._transport, Leases(), ingest)
+            self.backend = MemoryBackend(self.index, self._ingestor.keep_marks_current)
         else:
             from kvindex.indexer.backends.redis import address, backend, broadcast, client, replicator
 

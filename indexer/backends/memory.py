@@ -1,7 +1,7 @@
 """The interface of an index backend, and the backend that answers from this process's memory."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
@@ -69,7 +69,9 @@ class MemoryBackend:
 
     writer_figures = None
 
-    def __init__(self, index: LocalIndex) -> None:
+    def __init__(self, index: LocalIndex, before_reading: Callable[[], None] = lambda: None) -> None:
+        """`before_reading` lets whoever feeds the index mark the streams that are late."""
+        self._before_reading = before_reading
         self.index = self.view = index
         self.claims = ClaimBook(index.settings.max_claim_bytes)
         self.scorer = Scorer(index.settings)
@@ -81,9 +83,11 @@ class MemoryBackend:
         pass
 
     async def rank(self, query: Query) -> Ranking:
+        self._before_reading()
         return self.scorer.rank(self.index, query)
 
     async def explain(self, query: Query) -> Explanation:
+        self._before_reading()
         return run_in_memory(explain(self.index, query, self.index, None), self.index.table)
 
     async def share(self, claims: Sequence[Claim], seconds: float) -> None:
@@ -94,6 +98,7 @@ class MemoryBackend:
             stream.set_contradiction(doubt)
 
     async def reports(self) -> list[StreamReport]:
+        self._before_reading()
         return await report_in_slices(self.index)
 
     async def check(self) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import deque
+from collections.abc import Iterator
 
 import msgspec
 
@@ -53,6 +54,9 @@ class LocalIndex(IndexView):
 
     def streams(self) -> list[Stream]:
         return [ranks[rank] for _, ranks in sorted(self._by_pod.items()) for rank in sorted(ranks)]
+
+    def in_any_order(self) -> Iterator[Stream]:
+        return (stream for ranks in self._by_pod.values() for stream in ranks.values())
 
     def streams_of(self, pod: str) -> list[Stream]:
         return list(self._by_pod.get(pod, {}).values())

@@ -28,7 +28,6 @@ logger = logging.getLogger("kvindex")
 MAX_ADAPTERS = 4096
 MAX_SAMPLES = 16
 SAMPLE_TOKENS = 128
-BEHIND_SECONDS = 2.0
 
 LOSS_BY_REJECTION = {
     RejectReason.FRAME_SIZE: DoubtKind.UNREADABLE,
@@ -206,7 +205,8 @@ class Stream:
     @property
     def can_merge_batches(self) -> bool:
         """Whether consecutive batches can be applied as one."""
-        return self._ledger.is_dense and self._contact is Contact.HEARD and not self._missing
+        is_whole = not (self.has_lost or self._is_catching_up or self._history.suspicion)
+        return self._ledger.is_dense and self._contact is Contact.HEARD and is_whole
 
     @property
     def _missing(self) -> Doubt | None:
@@ -356,23 +356,17 @@ class Stream:
         self._contradiction = doubt
         self._touch()
 
-    def note_lag(self, seconds: float, busy_seconds: float) -> bool:
-        """Note a live message's age, and how long its socket has not been empty. Returns if we are behind.
-
-        Age alone would blame an engine's clock, and a busy socket alone a pod's flooding neighbour.
-        """
-        self._lag_seconds = seconds
-        if seconds < self._least_lag_seconds:
-            self._least_lag_seconds = seconds
-        is_behind = busy_seconds > BEHIND_SECONDS and seconds - self._least_lag_seconds > BEHIND_SECONDS
+    def set_behind(self, is_behind: bool) -> None:
+        """Note whether messages of it may have waited too long to be applied."""
         if is_behind != self._is_behind:
             self._is_behind = is_behind
             self._touch()
-        return is_behind
 
-    def note_drained(self) -> None:
-        """Note that its socket is empty."""
-        self.note_lag(self._lag_seconds, 0)
+    def note_lag(self, seconds: float) -> None:
+        """Note a live message's age by the engine's clock."""
+        self._lag_seconds = seconds
+        if seconds < self._least_lag_seconds:
+            self._least_lag_seconds = seconds
 
     def take_sample(self) -> tuple[Tokens, bool]:
         """Take a recent piece of a prompt as the engine tokenized it, and whether it starts its prompt."""

@@ -1,9 +1,10 @@
 """The way of a live message from the transport to the index: it is named, admitted and put in order."""
 
 import asyncio
+import itertools
 import logging
+import math
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +24,6 @@ from kvindex.indexer.ingest.transport import (
     Connection,
     ConnectionChange,
     Delivery,
-    Drained,
     LiveMessages,
     Overflow,
     ReplayKey,
@@ -36,10 +36,15 @@ logger = logging.getLogger("kvindex")
 
 SLICE_SECONDS = 0.00025
 """How long ingest may keep the event loop from a score."""
+SURVEY_SECONDS = 0.05
 TICK_SECONDS = 0.2
+FRESH_SECONDS = 1.0
+"""An answer that may be older than this is not exact."""
 FIRST_CONTACT_SECONDS = 3.0
 """How long readiness waits for an engine that has not connected."""
 
+_LATE_SECONDS = FRESH_SECONDS - 2 * SURVEY_SECONDS
+"""A stream is marked this early, since its mark stands until the next survey, and a reply takes time."""
 _SWEEP_REST_SECONDS = 0.002
 """A score by text takes several turns of the loop, and should not wait for a slice at each."""
 _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
@@ -109,8 +114,8 @@ class Ingestor:
         self._recoveries: dict[ReplayKey, Recovery] = {}
         self._hosts: dict[StreamName, str] = {}
         """Of the streams whose engines connect to us, and have a recovery."""
-        self._behind: defaultdict[str, set[Stream]] = defaultdict(set)
-        """By socket."""
+        self._has_late_streams = False
+        self._marks_expire = -math.inf
         self._last_added = clock()
         self._next_slice: asyncio.Handle | None = None
 
@@ -120,8 +125,11 @@ class Ingestor:
         """Ingest until cancelled. The streams are then left as they stand, so that they can be saved."""
         self._transport.notify(self._wake)
         try:
-            while True:
-                await asyncio.sleep(TICK_SECONDS)
+            for count in itertools.count(1):
+                await asyncio.sleep(SURVEY_SECONDS)
+                self.survey()
+                if count % round(TICK_SECONDS / SURVEY_SECONDS):
+                    continue
                 try:
                     self._tick()
                 except Exception:  # One stream must not end the watch on all.
@@ -165,10 +173,6 @@ class Ingestor:
                 self._take_change(connection, is_open)
             case Overflow(connection, topic, count) if origin := self._origin(connection, topic):
                 self._index.note_dropped(origin.pod, count)
-            case Drained(socket):
-                for stream in self._behind.pop(socket, ()):
-                    if self._index.find(*stream.name) is stream:
-                        stream.note_drained()
 
     def _take_live(self, live: LiveMessages) -> None:
         origin, queue = self._origin(live.connection, live.topic), live.queue
@@ -197,8 +201,7 @@ class Ingestor:
             self._act_on_turns()
         if (stream := self._index.find(*name)) is None:
             return
-        if stream.note_lag(time.time() - message.batch.timestamp, live.busy_seconds):
-            self._behind[live.connection.socket].add(stream)
+        stream.note_lag(time.time() - message.batch.timestamp)
         if live.queue and (not recovery or recovery.is_idle) and self._leases.is_writing(name):
             self._index.apply_following(message, live.queue, self._settings.max_frame_bytes)
 
@@ -302,6 +305,39 @@ class Ingestor:
         if dialled.topic is None and stream:
             return stream.origin._replace(rank=dialled.source.rank)
         return dialled.source.origin(dialled.topic or b"")
+
+    # Freshness.
+
+    def level_at(self, stream: Stream) -> float:
+        """The moment up to which all that had reached this process for a stream has been applied.
+
+        It is its connection's, whether or not a message of its own has been read. It moves in steps of
+        SURVEY_SECONDS. A stream that no connection has spoken for may be on any.
+        """
+        dialled = self._dialled.get(stream.origin.endpoint or "")
+        connection = dialled.connection if dialled else self._liveness.connection_of(stream.name)
+        return self._transport.level_at(connection) if connection else self._transport.level_of_all
+
+    def level_of_all(self) -> float:
+        """The oldest level, of any stream or of one that is yet to be heard."""
+        return self._transport.level_of_all
+
+    def keep_marks_current(self) -> None:
+        """Make sure that each late stream says so. Call it before the index is read."""
+        if self._clock() >= self._marks_expire:
+            self.survey()
+
+    def survey(self) -> None:
+        """Bring the levels up to now, and mark the streams that are late."""
+        self._transport.survey()
+        now, oldest = self._clock(), self._transport.level_of_all
+        is_any_late = now - oldest > _LATE_SECONDS
+        if is_any_late or self._has_late_streams:
+            for stream in self._index.in_any_order():
+                stream.set_behind(is_any_late and now - self.level_at(stream) > _LATE_SECONDS)
+            self._leases.note_changes()
+        self._has_late_streams = is_any_late
+        self._marks_expire = max(now, oldest + _LATE_SECONDS) + SURVEY_SECONDS
 
     # Streams and their recoveries.
 
@@ -451,7 +487,6 @@ class Ingestor:
     def _hang_up(self, endpoint: str) -> None:
         self._drop_recovery(endpoint)
         self._transport.hang_up(endpoint)
-        self._behind.pop(endpoint, None)
         if connection := self._dialled.pop(endpoint).connection:
             self._liveness.closed(connection)
             self._act_on_turns()

@@ -80,6 +80,10 @@ class LivenessTracker:
     def hears(self, stream: Stream) -> bool:
         return stream.name not in self._lost
 
+    def connection_of(self, name: StreamName) -> Connection | None:
+        state = self._heard_on.get(name)
+        return state.connection if state else None
+
     def opened(self, connection: Connection) -> None:
         self._open[connection] = state = _Open(connection, self._clock())
         self._silent.setdefault(connection.address, {})[state] = None

@@ -30,8 +30,6 @@ class LiveMessages(msgspec.Struct, gc=False):
     connection: Connection
     topic: bytes
     queue: deque[list[bytes]]
-    busy_seconds: float = 0.0
-    """How long their socket has not been seen empty."""
 
 
 class Overflow(NamedTuple):
@@ -40,12 +38,6 @@ class Overflow(NamedTuple):
     connection: Connection
     topic: bytes
     num_messages: int
-
-
-class Drained(NamedTuple):
-    """A socket that was busy for long is empty again."""
-
-    socket: str
 
 
 class ConnectionChange(NamedTuple):
@@ -65,7 +57,7 @@ class ReplayReply(NamedTuple):
     payload: bytes
 
 
-Delivery: TypeAlias = LiveMessages | Overflow | Drained | ConnectionChange | ReplayReply
+Delivery: TypeAlias = LiveMessages | Overflow | ConnectionChange | ReplayReply
 
 
 class Transport(Protocol):
@@ -74,6 +66,16 @@ class Transport(Protocol):
     @property
     def has_set_aside(self) -> bool:
         """Whether it holds messages that it had to read before they could be taken."""
+
+    @property
+    def level_of_all(self) -> float:
+        """The oldest level of any connection, as of the last survey."""
+
+    def level_at(self, connection: Connection) -> float:
+        """The moment up to which all that had reached this process over a connection has been taken."""
+
+    def survey(self) -> None:
+        """Look at what waits. No level passes the moment of the last survey."""
 
     def notify(self, on_ready: Callable[[], None] | None) -> None:
         """Call `on_ready` from now on, whenever there may be something to receive."""

@@ -2,17 +2,21 @@
 
 import asyncio
 import logging
+import selectors
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 import zmq
 
 from kvindex.errors import SettingError
 from kvindex.indexer import core
 from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES
-from kvindex.indexer.index.stream import BEHIND_SECONDS
+from kvindex.indexer.ingest.levels import Levels
 from kvindex.indexer.ingest.queues import BoundedQueue, Budget
 from kvindex.indexer.ingest.sockets import (
     QUEUED_MESSAGES,
@@ -27,7 +31,6 @@ from kvindex.indexer.ingest.transport import (
     Connection,
     ConnectionChange,
     Delivery,
-    Drained,
     LiveMessages,
     Overflow,
     ReplayKey,
@@ -39,6 +42,7 @@ logger = logging.getLogger("kvindex")
 TURN_MESSAGES = 64
 TURN_BYTES = 32_768
 """A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
+TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
 
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
@@ -47,7 +51,16 @@ _MESSAGE_BYTES = 300
 _REDIAL_SECONDS = 1.0
 _LEFTOVER_SECONDS = 5.0
 _END_OF_REPLAY = b"\xff" * 8
-_DIALLING_EVENTS = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+_DIALLING_EVENTS = (
+    zmq.EVENT_CONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED
+)
+
+
+class _Emptied(NamedTuple):
+    """A mark behind a socket's last messages: it was empty at that moment."""
+
+    socket: str
+    seen: float
 
 
 class _Remote:
@@ -75,12 +88,15 @@ class _Subscription:
         """Those that may have messages queued, although a new connection may have their descriptor."""
         self.set_aside = BoundedQueue[LiveMessages](budget)
         self.num_reads = 0
-        self.busy_since: float | None = None
+        self.has_changes = False
+        """Whether its monitor may have events."""
+        self.descriptor = -1
+        """That of the last connection that it has dialled."""
         self.redial: asyncio.TimerHandle | None = None
 
 
 class ZmqTransport:
-    """Owns the sockets and their connections, and knows when each socket was last seen empty.
+    """Owns the sockets and their connections, and knows how far each has been read.
 
     Create, use and close it on one event loop, with `keep_relieving` running beside it.
     """
@@ -94,8 +110,11 @@ class ZmqTransport:
         self._readers: dict[Socket, _Subscription | ReplayKey] = {}
         self._dialled: dict[str, _Subscription] = {}
         self._replays: dict[ReplayKey, Socket] = {}
-        self._ready: dict[Socket, None] = {}
-        self._deliveries: deque[Delivery] = deque()
+        self._ready: OrderedDict[Socket, None] = OrderedDict()
+        self._deliveries: deque[Delivery | _Emptied] = deque()
+        self._levels = Levels()
+        self._signals = selectors.DefaultSelector()
+        """The subscriptions' descriptors, which the loop watches too. A survey cannot wait for the loop."""
         self._on_ready: Callable[[], None] | None = None
 
     @property
@@ -112,11 +131,25 @@ class ZmqTransport:
         if on_ready:
             on_ready()
 
+    @property
+    def level_of_all(self) -> float:
+        return self._levels.oldest
+
+    def level_at(self, connection: Connection) -> float:
+        return self._levels.of(connection)
+
+    def survey(self) -> None:
+        self._levels.survey(self._find_busy)
+
     def receive(self) -> Delivery | None:
         ready, deliveries = self._ready, self._deliveries
-        while ready and not deliveries:
-            socket = next(iter(ready))
-            del ready[socket]
+        while deliveries or ready:
+            if deliveries:
+                if not isinstance(delivery := deliveries.popleft(), _Emptied):
+                    return delivery
+                self._levels.note_empty(*delivery)
+                continue
+            socket, _ = ready.popitem(last=False)
             reader = self._readers[socket]
             if (
                 self._read_live(reader)
@@ -124,11 +157,11 @@ class ZmqTransport:
                 else self._read_reply(socket, reader)
             ):
                 ready[socket] = None
-        return deliveries.popleft() if deliveries else None
+        return None
 
     def listen(self, endpoint: str) -> str:
         """Let engines connect to an endpoint, and return it with any wildcard port resolved."""
-        return self._subscribe(endpoint, is_dialled=False).socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        return self._subscribe(endpoint, is_dialled=False).endpoint
 
     def dial(self, endpoint: str) -> None:
         self._dialled[endpoint] = self._subscribe(endpoint, is_dialled=True)
@@ -136,7 +169,7 @@ class ZmqTransport:
     def hang_up(self, endpoint: str) -> None:
         self._discard(self._dialled.pop(endpoint).socket)
         for delivery in [self._deliveries.popleft() for _ in range(len(self._deliveries))]:
-            if isinstance(delivery, Drained | ReplayReply) or delivery.connection.address != endpoint:
+            if isinstance(delivery, _Emptied | ReplayReply) or delivery.connection.address != endpoint:
                 self._deliveries.append(delivery)
 
     def ask_replay(self, key: ReplayKey, endpoint: str, start: int) -> None:
@@ -174,7 +207,18 @@ class ZmqTransport:
             self._discard(socket)
         self._replays.clear()
         self._deliveries.clear()
+        self._levels.close()
+        self._signals.close()
         self._context.destroy(linger=0)
+
+    def _find_busy(self) -> set[str]:
+        """Name the subscriptions that may have something that has not been taken."""
+        for key, _ in self._signals.select(0):
+            key.data()
+        readers = map(self._readers.__getitem__, self._ready)
+        busy = {reader.endpoint for reader in readers if isinstance(reader, _Subscription)}
+        waiting = (each for each in self._deliveries if not isinstance(each, _Emptied | ReplayReply))
+        return busy.union(each.connection.socket for each in waiting)
 
     def _subscriptions(self) -> list[_Subscription]:
         return [reader for reader in self._readers.values() if isinstance(reader, _Subscription)]
@@ -192,14 +236,26 @@ class ZmqTransport:
                     socket.connect(endpoint)
                 else:
                     bind(socket, endpoint)
+                    subscription.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
                 undo.pop_all()
         except zmq.ZMQError as error:
             action = f"connect to {endpoint}" if is_dialled else f"open {endpoint} for events"
             raise SettingError(f"cannot {action}: {zmq.strerror(error.errno or 0)}") from None
         self._watch(socket, subscription)
-        self._loop.add_reader(subscription.monitor.descriptor, self._read_monitor, subscription)
-        self._read_monitor(subscription)
+        on_change = partial(self._note_change, subscription)
+        self._loop.add_reader(subscription.monitor.descriptor, on_change)
+        self._signals.register(subscription.monitor.descriptor, selectors.EVENT_READ, on_change)
+        self._signals.register(socket.fileno(), selectors.EVENT_READ, partial(self._wake, socket))
+        on_change()
         return subscription
+
+    def _note_change(self, subscription: _Subscription) -> None:
+        """Have a monitor read in its socket's turn, or at once while nobody takes turns."""
+        subscription.has_changes = True
+        if self._on_ready:
+            self._wake(subscription.socket)
+        else:
+            self._read_monitor(subscription)
 
     def _watch(self, socket: Socket, reader: _Subscription | ReplayKey) -> None:
         self._readers[socket] = reader
@@ -219,6 +275,10 @@ class ZmqTransport:
             if reader.redial:
                 reader.redial.cancel()
             reader.set_aside.clear()
+            for remote in reader.open.values():
+                self._levels.forget(remote.connection)
+            self._signals.unregister(socket.fileno())
+            self._signals.unregister(reader.monitor.descriptor)
             self._loop.remove_reader(reader.monitor.descriptor)
             reader.monitor.close()
         self._ready.pop(socket, None)
@@ -237,22 +297,22 @@ class ZmqTransport:
 
     def _read_live(self, subscription: _Subscription) -> bool:
         """Deliver one turn's messages. Returns whether there may be more."""
-        groups = (
-            [subscription.set_aside.pop()]
-            if subscription.set_aside
-            else self._read(subscription, TURN_MESSAGES)
-        )
-        now, since = time.monotonic(), subscription.busy_since
-        if not groups:
-            subscription.busy_since = None
-            if since and now - since > BEHIND_SECONDS:
-                self._deliveries.append(Drained(subscription.endpoint))
-            return False
-        subscription.busy_since = since = since or now
-        for group in groups:
-            group.busy_seconds = now - since
-            self._deliveries.append(group)
-        return True
+        if subscription.has_changes:
+            self._read_monitor(subscription, TURN_CHANGES)
+            return True
+        if subscription.set_aside:
+            self._deliveries.append(subscription.set_aside.pop())
+            return True
+        groups = self._read(subscription, TURN_MESSAGES)
+        self._deliveries += groups
+        if self._levels.owes(subscription.endpoint):
+            for group in groups:
+                self._levels.note_read(group.connection, len(group.queue))
+            if not subscription.socket.get(zmq.EVENTS):
+                self._deliveries.append(_Emptied(subscription.endpoint, time.monotonic()))
+                return False
+            return True
+        return bool(groups)
 
     def _read(self, subscription: _Subscription, most: int) -> list[LiveMessages]:
         """Take waiting messages from a socket, and group them by connection and topic."""
@@ -285,21 +345,29 @@ class ZmqTransport:
         remote.topics.add(topic)
         return remote.connection
 
-    def _read_monitor(self, subscription: _Subscription) -> None:
-        for event, descriptor in subscription.monitor.read():
+    def _read_monitor(self, subscription: _Subscription, most: int | None = None) -> None:
+        events = list(islice(subscription.monitor.read(), most))
+        subscription.has_changes = len(events) == most
+        for event, descriptor in events:
             if subscription.redial:
                 subscription.redial.cancel()
-            if event == zmq.EVENT_CONNECT_RETRIED:
+            if event == zmq.EVENT_CONNECTED:
+                subscription.descriptor = descriptor
+            if event in (zmq.EVENT_CONNECTED, zmq.EVENT_CONNECT_RETRIED):
                 continue
             key = 0 if subscription.is_dialled else descriptor
             if remote := subscription.open.pop(key, None):
                 remote.closed = time.monotonic()
+                self._levels.forget(remote.connection)
                 if not subscription.is_dialled:
                     subscription.closed[key] = remote
                 self._deliveries.append(ConnectionChange(remote.connection, False))
             if event != zmq.EVENT_DISCONNECTED:
                 remote = _remote_of(subscription, "" if subscription.is_dialled else remote_host(descriptor))
                 subscription.open[key] = remote
+                self._levels.watch(
+                    remote.connection, subscription.descriptor if subscription.is_dialled else descriptor
+                )
                 self._deliveries.append(ConnectionChange(remote.connection, True))
             elif subscription.is_dialled:
                 # libzmq dials again after a lost connection, but not after one with bad framing.

@@ -66,7 +66,7 @@ class Engine:
 
 class Network(QueueTransport):
     def __init__(self, world):
-        super().__init__()
+        super().__init__(world.loop.time)
         self._world, self._requests = world, {}
 
     def notify(self, on_ready):

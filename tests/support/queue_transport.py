@@ -1,5 +1,6 @@
 """A transport without sockets, which delivers whatever a test puts into it."""
 
+import time
 from collections import deque
 
 from kvindex.indexer.ingest.transport import LiveMessages
@@ -8,11 +9,20 @@ from kvindex.indexer.ingest.transport import LiveMessages
 class QueueTransport:
     has_set_aside = False
 
-    def __init__(self):
+    def __init__(self, clock=time.monotonic):
         self._deliveries, self._on_ready = deque(), None
+        self._clock, self._times = clock, deque()
+        self.level_of_all = clock()
+
+    def level_at(self, connection):
+        return self.level_of_all
+
+    def survey(self):
+        self.level_of_all = self._times[0] if self._times else self._clock()
 
     def put(self, delivery):
         self._deliveries.append(delivery)
+        self._times.append(self._clock())
         if self._on_ready:
             self._on_ready()
 
@@ -34,7 +44,10 @@ class QueueTransport:
             on_ready()
 
     def receive(self):
-        return self._deliveries.popleft() if self._deliveries else None
+        if not self._deliveries:
+            return None
+        self._times.popleft()
+        return self._deliveries.popleft()
 
     def dial(self, endpoint):
         pass

@@ -190,18 +190,13 @@ def test_a_tier_that_shows_only_after_a_clear_is_still_missing_its_history(fleet
     assert fleet.status().state == "partial"
 
 
-def test_only_a_stream_that_is_late_on_a_busy_socket_is_behind(fleet):
-    for pod in ("flooding", "skewed"):
+def test_a_stream_is_partial_only_while_it_is_behind(fleet):
+    for pod in ("late", "level"):
         fleet.send(stored(), pod=pod)
-    flooding, skewed = fleet.index.streams()
-    for seconds in range(4):
-        fleet.call(flooding.note_lag, seconds, seconds)
-        fleet.call(skewed.note_lag, 60, seconds)
-        assert [status.state for status in fleet.statuses()] == [
-            "partial" if seconds == 3 else "live",
-            "live",
-        ]
-    fleet.call(flooding.note_drained)
+    late, _ = fleet.index.streams()
+    fleet.call(late.set_behind, True)
+    assert [status.state for status in fleet.statuses()] == ["partial", "live"]
+    fleet.call(late.set_behind, False)
     assert fleet.warnings() == {}
 
 
