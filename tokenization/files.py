@@ -223,6 +223,12 @@ class ModelFiles:
             )
         return named
 
+    def sglang_takes_media(self) -> bool:
+        """Whether SGLang serves the model as multimodal. For a few it does so only on request."""
+        config = self._model_config
+        has_encoder = bool(config.get("vision_config") or config.get("audio_config"))
+        return has_encoder and config.get("model_type") not in ("gemma3", "llama4", "step3_vl")
+
     def _has_processor(self) -> bool:
         """Whether the model takes media, or may do so. Only then is a processor loaded, with its template."""
         config = self._model_config

@@ -8,7 +8,7 @@ from kvindex.errors import EngineNeededError, InvalidTextError
 from kvindex.tokenization.apis.fields import Body
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Rendering
-from kvindex.tokenization.profiles import Choices, Profiles, explore
+from kvindex.tokenization.profiles import SGLANG, Choices, Profiles, explore
 from kvindex.tokenization.request import ambiguity, convert, decode_body
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
@@ -90,7 +90,10 @@ class _Reading:
                 if request.doubt and not isinstance(error, EngineNeededError):  # The engine may get through.
                     raise EngineNeededError(f"{error}, but {request.doubt}; {ENGINE_CAN}") from None
                 raise
-            text = _Text([parts], request.adds_special_tokens, continuation)
+            if chat.sglang_encodes_again and choices.among(SGLANG) and any(self._tokenizer.wrapping(choices)):
+                text = _Text([[*parts, continuation]], adds_special_tokens=True)
+            else:
+                text = _Text([parts], request.adds_special_tokens, continuation)
         self.doubt = self.doubt or request.doubt
         return text
 

@@ -120,6 +120,8 @@ class ChatRenderer:
             sglang_source = files.chat_templates(SGLANG).get("default")
             self._own_format, self._sglang_format = map(files.own_chat_format, (VLLM, SGLANG))
         self._code_shapes_tools = "def apply_chat_template" in files.code()
+        self.sglang_encodes_again = files.sglang_takes_media()
+        """SGLang decodes a chat's ids, and tokenizes that text as it would a completion's."""
         self._trusts_requests = spec.trust_request_chat_template
         self._special_tokens = files.special_tokens
         self._requested = lru_cache(maxsize=8)(self._compile)
@@ -127,7 +129,7 @@ class ChatRenderer:
         self._sglang_template = self._templates.get("default", "")
         if sglang_source is not None and sglang_source != self.sources.get("default"):
             self._sglang_template = self._compile(sglang_source)
-        formats = (self._own_format, self._sglang_format, self._code_shapes_tools)
+        formats = (self._own_format, self._sglang_format, self._code_shapes_tools, self.sglang_encodes_again)
         self.essence = repr((self.sources, sglang_source, formats, sorted(self._special_tokens.items())))
         """All that the files and the settings decide about a chat's text."""
 

@@ -32,8 +32,8 @@ def test_a_restart_between_two_requests_fails_neither(socket_path, tmp_path, sto
     with RunningService(*flags) as service, ThreadPoolExecutor(8) as threads:
         for _ in range(3):
             with RunningSidecar(socket_path) as sidecar:
-                counts = threads.map(lambda n: service.score(prompt="x" * n)["prompt_tokens"], range(40))
-                assert list(counts) == list(range(1, 41))
+                counts = threads.map(lambda n: service.score(prompt="x" * n)["prompt_tokens"], range(1, 41))
+                assert list(counts) == list(range(2, 42))
                 getattr(sidecar.process, stop)()
                 sidecar.process.wait()
 

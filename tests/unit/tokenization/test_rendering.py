@@ -11,7 +11,7 @@ from kvindex.tokenization.profiles import ALL, SGLANG, VLLM
 from kvindex.tokenization.rendering import render
 from tests.support.agent_requests import AgentRequests
 from tests.support.engine_prompts import ENGINES, TEMPLATES, differences, recorded_answers, write_model
-from tests.support.model_folders import amend, load
+from tests.support.model_folders import BOS, amend, load
 
 USER = {"role": "user", "content": "hi"}
 CONTENTS = "{% for m in messages %}{{ m.content }};{% endfor %}"
@@ -201,3 +201,11 @@ def test_an_effort_that_sglang_may_rewrite_is_left_to_it_if_the_template_refuses
         encode(
             load(folder, chat_template=source), {"messages": [USER], "reasoning_effort": "max"}, None, SGLANG
         )
+
+
+@pytest.mark.parametrize(("model_type", "start"), [("lfm2_vl", [BOS]), ("gemma3", [])])
+def test_sglang_adds_bos_to_the_chats_of_a_model_that_it_serves_with_media(folder, model_type, start):
+    amend(folder / "config.json", model_type=model_type, vision_config={"hidden_size": 8})
+    tokenizer = load(folder, chat_template=CONTENTS, add_bos_token=True)
+    assert encode(tokenizer, {"messages": [USER]}, profiles=SGLANG).ids.tolist() == [*start, *b"hi;"]
+    assert encode(tokenizer, {"messages": [USER]}, profiles=VLLM).ids.tolist() == [*b"hi;"]
