@@ -99,6 +99,7 @@ class Runtime:
         self.discovery: PodWatch | None = None
         self._recorded = recorded
         self._serves = serves
+        self._budget = settings.body_budget()
         self._sources = [] if recorded else settings.sources()
         names = settings.for_index()
         aliases, adapters = dict(names.aliases), dict(names.adapters)  # Engines add to these.
@@ -146,7 +147,7 @@ class Runtime:
                 self._exits.enter_context(listen(settings.host, settings.port)) if self._serves else None
             )
             tls = load_certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
-            metrics = RequestMetrics(self._start_tracing())
+            metrics = RequestMetrics(self._budget, self._start_tracing())
             await self._group.__aenter__()
             self._exits.push_async_callback(self._stop_tasks)
             await self._start_index()
@@ -273,7 +274,10 @@ class Runtime:
         workers = Registry(self.engines, self.backend, reads_events=settings.role != "score")
         overlaps = Overlaps(queries, workers, metrics, self.index.settings)
         add_dynamo_routes(api, access, workers, overlaps, settings)
-        self._server = server = HttpServer(api.build(), partial(InlineProtocol, api.hot_routes, access), tls)
+        protocol = partial(
+            InlineProtocol, api.hot_routes, access, budget=self._budget, droppable=api.droppable
+        )
+        self._server = server = HttpServer(api.build(), protocol, tls)
         serving = self._group.create_task(server.serve([listener]))
         self._exits.push_async_callback(asyncio.wait, [serving])
         self._exits.callback(server.stop)

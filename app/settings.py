@@ -11,6 +11,7 @@ from pydantic import Field
 
 from kvindex.app.capacity import blocks_that_fit, memory_limit
 from kvindex.app.options import Options, option
+from kvindex.budget import BodyBudget
 from kvindex.errors import SettingError, TokenizationError
 from kvindex.indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from kvindex.indexer.routing.picker import RouteSettings
@@ -132,6 +133,7 @@ class Settings(Options):
     )
     max_streams: _Positive = option(DEFAULT_MAX_STREAMS, "N", "most pods, counting each rank")
     max_body_bytes: _Positive = option(64 * 2**20, "N", "largest request body")
+    max_buffered_bytes: _Positive = option(256 * 2**20, "N", "all request bodies in memory together")
     max_frame_bytes: _Positive = option(DEFAULT_MAX_FRAME_BYTES, "N", "largest event batch")
     max_held_bytes: _Positive = option(DEFAULT_MAX_HELD_BYTES, "N", "most live events held during replays")
     max_prompt_tokens: _Positive = option(4 * 2**20, "N", "longest prompt")
@@ -157,11 +159,24 @@ class Settings(Options):
             raise SettingError("--tls-cert and --tls-key go together")
         if self.k8s_namespace and not self.k8s_selector:
             raise SettingError("--k8s-namespace needs --k8s-selector")
+        self.body_budget()
         self.engine_urls()
         for url in self.snapshot_peer:
             _check_url("--snapshot-peer", url)
         if self.otel_endpoint:
             _check_url("--otel-endpoint", self.otel_endpoint)
+
+    def body_budget(self) -> BodyBudget:
+        """Make an empty budget. Unless its size is given, it grows to leave room beside the largest body."""
+        total, largest = self.max_buffered_bytes, self.max_body_bytes
+        if "max_buffered_bytes" not in self.model_fields_set:
+            total = max(total, largest + largest // 4)
+        if total < largest:
+            raise SettingError(
+                f"--max-buffered-bytes {total} has no room for one body of --max-body-bytes {largest}; "
+                "raise the first or lower the second"
+            )
+        return BodyBudget(total, largest)
 
     def for_ingest(self) -> IngestSettings:
         return IngestSettings(

@@ -34,6 +34,7 @@ TIMINGS = {
     "relist": "app.discovery.watch.RELIST_SECONDS",
     "watch_pause": "app.discovery.watch.MAX_PAUSE_SECONDS",
     "keep_alive": "app.api.protocol.KEEP_ALIVE_SECONDS",
+    "lag": "app.api.protocol.MAX_LAG_SECONDS",
     "shutdown": "app.api.server.SHUTDOWN_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""

@@ -26,7 +26,7 @@ _ERRORS: dict[int | str, str] = {
     404: "No such pod, or no tokenizer for a model that needs one",
     413: "Past a limit",
     429: "Too many requests wait to be tokenized",
-    503: "The store or the tokenizer did not answer",
+    503: "The store or the tokenizer did not answer, or the service is overloaded",
     "default": "Any other error",
 }
 
@@ -48,6 +48,11 @@ class HttpApi:
     def hot_routes(self) -> dict[bytes, HotRoute]:
         """The hot routes, by URL."""
         return {url: route for group in self._groups for url, route in group.hot_routes.items()}
+
+    @property
+    def droppable(self) -> set[str]:
+        """The paths that only ask. Those that report something count even if the caller does not wait."""
+        return {route.path for route in self.hot_routes.values()} - {"/v1/claims", "/v1/feedback"}
 
     def add_group(self, form: ErrorForm, **shared: Any) -> RouteGroup:
         self._groups.append(RouteGroup(form, self._schemas, self._metrics, self._max_body_bytes, **shared))

@@ -16,7 +16,8 @@ from kvindex.app.api.protocol import MAX_HEAD_BYTES, HttpProtocol
 from kvindex.app.api.reading import BOM
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Headers, HotRoute
-from kvindex.errors import UnauthorizedError
+from kvindex.app.monitoring.stages import Stages
+from kvindex.errors import OverloadedError, UnauthorizedError
 
 _SMALL_PIECE_BYTES = 4096
 _MAX_DIGITS = 18
@@ -53,9 +54,11 @@ class InlineProtocol(HttpProtocol):
         """The route of the request that is being read, if this lane has taken it."""
         self._request_headers: Headers = {}
         self._pieces: list[bytes] = []
+        self._num_bytes = 0
+        self._is_refused = False
+        """Whether that request has been refused, so that the rest of its body is thrown away."""
         self._keep_alive = True
         self._waiting: _Waiting | None = None
-        self._is_between_requests = True
         self._fresh_data = b""
         """The bytes being parsed, if they start with the head that is being parsed."""
         self._known: _KnownHead | None = None
@@ -75,7 +78,17 @@ class InlineProtocol(HttpProtocol):
         self._fresh_data = data if self._is_between_requests else b""
         super().data_received(data)
         self._fresh_data = b""
+        if self._pieces:  # A body that is whole in one read, and answered at once, needs no room.
+            self._arriving = self._arriving or self._budget.admit(self._refuse_body)
+            try:
+                self._arriving.resize(self._num_bytes)
+            except OverloadedError as error:
+                self._refuse_body(error)
         return None
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._pieces = []
+        super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
         """Begin a request without uvicorn's scope, which only the ordinary lane needs."""
@@ -103,6 +116,9 @@ class InlineProtocol(HttpProtocol):
         if self._route is None:
             return super().on_body(body)
         self._unparsed_bytes = 0
+        if self._is_refused:
+            return None
+        self._num_bytes += len(body)
         pieces = self._pieces
         # An object for each of many small pieces would take many times their size.
         if pieces and len(pieces[-1]) < _SMALL_PIECE_BYTES:
@@ -110,12 +126,17 @@ class InlineProtocol(HttpProtocol):
         return pieces.append(body)
 
     def on_message_complete(self) -> None:
-        self._is_between_requests = True
         if (route := self._route) is None:
             return super().on_message_complete()
-        body = b"".join(self._pieces)
-        self._route, self._pieces, self._head_bytes, self._unparsed_bytes = None, [], 0, 0
-        return self._answer(route, body, self._request_headers)
+        body, allotment = b"".join(self._pieces), self._arriving
+        self._route, self._pieces, self._arriving, self._is_between_requests = None, [], None, True
+        self._lag_seconds = self._num_bytes = self._head_bytes = self._unparsed_bytes = 0
+        if allotment:
+            allotment.release()
+        if not self._is_refused:
+            return self._answer(route, body, self._request_headers)
+        self._is_refused = False
+        return None if self._keep_alive else self.transport.close()
 
     def shutdown(self) -> None:
         if self._route:
@@ -126,6 +147,9 @@ class InlineProtocol(HttpProtocol):
     def _is_free(self) -> bool:
         """Whether a reply may be written now: none is owed before it, and the client is reading."""
         return not self.flow.write_paused and (self.cycle is None or self.cycle.response_complete)
+
+    def _has_replied_early(self) -> bool:
+        return self._is_refused or super()._has_replied_early()
 
     def _admits(self, route: HotRoute, headers: Headers) -> bool:
         try:
@@ -140,11 +164,23 @@ class InlineProtocol(HttpProtocol):
         """Run the answer until it ends. If it suspends, a task takes it over, and later requests queue."""
         work = route.serve(body.removeprefix(BOM), headers, self._send)
         for _ in work.__await__():
-            self.cycle = self._last_whole = self._waiting = _Waiting(self._keep_alive)
-            task = self.loop.create_task(work)
-            self.tasks.add(task)
-            task.add_done_callback(self.tasks.discard)
+            allotment = self._budget.admit()
+            try:
+                allotment.resize(len(body))
+            except OverloadedError as error:
+                work.close()
+                self._send(_refusal(route, error, headers))
+            else:
+                self.cycle = self._last_whole = self._waiting = _Waiting(self._keep_alive)
+                self._run(work, route.path, allotment)
             break
+
+    def _refuse_body(self, error: OverloadedError) -> None:
+        """Answer at once, but read on: closing early would reset the connection, and lose the reply."""
+        assert self._route
+        self._pieces, self._arriving, self._is_refused = [], None, True
+        self._keep_alive &= not self.server_state.is_draining
+        self._write(_refusal(self._route, error, self._request_headers), self._keep_alive)
 
     def _send(self, reply: Reply) -> None:
         waited = self._waiting
@@ -156,3 +192,9 @@ class InlineProtocol(HttpProtocol):
             waited.response_complete, self._waiting = True, None
             if self.pipeline:
                 self.on_response_complete()
+
+
+def _refusal(route: HotRoute, error: OverloadedError, headers: Headers) -> Reply:
+    reply = route.refuse(error)
+    route.metrics.count_request(route.path, reply.status, headers, Stages())
+    return reply

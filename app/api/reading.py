@@ -1,6 +1,7 @@
 """The reading of request bodies, within their limits."""
 
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -16,16 +17,19 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 async def read_body(request: Request, max_bytes: int, flag: str = "") -> bytes:
-    """Return the body without any BOM. One that is declared too large is refused before it is read."""
-    body, size = bytearray(), int(request.headers.get("content-length", "").lstrip("0") or 0)
+    """Return the body without any BOM. One that is declared too large is refused before it is read.
+
+    Raises TooLargeError, or OverloadedError if the connection finds no room for it in the budget.
+    """
+    body, size = BytesIO(), int(request.headers.get("content-length", "").lstrip("0") or 0)
     if size <= max_bytes:
         async for chunk in request.stream():
-            body += chunk
-            if (size := len(body)) > max_bytes:
+            body.write(chunk)
+            if (size := body.tell()) > max_bytes:
                 break
     if size > max_bytes:
         raise TooLargeError(f"body: more than {max_bytes} bytes" + (flag and f" ({flag})"))
-    return bytes(body).removeprefix(BOM)
+    return body.getvalue().removeprefix(BOM)
 
 
 def parse_model(body: bytes, model: type[_Model]) -> _Model:

@@ -13,6 +13,8 @@ logger = logging.getLogger("kvindex")
 
 JSON = "application/json"
 TEXT = "text/plain; charset=utf-8"
+ABANDONED = 499
+"""The status under which a request is counted whose caller did not wait for the reply."""
 
 _STATUS_AND_CODE: dict[type, tuple[int, str]] = {
     errors.QueryError: (400, "bad_request"),

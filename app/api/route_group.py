@@ -9,11 +9,11 @@ from fastapi import APIRouter, Request, Response
 
 from kvindex.app.api.openapi import Schemas
 from kvindex.app.api.reading import LONG_BODY_BYTES, read_body
-from kvindex.app.api.replies import Reply
+from kvindex.app.api.replies import ABANDONED, Failure, Reply
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.queries import enter_task
-from kvindex.errors import FieldError, TooLargeError
+from kvindex.errors import FieldError, OverloadedError, TooLargeError
 from kvindex.tokenization.backend import Api
 
 _Parsed = TypeVar("_Parsed")
@@ -60,6 +60,9 @@ class HotRoute:
             reply = await self.answer(parsed, stages)
         except Exception as error:
             reply = self.refuse(error)
+        except asyncio.CancelledError:
+            self.metrics.count_request(self.path, ABANDONED, headers, stages)
+            raise
         send(reply)
         self.metrics.count_request(self.path, reply.status, headers, stages)
 
@@ -67,8 +70,8 @@ class HotRoute:
         headers, replies = dict(request.headers.raw), list[Reply]()
         try:
             body = await read_body(request, self.max_body_bytes, "--max-body-bytes")
-        except TooLargeError:
-            self.metrics.count_request(self.path, 413, headers, Stages())
+        except (TooLargeError, OverloadedError) as error:
+            self.metrics.count_request(self.path, Failure.of(error).status, headers, Stages())
             raise
         api = request.query_params.get("api")
         route = self.by_api.get(api) if self.by_api and api is not None else self

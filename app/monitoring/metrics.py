@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, get_args
 
 from prometheus_client import ProcessCollector
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from kvindex.app.monitoring.histogram import BOUNDS, Durations, histogram
 from kvindex.app.monitoring.stages import Stage, Stages
+from kvindex.budget import BodyBudget
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
 from kvindex.indexer.scoring.types import Ranking
 
@@ -40,7 +41,8 @@ class Sightings:
 class RequestMetrics:
     """Counts requests and their rankings, in plain numbers, since only the event loop touches them."""
 
-    def __init__(self, tracing: "Tracing | None" = None) -> None:
+    def __init__(self, budget: BodyBudget, tracing: "Tracing | None" = None) -> None:
+        self._budget = budget
         self._tracing = tracing
         self.unauthorized = self.prompt_tokens = self.cached_tokens = 0
         self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
@@ -113,3 +115,5 @@ class RequestMetrics:
             "kvindex_cached_tokens", "Of those, cached on the best pod", self.cached_tokens
         )
         yield CounterMetricFamily("kvindex_unauthorized", "Requests without the key", self.unauthorized)
+        yield GaugeMetricFamily("kvindex_buffered_bytes", "Request bodies in memory", self._budget.num_bytes)
+        yield GaugeMetricFamily("kvindex_max_buffered_bytes", "Their budget", self._budget.max_bytes)

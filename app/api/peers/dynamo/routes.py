@@ -118,9 +118,9 @@ def _refuse(error: Exception) -> Reply:
     """Answer an error in plain text if the body cannot be read, and otherwise as `{"error": "…"}`."""
     if isinstance(error, errors.WrongMethodError):
         return Reply(405, b"", None)
-    status, _, message = Failure.of(error)
+    status, _, message = failure = Failure.of(error)
     if type(error) in _UNREADABLE:
         return Reply(_UNREADABLE[type(error)], message.encode(), TEXT)
     # To Dynamo's clients, a 404 means that there are no workers. So the wrong role must not give one.
     status = 421 if isinstance(error, errors.WrongRoleError) else status
-    return Reply(status, msgspec.json.encode({"error": message}))
+    return Reply(status, msgspec.json.encode({"error": message}), headers=failure.headers)

@@ -25,6 +25,7 @@ _ERRORS: dict[int | str, str] = {
     400: "Plain text: a field is wrong",
     413: "Plain text: past a limit",
     500: "Plain text: the tokenizer or the store cannot answer",
+    503: "Plain text: the service is overloaded",
 }
 _EMPTY_PROMPT = re.compile(rb'"prompt"\s*:\s*""')
 _CONVERSATION = re.compile(rb'"conversation"\s*:')
@@ -83,5 +84,6 @@ def _as_kind(parse: Callable[..., ParsedBody[ScoreBody]], api: Api) -> Parser[Pa
 
 def _refuse(error: Exception) -> Reply:
     """Answer an error in plain text. llm-d answers 500 whenever a sound request cannot be scored."""
-    status, _, message = Failure.of(error)
-    return Reply(status if status in _CALLERS_FAULTS else 500, f"{message}\n".encode(), TEXT)
+    status, code, message = failure = Failure.of(error)
+    is_kept = status in _CALLERS_FAULTS or code == "overloaded"
+    return Reply(status if is_kept else 500, f"{message}\n".encode(), TEXT, failure.headers)
