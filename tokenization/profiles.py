@@ -20,7 +20,7 @@ _CHOICES = {
     "engine": ("vllm 0.32", "vllm 0.36", "sglang 1.0", "sglang 0.5"),
     "pipeline": ("file", "named class", "type's class"),
     "bos": ("flag", "post-processor"),
-    "reasoning parser": ("some", "none"),
+    "reasoning": ("handled", "passed on"),
 }
 """Each choice's options, with the first guess first. A change here needs a new sidecar protocol."""
 _EVERY_PROFILE = [dict(zip(_CHOICES, options, strict=True)) for options in product(*_CHOICES.values())]
@@ -40,8 +40,10 @@ NAMED_CLASS_PIPELINE = _with("pipeline", "named class")
 """It takes the pipeline of the class that the files name. The rest take that of the model's type."""
 BOS_BY_FLAG = _with("bos", "flag")
 """`add_bos_token` and `add_eos_token` in the files count, and not only the post-processor."""
-REASONING_PARSER = _with("reasoning parser", "some")
+REASONING_PARSER = _with("reasoning", "handled")
 """The engine runs with `--reasoning-parser`. That changes the ids only on SGLang."""
+REASONING_AS_THINKING = _with("reasoning", "handled") & VLLM_0_36
+"""Its transformers is newer than 5.19, and gives reasoning as `thinking` too. Only vLLM 0.36 allows it."""
 
 
 def engine_of(profiles: Profiles) -> Profiles:

@@ -11,7 +11,13 @@ from kvindex.tokenization.chat.content_format import wants_parts
 from kvindex.tokenization.chat.template import SANDBOX
 from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.hub import find_folder
-from kvindex.tokenization.profiles import BOS_BY_FLAG, NAMED_CLASS_PIPELINE, VLLM, Choices
+from kvindex.tokenization.profiles import (
+    BOS_BY_FLAG,
+    NAMED_CLASS_PIPELINE,
+    REASONING_AS_THINKING,
+    VLLM,
+    Choices,
+)
 from kvindex.tokenization.request import TextRequest, parse_request
 from tests.support.chats import CHATS
 from tests.support.generated_folders import (
@@ -111,7 +117,9 @@ def as_vllm_passes_it(body, source):
         if "reasoning_content" in message:
             message["reasoning"] = message["reasoning_content"]
         for call in message.get("tool_calls", ()):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            function = call["function"]
+            call["function"] = {"arguments": json.loads(function["arguments"]), "name": function["name"]}
+            call["type"] = call.pop("type")
     case |= case.pop("chat_template_kwargs", {})
     return {
         "conversation": case.pop("messages"),
@@ -129,7 +137,8 @@ def test_every_template_that_trl_ships_renders_the_same_text(smol_folder):
     )
     for (name, source, body), theirs in zip(cases, expected, strict=True):
         try:
-            ours = "".join(chat.render(parse_request(json.dumps(body | {"chat_template": source}).encode())))
+            request = parse_request(json.dumps(body | {"chat_template": source}).encode())
+            ours = "".join(chat.render(request, Choices(REASONING_AS_THINKING)))
         except InvalidTextError:
             ours = None
         assert ours == theirs, name

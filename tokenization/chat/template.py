@@ -1,5 +1,6 @@
 """Chooses a model's chat template, and runs it as an engine would."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -15,10 +16,11 @@ from kvindex.tokenization.chat.content_format import sglang_wants_parts, wants_p
 from kvindex.tokenization.chat.probes import find_traits
 from kvindex.tokenization.chat.sandbox import SANDBOX
 from kvindex.tokenization.files import ModelFiles
-from kvindex.tokenization.profiles import SGLANG, VLLM, VLLM_0_32, Choices
+from kvindex.tokenization.profiles import REASONING_AS_THINKING, SGLANG, VLLM, VLLM_0_32, Choices
 
 _CUT = "<kvindex-continue-here>"
 _MAX_QUOTED_ERROR = 300
+_READS_THINKING = re.compile(r"""\.thinking\b|["']thinking["']""")
 
 
 class Prompt(NamedTuple):
@@ -40,6 +42,7 @@ class ChatTemplate:
         self._old_vllm_differs = self._as_parts != wants_parts(tree, sees_namespaces=False)
         self._sglang_as_parts = sglang_wants_parts(source, tree)
         self._knows_developer = '"developer"' in source or "'developer'" in source
+        self._reads_thinking = bool(_READS_THINKING.search(source))
         self._has_low_effort = "low_effort" in source and "truncate_history_thinking" in source
         self._template = SANDBOX.from_string(tree)
         # Jinja keeps the globals in a ChainMap, and copying that costs a tenth of a short chat.
@@ -53,6 +56,10 @@ class ChatTemplate:
         turns = conversation.build_conversation(
             request, choices, as_parts=as_parts, knows_developer=self._knows_developer
         )
+        if self._reads_thinking:
+            for turn in turns:
+                if "reasoning" in turn and choices.among(REASONING_AS_THINKING):
+                    turn["thinking"] = turn["reasoning"]
         variables = conversation.build_variables(request, choices)
         if not request.continue_final_message:
             return Prompt(self._run(request, turns, variables))

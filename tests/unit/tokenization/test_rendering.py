@@ -7,7 +7,7 @@ import pytest
 
 from kvindex.errors import EngineNeededError, InvalidTextError
 from kvindex.tokenization.backend import Api, Job
-from kvindex.tokenization.profiles import ALL, SGLANG, VLLM
+from kvindex.tokenization.profiles import ALL, REASONING_AS_THINKING, SGLANG, VLLM
 from kvindex.tokenization.rendering import render
 from tests.support.agent_requests import AgentRequests
 from tests.support.engine_prompts import ENGINES, TEMPLATES, differences, recorded_answers, write_model
@@ -209,3 +209,12 @@ def test_sglang_adds_bos_to_the_chats_of_a_model_that_it_serves_with_media(folde
     tokenizer = load(folder, chat_template=CONTENTS, add_bos_token=True)
     assert encode(tokenizer, {"messages": [USER]}, profiles=SGLANG).ids.tolist() == [*start, *b"hi;"]
     assert encode(tokenizer, {"messages": [USER]}, profiles=VLLM).ids.tolist() == [*b"hi;"]
+
+
+def test_newer_transformers_gives_reasoning_as_thinking_too(folder):
+    tokenizer = load(folder, chat_template="<{{ messages[0].thinking }}>")
+    body = {"messages": [{"role": "assistant", "content": "a", "reasoning_content": "so"}, USER]}
+    assert texts(encode(tokenizer, body)) == {
+        ALL & ~REASONING_AS_THINKING: ["<>"],
+        REASONING_AS_THINKING: ["<so>"],
+    }
