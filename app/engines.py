@@ -1,7 +1,9 @@
 """Adding and removing engines while the service runs: by hand, or as Kubernetes lists them."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
+from kvindex.errors import StoreError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.ingest.ingestor import Ingestor
 from kvindex.indexer.ingest.sources import Connect
@@ -34,9 +36,25 @@ class Engines:
     def set_ready(self, pod: str, is_ready: bool) -> None:
         self._ingestor.set_ready(pod, is_ready)
 
-    async def forget(self, pod: str, *, everywhere: bool = False) -> bool:
-        """Stop following a pod and drop its blocks. Returns whether it was known, or raises StoreError."""
-        was_dialled = self._ingestor.unfollow(pod)
-        had_streams = await self._backend.remove(pod, everywhere)
+    async def forget(self, pod: str) -> None:
+        """Stop following a pod that discovery has seen go, and drop its blocks. Raises StoreError."""
+        self._ingestor.unfollow(pod)
+        await self._backend.remove(pod)
         self.set_ready(pod, True)
-        return had_streams or was_dialled
+
+    async def delete(self, *pods: str) -> bool:
+        """Delete pods on every replica, or on none with a StoreError. Returns whether any was known."""
+        dialled = {pod: self._ingestor.endpoints_of(pod) for pod in pods}
+        if not await self._backend.delete(dialled):
+            return False
+        for pod, endpoints in dialled.items():
+            self._ingestor.hang_up(endpoints)
+            self.set_ready(pod, True)
+        await self.heed_deletions()
+        return True
+
+    async def heed_deletions(self) -> None:
+        """Act on deletions now. Do so before an engine is added, so that no earlier one undoes that."""
+        with suppress(StoreError):  # The writer's audit acts on them when the store is back.
+            for pod, endpoints in (await self._backend.take_deletions()).items():
+                self._ingestor.unfollow(pod, endpoints)

@@ -51,6 +51,7 @@ def add_state_routes(
         if settings.role == "score":
             raise WrongRoleError("this replica has --role score; tell those with --role ingest")
         engine = parse_model(body, EngineBody)
+        await engines.heed_deletions()
         try:
             engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
         except (SettingError, ValueError) as error:
@@ -59,7 +60,7 @@ def add_state_routes(
 
     @group.route("DELETE", "/v1/pods/{pod:path}", "Forget a pod, with all its ranks", dependencies=checks)
     async def forget(pod: str) -> dict[str, str]:
-        if not await engines.forget(pod, everywhere=True):
+        if not await engines.delete(pod):
             raise NotFoundError(f"no pod is named {pod!r:.600}")
         return {"pod": pod}
 

@@ -36,7 +36,7 @@ class EngineRegistry(Protocol):
     def set_ready(self, pod: str, is_ready: bool) -> None:
         """Note a pod's readiness. One that is not ready keeps its blocks, but is `down` and scores 0."""
 
-    async def forget(self, pod: str) -> bool:
+    async def forget(self, pod: str) -> None:
         """Stop following all its ranks and drop its blocks. Raises StoreError while the store is away."""
 
 
@@ -267,8 +267,9 @@ class PodFollower:
         try:
             if rival := self._group.rival_at(source.endpoint, self._name):
                 raise SettingError(f"the engine at {rival} has reported it first")
-            # Also if nothing differs, since someone may have removed the pod by hand.
-            engines.follow(source, partial(self._note_connection, source.endpoint))
+            # A pod that was deleted by hand is followed again only if Kubernetes still lists it.
+            if self._settings or self.followed.get(source.endpoint) != source:
+                engines.follow(source, partial(self._note_connection, source.endpoint))
         except SettingError as error:
             self._gaps.append(gap := f"cannot follow {source.endpoint}: {error}")
             self._complain(gap)

@@ -1,7 +1,7 @@
 """The interface of an index backend, and the backend that answers from this process's memory."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
@@ -58,8 +58,17 @@ class IndexBackend(Protocol):
 
     async def reports(self) -> list[StreamReport]: ...
     async def check(self) -> None: ...
-    async def remove(self, pod: str, everywhere: bool) -> bool:
-        """Drop all its ranks; unless `everywhere`, not other replicas'. Returns whether it had any."""
+    async def remove(self, pod: str) -> None:
+        """Drop a pod's ranks, except those that another replica writes."""
+
+    async def delete(self, dialled: Mapping[str, Collection[str]]) -> bool:
+        """Delete pods for every replica, all or none, given the endpoints at which this one dials each.
+
+        Returns whether any was known.
+        """
+
+    async def take_deletions(self) -> dict[str, list[str]]:
+        """Drop the pods that a shared store newly notes as deleted. Returns their endpoints."""
 
     async def close(self) -> None: ...
 
@@ -104,11 +113,18 @@ class MemoryBackend:
     async def check(self) -> None:
         pass
 
-    async def remove(self, pod: str, everywhere: bool) -> bool:
-        streams = self.index.streams_of(pod)
-        for stream in streams:
+    async def remove(self, pod: str) -> None:
+        for stream in self.index.streams_of(pod):
             self.index.forget(*stream.name)
-        return bool(streams)
+
+    async def delete(self, dialled: Mapping[str, Collection[str]]) -> bool:
+        is_known = any(endpoints or self.index.streams_of(pod) for pod, endpoints in dialled.items())
+        for pod in dialled:
+            await self.remove(pod)
+        return is_known
+
+    async def take_deletions(self) -> dict[str, list[str]]:
+        return {}
 
     async def close(self) -> None:
         pass

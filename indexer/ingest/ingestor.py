@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -464,21 +464,28 @@ class Ingestor:
             if dialled.connection:
                 recovery.verify()
 
-    def unfollow(self, pod: str) -> bool:
-        """Stop dialling a pod's engines, whether or not they have spoken. Returns whether there were any."""
+    def endpoints_of(self, pod: str, known_at: Collection[str] = ()) -> list[str]:
+        """List where a pod's engines are dialled. Those of `known_at` count, unless they have a new name."""
         heard = {stream.origin.endpoint for stream in self._index.streams_of(pod)}
-        endpoints = [
+        return [
             endpoint
             for endpoint, each in self._dialled.items()
             if endpoint in heard
             or pod in (each.source.origin(b"").pod, each.source.origin(each.topic or b"").pod)
+            or (endpoint in known_at and each.topic is None and each.source.pod is None)
         ]
+
+    def unfollow(self, pod: str, known_at: Collection[str] = ()) -> None:
+        """Stop dialling a pod's engines, whether or not they have spoken."""
+        self.hang_up(self.endpoints_of(pod, known_at))
+
+    def hang_up(self, endpoints: Collection[str]) -> None:
         for endpoint in endpoints:
-            self._hang_up(endpoint)
-        return bool(endpoints)
+            if endpoint in self._dialled:
+                self._hang_up(endpoint)
 
     def note_deleted(self, pod: str, endpoint: str | None) -> None:
-        """Stop dialling an added engine that was deleted on another replica, unless it has a new name."""
+        """Stop dialling an added engine that another replica has removed, unless it has a new name."""
         if (dialled := self._dialled.get(endpoint or "")) and dialled.is_added:
             named = dialled.source.pod if dialled.topic is None else dialled.source.origin(dialled.topic).pod
             if named in (None, pod):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import StreamName
@@ -13,6 +14,8 @@ from kvindex.indexer.scoring.caveats import request_doubts
 from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.types import PodScore, Query
 
+_UNWRITTEN = Doubt(DoubtKind.UNWRITTEN)
+
 
 class Candidate(NamedTuple):
     """A row of a ranking, and the stream that it stands for."""
@@ -20,6 +23,8 @@ class Candidate(NamedTuple):
     row: PodScore
     name: StreamName
     """The stream's own, however the caller spells it. The caller's if the pod has sent nothing."""
+    is_abandoned: bool = False
+    """Whether no writer follows it any more, so that it may be gone."""
 
 
 def credit(
@@ -43,7 +48,7 @@ def credit(
             if reach > row.cached_tokens:
                 row = replace(row, claimed_tokens=reach - row.cached_tokens)
         if row.cached_tokens or row.claimed_tokens or query.pods is not None:
-            candidates.append(Candidate(row, name))
+            candidates.append(Candidate(row, name, bool(stream and _UNWRITTEN in stream.doubts)))
     return sorted(candidates, key=lambda c: (-c.row.score, -c.row.claimed_tokens, c.row.pod, c.row.dp_rank))
 
 

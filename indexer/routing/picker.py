@@ -63,6 +63,7 @@ def pick(
     """The cheapest candidate. `loads` goes by the rows' names, and a pod's ranks share its load evenly.
 
     A pod that is down has no load and would draw every request, so it is picked only if all are down.
+    One that no writer follows may be down unseen, so it is picked only if no pod is known to be up.
     """
     ranks = Counter(candidate.row.pod for candidate in candidates)
 
@@ -75,6 +76,8 @@ def pick(
         return queued, max(load.requests / ranks[pod], len(claimed.prefixes))
 
     usable = [candidate for candidate in candidates if candidate.row.state is not State.DOWN] or candidates
+    if any(not each.is_abandoned and each.row.state is not State.UNKNOWN for each in usable):
+        usable = [candidate for candidate in usable if not candidate.is_abandoned]
     work = [work_of(candidate) for candidate in usable]
     most = min(requests for _, requests in work) + settings.max_imbalance
     costs = [

@@ -70,7 +70,7 @@ def test_nothing_is_left_of_a_removed_pod(redis_fleet, valkey, set_timing):
     set_timing(tombstone=0.5)
     fleet = redis_fleet()
     fleet.send(stored(), tokenless(11))
-    fleet.run(fleet.scorer.remove("a", everywhere=True))
+    fleet.run(fleet.scorer.delete({"a": ()}))
     assert (fleet.cached(), fleet.statuses()) == ({}, [])
     names = KeyNames(fleet.prefix)
     fleet.until(lambda: not count_stamps(valkey, fleet) and b"o0@a" not in valkey.client.hkeys(names.table))
@@ -396,7 +396,7 @@ def test_the_documented_acl_is_enough_over_tls_and_a_unix_socket(redis_fleet, ce
         ):
             fleet = redis_fleet(url=url, prefix="kvindex")
             fleet.send(stored(), pod="b")
-            fleet.run(fleet.scorer.remove("b", everywhere=True))
+            fleet.run(fleet.scorer.delete({"b": ()}))
             fleet.send(stored())
             assert fleet.cached() == {"a": 16}
             fleet.close()

@@ -75,7 +75,8 @@ class RedisFleet(LocalFleet):
         return [report.status for report in self.run(self.scorer.reports())]
 
     def remove(self, pod):
-        self.run(self.backend.remove(pod, everywhere=True))
+        self.run(self.backend.delete({pod: ()}))
+        self.run(self.backend.take_deletions())
 
     def close(self):
         if self._runner:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias, TypeVar
 
@@ -132,7 +133,7 @@ class RedisBackend:
         if self.leases and self.leases.session.fault:
             raise StoreError(self.leases.session.fault)
 
-    async def remove(self, pod: str, everywhere: bool) -> bool:
+    async def remove(self, pod: str) -> None:
         table, leases = StreamTable(self._writing, self._names), self.leases
         contents = await table.contents()
         names = [name for name, owner in contents.owners.items() if name[0] == pod and owner.writer]
@@ -141,11 +142,30 @@ class RedisBackend:
                 leases.drop(name)
         for name in names:
             is_ours = leases and contents.owners[name].writer == leases.session.writer
-            if everywhere or is_ours or not contents.lease_of(name):
+            if is_ours or not contents.lease_of(name):
                 await table.remove(name, forgets=False)
         if leases:
             leases.session.forget_contents()
-        return bool(names)
+
+    async def delete(self, dialled: Mapping[str, Collection[str]]) -> bool:
+        table = StreamTable(self._writing, self._names)
+        contents = await table.contents()
+        names = [name for name, owner in contents.owners.items() if name[0] in dialled and owner.writer]
+        endpoints = {pod: set(own) for pod, own in dialled.items()}
+        if not names and not any(endpoints.values()):
+            return False
+        for name in names:
+            if (progress := contents.progress_of(name)) and progress.endpoint:
+                endpoints[name[0]].add(progress.endpoint)
+        fences = await table.delete(endpoints, names)
+        with suppress(StoreError):  # The deletion holds, and writers erase the ledgers too.
+            await table.erase_ledgers(fences)
+        return True
+
+    async def take_deletions(self) -> dict[str, list[str]]:
+        if not self.leases:
+            return {}
+        return self.leases.take_deletions(await self.leases.session.table.deletions())
 
     async def close(self) -> None:
         await self._reading.aclose()

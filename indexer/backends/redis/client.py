@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import ssl
 import time
 from collections import defaultdict
@@ -31,6 +32,8 @@ _MAX_REDIRECTS = 8
 _FAILURES = (exceptions.RedisError, OSError)
 _WRONG_NODE = (exceptions.ReadOnlyError, exceptions.ClusterDownError)
 _REFUSED_LOGIN = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
+_REFUSED_EVAL = re.compile(r"\beval\b", re.IGNORECASE)
+"""A server names the command that it lacks, or that the user may not run."""
 
 Argument: TypeAlias = bytes | str | int
 Reply: TypeAlias = Any
@@ -55,6 +58,13 @@ def command(name: str, key: bytes, *arguments: Argument) -> Command:
     return Command(key, pack(name, key, *arguments))
 
 
+def _as_eval(call: Command) -> Command:
+    """Turn a script's call by digest into one that carries its text, which the server then keeps."""
+    count, _, _, _, _, arguments = call.packed.split(b"\r\n", 5)
+    text = call.loader.split(b"\r\n", 5)[5]
+    return call._replace(packed=b"%s\r\n$4\r\nEVAL\r\n%s%s" % (count, text, arguments))
+
+
 class Script:
     """A Lua file beside this one, as a maker of commands. One whose reply is lost may be repeated."""
 
@@ -66,6 +76,14 @@ class Script:
 
     def __call__(self, key: bytes, *arguments: Argument) -> Command:
         return Command(key, pack("EVALSHA", self._digest, 1, key, *arguments), self._loader)
+
+
+class _Attempt(NamedTuple):
+    """One try at a call: the form in which it is sent, its node, and the commands that must go before it."""
+
+    call: Command
+    node: Node
+    before: tuple[bytes, ...] = ()
 
 
 class _DatabaseRefusedError(exceptions.ResponseError):
@@ -91,6 +109,8 @@ class RedisClient:
         self._routes: dict[int, Node] = {}
         self._room = asyncio.Semaphore(MAX_CONNECTIONS)
         self._master_checked = 0.0
+        self._may_eval = True
+        """False once EVAL has been refused. Scripts are then taught by SCRIPT LOAD."""
 
     async def run(self, calls: Sequence[Command]) -> list[Reply]:
         """Send calls and return their replies, or raise StoreError. They may run in any order, or twice."""
@@ -143,63 +163,68 @@ class RedisClient:
 
     async def _run(self, calls: Sequence[Command]) -> list[Reply]:
         first = await self._first_node()
-        pending: list[tuple[int, Node, list[bytes]]]
         if self._routes:
-            pending = [(i, self._routes.get(key_slot(call.key), first), []) for i, call in enumerate(calls)]
+            pending = {
+                i: _Attempt(call, self._routes.get(key_slot(call.key), first)) for i, call in enumerate(calls)
+            }
             return await self._follow(calls, pending, [None] * len(calls))
         replies = (await self._connections.exchange({first: [call.packed for call in calls]}))[first]
-        pending = [
-            (i, *self._redirect(calls[i], first, [], reply))
+        pending = {
+            i: self._try_again(calls[i], _Attempt(calls[i], first), reply)
             for i, reply in enumerate(replies)
             if isinstance(reply, Exception)
-        ]
+        }
         return await self._follow(calls, pending, replies) if pending else replies
 
     async def _follow(
-        self, calls: Sequence[Command], pending: list[tuple[int, Node, list[bytes]]], replies: list[Reply]
+        self, calls: Sequence[Command], pending: dict[int, _Attempt], replies: list[Reply]
     ) -> list[Reply]:
-        """Send calls until none is redirected. `pending` has each one's number, node and preamble."""
+        """Send calls until none is redirected. `pending` has the next attempts, by their calls' numbers."""
         for _ in range(_MAX_REDIRECTS):
             requests: dict[Node, list[bytes]] = {}
             places = []
-            for i, node, before in pending:
+            for call, node, before in pending.values():
                 commands = requests.setdefault(node, [])
-                commands += (*before, calls[i].packed)
+                commands += (*before, call.packed)
                 places.append(len(commands) - 1)
             answers = await self._connections.exchange(requests)
-            sent, pending = pending, []
-            for (i, node, before), place in zip(sent, places, strict=True):
-                replies[i] = answers[node][place]
-                for reply in answers[node][place - len(before) : place + 1]:
+            sent, pending = pending, {}
+            for (i, attempt), place in zip(sent.items(), places, strict=True):
+                replies[i] = answers[attempt.node][place]
+                for reply in answers[attempt.node][place - len(attempt.before) : place + 1]:
                     if isinstance(reply, Exception):
-                        pending.append((i, *self._redirect(calls[i], node, before, reply)))
+                        pending[i] = self._try_again(calls[i], attempt, reply)
                         break
             if not pending:
                 return replies
         raise exceptions.ResponseError("its nodes keep redirecting to each other")
 
-    def _redirect(
-        self, call: Command, node: Node, before: list[bytes], error: Exception
-    ) -> tuple[Node, list[bytes]]:
-        if isinstance(error, exceptions.NoScriptError) and call.loader not in before:
-            return node, [call.loader, *before]
+    def _try_again(self, call: Command, failed: _Attempt, error: Exception) -> _Attempt:
+        """Return the attempt that an error reply asks for, or raise the error."""
+        lacks_script = isinstance(error, exceptions.NoScriptError) and call.loader not in failed.before
+        if lacks_script and self._may_eval:
+            return failed._replace(call=_as_eval(call))
+        if failed.call is not call and _REFUSED_EVAL.search(str(error)):
+            self._may_eval, lacks_script = False, True
+        if lacks_script:
+            return _Attempt(call, failed.node, (call.loader, *failed.before))
         if call.loader and _has_no_own_code(error):  # That is how a script reports a command it may not run.
             raise exceptions.NoPermissionError(str(error))
         if not isinstance(error, exceptions.AskError):
             raise error
         self.moves += 1
-        other = Node(error.host or node.host, error.port)
+        other = Node(error.host or failed.node.host, error.port)
         if not isinstance(error, exceptions.MovedError):
-            return other, [pack("ASKING")]
+            return _Attempt(call, other, (pack("ASKING"),))
         self._routes[error.slot_id] = other
         if other not in self._known:
             self._known.append(other)
-        return other, []
+        return _Attempt(call, other)
 
     async def _start_over(self) -> None:
         self.moves += 1
         self._routes.clear()
-        self._master = None
+        self._master, self._may_eval = None, True
         self._known.append(self._known.pop(0))
         await self.aclose()
 

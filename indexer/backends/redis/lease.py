@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from enum import Enum, auto
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
-from kvindex.indexer.backends.redis.schema import Owner, Progress
+from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.slots import SlotAllocator
 from kvindex.indexer.backends.redis.standby import Backlog, Decision, Standby
@@ -260,11 +261,14 @@ class LeaseTable(Leases):
         self.session = session
         self.slots = SlotAllocator(session)
         self.by_name: dict[StreamName, StreamLease] = {}
+        self.num_deletions = 0
         self._index = index
         self._budget = Budget(MAX_BACKLOG_BYTES)
         self._tasks: dict[StreamName, asyncio.Task[None]] = {}
         self._removals: dict[StreamName, asyncio.Task[None]] = {}
         self._opened: asyncio.Queue[StreamName] = asyncio.Queue()
+        self._deletions: dict[str, Deletion] | None = None
+        """Those that have been acted on, or that were made before this replica started."""
 
     @property
     def lag_seconds(self) -> float:
@@ -317,6 +321,23 @@ class LeaseTable(Leases):
             task.cancel()
         self._index.forget(*name)
         self._index.note_room()
+
+    def take_deletions(self, deletions: Mapping[str, Deletion]) -> dict[str, list[str]]:
+        """Drop the pods that were deleted since the last call. Returns their endpoints, to be hung up."""
+        if self._deletions is None:
+            self._deletions = dict(deletions)
+        known = self._deletions
+        new = {pod: note for pod, note in deletions.items() if pod not in known or known[pod].at < note.at}
+        if not new:
+            return {}
+        self.num_deletions += len(new)
+        self._deletions = {pod: new.get(pod) or known[pod] for pod in deletions}
+        for name, lease in [each for each in self.by_name.items() if each[0][0] in new]:
+            # A stream that began as its pod was deleted is still in the store.
+            is_later = lease.mirror and lease.mirror.owner.fence > new[name[0]].at
+            (self.note_removed if is_later else self.drop)(name)
+        self.session.forget_contents()
+        return {pod: note.endpoints.splitlines() for pod, note in new.items()}
 
     async def run(self, ingestor: Ingestor) -> None:
         """Run each lease from when it is opened until it is dropped."""

@@ -138,9 +138,10 @@ class Replicator:
         is_news = session.contents is None or session.contents.header.version != self._version
         is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
         if is_due and not session.is_stuck and self._generation:
+            num_deletions = self._leases.num_deletions
             contents, stamps = await self._audit()
-            # A new table is left until the next renewal has seen it.
-            if contents.header.generation == self._generation:
+            # A new table is left until the next renewal has seen it, and one from before a deletion for good.
+            if contents.header.generation == self._generation and num_deletions == self._leases.num_deletions:
                 await self._act_on(contents, stamps)
             self._audited = session.clock()
             self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
@@ -162,12 +163,21 @@ class Replicator:
         return contents, stamps
 
     async def _act_on(self, contents: TableContents, stamps: Stamps) -> None:
+        deleted = self._leases.take_deletions(contents.deletions)
+        for pod, endpoints in deleted.items():
+            self._ingestor.unfollow(pod, endpoints)
         self._session.note_contents(contents)
         self._leases.slots.note_stamps(stamps[0])
         for name, endpoint in contents.endpoints.items():
             if self._ingestor.follows(endpoint):
                 self._leases.open(name)
         self._leases.slots.start_sweep(contents, stamps)
+        # Whoever deleted a pod may have lost the store before it could do this.
+        await self._session.table.erase_ledgers(
+            (name, owner.fence)
+            for name, owner in contents.owners.items()
+            if name[0] in deleted and not owner.writer
+        )
         await self._tidy(contents)
 
     async def _tidy(self, contents: TableContents) -> None:

@@ -93,6 +93,15 @@ class Lease(msgspec.Struct, frozen=True):
     """Milliseconds, by the clock of the table's server."""
 
 
+class Deletion(msgspec.Struct, frozen=True):
+    """The note that someone deleted a pod, on which every replica stops following it."""
+
+    at: int
+    """Milliseconds, by the clock of the table's server."""
+    endpoints: str
+    """Where its engines were dialled, one a line. A standby may not have heard the pod's name yet."""
+
+
 class StreamMetadata(msgspec.Struct, frozen=True):
     """The part of a stream's row in the table that a score needs. It seldom changes."""
 

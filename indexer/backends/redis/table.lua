@@ -39,6 +39,28 @@ end
 if not format then
   return false
 end
+
+-- Deletes pods at one stroke: their streams go to nobody, and a note tells the replicas to stop following them.
+if verb == 'delete' then
+  local notes, fences = cjson.decode(redis.call('HGET', key, 'deletions') or '{}'), {}
+  for pod, note in pairs(notes) do
+    if note.at < now - tonumber(ARGV[3]) then
+      notes[pod] = nil
+    end
+  end
+  for pod, endpoints in pairs(cjson.decode(ARGV[4])) do
+    notes[pod] = {at = math.max(now, notes[pod] and notes[pod].at + 1 or 0), endpoints = endpoints}
+  end
+  redis.call('HSET', key, 'deletions', cjson.encode(notes), 'version', version)
+  for i, stream in ipairs(cjson.decode(ARGV[5])) do
+    local fence = string.match(redis.call('HGET', key, 'o' .. stream) or '0', '^%d+')
+    fences[i] = digits(math.max(now, fence + 1))
+    redis.call('HDEL', key, 'p' .. stream, 'c' .. stream)
+    redis.call('HSET', key, 'o' .. stream, fences[i] .. ' ')
+  end
+  return fences
+end
+
 local stream, expected = ARGV[3], ARGV[4]
 local owner = redis.call('HGET', key, 'o' .. stream) or ''
 

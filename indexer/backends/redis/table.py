@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
@@ -12,18 +13,29 @@ import msgspec
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.redis import schema
 from kvindex.indexer.backends.redis.client import Argument, Command, RedisClient, Reply, Script, command, pack
-from kvindex.indexer.backends.redis.schema import KeyNames, Lease, Owner, Progress, StreamMetadata, stream_id
+from kvindex.indexer.backends.redis.schema import (
+    Deletion,
+    KeyNames,
+    Lease,
+    Owner,
+    Progress,
+    StreamMetadata,
+    stream_id,
+)
 from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.stream import StreamName
 
 SETTLE_MILLISECONDS = 1000
 """How long after the table was lost every living writer has had to say so."""
+DELETION_MILLISECONDS = 3_600_000
+"""How long a replica may be away from the store, and still learn of a deletion."""
 LEDGER = Script("ledger")
 
 _T = TypeVar("_T")
 _SCRIPT = Script("table")
 _ROW_FIELD = re.compile(rb"(?P<kind>[ocp]|forgotten)(?P<rank>\d+)@(?P<pod>.*)", re.DOTALL)
 _LEASES = msgspec.json.Decoder(dict[str, Lease])
+_DELETIONS = msgspec.json.Decoder(dict[str, Deletion])
 _METADATA = msgspec.msgpack.Decoder(StreamMetadata, dec_hook=read_doubt)
 _PROGRESS = msgspec.msgpack.Decoder(Progress, dec_hook=read_doubt)
 
@@ -46,6 +58,7 @@ class TableContents:
     """The whole table at one moment. Its records are decoded only when they are wanted."""
 
     header: TableHeader = field(default_factory=TableHeader)
+    deletions: dict[str, Deletion] = field(default_factory=dict)
     owners: dict[StreamName, Owner] = field(default_factory=dict)
     metadata: dict[StreamName, bytes] = field(default_factory=dict)
     progress: dict[StreamName, bytes] = field(default_factory=dict)
@@ -104,7 +117,9 @@ class StreamTable:
     async def contents(self) -> TableContents:
         flat, clock = await self._client.run([command("HGETALL", self._key), self._clock])
         fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        contents = TableContents(self._header(fields, clock))
+        contents = TableContents(
+            self._header(fields, clock), _decode(_DELETIONS, fields.get(b"deletions", b"{}"))
+        )
         try:
             for name, value in fields.items():
                 if not (row := _ROW_FIELD.fullmatch(name)):
@@ -117,6 +132,10 @@ class StreamTable:
         except ValueError as error:
             raise _damaged(error) from None
         return contents
+
+    async def deletions(self) -> dict[str, Deletion]:
+        (encoded,) = await self._client.run([command("HGET", self._key, "deletions")])
+        return _decode(_DELETIONS, encoded or b"{}")
 
     def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Command:
         """Renew a lease, or end it with 0 seconds. The reply is the table's generation and version."""
@@ -140,7 +159,7 @@ class StreamTable:
     async def remove(self, name: StreamName, *, forgets: bool = True) -> None:
         """End a stream's scores at once, and have its writer stand down. Raises StoreError.
 
-        `forgets` is false if someone asked for the removal, which then ends the following of its engine too.
+        `forgets` is false if its pod is known to be gone, so that one added by hand is no longer dialled.
         """
         owner = None
         while owner is None or owner.writer:
@@ -150,7 +169,21 @@ class StreamTable:
             if found is None:
                 return
             owner = Owner.decode(found) if found else None
-        await self._client.run([LEDGER(self._names.ledger(name), "erase", owner.fence)])
+        await self.erase_ledgers([(name, owner.fence)])
+
+    async def delete(
+        self, endpoints: Mapping[str, Collection[str]], names: Sequence[StreamName]
+    ) -> list[tuple[StreamName, int]]:
+        """Delete pods, given with their endpoints, and their streams, all or none. Returns the new fences."""
+        notes = msgspec.json.encode({pod: "\n".join(sorted(own)) for pod, own in endpoints.items()})
+        streams = msgspec.json.encode([stream_id(name).decode() for name in names])
+        (fences,) = await self._client.run([self._call("delete", DELETION_MILLISECONDS, notes, streams)])
+        return list(zip(names, map(int, fences or ()), strict=False))
+
+    async def erase_ledgers(self, fences: Iterable[tuple[StreamName, int]]) -> None:
+        """Erase the ledgers of removed streams, but none that was taken with a higher fence."""
+        if calls := [LEDGER(self._names.ledger(name), "erase", fence) for name, fence in fences]:
+            await self._client.run(calls)
 
     def _call(self, verb: str, *arguments: Argument) -> Command:
         return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)
@@ -169,7 +202,7 @@ class StreamTable:
             raise _damaged(error) from None
 
 
-def _decode(decoder: msgspec.msgpack.Decoder[_T], encoded: bytes) -> _T:
+def _decode(decoder: msgspec.msgpack.Decoder[_T] | msgspec.json.Decoder[_T], encoded: bytes) -> _T:
     try:
         return decoder.decode(encoded)
     except (ValueError, msgspec.DecodeError) as error:

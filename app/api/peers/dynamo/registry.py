@@ -91,7 +91,7 @@ class Registry:
                 worker.endpoints[rank], worker.listeners[rank] = endpoint, ListenerInfo(endpoint)
         return list(workers.values())
 
-    def register(self, body: RegisterBody) -> None:
+    async def register(self, body: RegisterBody) -> None:
         """Follow a worker's rank. It can conflict only with our own, since each replica may be told of it."""
         if not self._reads_events:
             raise WrongRoleError("this replica has --role score; register with those that have --role ingest")
@@ -105,6 +105,7 @@ class Registry:
         source = Connect(
             new.endpoint, body.replay_endpoint, listener.pod, new.model_name, listener.dp_rank, new.block_size
         )
+        await self._engines.heed_deletions()
         try:
             checked(source)
             _check_agrees(new, self.own())
@@ -131,8 +132,7 @@ class Registry:
         rank = None if body.routing_group is None else body.dp_rank
         if not (pods := [each.pod for each in meant if rank in (None, each.dp_rank)]):
             raise NotFoundError(f"{instance} dp_rank {rank} not found")
-        for pod in pods:
-            await self._engines.forget(pod, everywhere=True)
+        await self._engines.delete(*pods)
 
     def _check_is_free(self, endpoint: str) -> None:
         for source in self._engines.followed:

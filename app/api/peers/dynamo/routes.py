@@ -81,7 +81,7 @@ def add_dynamo_routes(
         responses=conflicting,
     )
     async def register(request: Request) -> dict[str, str]:
-        registry.register(await read_model(request, RegisterBody, settings))
+        await registry.register(await read_model(request, RegisterBody, settings))
         return {"status": "ok"}
 
     @group.route(
