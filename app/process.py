@@ -1,6 +1,7 @@
 """The set-up of the process for a long-running command: its log, limits and signals."""
 
 import asyncio
+import gc
 import resource
 import signal
 import sys
@@ -17,6 +18,8 @@ def prepare_process(settings: Settings) -> None:
     # The event loop waits this long for the GIL, at each step, while a thread renders a long chat.
     sys.setswitchinterval(0.0005)
     keep_large_buffers()
+    # A full collection walks every stream, which takes a third of a second for 16,000, and seldom frees much.
+    gc.set_threshold(*gc.get_threshold()[:2], 500)
     # Each engine takes a few descriptors, and the usual soft limit is 1,024.
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import cast
 from weakref import WeakKeyDictionary
 
 from kvindex.app.monitoring.relay import Relay
@@ -83,9 +84,8 @@ class DriftWatch:
 
     async def check_some(self) -> None:
         """Judge a few samples, taking the streams in turn."""
-        streams = [
-            stream for stream in self._index.streams() if stream.has_samples and self._judge_of(stream.model)
-        ]
+        tables = [table for model, table in self._index.by_model.items() if self._judge_of(model)]
+        streams = [each for table in tables for each in cast(list[Stream], table.streams) if each.has_samples]
         self._turn = (self._turn + _SAMPLES_A_ROUND) % max(1, len(streams))
         for stream in islice(
             (streams[self._turn :] + streams[: self._turn]) * _SAMPLES_A_ROUND, _SAMPLES_A_ROUND

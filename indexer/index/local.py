@@ -53,7 +53,8 @@ class LocalIndex(IndexView):
         return ranks.get(rank) if ranks else None
 
     def streams(self) -> list[Stream]:
-        return [ranks[rank] for _, ranks in sorted(self._by_pod.items()) for rank in sorted(ranks)]
+        by_pod = self._by_pod  # Sorting its items would make enough objects to start full collections.
+        return [by_pod[pod][rank] for pod in sorted(by_pod) for rank in sorted(by_pod[pod])]
 
     def in_any_order(self) -> Iterator[Stream]:
         return (stream for ranks in self._by_pod.values() for stream in ranks.values())

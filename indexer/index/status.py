@@ -16,7 +16,7 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
-class PodStatus(msgspec.Struct, frozen=True):
+class PodStatus(msgspec.Struct, frozen=True, gc=False):
     """One stream: a pod's data-parallel rank. Every message up to `last_seq` is visible to scores."""
 
     pod: str
@@ -35,7 +35,7 @@ class PodStatus(msgspec.Struct, frozen=True):
     """The replica that writes the stream to a shared store."""
 
 
-class StreamReport(msgspec.Struct, frozen=True):
+class StreamReport(msgspec.Struct, frozen=True, gc=False):
     """A status, and what only the metrics show. A shared store holds it, so fields may only be added."""
 
     status: PodStatus

@@ -8,11 +8,12 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.programs import program
 from tests.support.recorded import ROOT
 from tests.support.service import RunningService
-from tests.support.wire import PROMPT, stored
+from tests.support.wire import HASHES, PROMPT, stored, tokenless
 
 RULES = ROOT / "deploy" / "prometheus" / "alerts.yaml"
 MINUTES = 30
@@ -145,3 +146,17 @@ def test_spans_continue_the_callers_trace_and_hold_no_prompt(own):
         "http.route",
         "http.response.status_code",
     ]
+
+
+def test_names_stay_text_in_the_metrics_of_many_streams(service):
+    names = [f'{number}"\\' for number in range(501)]
+    engine = service.publisher("")
+    for name in names:
+        engine.topic, engine.next_seq = f"kv@{name}@m}}", 0
+        engine.publish([stored(), tokenless(HASHES[0], medium='A"\n')])
+    service.wait_for_pod(names[-1], last_seq=0)
+    families = {each.name: each for each in text_string_to_metric_families(service.http.get("/metrics").text)}
+    assert families["kvindex_stream_messages"].type == "counter"
+    samples = families["kvindex_stream_blocks"].samples
+    found = {(s.labels["pod"], s.labels["model"], s.labels["tier"]): s.value for s in samples}
+    assert found == {(name, "m}", tier): count for name in names for tier, count in (("gpu", 4), ('a"\n', 1))}
