@@ -100,7 +100,7 @@ soak: $(INSTALLED)
 
 .PHONY: protos
 protos: $(INSTALLED)
-	for source in $$(find app tokenization -name '*.proto'); do \
+	for source in $$(find kvindex app tokenization -name '*.proto'); do \
 		$(BIN)/python -m grpc_tools.protoc -I$$(dirname $$source) -o$${source%.proto}.binpb $$source || exit; \
 	done
 

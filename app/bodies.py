@@ -187,14 +187,18 @@ _decode_usual_rest = lru_cache(64)(_decode_rest)
 """The same, remembered. A scheduler's bodies seldom differ in more than their ids."""
 
 
+def check_json_size(body: bytes, max_nesting: int) -> None:
+    depth, values = core.measure_json(body)
+    if values > MAX_VALUES:
+        raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
+    if depth > max_nesting:
+        raise TooLargeError(f"body: nested more than {max_nesting} levels deep (--max-nesting)")
+
+
 def decode_json(body: bytes, kind: type[_T], max_nesting: int | None = None) -> _T:
     """Decode a body. Without `max_nesting` it is not measured first, so the caller must limit its size."""
     if max_nesting is not None:
-        depth, values = core.measure_json(body)
-        if values > MAX_VALUES:
-            raise TooLargeError(f"body: more than {MAX_VALUES} strings, arrays and objects")
-        if depth > max_nesting:
-            raise TooLargeError(f"body: nested more than {max_nesting} levels deep (--max-nesting)")
+        check_json_size(body, max_nesting)
     try:
         return msgspec.json.decode(body, type=kind)
     except msgspec.ValidationError as error:

@@ -13,7 +13,7 @@ from kvindex.app.bodies import MAX_PROMPTS, Body, ParsedBody, ScoreBody, too_man
 from kvindex.app.profiles import Party, ProfileLearner
 from kvindex.app.settings import Settings
 from kvindex.app.trials import Reading, Trial
-from kvindex.errors import NoTokenizerError, TokenizationError
+from kvindex.errors import NoTokenizerError, TokenizationError, TooManyTokensError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens, shared_length
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
@@ -113,9 +113,11 @@ class PromptReader:
         except NoTokenizerError:
             await asyncio.to_thread(parse_request, body.json, body.api)  # It is a 400 for any model.
             raise
-        encoded = await self._tokenizers.encode(
-            model, Job(body.json, body.api, self._learner.profiles_of(model))
-        )
+        job = Job(body.json, body.api, self._learner.profiles_of(model), self._settings.max_prompt_tokens)
+        try:
+            encoded = await self._tokenizers.encode(model, job)
+        except TooManyTokensError:
+            raise too_many_tokens(body.fields.prompt_field, self._settings) from None
         self.text_models.add(model)
         prompts = encoded.renderings[0].prompts
         if len(prompts) > MAX_PROMPTS:

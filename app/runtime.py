@@ -264,7 +264,7 @@ class Runtime:
         if settings.grpc_port is not None:
             from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
 
-            grpc_api = GrpcApi(block_scorer, access, metrics, settings)
+            grpc_api = GrpcApi(block_scorer, access, metrics, self.readiness, self._budget, settings)
             self._exits.push_async_callback(grpc_api.aclose)
             self.grpc_port = await grpc_api.start(host, settings.grpc_port)
             logger.info("gRPC is on port %d", self.grpc_port)

@@ -33,6 +33,7 @@ from kvindex.tokenization.settings import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_MAX_LOADED,
     DEFAULT_MAX_WAITING,
+    DEFAULT_SIDECAR_SECONDS,
     TextSettings,
     TokenizerSettings,
 )
@@ -107,6 +108,7 @@ class Settings(Options):
         (), "MODEL=FOLDER_OR_HUB_ID", "a model's tokenizer, if its name is not its source"
     )
     tokenizer_socket: str | None = option(None, "PATH", "tokenize in the sidecar at this Unix socket")
+    sidecar_seconds: _Seconds = option(DEFAULT_SIDECAR_SECONDS, "S", "how long it may show no sign of life")
     tokenizer_url: _Several = option((), "MODEL=URL", "tokenize with the engine's own routes")
     tokenizer_cache_bytes: int = option(DEFAULT_CACHE_BYTES, "N", "size of the segment cache", ge=0)
     alias: _Several = option((), "NAME=MODEL", "another served name")
@@ -230,6 +232,7 @@ class Settings(Options):
             urls=urls,
             engine_key=self.engine_key,
             socket=self.tokenizer_socket,
+            sidecar_seconds=self.sidecar_seconds,
             models=models,
             cache_bytes=self.tokenizer_cache_bytes,
             max_loaded=self.max_tokenizers,

@@ -58,6 +58,10 @@ class TooLargeError(KvindexError):
     """A request past one of the limits."""
 
 
+class TooSlowError(KvindexError):
+    """A request that did not arrive in its time."""
+
+
 class ConflictError(KvindexError):
     """A registration that contradicts an earlier one."""
 
@@ -108,6 +112,14 @@ class InvalidTextError(TokenizationError):
 
 class EngineNeededError(InvalidTextError):
     """A sound request that only an engine can render: one with media, say."""
+
+
+class SlowTemplateError(InvalidTextError):
+    """A chat whose template has not ended in its time."""
+
+
+class TooManyTokensError(TokenizationError):
+    """A text that was given up on, because it has more tokens than its job allows."""
 
 
 class NoTokenizerError(TokenizationError):

@@ -3,7 +3,8 @@
 Unlike generated modules, they suit every version of protobuf, and cannot clash with llm-d's own modules.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
@@ -26,14 +27,24 @@ class ProtoService:
             **{name: GetMessageClass(message) for name, message in file.message_types_by_name.items()}
         )
 
-    def handler(self, **answers: Callable[[Any, Any], Any]) -> grpc.GenericRpcHandler:
-        """Return what a server needs to answer each method with the function of its name."""
-        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
-            method.name: grpc.unary_unary_rpc_method_handler(
-                answers[method.name],
-                GetMessageClass(method.input_type).FromString,
-                GetMessageClass(method.output_type).SerializeToString,
+    def handler(self, **answers: Callable[[Any], Awaitable[Any]]) -> grpc.GenericRpcHandler:
+        """Return what a server needs to answer each method with the function of its name.
+
+        That is given the call's context before its message has come, and reads the bytes if it admits them.
+        On the wire, a stream of one message is the same as one message.
+        """
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
+        for method in self._service.methods:
+            is_stream = method.server_streaming
+            make = (
+                grpc.stream_stream_rpc_method_handler if is_stream else grpc.stream_unary_rpc_method_handler
             )
-            for method in self._service.methods
-        }
+            handlers[method.name] = make(
+                partial(_with_context, answers[method.name]),
+                response_serializer=GetMessageClass(method.output_type).SerializeToString,
+            )
         return grpc.method_handlers_generic_handler(self.name, handlers)
+
+
+async def _with_context(answer: Callable[[Any], Awaitable[Any]], _: object, context: Any) -> Any:
+    return await answer(context)

@@ -12,6 +12,7 @@ from kvindex.tokenization.profiles import ALL, Profiles
 Ids: TypeAlias = "array[int]"
 """Token ids, typecode `I`."""
 
+ANY_LENGTH = 2**62
 ENGINE_CAN = "--engine URL or --tokenizer-url MODEL=URL lets the engine do it"
 
 
@@ -55,6 +56,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     """None leaves it to the body's fields."""
     profiles: Profiles = ALL
     """Those that the model's engines may have."""
+    max_tokens: int = ANY_LENGTH
+    """For all its prompts together. A backend stops soon after that, and so may return a few more."""
 
 
 class Rendering(msgspec.Struct, gc=False):

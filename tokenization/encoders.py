@@ -55,6 +55,7 @@ class Encoder(Protocol):
 
     added: list[AddedTokenSpec]
     digest: bytes
+    is_bpe: bool
 
     @property
     def size(self) -> int:
@@ -107,6 +108,7 @@ class JsonEncoder:
             for text, flags in vocabulary.added_tokens(pipeline).items()
             if text and not (flags["special"] and self._splits_special)
         ]
+        self.is_bpe = vocabulary.has_merges
         self._lock = threading.Lock()
         self._state: CompiledTokenizer | tuple[Vocabulary, Pipeline, JsonEncoder]
         if own:
@@ -163,6 +165,8 @@ class JsonEncoder:
 
 class TiktokenEncoder:
     """A tiktoken vocabulary, used as the model's own tokenizer class uses it."""
+
+    is_bpe = True
 
     def __init__(self, files: ModelFiles, path: Path) -> None:
         try:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import TypeVar
 
-from kvindex.errors import EngineNeededError, InvalidTextError, TokenizationError
+from kvindex.errors import EngineNeededError, InvalidTextError, TokenizationError, TooManyTokensError
 from kvindex.tasks import keep_running
 from kvindex.tokenization.backend import (
     Backend,
@@ -174,7 +174,8 @@ class EnginePool:
             try:
                 return await call(engine, left if is_last else min(left, PATIENCE_SECONDS))
             except TokenizationError as error:
-                if isinstance(error, InvalidTextError) and not isinstance(error, EngineNeededError):
+                is_refusal = isinstance(error, InvalidTextError | TooManyTokensError)
+                if is_refusal and not isinstance(error, EngineNeededError):
                     raise
                 if engine.client.away:
                     absence = error

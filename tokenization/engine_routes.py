@@ -1,6 +1,7 @@
 """Tokenizes through an engine's HTTP routes."""
 
 import asyncio
+import re
 import time
 from array import array
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,13 +17,24 @@ from kvindex.errors import (
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
+    TooManyTokensError,
     UnavailableError,
 )
 from kvindex.tokenization import engine_requests as requests
 from kvindex.tokenization.apis.fields import Json, TextRequest
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.apis.traits import Traits
-from kvindex.tokenization.backend import Api, Backend, Encoded, Ids, Job, Media, ModelSpec, Rendering
+from kvindex.tokenization.backend import (
+    ANY_LENGTH,
+    Api,
+    Backend,
+    Encoded,
+    Ids,
+    Job,
+    Media,
+    ModelSpec,
+    Rendering,
+)
 from kvindex.tokenization.engine_client import LOCKED, EngineClient, Reply
 from kvindex.tokenization.engine_requests import RENDER_ROUTES, Sent, ToldTraits
 from kvindex.tokenization.profiles import ALL, SGLANG, VLLM, VLLM_0_32, Profiles
@@ -33,6 +45,8 @@ MEMORY_SECONDS = 60.0
 """How long what has been learned of an engine holds. One may restart unseen."""
 
 _FILES_WAIT_SECONDS = 5.0
+_IDS_START = re.compile(rb'"token(?:s|_ids)":\s*\[')
+_LONG_REPLY_BYTES = 2**20
 _MOST_PROMPTS_AT_ONCE = 16
 _ROUTE_IS_OFF = (*LOCKED, 404, 405, 501)
 _THINKING_EFFORTS = ("low", "medium", "high", "xhigh", "max")
@@ -49,6 +63,7 @@ class _Call(NamedTuple):
 
     spec: ModelSpec
     seconds: float
+    max_tokens: int = ANY_LENGTH
 
 
 class _Placeholder(msgspec.Struct):
@@ -109,7 +124,7 @@ class EngineRoutes:
         sent = await asyncio.to_thread(Sent.read, job.body)
         profiles = self.served.profiles_of_kind
         api, other_api = (job.api, None) if job.api else tell_api(sent.body, profiles)
-        ask = partial(self._encode_as, _Call(spec, seconds), sent)
+        ask = partial(self._encode_as, _Call(spec, seconds, job.max_tokens), sent)
         try:
             encoded = await ask(api)
         except InvalidTextError as refusal:
@@ -164,6 +179,7 @@ class EngineRoutes:
             return None
         if reply.status in (400, 422) and isinstance(ours, InvalidTextError):  # Ours names the field.
             raise InvalidTextError(f"{ours} ({self._refusal(reply)})")
+        await _check_length(reply, call.max_tokens)
         rendering = await asyncio.to_thread(self._read_rendered, reply)
         doubt = ours.doubt if isinstance(ours, TextRequest) else None
         return Encoded([rendering], api, doubt, is_truncated=True)
@@ -244,10 +260,13 @@ class EngineRoutes:
 
     async def _tokenize_each(self, call: _Call, bodies: Sequence[Json]) -> list[_Tokenized]:
         replies: list[_Tokenized] = []
+        room = call.max_tokens
         for start in range(0, len(bodies), _MOST_PROMPTS_AT_ONCE):
             some = bodies[start : start + _MOST_PROMPTS_AT_ONCE]
             for reply in await asyncio.gather(*(self._post(call, "/tokenize", body) for body in some)):
+                await _check_length(reply, room)
                 replies.append(await asyncio.to_thread(self._read, reply, _Tokenized))
+                room -= len(replies[-1].tokens)
         return replies
 
     async def _doubt(self, call: _Call, sent: Sent, request: TextRequest, profiles: Profiles) -> str | None:
@@ -388,6 +407,18 @@ class EngineRoutes:
     def _refusal(self, reply: Reply) -> str:
         cause = self.client.hide_secrets(_message(reply.body))
         return f"the engine at {self.client.name} answered {reply.status}: {cause:.500}"
+
+
+async def _check_length(reply: Reply, max_tokens: int) -> None:
+    """Refuse a reply with too many ids before it is decoded, which takes ten times its size."""
+
+    def count(body: bytes) -> int:
+        starts = (match.end() for match in _IDS_START.finditer(body))
+        return sum(body.count(b",", start, body.find(b"]", start)) for start in starts)
+
+    is_long = reply.status == 200 and len(reply.body) > max(max_tokens, _LONG_REPLY_BYTES)
+    if is_long and await asyncio.to_thread(count, reply.body) > max_tokens:
+        raise TooManyTokensError
 
 
 def _loose_json(reply: Reply) -> object:

@@ -7,18 +7,29 @@ the parent, and its child would import modules from the working directory.
 
 import os
 import pickle
+import select
+import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from kvindex import errors
 from kvindex.errors import TokenizationError, UnavailableError
+from kvindex.tokenization import work
 from kvindex.tokenization.backend import Encoded, Job, ModelSpec
 from kvindex.tokenization.rendering import render
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.tokenizer import ModelTokenizer
+
+_DROP = signal.SIGURG
+"""Tells the child to drop its job. One that is still starting ignores this signal."""
+_LOOK_MILLISECONDS = 20
+_DROP_SECONDS = 2.0
+"""A child that has not dropped its job after this long is killed."""
 
 
 class LongTextProcess:
@@ -35,8 +46,9 @@ class LongTextProcess:
         assert process.stdin
         assert process.stdout
         try:
-            pickle.dump((like.folder, spec, like.fingerprint, job), process.stdin, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(([like.folder, spec, like.fingerprint], job), process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
+            _await_reply(process, process.stdout.fileno())
             result: Encoded | TokenizationError = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             self.close()
@@ -44,7 +56,7 @@ class LongTextProcess:
                 f"the process for long texts ended with status {process.returncode}"
             ) from None
         if isinstance(result, TokenizationError):
-            raise result
+            raise type(result)(result)  # Raising `result` would tie it and the job into a cycle.
         return result
 
     def close(self) -> None:
@@ -63,6 +75,16 @@ class LongTextProcess:
         )
 
 
+def _await_reply(process: subprocess.Popen[bytes], pipe: int) -> None:
+    """Wait until the child answers or ends. If this thread's work is dropped, so is the child's."""
+    replies, deadline = select.poll(), None
+    replies.register(pipe, select.POLLIN)
+    while not replies.poll(_LOOK_MILLISECONDS):
+        if work.is_dropped():
+            deadline = deadline or time.monotonic() + _DROP_SECONDS
+            process.send_signal(_DROP if time.monotonic() < deadline else signal.SIGKILL)
+
+
 def _serve(cache: SegmentCache) -> None:
     @lru_cache(maxsize=2)
     def load(folder: Path, spec: ModelSpec, fingerprint: str) -> ModelTokenizer:
@@ -73,15 +95,17 @@ def _serve(cache: SegmentCache) -> None:
             )
         return tokenizer
 
-    while True:
-        *which, job = pickle.load(sys.stdin.buffer)
+    def answer(which: list[Any], job: Job) -> Encoded | TokenizationError:
         try:
-            result: Encoded | TokenizationError = render(load(*which), job)
+            return work.Work(partial(render, load(*which), job), work.template_seconds(len(job.body))).run()
         except TokenizationError as error:
-            result = error
+            return type(error)(error)
         except Exception as error:  # Its text might quote the prompt.
-            result = UnavailableError(f"the process for long texts failed with {type(error).__name__}")
-        pickle.dump(result, sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
+            return UnavailableError(f"the process for long texts failed with {type(error).__name__}")
+
+    signal.signal(_DROP, lambda *_: work.drop_current())
+    while True:
+        pickle.dump(answer(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
         sys.stdout.buffer.flush()
 
 

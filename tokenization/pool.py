@@ -6,10 +6,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from kvindex.errors import NoTokenizerError, TokenizationError, UnavailableError
+from kvindex.errors import NoTokenizerError, SlowTemplateError, TokenizationError, UnavailableError
 from kvindex.tokenization.audit import judge
 from kvindex.tokenization.backend import Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.hub import HubError, find_folder
@@ -19,6 +20,7 @@ from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.settings import TokenizerSettings
 from kvindex.tokenization.tokenizer import ModelTokenizer
+from kvindex.tokenization.work import Work, run_in, template_seconds
 
 logger = logging.getLogger("kvindex")
 
@@ -26,6 +28,9 @@ LOAD_WAIT_SECONDS = 60
 LONG_BYTES = 2**20
 HUB_PAUSE_SECONDS = (5, 60)
 """The first and the longest pause before the hub is asked again for a model that it did not give."""
+_INLINE_TEMPLATE_SECONDS = 0.01
+_SHORT_TEMPLATE_SECONDS = 0.1
+"""A template that needs more than these starts again in a slower lane."""
 
 _T = TypeVar("_T")
 
@@ -42,9 +47,10 @@ class TokenizerPool:
         self._cache = SegmentCache(settings.cache_bytes)
         self._loads: OrderedDict[ModelSpec, asyncio.Future[ModelTokenizer]] = OrderedDict()
         self._hub_pauses: dict[ModelSpec, float] = {}
-        # Long texts queue apart, so that they never hold up short ones.
+        # Long texts and slow templates queue apart, so that they never hold up short ones.
         self._short_lane = ThreadPoolExecutor(2, "tokenize")
         self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
+        self._slow_lane = ThreadPoolExecutor(1, "tokenize-slow")
         self._long_texts = LongTextProcess(settings.cache_bytes)
 
     def preload(self, specs: Sequence[ModelSpec]) -> None:
@@ -61,9 +67,10 @@ class TokenizerPool:
 
         is_loaded = spec in self._loads and self._loads[spec].done()
         if is_loaded and len(body) <= self._inline_bytes and not spec.trust_request_chat_template:
-            return work(await self._tokenizer(spec))
+            with suppress(SlowTemplateError):
+                return Work(partial(work, await self._tokenizer(spec)), _INLINE_TEMPLATE_SECONDS).run()
         if not is_loaded and len(body) <= LONG_BYTES:  # A malformed request need not wait for the load.
-            await self._off_loop(len(body), partial(parse_request, body, job.api, job.profiles))
+            await self.off_loop(len(body), partial(parse_request, body, job.api, job.profiles))
         return await self.run(spec, len(body), work)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
@@ -78,16 +85,20 @@ class TokenizerPool:
 
     async def run(self, spec: ModelSpec, size: int, job: Callable[[ModelTokenizer], _T]) -> _T:
         """Do a job on about `size` bytes with the model's tokenizer, in a thread."""
-        return await self._off_loop(size, partial(job, await self._tokenizer(spec)))
+        return await self.off_loop(size, partial(job, await self._tokenizer(spec)))
 
     async def close(self) -> None:
-        for lane in (self._short_lane, self._long_lane):
+        for lane in (self._short_lane, self._long_lane, self._slow_lane):
             lane.shutdown(wait=False, cancel_futures=True)
         self._long_texts.close()
 
-    def _off_loop(self, size: int, job: Callable[[], _T]) -> asyncio.Future[_T]:
-        lane = self._long_lane if size > LONG_BYTES else self._short_lane
-        return asyncio.get_running_loop().run_in_executor(lane, job)
+    async def off_loop(self, size: int, job: Callable[[], _T]) -> _T:
+        """Do a job on about `size` bytes in a thread. It may be started twice."""
+        if size <= LONG_BYTES:
+            with suppress(SlowTemplateError):
+                return await run_in(self._short_lane, Work(job, _SHORT_TEMPLATE_SECONDS))
+        lane = self._long_lane if size > LONG_BYTES else self._slow_lane
+        return await run_in(lane, Work(job, template_seconds(size)))
 
     async def _tokenizer(self, spec: ModelSpec) -> ModelTokenizer:
         load = self._load(spec)
@@ -128,7 +139,8 @@ class TokenizerPool:
 
     def _read(self, spec: ModelSpec, result: Future[ModelTokenizer]) -> None:
         try:
-            result.set_result(ModelTokenizer(find_folder(spec.source or spec.model), spec, self._cache))
+            load = partial(ModelTokenizer, find_folder(spec.source or spec.model), spec, self._cache)
+            result.set_result(Work(load, template_seconds(0)).run())
         except BaseException as error:  # Files come in any shape, and a Rust panic is no Exception.
             cause = error if isinstance(error, TokenizationError) else f"its files are malformed: {error!r}"
             hint = "" if spec.source else "; name one with --tokenizer MODEL=FOLDER_OR_HUB_ID"

@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kvindex.errors import EngineNeededError, InvalidTextError
+from kvindex.tokenization import work
 from kvindex.tokenization.apis.fields import Body
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Rendering
@@ -31,12 +32,12 @@ class _Text(NamedTuple):
 class _Reading:
     """A body as one kind of request: its different texts, each with its profiles."""
 
-    def __init__(self, tokenizer: ModelTokenizer, body: Body, api: Api, profiles: Profiles) -> None:
+    def __init__(self, tokenizer: ModelTokenizer, body: Body, api: Api, job: Job) -> None:
         """Run the template. Raises InvalidTextError."""
-        self._tokenizer, self._body, self.api = tokenizer, body, api
+        self._tokenizer, self._body, self.api, self._max_tokens = tokenizer, body, api, job.max_tokens
         self.doubt: str | None = None
         self.texts: list[tuple[_Text, Profiles]] = []
-        for some, text in explore(profiles, self._noting_gaps):
+        for some, text in explore(job.profiles, self._noting_gaps):
             for known, (other, theirs) in enumerate(self.texts):
                 if other == text:
                     self.texts[known] = (text, theirs | some)
@@ -101,9 +102,13 @@ class _Reading:
         if text.ids is not None:
             return [array("I", text.ids)]
         encode, salt = self._tokenizer.encode_text, self._body.cache_salt
-        prompts = [encode(parts, choices, text.adds_special_tokens, salt) for parts in text.prompts]
+        prompts, room = list[Ids](), self._max_tokens
+        for parts in text.prompts:
+            work.check()
+            prompts.append(encode(parts, choices, text.adds_special_tokens, salt, room))
+            room -= len(prompts[-1])
         if text.continuation:
-            ids = encode([text.continuation], choices, True, salt)
+            ids = encode([text.continuation], choices, True, salt, room + 1)
             prompts[0] += ids[1:] if ids and ids[0] == self._tokenizer.bos_id else ids
         return prompts
 
@@ -112,14 +117,14 @@ def render(tokenizer: ModelTokenizer, job: Job) -> Encoded:
     body = decode_body(job.body)
     api, other_api = (job.api, None) if job.api else tell_api(body, job.profiles)
     try:
-        reading = _Reading(tokenizer, body, api, job.profiles)
+        reading = _Reading(tokenizer, body, api, job)
     except EngineNeededError:
         raise
     except InvalidTextError:
-        if not (other := _try_reading(tokenizer, body, other_api, job.profiles)):
+        if not (other := _try_reading(tokenizer, body, other_api, job)):
             raise
         reading, other_api = other, None
-    other, doubt = _try_reading(tokenizer, body, other_api, job.profiles), reading.doubt
+    other, doubt = _try_reading(tokenizer, body, other_api, job), reading.doubt
     if other and not reading.agrees_with(other):
         doubt = ambiguity(reading.api, other.api)
     elif other:
@@ -127,10 +132,8 @@ def render(tokenizer: ModelTokenizer, job: Job) -> Encoded:
     return Encoded(reading.renderings(), reading.api, doubt, tokenizer.turn_token)
 
 
-def _try_reading(
-    tokenizer: ModelTokenizer, body: Body, api: Api | None, profiles: Profiles
-) -> _Reading | None:
+def _try_reading(tokenizer: ModelTokenizer, body: Body, api: Api | None, job: Job) -> _Reading | None:
     try:
-        return _Reading(tokenizer, body, api, profiles) if api else None
+        return _Reading(tokenizer, body, api, job) if api else None
     except InvalidTextError:
         return None

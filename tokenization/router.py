@@ -17,6 +17,7 @@ from kvindex.errors import (
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
+    TooManyTokensError,
     UnavailableError,
 )
 from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
@@ -53,7 +54,7 @@ class Tokenizers:
         if settings.socket:
             from kvindex.tokenization.sidecar.client import SidecarClient  # gRPC is slow to import.
 
-            self._default = SidecarClient(settings.socket, pool)
+            self._default = SidecarClient(settings.socket, pool, settings.sidecar_seconds)
         else:
             pool.preload([settings.spec(model) for model in settings.sources if model not in settings.urls])
         self._engines: dict[str, EnginePool] = {}
@@ -92,7 +93,7 @@ class Tokenizers:
         try:
             return await self._call(model, by)
         except TokenizationError as error:
-            if not isinstance(error, InvalidTextError):
+            if not isinstance(error, InvalidTextError | TooManyTokensError):
                 self.failed_at[model] = time.monotonic()
             raise
 

@@ -10,8 +10,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kvindex.tokenization.backend import Ids
+from kvindex.errors import TooManyTokensError
+from kvindex.tokenization import work
+from kvindex.tokenization.backend import ANY_LENGTH, Ids
 from kvindex.tokenization.encoders import AddedTokenSpec, Encoder
+from kvindex.tokenization.windows import encode_within
 
 _ENTRY_BYTES = 300
 _MAX_SEGMENTS = 16_384
@@ -60,9 +63,14 @@ class SegmentCache:
         self._lock = threading.Lock()
 
     def encode(
-        self, encoders: Sequence[Encoder], marker: str | None, parts: list[str], salt: str | None = None
+        self,
+        encoders: Sequence[Encoder],
+        marker: str | None,
+        parts: list[str],
+        salt: str | None = None,
+        max_tokens: int = ANY_LENGTH,
     ) -> list[Ids]:
-        """Return what each encoder's `encode` would give for the parts joined.
+        """Return what each encoder's `encode` would give for the parts joined, or give up past `max_tokens`.
 
         Salts share nothing, since a quick answer would tell that someone else has sent the same text.
         """
@@ -75,8 +83,8 @@ class SegmentCache:
             found = list(map(entries.get, keys))
             for key in compress(keys, found):
                 entries.move_to_end(key)
-        if not any(found):
-            return self._encode_together(encoders, marker, keys) if keys else [array("I") for _ in encoders]
+        if keys and not any(found):
+            return self._encode_together(encoders, marker, keys, max_tokens)
         results, start = [array("I") for _ in encoders], 0
         for is_known, run in groupby(found, bool):
             known = list(run)
@@ -84,18 +92,22 @@ class SegmentCache:
                 for column, ids in enumerate(results):
                     ids.frombytes(b"".join([packed[column] for packed in known if packed]))
             else:
-                new = self._encode_together(encoders, marker, keys[start : start + len(known)])
+                work.check()
+                room = max_tokens - len(results[0])
+                new = self._encode_together(encoders, marker, keys[start : start + len(known)], room)
                 for ids, more in zip(results, new, strict=True):
                     ids.extend(more)
+            if len(results[0]) > max_tokens:
+                raise TooManyTokensError
             start += len(known)
         return results
 
     def _encode_together(
-        self, encoders: Sequence[Encoder], marker: str | None, keys: list[_Key]
+        self, encoders: Sequence[Encoder], marker: str | None, keys: list[_Key], max_tokens: int
     ) -> list[Ids]:
         """Encode and remember segments in one call, at half the cost. The marker's id shows where to cut."""
         whole = "".join([text for _, text in keys])
-        results = [encoder.encode(whole) for encoder in encoders]
+        results = [encode_within(encoder, whole, max_tokens) for encoder in encoders]
         columns = []
         for encoder, ids in zip(encoders, results, strict=True):
             cuts = []

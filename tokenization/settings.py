@@ -12,6 +12,7 @@ from kvindex.tokenization.backend import ModelSpec
 DEFAULT_CACHE_BYTES = 32 * 2**20
 DEFAULT_MAX_LOADED = 16
 DEFAULT_MAX_WAITING = 1024
+DEFAULT_SIDECAR_SECONDS = 3.0
 
 
 class TextSettings(msgspec.Struct, frozen=True):
@@ -38,6 +39,7 @@ class TokenizerSettings:
     urls: Mapping[str, Sequence[str]] = field(default_factory=dict)
     engine_key: str | None = field(default=None, repr=False)
     socket: str | None = None
+    sidecar_seconds: float = DEFAULT_SIDECAR_SECONDS
     models: Mapping[str, TextSettings] = field(default_factory=dict)
     cache_bytes: int = DEFAULT_CACHE_BYTES
     max_loaded: int = DEFAULT_MAX_LOADED

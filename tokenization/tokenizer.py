@@ -9,8 +9,9 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from kvindex.errors import InvalidTextError, NoTokenizerError
-from kvindex.tokenization.backend import Ids, ModelSpec
+from kvindex.errors import InvalidTextError, NoTokenizerError, TooManyTokensError
+from kvindex.tokenization import work
+from kvindex.tokenization.backend import ANY_LENGTH, Ids, ModelSpec
 from kvindex.tokenization.chat.template import ChatRenderer
 from kvindex.tokenization.encoders import Encoder, open_encoders
 from kvindex.tokenization.files import ModelFiles
@@ -72,27 +73,44 @@ class ModelTokenizer:
         self.fingerprint = hashlib.sha256(repr(deciding).encode()).hexdigest()[:32]
         """A digest of all that decides the ids, in every profile."""
 
-    def encode(self, request: TextRequest, choices: Choices | None = None, *, trusted: bool = False) -> Ids:
+    def encode(
+        self,
+        request: TextRequest,
+        choices: Choices | None = None,
+        *,
+        trusted: bool = False,
+        max_tokens: int = ANY_LENGTH,
+    ) -> Ids:
         """Tokenize a request for one prompt. With no `choices`, the first guess applies."""
         choices = choices or Choices()
         parts = [request.text] if request.messages is None else self.chat.render(request, trusted=trusted)
-        return self.encode_text(parts, choices, request.adds_special_tokens, request.cache_salt)
+        return self.encode_text(parts, choices, request.adds_special_tokens, request.cache_salt, max_tokens)
 
     def encode_text(
-        self, parts: list[str], choices: Choices, adds_special_tokens: bool, salt: str | None
+        self,
+        parts: list[str],
+        choices: Choices,
+        adds_special_tokens: bool,
+        salt: str | None,
+        max_tokens: int = ANY_LENGTH,
     ) -> Ids:
-        """Tokenize the parts as one text. The pipeline is asked for only if the text tells them apart."""
+        """Tokenize the parts as one text. The pipeline is asked for only if the text tells them apart.
+
+        Raises TooManyTokensError as soon as the text has passed `max_tokens`.
+        """
         possible = self.encoders
         if len(possible) > 1:
             possible = [each for each in possible if each[0] & choices.profiles]
         encoders = [encoder for _, encoder in possible]
         try:
-            first, *rest = self.encoder.chunks(parts)
-            results = self._cache.encode(encoders, self.marker, first, salt)
-            for chunk in rest:
-                for ids, more in zip(
-                    results, self._cache.encode(encoders, self.marker, chunk, salt), strict=True
-                ):
+            chunks = iter(self.encoder.chunks(parts))
+            results = self._cache.encode(encoders, self.marker, next(chunks), salt, max_tokens)
+            for chunk in chunks:
+                work.check()
+                if (room := max_tokens - len(results[0])) < 0:
+                    raise TooManyTokensError
+                added = self._cache.encode(encoders, self.marker, chunk, salt, room)
+                for ids, more in zip(results, added, strict=True):
                     ids.extend(more)
         except (UnicodeError, TypeError):
             raise InvalidTextError("messages: they render to text that is not valid Unicode") from None
@@ -103,6 +121,8 @@ class ModelTokenizer:
             before, after = self.wrapping(choices)
             ids[:0] = before
             ids += after
+        if len(ids) > max_tokens:
+            raise TooManyTokensError
         return ids
 
     def wrapping(self, choices: Choices) -> Wrapping:

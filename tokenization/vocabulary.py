@@ -62,6 +62,10 @@ class Vocabulary:
         except (ValueError, RecursionError) as error:
             raise NoTokenizerError(f"{self.path} is broken: {error}") from None
 
+    @property
+    def has_merges(self) -> bool:
+        return "merges" in self._tables
+
     def build(self, pipeline: Pipeline) -> Tokenizer:
         """Put the vocabulary behind a pipeline. Raises ValueError if they do not fit."""
         tokenizer = _parse(pipeline, self._tables)

@@ -25,6 +25,7 @@ _STATUS_AND_CODE: dict[type, tuple[int, str]] = {
     errors.NoTokenizerError: (404, "no_tokenizer"),
     errors.WrongRoleError: (404, "wrong_role"),
     errors.WrongMethodError: (405, "method_not_allowed"),
+    errors.TooSlowError: (408, "too_slow"),
     errors.ConflictError: (409, "conflict"),
     errors.TooLargeError: (413, "too_large"),
     errors.BusyError: (429, "queue_full"),

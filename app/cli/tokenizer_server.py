@@ -5,19 +5,24 @@ import asyncio
 import logging
 import os
 import socket
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import uvloop
 
+from kvindex.app.bodies import MAX_VALUES, check_json_size
 from kvindex.app.cli.config import add_setting_flags, gather_settings
 from kvindex.app.process import on_stop_signals, prepare_process
 from kvindex.errors import SettingError
 from kvindex.indexer.ingest.sockets import why_not_replaceable
-from kvindex.tokenization.settings import TokenizerSettings
+from kvindex.tokenization.sidecar.llmd import Limits
 from kvindex.tokenization.sidecar.server import Sidecar
 
 logger = logging.getLogger("kvindex")
 
+_MAX_FIELDS = MAX_VALUES * 3 // 5
+"""A message is five values in JSON, and three fields in protobuf."""
 _SETTINGS = (
     "tokenizer",
     "alias",
@@ -25,6 +30,10 @@ _SETTINGS = (
     "tokenizer_cache_bytes",
     "max_tokenizers",
     "max_tokenizer_queue",
+    "max_body_bytes",
+    "max_buffered_bytes",
+    "max_prompt_tokens",
+    "max_nesting",
     "log_level",
     "log_format",
 )
@@ -37,10 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     settings = gather_settings(flags, os.environ, _SETTINGS)
-    for_tokenizers = settings.for_tokenizers()
+    for_tokenizers, budget = settings.for_tokenizers(), settings.body_budget()
+    check_json = partial(check_json_size, max_nesting=settings.max_nesting)
+    limits = Limits(settings.max_prompt_tokens, _MAX_FIELDS, check_json)
     _check_socket(Path(flags.socket).absolute())
     prepare_process(settings)
-    uvloop.run(_serve(for_tokenizers, flags.socket))
+    uvloop.run(_serve(partial(Sidecar, for_tokenizers, budget, limits), flags.socket))
     return 0
 
 
@@ -60,10 +71,10 @@ def _check_socket(path: Path) -> None:
         raise SettingError(f"cannot listen on {path}: {error.strerror or error}") from None
 
 
-async def _serve(settings: TokenizerSettings, path: str) -> None:
+async def _serve(make_sidecar: Callable[[], Sidecar], path: str) -> None:
     stopping = asyncio.Event()
     on_stop_signals(stopping.set)
-    sidecar = Sidecar(settings)
+    sidecar = make_sidecar()
     await sidecar.start(path)
     logger.info("tokenizing on %s", path)
     await stopping.wait()

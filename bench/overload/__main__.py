@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
-from bench.overload import rolling
+from bench.overload import memory, rolling
 from bench.overload.trial import Figure, Store
 from tests.support.redis_servers import Server
 
 TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {
+    "memory": memory.run,
     "rolling": rolling.run,
 }
 

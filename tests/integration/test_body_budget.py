@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from kvindex.tokenization.router import Tokenizers
+from tests.support.hoarding import Pressure, press
 from tests.support.model_folders import bytes_with_bos
-from tests.support.service import ThreadService, wait_for
+from tests.support.service import RunningService, ThreadService, wait_for
 
 LARGEST = 1_000_000
 LIMITS = f"--max-body-bytes={LARGEST}", f"--max-buffered-bytes={5 * LARGEST // 2}"
@@ -183,3 +184,16 @@ def test_queued_requests_give_their_room_back(service, send, gate, lane):
     client.close()
     gate.set()
     wait_for_buffered(service, 0)
+
+
+@pytest.mark.parametrize("is_shared", [False, True], ids=["memory", "valkey"])
+def test_small_scores_are_answered_while_others_would_take_all_memory(is_shared, valkey, smol_folder):
+    flags = [f"--tokenizer=m={smol_folder}", "--max-prompt-tokens=500000"]
+    flags += ["--max-body-bytes=4000000", "--max-buffered-bytes=16000000"]
+    flags += [f"--store={valkey.url}", "--store-prefix=hoarding"] * is_shared
+    with RunningService(*flags) as service:
+        outcome = press(service, Pressure(10, 3_800_000, 20, 1_200_000))
+    assert outcome.most_buffered_bytes <= 16_000_000
+    assert set(outcome.small_statuses) == {200}
+    assert outcome.text_statuses[-1] == 413
+    assert outcome.next_chat_status == 200

@@ -10,10 +10,11 @@ from kvindex.tokenization.sidecar.protocol import LLMD
 from tests.support.recorded import ROOT
 
 SOURCES = [path for folder in ("app", "tokenization") for path in (ROOT / folder).rglob("*.proto")]
+SOURCES += (ROOT / "kvindex").glob("*.proto")
 
 
-def test_both_of_llmds_services_are_described():
-    assert sorted(path.name for path in SOURCES) == ["indexer.proto", "tokenization.proto"]
+def test_every_service_is_described():
+    assert sorted(path.name for path in SOURCES) == ["health.proto", "indexer.proto", "tokenization.proto"]
 
 
 @pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)

@@ -5,11 +5,16 @@ from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from kvindex.tokenization import work
+
+_MOST_REPEATED = 2**24
+_MOST_BITS = 2**16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 
@@ -24,8 +29,35 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
+class _SteppingGenerator(CodeGenerator):
+    """A compiler that has each turn of a loop and each call of a macro read the sandbox's `step`."""
+
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        for repeated in list(node.find_all((nodes.For, nodes.Macro, nodes.Block))):
+            step = nodes.ExprStmt(nodes.EnvironmentAttribute("step"), lineno=repeated.lineno)
+            repeated.body.insert(0, step.set_environment(self.environment))  # type: ignore[attr-defined]
+        super().visit_Template(node, frame)
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's sandbox, with a short cut for the commonest attributes."""
+    """Jinja's sandbox, in which a template can be stopped, with a short cut for the commonest attributes."""
+
+    code_generator_class = _SteppingGenerator
+    intercepted_binops = frozenset(["*", "**"])
+    step = property(work.step)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        """Multiply or raise to a power, unless the result is huge. Nothing could stop that half way."""
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            is_huge = bits > _MOST_BITS
+        else:
+            count, items = (left, right) if isinstance(left, int) else (right, left)
+            is_repeat = isinstance(count, int) and isinstance(items, str | list | tuple)
+            is_huge = is_repeat and count > 1 and count * len(items) > _MOST_REPEATED
+        if is_huge:
+            raise TemplateError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Read an attribute. `message.role` and `loop.first` are most of the work, and need no checks."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import grpc
@@ -13,6 +13,7 @@ from kvindex.errors import (
     InvalidTextError,
     NoTokenizerError,
     TokenizationError,
+    TooManyTokensError,
     UnavailableError,
 )
 from kvindex.tokenization.backend import (
@@ -24,13 +25,16 @@ from kvindex.tokenization.backend import (
     ModelSpec,
     SampleVerdict,
 )
-from kvindex.tokenization.pool import LOAD_WAIT_SECONDS
+from kvindex.tokenization.pool import LOAD_WAIT_SECONDS, LONG_BYTES
+from kvindex.tokenization.settings import DEFAULT_SIDECAR_SECONDS
 from kvindex.tokenization.sidecar import llmd, protocol
 
 TIMEOUT_SECONDS = LOAD_WAIT_SECONDS + 5
 _REDIAL_MILLISECONDS = 100
 _MAX_IDLE_STREAMS = 64
 _RETRY_OWN_CALL_SECONDS = 5
+_LOOK_SECONDS = 0.25
+_NO_METHOD = f"/{protocol.SERVICE}/Ping"
 
 
 class _UnknownCallError(UnavailableError):
@@ -54,11 +58,13 @@ class SidecarClient:
 
     name = "sidecar"
 
-    def __init__(self, path: str, with_files: Backend) -> None:
+    def __init__(
+        self, path: str, with_files: Backend, silent_seconds: float = DEFAULT_SIDECAR_SECONDS
+    ) -> None:
         """Make a client. llm-d's sidecar only encodes, so `with_files` then decodes and describes."""
         self._path = path
         options = [
-            *protocol.MESSAGE_LIMITS,
+            *protocol.message_limits(),
             ("grpc.initial_reconnect_backoff_ms", _REDIAL_MILLISECONDS),
             ("grpc.max_reconnect_backoff_ms", _REDIAL_MILLISECONDS),
             ("grpc.enable_http_proxy", 0),
@@ -68,33 +74,82 @@ class SidecarClient:
         self._idle_streams: list[grpc.aio.StreamStreamCall[bytes, bytes]] = []
         self._with_files = with_files
         self._is_llmd_until = 0.0
+        self._silent_seconds = silent_seconds
+        self._waits: set[asyncio.Timeout] = set()
+        self._watch: asyncio.Task[None] | None = None
+        self._long_turn = asyncio.Lock()
+        """A text is copied twice on its way. The sidecar takes long ones in turn, so they queue here."""
 
     async def encode(self, spec: ModelSpec, job: Job) -> Encoded:
-        if (reply := await self._own(protocol.Call.to_encode(spec, job))) is not None:
-            return protocol.unpack_encoded(reply)
-        plan, replies = await asyncio.to_thread(llmd.plan, spec, job), []
+        async with self._waiting(), self._long_turn if len(job.body) > LONG_BYTES else nullcontext():
+            if (reply := await self._own(protocol.Call.to_encode(spec, job))) is None:
+                return await self._encode_by_llmd(spec, job)
+        if not reply:
+            raise TooManyTokensError
+        return protocol.unpack_encoded(reply)
+
+    async def _encode_by_llmd(self, spec: ModelSpec, job: Job) -> Encoded:
+        plan, replies, room = await asyncio.to_thread(llmd.plan, spec, job), [], job.max_tokens
         for method, message in plan.calls:
             try:
                 replies.append(await self._ask_llmd(method, message))
             except _RefusedError:
                 replies.append(await self._initialize_and_ask(method, message))
+            if (room := room - len(llmd.ids_of(method, replies[-1]))) < 0:
+                raise TooManyTokensError
         return await asyncio.to_thread(plan.read, replies)
 
     async def decode(self, spec: ModelSpec, ids: Ids) -> str:
-        reply = await self._own(protocol.Call("decode", spec, ids.tobytes()))
+        reply = await self._watched(protocol.Call("decode", spec, ids.tobytes()))
         return await self._with_files.decode(spec, ids) if reply is None else reply.decode()
 
     async def describe(self, spec: ModelSpec) -> ModelInfo:
-        if (reply := await self._own(protocol.Call("describe", spec))) is None:
+        if (reply := await self._watched(protocol.Call("describe", spec))) is None:
             return await self._with_files.describe(spec)
         return msgspec.msgpack.decode(reply, type=ModelInfo)
 
     async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
-        reply = await self._own(protocol.Call("audit", spec, ids.tobytes(), at_start))
+        reply = await self._watched(protocol.Call("audit", spec, ids.tobytes(), at_start))
         return SampleVerdict() if reply is None else msgspec.msgpack.decode(reply, type=SampleVerdict)
 
     async def close(self) -> None:
+        if self._watch:
+            self._watch.cancel()
         await self._channel.close(None)
+
+    @asynccontextmanager
+    async def _waiting(self) -> AsyncIterator[None]:
+        """Raise UnavailableError if the sidecar freezes, or takes longer than a tokenizer may load."""
+        if self._watch is None or self._watch.done():
+            self._watch = asyncio.create_task(self._watch_for_silence())
+        wait = asyncio.timeout(TIMEOUT_SECONDS)
+        try:
+            async with wait:
+                self._waits.add(wait)
+                yield
+        except TimeoutError:
+            is_silent = wait not in self._waits
+            limit = f"{self._silent_seconds:g} s (--sidecar-seconds)" if is_silent else f"{TIMEOUT_SECONDS} s"
+            raise UnavailableError(f"the sidecar at {self._path} did not answer in {limit}") from None
+        finally:
+            self._waits.discard(wait)
+
+    async def _watch_for_silence(self) -> None:
+        """While a call lingers, ask for signs of life. Without one, end every wait.
+
+        A load or a long text may rightly take a minute, so the call's own age tells nothing.
+        """
+        while earlier := set(self._waits):
+            await asyncio.sleep(_LOOK_SECONDS)
+            if earlier & self._waits and await self._is_silent():
+                waits, self._waits = self._waits, set()
+                for wait in waits:
+                    if not wait.expired():
+                        wait.reschedule(0)
+
+    async def _watched(self, call: protocol.Call) -> bytes | None:
+        async with self._waiting():
+            return await self._own(call)
 
     async def _own(self, call: protocol.Call) -> bytes | None:
         """Make our own call. Return None if the sidecar is llm-d's."""
@@ -108,10 +163,16 @@ class SidecarClient:
             self._is_llmd_until = time.monotonic() + _RETRY_OWN_CALL_SECONDS
             return None
 
+    async def _is_silent(self) -> bool:
+        """Call a method that no sidecar has. One that is alive says so, however busy its threads are."""
+        ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(_NO_METHOD)
+        return await ask(b"", timeout=self._silent_seconds).code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
     async def _knows_our_call(self) -> bool:
         """Ask with an empty stream. If a write races with the refusal of a call, gRPC loses the status."""
         stream = self._open_stream(TIMEOUT_SECONDS)
-        await stream.done_writing()
+        with suppress(grpc.aio.InternalError):  # The call has ended already.
+            await stream.done_writing()
         return await stream.code() is not grpc.StatusCode.UNIMPLEMENTED
 
     def _open_stream(self, seconds: float | None = None) -> "grpc.aio.StreamStreamCall[bytes, bytes]":
@@ -164,20 +225,15 @@ class SidecarClient:
         gRPC's `wait_for_ready` would keep the caller of a dead sidecar for as long as a tokenizer may load.
         """
         try:
-            async with asyncio.timeout(TIMEOUT_SECONDS):
-                try:
-                    return await send(request)
-                except grpc.aio.AioRpcError as error:
-                    if error.code() in _ERROR_OF:
-                        raise
-                self._idle_streams.clear()
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._channel.channel_ready(), 3 * _REDIAL_MILLISECONDS / 1000)
+            try:
                 return await send(request)
-        except TimeoutError:
-            raise UnavailableError(
-                f"the sidecar at {self._path} did not answer in {TIMEOUT_SECONDS} s"
-            ) from None
+            except grpc.aio.AioRpcError as error:
+                if error.code() in _ERROR_OF:
+                    raise
+            self._idle_streams.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._channel.channel_ready(), 3 * _REDIAL_MILLISECONDS / 1000)
+            return await send(request)
         except grpc.aio.AioRpcError as error:
             if kind := _ERROR_OF.get(error.code()):
                 raise kind(error.details()) from None

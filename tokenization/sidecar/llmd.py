@@ -2,12 +2,14 @@
 
 import secrets
 from array import array
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from kvindex.errors import EngineNeededError, InvalidTextError
+from kvindex.tokenization import work
 from kvindex.tokenization.apis.fields import Body
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.apis.traits import Traits
@@ -27,6 +29,7 @@ from kvindex.tokenization.tokenizer import ModelTokenizer
 
 MESSAGES = LLMD.messages
 _LONGEST_CHARACTER = 4
+_NOWHERE = array("I", [0, 0])
 _MAX_PROMPTS = 1024
 """Each costs a call. vLLM has the same limit by default."""
 
@@ -38,6 +41,15 @@ class Call(NamedTuple):
     message: Any
 
 
+class Limits(NamedTuple):
+    """What the service's HTTP routes allow a request, for the calls of llm-d's client."""
+
+    max_tokens: int
+    max_fields: int
+    check_json: Callable[[bytes], object]
+    """Raises TooLargeError for a body with too many values or levels."""
+
+
 class Plan(NamedTuple):
     """How llm-d's sidecar is asked for a request's ids."""
 
@@ -47,9 +59,13 @@ class Plan(NamedTuple):
 
     def read(self, replies: list[Any]) -> Encoded:
         method = self.calls[0].method
-        prompts = [array("I", each.input_ids if method == "Tokenize" else each.token_ids) for each in replies]
+        prompts = [array("I", ids_of(method, each)) for each in replies]
         media = _media(replies[0].features) if method == "RenderChatCompletion" else ()
         return Encoded([Rendering(VLLM, prompts, media)], self.api, self.doubt)
+
+
+def ids_of(method: str, reply: Any) -> Any:
+    return reply.input_ids if method == "Tokenize" else reply.token_ids
 
 
 def plan(spec: ModelSpec, job: Job) -> Plan:
@@ -153,27 +169,29 @@ def _media(features: Any) -> list[Media]:
     ]
 
 
-def answer_tokenize(request: Any, tokenizer: ModelTokenizer) -> Any:
-    ids = tokenizer.encode(TextRequest(prompt=request.input, add_special_tokens=False))
+def answer_tokenize(request: Any, limits: Limits, tokenizer: ModelTokenizer) -> Any:
+    ids = tokenizer.encode(
+        TextRequest(prompt=request.input, add_special_tokens=False), max_tokens=limits.max_tokens
+    )
     offsets = _character_offsets(tokenizer.encoder, request.input, ids)
     if request.add_special_tokens:
         ids = tokenizer.before + ids + tokenizer.after
-        offsets = [0, 0] * len(tokenizer.before) + offsets + [0, 0] * len(tokenizer.after)
+        offsets = _NOWHERE * len(tokenizer.before) + offsets + _NOWHERE * len(tokenizer.after)
     return MESSAGES.TokenizeResponse(input_ids=ids, offset_pairs=offsets, success=True)
 
 
-def answer_completion(request: Any, tokenizer: ModelTokenizer) -> Any:
-    ids = tokenizer.encode(TextRequest(prompt=request.prompt))
+def answer_completion(request: Any, limits: Limits, tokenizer: ModelTokenizer) -> Any:
+    ids = tokenizer.encode(TextRequest(prompt=request.prompt), max_tokens=limits.max_tokens)
     return MESSAGES.RenderCompletionResponse(request_id=secrets.token_hex(8), token_ids=ids, success=True)
 
 
-def answer_chat(request: Any, tokenizer: ModelTokenizer) -> Any:
+def answer_chat(request: Any, limits: Limits, tokenizer: ModelTokenizer) -> Any:
     # The template field is how llm-d's configuration names a template, so it is run.
-    ids = tokenizer.encode(_chat_request(request), trusted=True)
+    ids = tokenizer.encode(_chat_request(request, limits), trusted=True, max_tokens=limits.max_tokens)
     return MESSAGES.RenderChatCompletionResponse(request_id=secrets.token_hex(8), token_ids=ids, success=True)
 
 
-def _chat_request(request: Any) -> TextRequest:
+def _chat_request(request: Any, limits: Limits) -> TextRequest:
     body = {
         "messages": [_chat_message(message) for message in request.messages],
         "tools": _embedded_json("tools_json", request.tools_json),
@@ -182,7 +200,8 @@ def _chat_request(request: Any) -> TextRequest:
         "add_generation_prompt": request.add_generation_prompt,
         "continue_final_message": request.continue_final_message,
     }
-    return parse_request(msgspec.json.encode(body), Api.CHAT, VLLM)
+    limits.check_json(text := msgspec.json.encode(body))
+    return parse_request(text, Api.CHAT, VLLM)
 
 
 def _chat_message(message: Any) -> dict[str, Any]:
@@ -201,20 +220,21 @@ def _embedded_json(name: str, text: str) -> msgspec.Raw | None:
         raise InvalidTextError(f"{name}: {error}") from None
 
 
-def _character_offsets(encoder: Encoder, text: str, ids: Ids) -> list[int]:
+def _character_offsets(encoder: Encoder, text: str, ids: Ids) -> Ids:
     """Return each token's start and end, which llm-d's client insists on and the encoder does not give.
 
     They are found by decoding. Tokens that share a character share a span. Where the vocabulary changes
     the text, as by lowering its case, the spans are only near.
     """
-    offsets: list[int] = []
+    offsets = array("I")
     position = first = 0
     for last in range(1, len(ids) + 1):
+        work.check()
         piece = encoder.decode(ids[first:last])
         is_whole = not piece.endswith("\ufffd") or text.startswith(piece, position)
         if is_whole or last - first >= 2 * _LONGEST_CHARACTER or last == len(ids):
             found = text.find(piece, position, position + len(piece) + 8)
             end = min(len(text), max(found, position) + len(piece))
-            offsets += [position, end] * (last - first)
+            offsets.extend((position, end) * (last - first))
             position, first = end, last
     return offsets

@@ -2,6 +2,7 @@
 
 Ours is a stream of calls, each answered before the next is sent, because in Python a new gRPC call costs
 twice as much as a message on an open one. An error ends the stream with its status.
+An empty reply to `encode` says that the text has too many tokens.
 """
 
 from array import array
@@ -21,12 +22,12 @@ from kvindex.errors import (
     UnavailableError,
 )
 from kvindex.protos import ProtoService
-from kvindex.tokenization.backend import Api, Encoded, Job, Media, ModelSpec, Rendering
+from kvindex.tokenization.backend import ANY_LENGTH, Api, Encoded, Job, Media, ModelSpec, Rendering
 
 LLMD = ProtoService("kvindex.tokenization.sidecar", "tokenization.binpb")
 SERVICE, METHOD = "kvindex.tokenizer.v2.Tokenizer", "Calls"
 
-MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 256 * 2**20)]
+MAX_MESSAGE_BYTES = 256 * 2**20
 
 STATUS_OF: dict[type[TokenizationError], grpc.StatusCode] = {
     EngineNeededError: grpc.StatusCode.OUT_OF_RANGE,
@@ -52,14 +53,17 @@ class Call(msgspec.Struct, gc=False):
     api: Api | None = None
     profiles: str = ""
     """In hexadecimal, since a set of them is wider than msgpack's integers."""
+    max_tokens: int = ANY_LENGTH
 
     @classmethod
     def to_encode(cls, spec: ModelSpec, job: Job) -> "Call":
-        return cls("encode", spec, job.body, api=job.api, profiles=hex(job.profiles))
+        return cls(
+            "encode", spec, job.body, api=job.api, profiles=hex(job.profiles), max_tokens=job.max_tokens
+        )
 
     @property
     def job(self) -> Job:
-        return Job(self.data, self.api, int(self.profiles, 16))
+        return Job(self.data, self.api, int(self.profiles, 16), self.max_tokens)
 
 
 _ENCODED = msgspec.msgpack.Decoder(tuple[list[tuple[str, list[bytes], list[Media]]], Api, Any, Any, Any, Any])
@@ -80,6 +84,12 @@ def unpack_encoded(data: bytes) -> Encoded:
         for profiles, prompts, media in packed
     ]
     return Encoded(renderings, api, *rest)
+
+
+def message_limits(max_bytes: int = 0) -> list[tuple[str, int]]:
+    """Return gRPC's options for messages of MAX_MESSAGE_BYTES, or of `max_bytes` if that is more."""
+    most = min(max(max_bytes, MAX_MESSAGE_BYTES), 2**31 - 1)
+    return [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", most)]
 
 
 def address(path: str) -> str:

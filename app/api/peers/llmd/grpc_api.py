@@ -1,6 +1,7 @@
 """llm-d's `indexer.v1.IndexerService`, over the same scorer as HTTP."""
 
-import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,26 +9,34 @@ import grpc
 import msgspec
 
 from kvindex.app.api.access import Access
-from kvindex.app.api.peers.llmd.scores import BlockScorer
+from kvindex.app.api.peers.llmd.scores import BlockScorer, BlockScores
 from kvindex.app.api.peers.replies import WARNING_HEADER
-from kvindex.app.api.reading import LONG_BODY_BYTES
-from kvindex.app.api.replies import Failure
+from kvindex.app.api.replies import ABANDONED, Failure
 from kvindex.app.api.server import listen
-from kvindex.app.bodies import ParsedBody, ScoreBody, parse_body
+from kvindex.app.bodies import MAX_CANDIDATES, ParsedBody, ScoreBody, parse_body
 from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
+from kvindex.budget import BodyBudget
 from kvindex.errors import SettingError
+from kvindex.grpc_calls import FLOW_OPTIONS, Arrival, check_escapes, parse_message
+from kvindex.grpc_health import Health
 from kvindex.indexer.hosts import with_port
 from kvindex.protos import ProtoService
+from kvindex.tokenization.work import Work, run_in
 
 _INDEXER = ProtoService("kvindex.app.api.peers.llmd", "indexer.binpb")
 _ROUTE = f"/{_INDEXER.name}/GetPodScores"
 _MAX_DETAIL = 1000
+_MAX_FIELDS = MAX_CANDIDATES + 16
+_LONG_BYTES = 131_072
+"""A longer message may have to be counted field by field, so a thread parses it."""
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
@@ -35,19 +44,35 @@ _CODES = {
 
 
 class GrpcApi:
-    """The gRPC server, with the same key, certificate and limit on size as HTTP."""
+    """The gRPC server, with the same key, certificate, limits and budget as HTTP."""
 
     def __init__(
-        self, scorer: BlockScorer, access: Access, metrics: RequestMetrics, settings: Settings
+        self,
+        scorer: BlockScorer,
+        access: Access,
+        metrics: RequestMetrics,
+        readiness: Readiness,
+        budget: BodyBudget,
+        settings: Settings,
     ) -> None:
         self._scorer = scorer
         self._access = access
         self._metrics = metrics
         self._settings = settings
+        self._budget = budget
+        self._long_lane = ThreadPoolExecutor(1, "parse-grpc")
+        """Parsing takes several times a message's size, so long ones take turns."""
         most_bytes = min(settings.max_body_bytes, 2**31 - 1)
         self._server = grpc.aio.server(
-            handlers=[_INDEXER.handler(GetPodScores=self._get_pod_scores)],
-            options=[("grpc.max_receive_message_length", most_bytes), ("grpc.so_reuseport", 0)],
+            handlers=[
+                _INDEXER.handler(GetPodScores=self._get_pod_scores),
+                Health(_INDEXER.name, readiness.check, budget).handler,
+            ],
+            options=[
+                ("grpc.max_receive_message_length", most_bytes),
+                ("grpc.so_reuseport", 0),
+                *FLOW_OPTIONS,
+            ],
         )
 
     async def start(self, host: str, port: int) -> int:
@@ -67,32 +92,47 @@ class GrpcApi:
 
     async def aclose(self) -> None:
         await self._server.stop(1)
+        self._long_lane.shutdown(wait=False, cancel_futures=True)
 
-    async def _get_pod_scores(self, request: Any, context: Any) -> Any:
-        stages, status = Stages(), 200
+    async def _get_pod_scores(self, context: Any) -> Any:
+        stages, status = Stages(), ABANDONED
         headers = {n.encode(): v.encode() for n, v in context.invocation_metadata() if isinstance(v, str)}
         try:
             if self._access.has_key:
                 self._access.check_key(headers)
-            is_long = len(request.prompt) >= LONG_BODY_BYTES
-            body = await asyncio.to_thread(self._parse, request) if is_long else self._parse(request)
-            stages.end("parse")
-            scores, warnings = await self._scorer.score(body, stages)
+            scores, warnings = await self._score(context, stages)
+            status = 200
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
             return _INDEXER.messages.GetPodScoresResponse(
                 scores=[{"pod": p, "score": s} for p, s in scores.items()]
             )
         except Exception as error:
             status, _, cause = Failure.of(error)
-            await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
         finally:
             self._metrics.count_request(_ROUTE, status, headers, stages)
+        # gRPC keeps the exception that this raises, so it must not be tied to one that holds the message.
+        return await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
 
-    def _parse(self, request: Any) -> ParsedBody[ScoreBody]:
+    async def _score(self, context: Any, stages: Stages) -> BlockScores:
+        with Arrival(self._budget) as arrival:
+            body = await self._parse_in_turn(await arrival.read(context))
+            arrival.resize(len(body.json))
+            stages.end("parse")
+            return await self._scorer.score(body, stages)
+
+    async def _parse_in_turn(self, data: bytes) -> ParsedBody[ScoreBody]:
+        if len(data) <= _LONG_BYTES:
+            return self._parse(data)
+        return await run_in(self._long_lane, Work(partial(self._parse, data)))
+
+    def _parse(self, data: bytes) -> ParsedBody[ScoreBody]:
         """Check the request as a score's fields. They pass through JSON, which is what tokenizers read."""
+        request = parse_message(_INDEXER.messages.GetPodScoresRequest, data, _MAX_FIELDS)
+        check_escapes(data, self._settings.max_body_bytes)
         fields = {
             "model": request.model_name,
             "prompt": request.prompt,
             "pods": list(request.pod_identifiers) or None,
         }
+        del request
         return parse_body(msgspec.json.encode(fields), ScoreBody, self._settings)
