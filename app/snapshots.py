@@ -57,7 +57,7 @@ class Snapshots:
                 raise SavedStateError("it is not a file")
             self._file = OwnedFile(path, force=True)
             if path.exists():
-                await self._load(str(path), _chunks_of(path))
+                await self._load(str(path), _chunks_of(path), is_own=True)
             self._file.open()
             self._file.discard()
         except OSError as error:
@@ -77,7 +77,7 @@ class Snapshots:
             ):
                 if not response.is_success:
                     raise SavedStateError(f"it answered {response.status_code}")
-                await self._load(shown, response.aiter_raw())
+                await self._load(shown, response.aiter_raw(), is_own=False)
         except (httpx.HTTPError, SavedStateError) as error:
             logger.warning("cannot start from the peer %s: %s", shown, str(error) or type(error).__name__)
             return False
@@ -111,13 +111,13 @@ class Snapshots:
         if self._file:
             self._file.close()
 
-    async def _load(self, origin: str, chunks: AsyncIterator[bytes]) -> None:
+    async def _load(self, origin: str, chunks: AsyncIterator[bytes], *, is_own: bool) -> None:
         with closing(SnapshotReader(self._index)) as reader:
             async for chunk in chunks:
                 reader.feed(chunk)
             streams, sources = reader.finish()
         for stream in streams:
-            self._ingestor.adopt(stream)
+            self._ingestor.adopt(stream, is_own=is_own)
         configured = {each.endpoint for each in self._ingestor.followed} - {
             e.endpoint for e in self._ingestor.added
         }

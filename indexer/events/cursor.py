@@ -2,6 +2,7 @@
 
 from array import array
 from enum import Enum, auto
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
@@ -18,18 +19,27 @@ class Arrival(Enum):
     RESTART = auto()
 
 
+class _First(NamedTuple):
+    """The first message that a cursor has passed. An engine that restarts comes by its number again."""
+
+    seq: int
+    timestamp: float
+    digest: int
+
+
 class Cursor:
     """The last message of a stream that was applied.
 
     A number alone cannot tell a restart from a redelivery, so this keeps a time and digests too.
     """
 
-    __slots__ = ("_digests", "_is_resumed", "_numbers", "seq", "timestamp")
+    __slots__ = ("_digests", "_first", "_is_resumed", "_numbers", "seq", "timestamp")
 
     def __init__(self) -> None:
         self.seq = -1
         self.timestamp = 0.0
         self._is_resumed = False
+        self._first: _First | None = None
         self._numbers = array("Q", bytes(8 * RECENT))
         self._digests = array("Q", bytes(8 * RECENT))
 
@@ -42,14 +52,31 @@ class Cursor:
             if self._is_resumed and timestamp < self.timestamp:
                 return Arrival.REDELIVERY
             return Arrival.LATE_JOIN if self.seq < 0 else Arrival.GAP
-        place = seq % RECENT
-        if self._digests[place] and self._numbers[place] == seq:
-            seen = self._digests[place] == xxh3_64_intdigest(payload)
-        else:
-            seen = timestamp <= self.timestamp
+        seen = self.compare(seq, payload)
+        if seen is None:
+            seen = self._is_of_this_life(seq, timestamp)
         return Arrival.REDELIVERY if seen else Arrival.RESTART
 
+    def compare(self, seq: int, payload: bytes) -> bool | None:
+        """Tell whether a message is the one that was applied with its number, if that is remembered."""
+        place = seq % RECENT
+        if self._digests[place] and self._numbers[place] == seq:
+            return self._digests[place] == xxh3_64_intdigest(payload)
+        if self._first and self._first.seq == seq:
+            return self._first.digest == xxh3_64_intdigest(payload)
+        return None
+
+    def _is_of_this_life(self, seq: int, timestamp: float) -> bool:
+        """Whether an earlier number's time lies where it would among the messages that were applied."""
+        if (first := self._first) is None:
+            return timestamp <= self.timestamp
+        if seq < first.seq:
+            return timestamp <= first.timestamp
+        return first.timestamp <= timestamp <= self.timestamp
+
     def advance(self, seq: int, timestamp: float, payload: bytes) -> None:
+        if self._first is None:
+            self._first = _First(seq, timestamp, xxh3_64_intdigest(payload))
         self.seq = seq
         self.timestamp = timestamp
         self._is_resumed = False

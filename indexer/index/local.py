@@ -45,6 +45,7 @@ class LocalIndex(IndexView):
         self.table = BlockTable(settings.max_blocks)
         self._healers: dict[str, Healer] = {}
         self._by_pod: dict[str, dict[int, Stream]] = {}
+        self._by_endpoint: dict[str, dict[Stream, None]] = {}
         self._num_streams = 0
         self._changed: dict[Stream, None] = {}
 
@@ -63,7 +64,7 @@ class LocalIndex(IndexView):
         return list(self._by_pod.get(pod, {}).values())
 
     def streams_at(self, endpoint: str) -> list[Stream]:
-        return [s for ranks in self._by_pod.values() for s in ranks.values() if s.origin.endpoint == endpoint]
+        return list(self._by_endpoint.get(endpoint, ()))
 
     def arrival(self, stream: Stream, message: Message) -> Arrival:
         """Say what a message's number means for a stream. Changes nothing."""
@@ -95,6 +96,8 @@ class LocalIndex(IndexView):
             _listed_as(stream),
             stream.layout,
         )
+        if origin.endpoint != stream.origin.endpoint:
+            self.set_origin(stream, origin)
         try:
             events = stream.receive(origin, model, message.seq, message.batch, message.payload)
         finally:
@@ -169,6 +172,11 @@ class LocalIndex(IndexView):
     def set_contact(self, stream: Stream, contact: Contact) -> None:
         stream.set_contact(contact)
 
+    def set_origin(self, stream: Stream, origin: Origin) -> None:
+        self._leave_endpoint(stream)
+        stream.set_origin(origin)
+        self._join_endpoint(stream)
+
     def open_stream(self, origin: Origin, rank: int) -> Stream | None:
         """Make and follow a stream that is not there yet, unless it is past the limit."""
         if self._num_streams >= self.settings.max_streams:
@@ -188,6 +196,7 @@ class LocalIndex(IndexView):
         if old := self.find(*stream.name):
             self._drop(old)
         self._by_pod.setdefault(stream.pod, {})[stream.rank] = stream
+        self._join_endpoint(stream)
         self._num_streams += 1
         self._changed[stream] = None
         if stream.history.messages:
@@ -214,10 +223,21 @@ class LocalIndex(IndexView):
         del self._by_pod[stream.pod][stream.rank]
         if not self._by_pod[stream.pod]:
             del self._by_pod[stream.pod]
+        self._leave_endpoint(stream)
         self._num_streams -= 1
         self._changed.pop(stream, None)
         self._unlist(stream, _listed_as(stream))
         stream.ledger.tables.close()
+
+    def _join_endpoint(self, stream: Stream) -> None:
+        if endpoint := stream.origin.endpoint:
+            self._by_endpoint.setdefault(endpoint, {})[stream] = None
+
+    def _leave_endpoint(self, stream: Stream) -> None:
+        if endpoint := stream.origin.endpoint:
+            del self._by_endpoint[endpoint][stream]
+            if not self._by_endpoint[endpoint]:
+                del self._by_endpoint[endpoint]
 
     def _heal_and_sweep(self, stream: Stream, events: list[Event]) -> None:
         for healed in self._healers[stream.model].after(stream, events) if events else ():

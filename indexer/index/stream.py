@@ -103,8 +103,8 @@ class Head(msgspec.Struct, array_like=True):
 class Stream:
     """One pod's data-parallel rank: its cursor, its ledger and its doubts.
 
-    Only its own methods change it, and each enters it in `changed`. Those that can change its model or its
-    layout are for `LocalIndex` alone, which then lists it anew.
+    Only its own methods change it, and each enters it in `changed`. Those that can change its model, origin
+    or layout are for `LocalIndex` alone, which then lists it anew.
     """
 
     def __init__(
@@ -248,6 +248,10 @@ class Stream:
         if model != self._model:
             return Arrival.RESTART
         return Arrival.NEXT if seq == self._history.unreadable_seq + 1 else arrival
+
+    def remembers(self, seq: int, payload: bytes) -> bool:
+        """Whether this very message is known to have been applied."""
+        return self._cursor.compare(seq, payload) is True
 
     def receive(self, origin: Origin, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
         """Take in one message, whatever its number. Returns the events that were applied."""

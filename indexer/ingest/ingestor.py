@@ -5,11 +5,14 @@ import itertools
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
+from typing import TypeVar
 
 from kvindex.errors import SettingError
+from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.events.decode import decode_batch
 from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
 from kvindex.indexer.events.types import Batch, Rejection, RejectReason
@@ -35,7 +38,10 @@ from kvindex.indexer.settings import IngestSettings
 logger = logging.getLogger("kvindex")
 
 SLICE_SECONDS = 0.00025
-"""How long ingest may keep the event loop from a score."""
+"""How long ingest keeps the event loop from a score, unless other work has kept it waiting."""
+SHARE = 3
+"""While it has more to do, ingest gets this many seconds of the loop for each that all other work takes."""
+LONGEST_SLICE_SECONDS = 0.1
 SURVEY_SECONDS = 0.05
 TICK_SECONDS = 0.2
 FRESH_SECONDS = 1.0
@@ -45,8 +51,12 @@ FIRST_CONTACT_SECONDS = 3.0
 
 _LATE_SECONDS = FRESH_SECONDS - 2 * SURVEY_SECONDS
 """A stream is marked this early, since its mark stands until the next survey, and a reply takes time."""
+_PAUSE_SECONDS = 0.5
+"""A loop that has not turned for this long has been paused, and is given as long again to catch up."""
 _SWEEP_REST_SECONDS = 0.002
 """A score by text takes several turns of the loop, and should not wait for a slice at each."""
+_CHORE_ITEMS = 16
+_T = TypeVar("_T")
 _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
 
 
@@ -108,14 +118,19 @@ class Ingestor:
         self._settings = settings
         self._clock = clock
         self._loop = asyncio.get_running_loop()
-        self._liveness = LivenessTracker(index, clock, settings.forget_seconds)
+        self._liveness = LivenessTracker(index, clock, transport.level_at, settings.forget_seconds)
         self._budget = Budget(settings.max_held_bytes)
         self._dialled: dict[str, _Dialled] = {}
         self._recoveries: dict[ReplayKey, Recovery] = {}
         self._hosts: dict[StreamName, str] = {}
         """Of the streams whose engines connect to us, and have a recovery."""
         self._has_late_streams = False
-        self._marks_expire = -math.inf
+        self._marks_expire = self._woken = -math.inf
+        self._surveyed = clock()
+        self._chores: deque[Callable[[], None]] = deque()
+        """What is left of the last tick."""
+        self._left_off: float | None = None
+        """This thread's processor time at the end of the last slice, if that left work undone."""
         self._last_added = clock()
         self._next_slice: asyncio.Handle | None = None
 
@@ -128,13 +143,9 @@ class Ingestor:
             for count in itertools.count(1):
                 await asyncio.sleep(SURVEY_SECONDS)
                 self.survey()
-                if count % round(TICK_SECONDS / SURVEY_SECONDS):
-                    continue
-                try:
+                if not count % round(TICK_SECONDS / SURVEY_SECONDS) and not self._chores:
                     self._tick()
-                except Exception:  # One stream must not end the watch on all.
-                    logger.exception("the streams' connections could not be checked")
-                self._wake()
+                    self._wake()
         finally:
             self._transport.notify(None)
             if self._next_slice:
@@ -147,17 +158,23 @@ class Ingestor:
     def _run_slice(self) -> None:
         """Take deliveries for a moment, and sweep the block table if there is time left."""
         clock, table = self._clock, self._index.table
-        deadline, has_more = clock() + SLICE_SECONDS, True
+        waited = 0 if self._left_off is None else time.thread_time() - self._left_off
+        deadline = clock() + min(max(SHARE * waited, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
+        has_more, chores = True, self._chores
         while has_more and clock() < deadline:
             try:
+                if chores:
+                    chores.popleft()()
                 if has_more := (delivery := self._transport.receive()) is not None:
                     self._take(delivery)
-            except Exception:  # One message must not end ingest for every pod.
-                logger.exception("a message could not be read")
+            except Exception:  # One message or stream must not end ingest for every pod.
+                logger.exception("a message could not be read, or a connection checked")
+            has_more = has_more or bool(chores)
         while table.needs_sweep and clock() < deadline:
             table.sweep()
         self._leases.note_changes()
         self._next_slice = None
+        self._left_off = time.thread_time() if has_more else None
         if has_more:
             self._wake()
         elif table.needs_sweep:
@@ -196,7 +213,11 @@ class Ingestor:
     def _take_message(self, message: Message, live: LiveMessages) -> None:
         """Apply a message in its turn, and with it those behind it that need none of these checks."""
         name = message.origin.pod, message.batch.rank
-        recovery = self.resume(message) if self._leases.admits(message) else None
+        recovery = None
+        if self._leases.admits(message):
+            if self._liveness.is_return(name, live.connection):
+                self._check_for_restart(name, message)
+            recovery = self.resume(message)
         if self._liveness.heard(name, live.connection):
             self._act_on_turns()
         if (stream := self._index.find(*name)) is None:
@@ -204,6 +225,20 @@ class Ingestor:
         stream.note_lag(time.time() - message.batch.timestamp)
         if live.queue and (not recovery or recovery.is_idle) and self._leases.is_writing(name):
             self._index.apply_following(message, live.queue, self._settings.max_frame_bytes)
+
+    def _check_for_restart(self, name: StreamName, message: Message) -> None:
+        """An engine sends nothing twice. So on a new connection, what looks old is of a new life.
+
+        Only a clock that has gone back makes it look so. Or a replay has overtaken it, and will tell.
+        """
+        stream = self._index.find(*name)
+        if (
+            stream
+            and self._index.arrival(stream, message) is Arrival.REDELIVERY
+            and not stream.remembers(message.seq, message.payload)
+            and not (stream.history.replayed and self._recovery_for(message.origin, name[1]))
+        ):
+            self._index.restart(stream, message.origin.model)
 
     def resume(self, message: Message) -> Recovery | None:
         """Apply a live message that has been admitted, or give it to its recovery, which is returned."""
@@ -238,7 +273,7 @@ class Ingestor:
             and stream.name == name
             and (connection := self._dialled[key].connection)
         ):
-            stream.set_origin(message.origin._replace(endpoint=key, host=None))
+            self._index.set_origin(stream, message.origin._replace(endpoint=key, host=None))
             self._liveness.heard(name, connection)
             self._act_on_turns()
 
@@ -257,12 +292,21 @@ class Ingestor:
             recovery.verify()
 
     def _tick(self) -> None:
-        self._liveness.tick()
+        """List what the passing of time may call for. With thousands of engines, it takes many slices."""
+        self._chores += _in_parts(self._check_streams, self._liveness.adrift)
+        self._chores += _in_parts(self._check_recoveries, list(self._recoveries))
+
+    def _check_streams(self, names: list[StreamName]) -> None:
+        for name in names:
+            self._liveness.judge(name)
         self._act_on_turns()
-        for name in [name for name in self._hosts if not self._index.find(*name)]:
-            self._drop_recovery(name)
-        for recovery in list(self._recoveries.values()):
-            recovery.tick()
+
+    def _check_recoveries(self, keys: list[ReplayKey]) -> None:
+        for key in keys:
+            if not isinstance(key, str) and not self._index.find(*key):
+                self._drop_recovery(key)
+            elif (recovery := self._recoveries.get(key)) and not self._transport.has_reply(key):
+                recovery.tick()
 
     def _act_on_turns(self) -> None:
         for stream, turn in self._liveness.take_turns():
@@ -322,6 +366,13 @@ class Ingestor:
         """The oldest level, of any stream or of one that is yet to be heard."""
         return self._transport.level_of_all
 
+    def is_waking(self) -> bool:
+        """Whether the loop has just been paused, and what came meanwhile has yet to be applied."""
+        if self._clock() - self._surveyed > _PAUSE_SECONDS:
+            self.survey()
+        now = self._clock()
+        return now - self._woken < _PAUSE_SECONDS < now - self._transport.level_of_all
+
     def keep_marks_current(self) -> None:
         """Make sure that each late stream says so. Call it before the index is read."""
         if self._clock() >= self._marks_expire:
@@ -331,6 +382,9 @@ class Ingestor:
         """Bring the levels up to now, and mark the streams that are late."""
         self._transport.survey()
         now, oldest = self._clock(), self._transport.level_of_all
+        if now - self._surveyed > _PAUSE_SECONDS:
+            self._woken = now
+        self._surveyed = now
         is_any_late = now - oldest > _LATE_SECONDS
         if is_any_late or self._has_late_streams:
             for stream in self._index.in_any_order():
@@ -362,13 +416,16 @@ class Ingestor:
                 self._liveness.meet(stream)
         return stream
 
-    def adopt(self, stream: Stream) -> None:
-        """Follow a stream that was restored, and have its engine confirm it."""
+    def adopt(self, stream: Stream, *, is_own: bool = False) -> None:
+        """Follow a stream that was restored, and have its engine confirm it.
+
+        It is our own if this replica saved it before it last stopped, so that no live message is older.
+        """
         self._index.adopt(stream)
         recovery = self._recovery_for(stream.origin, stream.rank) if stream.history.messages else None
         if recovery:
             recovery.resume(stream)
-        self._liveness.meet(stream)
+        self._liveness.meet(stream, is_overtaken=not is_own)
         self._act_on_turns()
         if recovery and self._liveness.hears(stream):
             recovery.verify()
@@ -498,6 +555,10 @@ class Ingestor:
             self._liveness.closed(connection)
             self._act_on_turns()
         self._index.note_room()
+
+
+def _in_parts(check: Callable[[list[_T]], None], items: list[_T]) -> list[Callable[[], None]]:
+    return [partial(check, items[i : i + _CHORE_ITEMS]) for i in range(0, len(items), _CHORE_ITEMS)]
 
 
 @lru_cache(MAX_REMEMBERED_TOPICS)

@@ -63,6 +63,10 @@ class Levels:
         survey = debt.level if debt else self._last
         return survey.unread.get(connection, survey.moment)
 
+    def of_queue(self, socket: str) -> float:
+        """The moment up to which a socket's own queue has been read."""
+        return (debt.level if (debt := self._debts.get(socket)) else self._last).moment
+
     def owes(self, socket: str) -> bool:
         return socket in self._debts
 

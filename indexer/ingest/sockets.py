@@ -24,6 +24,8 @@ QUEUED_MESSAGES = 200
 """For each connection. Behind that, TCP makes the engine queue them."""
 
 _LEAST_MARGIN_BYTES = 8 * 2**20
+_WAITING_CONNECTIONS = 16_384
+"""A whole fleet may connect at once, and one that finds no room waits for seconds. The kernel may cap it."""
 
 
 def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int) -> Socket:
@@ -37,6 +39,7 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     opened.zap_domain = b"kvindex"
     opened.ipv6 = "[" in endpoint
     opened.rcvhwm = QUEUED_MESSAGES
+    opened.backlog = _WAITING_CONNECTIONS
     opened.reconnect_ivl_max = 500
     opened.connect_timeout = opened.handshake_ivl = 1000 * HEARTBEAT_TIMEOUT_SECONDS
     if kind == zmq.SUB:
@@ -85,7 +88,13 @@ class Monitor:
     def __init__(self, watched: Socket, events: int) -> None:
         self._watched = watched
         # pyzmq's default address is the descriptor's, which a socket that is still closing may have had.
-        self._socket = watched.get_monitor_socket(events, f"inproc://monitor-{secrets.token_hex(8)}")
+        address = f"inproc://monitor-{secrets.token_hex(8)}"
+        watched.monitor(address, events)
+        self._socket = watched.context.socket(zmq.PAIR)
+        # At a limit, libzmq's thread would wait for room: deaf to every socket, and with the lock that
+        # closing needs.
+        self._socket.rcvhwm = 0
+        self._socket.connect(address)
         self.descriptor = self._socket.fileno()
 
     def read(self) -> Iterator[tuple[int, int]]:
@@ -96,5 +105,5 @@ class Monitor:
                 yield event["event"], int(event["value"])
 
     def close(self) -> None:
-        self._watched.disable_monitor()
+        self._watched.monitor(None, 0)
         self._socket.close(linger=0)

@@ -92,4 +92,7 @@ class Transport(Protocol):
     def ask_replay(self, key: ReplayKey, endpoint: str, start: int) -> None:
         """Request every batch from `start` on. Nothing more is delivered of an earlier request."""
 
+    def has_reply(self, key: ReplayKey) -> bool:
+        """Whether something of a replay may be waiting to be taken."""
+
     def end_replay(self, key: ReplayKey) -> None: ...

@@ -184,6 +184,9 @@ class ZmqTransport:
         except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
             logger.warning("cannot ask the replay socket %s: %s", endpoint, error)
 
+    def has_reply(self, key: ReplayKey) -> bool:
+        return self._replays.get(key) in self._ready
+
     def end_replay(self, key: ReplayKey) -> None:
         if (socket := self._replays.pop(key, None)) is not None:
             self._discard(socket)
@@ -197,7 +200,7 @@ class ZmqTransport:
             await asyncio.sleep(RELIEF_SECONDS)
             for each in self._subscriptions():
                 wanted, each.num_reads = len(each.open) * _REFILL_READS - each.num_reads, 0
-                while wanted > 0 and each.socket in self._ready and self._set_aside(each):
+                while wanted > 0 and self._is_stuck(each) and self._set_aside(each):
                     wanted -= _REFILL_READS
                     await asyncio.sleep(0)
 
@@ -210,6 +213,11 @@ class ZmqTransport:
         self._levels.close()
         self._signals.close()
         self._context.destroy(linger=0)
+
+    def _is_stuck(self, subscription: _Subscription) -> bool:
+        if subscription.socket not in self._ready:
+            return False
+        return time.monotonic() - self._levels.of_queue(subscription.endpoint) > RELIEF_SECONDS / 2
 
     def _find_busy(self) -> set[str]:
         """Name the subscriptions that may have something that has not been taken."""

@@ -58,5 +58,8 @@ class QueueTransport:
     def ask_replay(self, key, endpoint, start):
         pass
 
+    def has_reply(self, key):
+        return False
+
     def end_replay(self, key):
         pass
