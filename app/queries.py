@@ -17,6 +17,7 @@ from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.prompts import UNKNOWN_LENGTH, PromptReader
 from kvindex.app.settings import MEMORY, Settings
+from kvindex.app.sharing import LoopShare, enter_task
 from kvindex.errors import NoTokenizerError, QueryError, StoreError, TokenizationError, WrongRoleError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens
@@ -45,15 +46,6 @@ _Selection: TypeAlias = Callable[[PodTable | None], Sequence[str] | None]
 """Chooses the candidates from the pods that serve the model, in place of the body's `pods`."""
 
 
-async def enter_task() -> None:
-    """Suspend once if no task runs this coroutine, which tells its caller to hand it to one.
-
-    Call it before any wait: futures and `asyncio.timeout` work only in a task.
-    """
-    if asyncio.current_task() is None:
-        await asyncio.sleep(0)
-
-
 class QueryService:
     """Answers every question about a prompt, for HTTP, gRPC and the other indexers' APIs alike."""
 
@@ -64,6 +56,7 @@ class QueryService:
         tokenizers: Tokenizers,
         prompts: PromptReader,
         metrics: RequestMetrics,
+        loop_share: LoopShare,
         *,
         is_anonymized: bool = False,
     ) -> None:
@@ -72,6 +65,7 @@ class QueryService:
         self._tokenizers = tokenizers
         self._prompts = prompts
         self._metrics = metrics
+        self._loop_share = loop_share
         self._is_anonymized = is_anonymized
         self._is_shared = settings.store != MEMORY
         self._router = Router(backend.claims, settings.for_routing())
@@ -176,6 +170,7 @@ class QueryService:
         warning = None
         if not is_plain:
             query, shares, warning = await self._read(body, query, stages)
+            await self._loop_share.resume()
         answer = await ask(query, shares)
         # A shared store may have listed new models, adapters or pods since the names were resolved.
         if (
@@ -223,7 +218,7 @@ class QueryService:
     async def _add_up(self, query: Query, shares: Sequence[Share]) -> Ranking:
         """Rank each share's prompts, with their claims."""
         rankings = RankingSum()
-        async for _, part in _parts(shares):
+        async for _, part in self._parts(shares):
             ranking = await self._backend.rank(part)
             if part.rule is Rule.ENGINE:
                 self._router.show_claims(self._backend.view, part, ranking, time.monotonic())
@@ -233,7 +228,7 @@ class QueryService:
     async def _explain(self, limit: int | None, query: Query, shares: Sequence[Share]) -> Explanation:
         if shares:
             explanations = ExplanationSum(len(shares[0].queries))
-            async for number, part in _parts(shares):
+            async for number, part in self._parts(shares):
                 explanations.add(await self._backend.explain(part), number, part.tokens)
             explanation, prompts = explanations.total(query.target.name, _length(shares[0]))
         else:
@@ -249,6 +244,14 @@ class QueryService:
                     Caveat(WarningCode.NO_TOKENIZER, f"the text is left out: {error}")
                 )
         return explanation
+
+    async def _parts(self, shares: Sequence[Share]) -> AsyncIterator[tuple[int, Query]]:
+        """Yield each query for its own pods, with its prompt's number. Other work goes on between them."""
+        for queries, pods in shares:
+            for number, query in enumerate(queries):
+                yield number, replace(query, pods=pods)
+                await asyncio.sleep(0)
+                await self._loop_share.resume()
 
     def _find_target(self, fields: ScoreBody) -> Target:
         return find_target(self._backend.view, fields.model, fields.lora, self._tokenizers.named_models)
@@ -280,11 +283,3 @@ def _every_pod(pool: PodTable | None) -> list[str] | None:
 
 def _length(share: Share) -> int:
     return sum(len(query.tokens or ()) for query in share.queries)
-
-
-async def _parts(shares: Sequence[Share]) -> AsyncIterator[tuple[int, Query]]:
-    """Yield each query for its own pods, with its prompt's number. Other work goes on between them."""
-    for queries, pods in shares:
-        for number, query in enumerate(queries):
-            yield number, replace(query, pods=pods)
-            await asyncio.sleep(0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
@@ -35,6 +36,7 @@ from kvindex.app.monitoring.doctor.tokenizers import TokenizerCheck
 from kvindex.app.monitoring.drift import DriftWatch
 from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.index_metrics import IndexMetrics
+from kvindex.app.monitoring.load_metrics import LoadMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.relay import Relay
@@ -42,6 +44,7 @@ from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
 from kvindex.app.settings import MEMORY, Settings
+from kvindex.app.sharing import SHARED_STORE_PORTION, LoopShare
 from kvindex.app.snapshots import Snapshots
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend
@@ -194,6 +197,9 @@ class Runtime:
                     shared.leases, self._ingestor, self.index, settings.forget_seconds
                 )
         self.engines = Engines(self._ingestor, self.backend)
+        portion = math.inf if settings.store == MEMORY else SHARED_STORE_PORTION
+        self._share = LoopShare(self._ingestor.is_waking, portion)
+        self._load = LoadMetrics(self._ingestor, self._share)
 
     async def _start_index(self) -> None:
         settings = self.settings
@@ -236,6 +242,7 @@ class Runtime:
             "rechecks": self.prompts.run,
             "allocator": partial(release_after_bursts, self.index.table),
             "faults": self.faults.run,
+            "load": self._load.run,
         }
         if self._relay:
             chores["relay"] = self._relay.run
@@ -258,17 +265,20 @@ class Runtime:
             self.tokenizers,
             self.prompts,
             metrics,
+            self._share,
             is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
         )
         block_scorer = BlockScorer(queries, self.backend, metrics)
         if settings.grpc_port is not None:
             from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
 
-            grpc_api = GrpcApi(block_scorer, access, metrics, self.readiness, self._budget, settings)
+            grpc_api = GrpcApi(
+                block_scorer, access, metrics, self._share, self.readiness, self._budget, settings
+            )
             self._exits.push_async_callback(grpc_api.aclose)
             self.grpc_port = await grpc_api.start(host, settings.grpc_port)
             logger.info("gRPC is on port %d", self.grpc_port)
-        api = HttpApi(access, metrics, settings.max_body_bytes)
+        api = HttpApi(access, metrics, self._share, settings.max_body_bytes)
         self._add_own_routes(api, access, queries, metrics)
         add_llmd_routes(api, block_scorer, settings)
         workers = Registry(self.engines, self.backend, reads_events=settings.role != "score")
@@ -292,7 +302,7 @@ class Runtime:
         engines = EngineCheck(self._followers, self.tokenizers)
         doctor = Doctor(backend, self.faults, metrics, feedback, self._relay, sources, tokenizers, engines)
         index_metrics = IndexMetrics(
-            backend, feedback, self.snapshots if settings.snapshot else None, discovery
+            backend, self._load, feedback, self.snapshots if settings.snapshot else None, discovery
         )
         add_query_routes(api.own, queries, settings)
         add_feedback_route(api.own, feedback, settings.max_nesting)

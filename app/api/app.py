@@ -18,6 +18,7 @@ from kvindex.app.api.reading import first_fault
 from kvindex.app.api.replies import ErrorReply, refuse
 from kvindex.app.api.route_group import ErrorForm, HotRoute, RouteGroup
 from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.sharing import LoopShare
 from kvindex.errors import NotFoundError, UnauthorizedError, WrongMethodError
 
 _ERRORS: dict[int | str, str] = {
@@ -34,9 +35,12 @@ _ERRORS: dict[int | str, str] = {
 class HttpApi:
     """Gathers the groups of routes, and makes one FastAPI application of them."""
 
-    def __init__(self, access: Access, metrics: RequestMetrics, max_body_bytes: int) -> None:
+    def __init__(
+        self, access: Access, metrics: RequestMetrics, share: LoopShare, max_body_bytes: int
+    ) -> None:
         self._access = access
         self._metrics = metrics
+        self._share = share
         self._max_body_bytes = max_body_bytes
         self._schemas = Schemas()
         self._groups: list[RouteGroup] = []
@@ -55,7 +59,9 @@ class HttpApi:
         return {route.path for route in self.hot_routes.values()} - {"/v1/claims", "/v1/feedback"}
 
     def add_group(self, form: ErrorForm, **shared: Any) -> RouteGroup:
-        self._groups.append(RouteGroup(form, self._schemas, self._metrics, self._max_body_bytes, **shared))
+        self._groups.append(
+            RouteGroup(form, self._schemas, self._metrics, self._share, self._max_body_bytes, **shared)
+        )
         return self._groups[-1]
 
     def build(self) -> FastAPI:

@@ -12,7 +12,7 @@ from kvindex.app.api.reading import LONG_BODY_BYTES, read_body
 from kvindex.app.api.replies import ABANDONED, Failure, Reply
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.queries import enter_task
+from kvindex.app.sharing import LoopShare, enter_task
 from kvindex.errors import FieldError, OverloadedError, TooLargeError
 from kvindex.tokenization.backend import Api
 
@@ -44,6 +44,7 @@ class HotRoute:
     refuse: ErrorForm
     max_body_bytes: int
     metrics: RequestMetrics
+    share: LoopShare
     by_api: Mapping[str, "HotRoute"] = field(default_factory=dict)
     """The same route for each value of `?api=`, if it takes that."""
 
@@ -51,11 +52,14 @@ class HotRoute:
         """Parse a request, answer it, send the reply and count it. Both lanes come here."""
         stages = Stages()
         try:
+            if not self.share.has_turn():
+                await self.share.wait()
             if len(body) < LONG_BODY_BYTES:
                 parsed = self.parse(body, headers)
             else:
                 await enter_task()
                 parsed = await asyncio.to_thread(self.parse, body, headers)
+                await self.share.resume()
             stages.end("parse")
             reply = await self.answer(parsed, stages)
         except Exception as error:
@@ -86,7 +90,13 @@ class RouteGroup:
     """The routes of one API, which share a form for their errors."""
 
     def __init__(
-        self, refuse: ErrorForm, schemas: Schemas, metrics: RequestMetrics, max_body_bytes: int, **shared: Any
+        self,
+        refuse: ErrorForm,
+        schemas: Schemas,
+        metrics: RequestMetrics,
+        share: LoopShare,
+        max_body_bytes: int,
+        **shared: Any,
     ) -> None:
         """`shared` has the options of FastAPI's router, such as `tags` and the errors' `responses`."""
         self.refuse = refuse
@@ -96,6 +106,7 @@ class RouteGroup:
         """By the URLs that callers usually give."""
         self._schemas = schemas
         self._metrics = metrics
+        self._share = share
         self._max_body_bytes = max_body_bytes
 
     def route(
@@ -119,7 +130,9 @@ class RouteGroup:
         """Return a decorator that declares a hot route. With `parse_as` it takes `?api=`."""
 
         def declare(answer: Answer[_Parsed]) -> None:
-            route = HotRoute(path, parse, answer, self.refuse, self._max_body_bytes, self._metrics)
+            route = HotRoute(
+                path, parse, answer, self.refuse, self._max_body_bytes, self._metrics, self._share
+            )
             if parse_as:
                 route = replace(route, by_api={api: replace(route, parse=parse_as(api)) for api in Api})
                 options["openapi_extra"] = {"parameters": [_API_PARAMETER]}

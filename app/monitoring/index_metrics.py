@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 
 from kvindex import tasks
 from kvindex.app.monitoring.feedback import FeedbackTally
+from kvindex.app.monitoring.load_metrics import LoadMetrics
 from kvindex.app.snapshots import Snapshots
 from kvindex.errors import StoreError
 from kvindex.indexer import core
@@ -25,11 +26,13 @@ class IndexMetrics:
     def __init__(
         self,
         backend: IndexBackend,
+        load: LoadMetrics,
         feedback: FeedbackTally,
         snapshots: Snapshots | None,
         discovery: "PodWatch | None",
     ) -> None:
         self._backend = backend
+        self._load = load
         self._feedback = feedback
         self._snapshots = snapshots
         self._discovery = discovery
@@ -41,7 +44,8 @@ class IndexMetrics:
             reports, is_up = await backend.reports(), True
         except StoreError:
             reports, is_up = await report_in_slices(backend.index), False
-        return [*_of_store(backend, is_up), *self._of_sources(), *self._of_routing(), _of_tasks()], reports
+        own = [*self._of_sources(), *self._of_routing(), *self._load.collect(), _of_tasks()]
+        return [*_of_store(backend, is_up), *own], reports
 
     def _of_sources(self) -> Iterator[Metric]:
         if snapshots := self._snapshots:

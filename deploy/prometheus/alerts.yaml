@@ -46,6 +46,21 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is more than 2 s behind its engines"}
+      - alert: KvindexBacklog
+        expr: max_over_time(kvindex_ingest_backlog_seconds[1m]) > 1
+        for: 3m
+        labels: {severity: warning}
+        annotations: {summary: "Events wait over 1 s at {{ $labels.instance }}, so answers are not exact"}
+      - alert: KvindexShedding
+        expr: rate(kvindex_shed_requests_total[2m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} refuses requests to keep up with events"}
+      - alert: KvindexLoopDelayed
+        expr: rate(kvindex_loop_delay_seconds_sum[5m]) / rate(kvindex_loop_delay_seconds_count[5m]) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Work waits over 10 ms for the event loop of {{ $labels.instance }}"}
       - alert: KvindexNearlyFull
         expr: kvindex_entries / kvindex_max_entries > 0.9
         for: 5m

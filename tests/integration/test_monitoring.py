@@ -28,6 +28,12 @@ FAULTS = {
     "KvindexEventsRejected": {"kvindex_stream_rejected_total": RISING},
     "KvindexStrayMessages": {"kvindex_stray_messages_total": RISING},
     "KvindexLagging": {"kvindex_store_lag_seconds": RISING},
+    "KvindexBacklog": {"kvindex_ingest_backlog_seconds": RISING},
+    "KvindexShedding": {"kvindex_shed_requests_total": RISING},
+    "KvindexLoopDelayed": {
+        "kvindex_loop_delay_seconds_sum": RISING,
+        "kvindex_loop_delay_seconds_count": RISING,
+    },
     "KvindexNearlyFull": {"kvindex_entries": ONE, "kvindex_max_entries": ONE},
     "KvindexTokenizerDrift": {"kvindex_tokenizer_drift": ONE},
     "KvindexPromptsDiffer": {'kvindex_feedback_total{verdict="prompt_differs"}': RISING},

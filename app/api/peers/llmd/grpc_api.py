@@ -18,6 +18,7 @@ from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
+from kvindex.app.sharing import LoopShare
 from kvindex.budget import BodyBudget
 from kvindex.errors import SettingError
 from kvindex.grpc_calls import FLOW_OPTIONS, Arrival, check_escapes, parse_message
@@ -51,6 +52,7 @@ class GrpcApi:
         scorer: BlockScorer,
         access: Access,
         metrics: RequestMetrics,
+        share: LoopShare,
         readiness: Readiness,
         budget: BodyBudget,
         settings: Settings,
@@ -58,6 +60,7 @@ class GrpcApi:
         self._scorer = scorer
         self._access = access
         self._metrics = metrics
+        self._share = share
         self._settings = settings
         self._budget = budget
         self._long_lane = ThreadPoolExecutor(1, "parse-grpc")
@@ -100,6 +103,8 @@ class GrpcApi:
         try:
             if self._access.has_key:
                 self._access.check_key(headers)
+            if not self._share.has_turn():
+                await self._share.wait()
             scores, warnings = await self._score(context, stages)
             status = 200
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])

@@ -1,0 +1,144 @@
+"""The sharing of the event loop: requests get it in portions, and ingest has its turn between them."""
+
+import asyncio
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from kvindex.errors import OverloadedError
+
+PORTION_SECONDS = 0.01
+"""How long requests may keep the loop from turning. The one that has begun is finished."""
+WAIT_SECONDS = 0.25
+"""As many requests may wait as were served in this time. Others are refused."""
+SHARED_STORE_PORTION = 8
+"""Requests in a portion on a shared store. Their work comes with its replies, so time cannot measure it."""
+
+_MOST_WOKEN = 128
+_LEAST_ROOM = 16
+_LONGEST_TURN_SECONDS = WAIT_SECONDS / 2
+"""A turn counts for no more than this, so that one pause or one long request gets nobody refused."""
+_HOLD_SECONDS = 0.005
+_REFUSAL = "more requests come than this replica can answer while it keeps up with events; try again"
+
+
+async def enter_task() -> None:
+    """Suspend once if no task runs this coroutine, which tells its caller to hand it to one.
+
+    Call it before any wait: futures and `asyncio.timeout` work only in a task.
+    """
+    if asyncio.current_task() is None:
+        await asyncio.sleep(0)
+
+
+class LoopShare:
+    """Owns the requests that wait for the loop. Use it as `if not share.has_turn(): await share.wait()`.
+
+    It only makes sure that the loop turns often. `Ingestor` then takes its share of each turn.
+    """
+
+    def __init__(
+        self,
+        is_waking: Callable[[], bool],
+        most_in_portion: float = math.inf,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
+        """Requests wait while `is_waking`, so that after a pause they get an exact answer if one is near."""
+        self.refused = 0
+        self._is_waking = is_waking
+        self._most_in_portion = most_in_portion
+        self._clock = clock
+        self._loop = asyncio.get_running_loop()
+        self._portion_ends = -math.inf
+        self._left = 0.0
+        self._has_turned = True
+        """Whether the loop has turned since the last portion began, and nobody waits."""
+        self._new: deque[asyncio.Future[bool]] = deque()
+        self._begun: deque[asyncio.Future[bool]] = deque()
+        self._room = math.inf
+        self._num_to_wake = 1
+        self._woken_at = self._last_turn = 0.0
+        self._window_seconds, self._window_served = 0.0, 0
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._new) + len(self._begun)
+
+    def has_turn(self) -> bool:
+        """Whether a request may go on at once."""
+        now = self._clock()
+        if now < self._portion_ends and self._left:
+            self._left -= 1
+            return True
+        if not self._has_turned:
+            return False
+        self._has_turned = False
+        self._loop.call_soon(self._begin_queue)
+        if self._is_waking():
+            return False
+        self._portion_ends, self._left = now + PORTION_SECONDS, self._most_in_portion - 1
+        return True
+
+    async def wait(self) -> None:
+        """Wait for a new request's turn. Raises OverloadedError, at once if the queue is full."""
+        if len(self._new) >= self._room or not await self._stand_in(self._new):
+            self.refused += 1
+            raise OverloadedError(_REFUSAL)
+
+    async def resume(self) -> None:
+        """Get a turn for a request that has waited for something else. It goes first, and is not refused."""
+        if not self.has_turn():
+            await self._stand_in(self._begun)
+
+    async def _stand_in(self, queue: deque[asyncio.Future[bool]]) -> bool:
+        turn: asyncio.Future[bool] = self._loop.create_future()
+        queue.append(turn)
+        self._left = 0
+        await enter_task()
+        return await turn
+
+    def _begin_queue(self) -> None:
+        self._room, self._num_to_wake = math.inf, 1
+        self._window_seconds, self._window_served, self._last_turn = 0.0, 0, self._clock()
+        self._wake_some()
+
+    def _wake_some(self) -> None:
+        """Wake a portion of those that wait. They run in the loop's next turn, between two readings."""
+        if not self.num_waiting:
+            self._has_turned = True
+        elif self._is_waking():
+            self._loop.call_later(_HOLD_SECONDS, self._begin_queue)
+        else:
+            self._loop.call_soon(self._note_start)
+            count = 0
+            while count < self._num_to_wake and (queue := self._begun or self._new):
+                count += _answer(queue.popleft(), may_go=True)
+            if count < self._num_to_wake:  # There is time to spare, so the next need not queue.
+                self._has_turned = True
+            else:
+                self._loop.call_soon(self._note_end, count)
+
+    def _note_start(self) -> None:
+        self._woken_at = self._clock()
+
+    def _note_end(self, count: int) -> None:
+        now = self._clock()
+        fitting = count * PORTION_SECONDS / max(now - self._woken_at, 1e-9)
+        self._num_to_wake = max(1, int(min(fitting, 4 * count, _MOST_WOKEN, self._most_in_portion)))
+        self._window_served += count
+        self._window_seconds += min(now - self._last_turn, _LONGEST_TURN_SECONDS)
+        self._last_turn = now
+        if self._window_seconds > WAIT_SECONDS:
+            self._room = max(_LEAST_ROOM, self._window_served * WAIT_SECONDS / self._window_seconds)
+            self._window_seconds, self._window_served = 0.0, 0
+            while len(self._new) > self._room:
+                _answer(self._new.pop(), may_go=False)
+        self._wake_some()
+
+
+def _answer(turn: asyncio.Future[bool], *, may_go: bool) -> bool:
+    """Returns false if the request has been dropped meanwhile."""
+    if is_awaited := not turn.done():
+        turn.set_result(may_go)
+    return is_awaited
