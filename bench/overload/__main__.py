@@ -4,11 +4,15 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
-from bench.overload import memory, rolling
+from bench.overload import clearing, memory, prefill, reconnecting, rolling
 from bench.overload.trial import Figure, Store
 from tests.support.redis_servers import Server
 
 TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {
+    "clearing": clearing.run,
+    "crowd": clearing.run_with_crowd,
+    "prefill": prefill.run,
+    "reconnect": reconnecting.run,
     "memory": memory.run,
     "rolling": rolling.run,
 }
