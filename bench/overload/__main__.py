@@ -26,7 +26,7 @@ def main() -> int:
     for name in flags.trial or TRIALS:
         for store in flags.store or ("memory", "valkey"):
             with Server() as server:
-                for what, value, holds in TRIALS[name](
+                for what, value, holds, _ in TRIALS[name](
                     Store(store, "memory" if store == "memory" else server.url)
                 ):
                     verdict = "" if holds is None else "holds" if holds else "FAILS"

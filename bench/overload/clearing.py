@@ -38,6 +38,7 @@ def run(
         "the last exact answer with the old hit",
         f"{max(wrong):+.2f} s from the clear" if wrong else "none, even before the clear",
         max(wrong, default=0) <= 1,
+        is_timed=True,
     )
     yield Figure(
         "the first answer without it", f"{gone[0]:+.2f} s" if gone else "after the callers had ended"

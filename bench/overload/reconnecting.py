@@ -37,6 +37,7 @@ def run(store: Store, num_engines: int = 4000) -> Iterator[Figure]:
                 "the longest wait of a probe",
                 f"{1000 * max(waits):.0f} ms of our loop's CPU, of {len(waits):,} probes",
                 max(waits) <= _MOST_PROBE_SECONDS,
+                is_timed=True,
             )
             yield _pods_down("after the reconnection", service, num_engines)
             if saving:

@@ -21,3 +21,5 @@ class Figure(NamedTuple):
     what: str
     value: str
     holds: bool | None = None
+    is_timed: bool = False
+    """Whether it depends on the machine's speed, so that a test may not rely on it."""

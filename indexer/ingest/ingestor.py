@@ -29,6 +29,7 @@ from kvindex.indexer.ingest.transport import (
     Delivery,
     LiveMessages,
     Overflow,
+    Oversized,
     ReplayKey,
     ReplayReply,
     Transport,
@@ -190,6 +191,9 @@ class Ingestor:
                 self._take_change(connection, is_open)
             case Overflow(connection, topic, count) if origin := self._origin(connection, topic):
                 self._index.note_dropped(origin.pod, count)
+            case Oversized(connection, most):
+                detail = f"a message of over {most} bytes, and ended its connection with {connection.address}"
+                self._index.reject_stray(Rejection(RejectReason.FRAMES, detail))
 
     def _take_live(self, live: LiveMessages) -> None:
         origin, queue = self._origin(live.connection, live.topic), live.queue

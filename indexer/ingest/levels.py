@@ -58,6 +58,11 @@ class Levels:
         self._connections: dict[int, list[Connection]] = {}
         """We hear late that a connection has closed, so for a moment several may have one descriptor."""
 
+    @property
+    def unread(self) -> Collection[Connection]:
+        """The connections for which the kernel had bytes at the last survey."""
+        return self._last.unread
+
     def of(self, connection: Connection) -> float:
         debt = self._debts.get(connection.socket)
         survey = debt.level if debt else self._last

@@ -28,13 +28,18 @@ _WAITING_CONNECTIONS = 16_384
 """A whole fleet may connect at once, and one that finds no room waits for seconds. The kernel may cap it."""
 
 
+def largest_frame(max_frame_bytes: int) -> int:
+    """The most that libzmq reads of one frame."""
+    return max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
+
+
 def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int) -> Socket:
     """Open a socket that is not yet bound or connected. Raises zmq.ZMQError."""
     opened = context.socket(kind)
     opened.linger = 0
     # libzmq answers a frame past its own limit by hanging up, before it buffers any. That loses the
     # messages behind it too, so frames a little past our limit are read, and counted.
-    opened.maxmsgsize = max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
+    opened.maxmsgsize = largest_frame(max_frame_bytes)
     # With a ZAP domain, libzmq refuses ZMTP 1.0, as which it would read any bytes: a web page's POST too.
     opened.zap_domain = b"kvindex"
     opened.ipv6 = "[" in endpoint

@@ -40,6 +40,13 @@ class Overflow(NamedTuple):
     num_messages: int
 
 
+class Oversized(NamedTuple):
+    """A connection was ended in the middle of a message that had passed the bound."""
+
+    connection: Connection
+    most_bytes: int
+
+
 class ConnectionChange(NamedTuple):
     """A connection has opened or closed."""
 
@@ -57,7 +64,7 @@ class ReplayReply(NamedTuple):
     payload: bytes
 
 
-Delivery: TypeAlias = LiveMessages | Overflow | ConnectionChange | ReplayReply
+Delivery: TypeAlias = LiveMessages | Overflow | Oversized | ConnectionChange | ReplayReply
 
 
 class Transport(Protocol):

@@ -16,6 +16,7 @@ import zmq
 from kvindex.errors import SettingError
 from kvindex.indexer import core
 from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES
+from kvindex.indexer.ingest.intake import Intake
 from kvindex.indexer.ingest.levels import Levels
 from kvindex.indexer.ingest.queues import BoundedQueue, Budget
 from kvindex.indexer.ingest.sockets import (
@@ -24,6 +25,7 @@ from kvindex.indexer.ingest.sockets import (
     Monitor,
     Socket,
     bind,
+    largest_frame,
     open_socket,
     remote_host,
 )
@@ -33,6 +35,7 @@ from kvindex.indexer.ingest.transport import (
     Delivery,
     LiveMessages,
     Overflow,
+    Oversized,
     ReplayKey,
     ReplayReply,
 )
@@ -48,6 +51,7 @@ RELIEF_SECONDS = 1.0
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
 _MESSAGE_BYTES = 300
+_OTHER_FRAMES_BYTES = 2**20
 _REDIAL_SECONDS = 1.0
 _LEFTOVER_SECONDS = 5.0
 _END_OF_REPLAY = b"\xff" * 8
@@ -113,6 +117,7 @@ class ZmqTransport:
         self._ready: OrderedDict[Socket, None] = OrderedDict()
         self._deliveries: deque[Delivery | _Emptied] = deque()
         self._levels = Levels()
+        self._intake = Intake(largest_frame(max_frame_bytes) + _OTHER_FRAMES_BYTES)
         self._signals = selectors.DefaultSelector()
         """The subscriptions' descriptors, which the loop watches too. A survey cannot wait for the loop."""
         self._on_ready: Callable[[], None] | None = None
@@ -140,6 +145,8 @@ class ZmqTransport:
 
     def survey(self) -> None:
         self._levels.survey(self._find_busy)
+        for connection in self._intake.cut_off(self._levels.unread, self._levels.of_queue):
+            self._deliveries.append(Oversized(connection, self._intake.most_bytes))
 
     def receive(self) -> Delivery | None:
         ready, deliveries = self._ready, self._deliveries
@@ -285,6 +292,7 @@ class ZmqTransport:
             reader.set_aside.clear()
             for remote in reader.open.values():
                 self._levels.forget(remote.connection)
+                self._intake.forget(remote.connection)
             self._signals.unregister(socket.fileno())
             self._signals.unregister(reader.monitor.descriptor)
             self._loop.remove_reader(reader.monitor.descriptor)
@@ -331,6 +339,7 @@ class ZmqTransport:
             source = 0 if subscription.is_dialled else descriptor, frames[0][:MAX_TOPIC_BYTES]
             if (group := groups.get(source)) is None:
                 group = groups[source] = LiveMessages(self._sender(subscription, *source), source[1], deque())
+                self._intake.note_message(group.connection)
             group.queue.append(frames)
         if not messages and not subscription.is_dialled:
             subscription.closed.clear()
@@ -367,15 +376,16 @@ class ZmqTransport:
             if remote := subscription.open.pop(key, None):
                 remote.closed = time.monotonic()
                 self._levels.forget(remote.connection)
+                self._intake.forget(remote.connection)
                 if not subscription.is_dialled:
                     subscription.closed[key] = remote
                 self._deliveries.append(ConnectionChange(remote.connection, False))
             if event != zmq.EVENT_DISCONNECTED:
                 remote = _remote_of(subscription, "" if subscription.is_dialled else remote_host(descriptor))
                 subscription.open[key] = remote
-                self._levels.watch(
-                    remote.connection, subscription.descriptor if subscription.is_dialled else descriptor
-                )
+                own = subscription.descriptor if subscription.is_dialled else descriptor
+                self._levels.watch(remote.connection, own)
+                self._intake.watch(remote.connection, own)
                 self._deliveries.append(ConnectionChange(remote.connection, True))
             elif subscription.is_dialled:
                 # libzmq dials again after a lost connection, but not after one with bad framing.

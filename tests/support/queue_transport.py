@@ -1,5 +1,6 @@
 """A transport without sockets, which delivers whatever a test puts into it."""
 
+import asyncio
 import time
 from collections import deque
 
@@ -12,10 +13,15 @@ class QueueTransport:
     def __init__(self, clock=time.monotonic):
         self._deliveries, self._on_ready = deque(), None
         self._clock, self._times = clock, deque()
-        self.level_of_all = clock()
+        self.level_of_all = self._held_until = clock()
 
     def level_at(self, connection):
         return self.level_of_all
+
+    def hold(self, seconds):
+        """Deliver nothing for a time, as when ingest does not get its turn."""
+        self._held_until = self._clock() + seconds
+        asyncio.get_running_loop().call_later(seconds + 1e-6, lambda: self._on_ready and self._on_ready())
 
     def survey(self):
         self.level_of_all = self._times[0] if self._times else self._clock()
@@ -44,7 +50,7 @@ class QueueTransport:
             on_ready()
 
     def receive(self):
-        if not self._deliveries:
+        if not self._deliveries or self._clock() < self._held_until:
             return None
         self._times.popleft()
         return self._deliveries.popleft()

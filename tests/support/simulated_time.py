@@ -27,6 +27,10 @@ class SimulatedLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self._waiting.now
 
+    def stall(self, seconds):
+        """Let time pass without a turn of the loop."""
+        self._waiting.now += seconds
+
 
 def _unpack(packed):
     reader = hiredis.Reader()

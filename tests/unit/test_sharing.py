@@ -1,0 +1,128 @@
+"""The sharing of the loop, on a clock that only the requests' own work moves."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from kvindex.app.sharing import PORTION_SECONDS, WAIT_SECONDS, LoopShare
+from kvindex.errors import OverloadedError
+from tests.support.simulated_time import SimulatedLoop
+
+
+class Callers:
+    def __init__(self, most_in_portion=float("inf"), waking_until=0):
+        self.loop = loop = asyncio.get_running_loop()
+        self.share = LoopShare(lambda: loop.time() < waking_until, most_in_portion, loop.time)
+        self.served, self.waits, self.turns = [], [], [0.0]
+        self._is_watching = False
+
+    async def ask(self, seconds, name=None):
+        asked = self.loop.time()
+        try:
+            if not self.share.has_turn():
+                await self.share.wait()
+        except OverloadedError:
+            return "refused"
+        self.waits.append(self.loop.time() - asked)
+        self.work(seconds)
+        self.served.append(name)
+        return "served"
+
+    async def burst(self, costs):
+        return Counter(await asyncio.gather(*(self.ask(cost, name) for name, cost in enumerate(costs))))
+
+    def work(self, seconds):
+        """Takes time, and adds it to what requests have taken since other work last had a turn."""
+        self.loop.stall(seconds)
+        self.turns[-1] += seconds
+        if not self._is_watching:
+            self._is_watching = True
+            self.loop.call_soon(self._note_turn)
+
+    def _note_turn(self):
+        self._is_watching = False
+        self.turns.append(0.0)
+
+
+def simulate(run):
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+        runner.run(run())
+
+
+def test_hundreds_of_busy_callers_leave_the_loop_turning_and_are_served_or_refused():
+    async def run():
+        callers, outcomes = Callers(), Counter()
+
+        async def call():
+            while outcomes["served"] < 2000:
+                outcomes[await callers.ask(0.003)] += 1
+                await asyncio.sleep(0)
+
+        await asyncio.gather(*(call() for _ in range(500)))
+        assert max(callers.turns) < 3 * PORTION_SECONDS
+        assert callers.share.refused == outcomes["refused"] > 0
+        assert max(callers.waits[300:]) < 1.2 * WAIT_SECONDS
+        assert callers.share.num_waiting == 0
+
+    simulate(run)
+
+
+@pytest.mark.parametrize(
+    "costs", [[0.0001] * 3000, [5.0] + [0.001] * 200, [0.001] * 50 + [5.0] + [0.001] * 100]
+)
+def test_a_short_burst_is_served_in_order_even_behind_one_long_request(costs):
+    async def run():
+        callers = Callers()
+        assert await callers.burst(costs) == {"served": len(costs)}
+        assert callers.served == list(range(len(costs)))
+
+    simulate(run)
+
+
+def test_callers_at_an_even_pace_never_wait_even_after_an_overload_or_an_idle_spell():
+    async def run():
+        callers = Callers()
+        assert (await callers.burst([0.01] * 500))["refused"]
+        callers.waits.clear()
+        for pause in [60] + [0.001] * 500:
+            await asyncio.sleep(pause)
+            assert await callers.ask(0.002) == "served"
+        assert not any(callers.waits)
+
+    simulate(run)
+
+
+def test_a_portion_can_be_limited_by_count():
+    async def run():
+        callers = Callers(most_in_portion=8)
+        assert await callers.burst([1e-6] * 100) == {"served": 100}
+        assert max(callers.turns) < 16.5e-6
+
+    simulate(run)
+
+
+def test_requests_wait_unrefused_while_ingest_makes_up_for_a_pause():
+    async def run():
+        callers = Callers(waking_until=asyncio.get_running_loop().time() + 0.5)
+        assert await callers.burst([0.001] * 100) == {"served": 100}
+        assert min(callers.waits) >= 0.5
+
+    simulate(run)
+
+
+def test_a_request_that_has_begun_goes_first_and_a_dropped_one_takes_no_turn():
+    async def run():
+        callers = Callers()
+        asking = [asyncio.create_task(callers.ask(0.01, name)) for name in range(500)]
+        await asyncio.sleep(0)
+        asking[2].cancel()
+        while not callers.share.refused:
+            await asyncio.sleep(0)
+        before = len(callers.served)
+        await callers.share.resume()
+        assert len(callers.served) <= before + 2
+        await asyncio.wait(asking)
+        assert callers.served[:3] == [0, 1, 3]
+
+    simulate(run)
