@@ -87,7 +87,9 @@ def test_every_alert_is_documented_and_every_metric_too(valkey, tmp_path):
             name for name in re.findall(r"# TYPE (kvindex\w*)", text) if not name.endswith("_created")
         }
     assert set(re.findall(r"`(kvindex_\w+)`", page)) == exported
-    assert {name.removesuffix("_count") for name in re.findall(r"kvindex_\w+", RULES.read_text())} <= exported
+    assert {
+        re.sub("_(count|sum)$", "", name) for name in re.findall(r"kvindex_\w+", RULES.read_text())
+    } <= exported
 
 
 def test_a_score_is_timed_by_stage(service):
