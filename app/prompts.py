@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from kvindex.app.bodies import MAX_PROMPTS, Body, ParsedBody, ScoreBody, too_many_prompts, too_many_tokens
 from kvindex.app.profiles import Party, ProfileLearner
+from kvindex.app.replicas import Replicas
 from kvindex.app.settings import Settings
 from kvindex.app.trials import Reading, Trial
 from kvindex.errors import NoTokenizerError, TokenizationError, TooManyTokensError
@@ -45,6 +46,7 @@ class PromptReader:
         tokenizers: Tokenizers,
         learner: ProfileLearner,
         text_models: set[str],
+        replicas: Replicas | None = None,
     ) -> None:
         self.text_models = text_models
         """Those that have a `--tokenizer`, or have been asked by text."""
@@ -53,6 +55,7 @@ class PromptReader:
         self._backend = backend
         self._tokenizers = tokenizers
         self._learner = learner
+        self._replicas = replicas
         self._latest: dict[str, tuple[ParsedBody[ScoreBody], Query]] = {}
 
     async def read(self, body: ParsedBody[Body], query: Query) -> list[Share]:
@@ -69,6 +72,12 @@ class PromptReader:
         readings = await self._readings(body, query, encoded)
         if body.tokens is None and _can_be_rechecked(body, encoded):
             self._latest[model] = ParsedBody(body.fields, None, body.json, body.api), query
+        if body.tokens is None and self._replicas and self._replicas.differences:
+            doubts = self._replicas.text_doubts(model, has_template=encoded.api is not Api.COMPLETIONS)
+            readings = [
+                Reading(profiles, [replace(each, doubts=(*each.doubts, *doubts)) for each in queries])
+                for profiles, queries in readings
+            ]
         if len(readings) == 1:
             return [Share(readings[0].queries, ())]
         trial = None if encoded.doubt else Trial(readings, encoded.turn_token)

@@ -43,6 +43,7 @@ from kvindex.app.monitoring.relay import Relay
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
+from kvindex.app.replicas import Replicas
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.sharing import SHARED_STORE_PORTION, LoopShare
 from kvindex.app.snapshots import Snapshots
@@ -119,7 +120,7 @@ class Runtime:
         )
         self.drift = DriftWatch(self.index, self.tokenizers, text_models, self._relay)
         self.prompts = PromptReader(
-            settings, self.text, self.backend, self.tokenizers, self.profiles, text_models
+            settings, self.text, self.backend, self.tokenizers, self.profiles, text_models, self._replicas
         )
         probing = None if settings.role == "ingest" else self.tokenizers
         self._followers = Followers(
@@ -135,6 +136,8 @@ class Runtime:
         self._exits.callback(self.snapshots.close)
         self._exits.push_async_callback(self.tokenizers.close)
         self._exits.push_async_callback(self.backend.close)
+        if self._replicas:
+            self._exits.push_async_callback(self._replicas.close)
         if self._broadcast:
             self._exits.push_async_callback(self._broadcast.close)
         if self._replicator:
@@ -179,11 +182,19 @@ class Runtime:
         self.backend: IndexBackend
         self._replicator: Replicator | None = None
         self._broadcast: Broadcast | None = None
+        self._replicas: Replicas | None = None
         if settings.store == MEMORY:
             self._ingestor = Ingestor(self.index, self._transport, Leases(), ingest)
             self.backend = MemoryBackend(self.index, self._ingestor.keep_marks_current)
         else:
-            from kvindex.indexer.backends.redis import address, backend, broadcast, client, replicator
+            from kvindex.indexer.backends.redis import (
+                address,
+                backend,
+                broadcast,
+                client,
+                replica_list,
+                replicator,
+            )
 
             connect = partial(client.RedisClient, address.parse_address(settings.store))
             self._broadcast = broadcast.Broadcast(connect(), settings.store_prefix)
@@ -192,6 +203,8 @@ class Runtime:
                 connect, settings.store_prefix, self.index, lease_seconds
             )
             self._ingestor = Ingestor(self.index, self._transport, shared.leases or Leases(), ingest)
+            listing = replica_list.ReplicaList(connect(), settings.store_prefix)
+            self._replicas = Replicas(listing, settings, shared)
             if shared.leases:
                 self._replicator = replicator.Replicator(
                     shared.leases, self._ingestor, self.index, settings.forget_seconds
@@ -218,6 +231,9 @@ class Runtime:
         self._run_beside(self._transport.keep_relieving())
         await self.backend.start()
         self._run_beside(self.backend.run())
+        if self._replicas:
+            await self._replicas.start()
+            self._run_beside(keep_running("replicas", self._replicas.run))
         if self._replicator:
             await self._replicator.start()
         if self._recorded and settings.store != MEMORY:
@@ -300,7 +316,9 @@ class Runtime:
         sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
         engines = EngineCheck(self._followers, self.tokenizers)
-        doctor = Doctor(backend, self.faults, metrics, feedback, self._relay, sources, tokenizers, engines)
+        doctor = Doctor(
+            backend, self.faults, metrics, feedback, self._relay, self._replicas, sources, tokenizers, engines
+        )
         index_metrics = IndexMetrics(
             backend, self._load, feedback, self.snapshots if settings.snapshot else None, discovery
         )

@@ -239,6 +239,13 @@ class Settings(Options):
             max_waiting=self.max_tokenizer_queue,
         )
 
+    def given_model_settings(self) -> list[tuple[str, str]]:
+        """Return the model and the key of each `--model-setting`."""
+        aliases = _read_pairs("alias", self.alias)
+        return [
+            (aliases.get(name, name), key) for name, key, _ in map(_read_model_setting, self.model_setting)
+        ]
+
     def _by_model(self, flag: str, texts: Sequence[str]) -> dict[str, str]:
         aliases = _read_pairs("alias", self.alias)
         return {aliases.get(model, model): value for model, value in _read_pairs(flag, texts).items()}

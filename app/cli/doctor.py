@@ -23,10 +23,19 @@ class _CheckedPod(msgspec.Struct):
     model: str
 
 
+class _CheckedReplica(msgspec.Struct):
+    """One of the overview's replicas."""
+
+    name: str
+    role: str
+    version: str | None
+
+
 class _Checkup(Diagnosis):
     """The part of the service's overview that the doctor shows."""
 
     pods: list[_CheckedPod] | None
+    replicas: tuple[_CheckedReplica, ...] = ()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,10 +55,18 @@ def run(flags: argparse.Namespace) -> int:
         raise KvindexError("--since needs a number of seconds, 0 or more")
     overview, _ = ask(flags, f"/v1/overview?since={flags.since:f}", _Checkup)
     if flags.json:
-        print(msgspec.json.encode(Diagnosis(overview.healthy, overview.findings)).decode())
+        replicas = {"replicas": overview.replicas} if overview.replicas else {}
+        print(
+            msgspec.json.encode(
+                {"healthy": overview.healthy, "findings": overview.findings, **replicas}
+            ).decode()
+        )
     else:
         for finding in overview.findings:
             _print_finding(finding)
+        for replica in overview.replicas:
+            release = replica.version or "an older release"
+            print(printable(f"replica {replica.name}: role {replica.role}, {release}"))
         print(_summary(overview))
     return 0 if overview.healthy else 1
 

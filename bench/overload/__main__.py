@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
-from bench.overload import clearing, memory, prefill, reconnecting, rolling
+from bench.overload import clearing, frozen, memory, prefill, reconnecting, rolling
 from bench.overload.trial import Figure, Store
 from tests.support.redis_servers import Server
 
@@ -14,6 +14,7 @@ TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {
     "prefill": prefill.run,
     "reconnect": reconnecting.run,
     "memory": memory.run,
+    "frozen": frozen.run,
     "rolling": rolling.run,
 }
 

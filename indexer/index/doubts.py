@@ -36,6 +36,7 @@ class DoubtKind(Enum):
     UNWRITTEN = "no ingest replica is writing the pod's events to the store"
     REWRITING = "the store is being brought level with the pod's events"
     BLOCKS_LOST = "the store has lost the pod's blocks"
+    REPLICAS_DIFFER = "replicas differ in {}"
     # The engine's cache.
     UNKNOWN_ATTENTION = "an attention group of kind {} is taken for full attention"
     HITS_INSIDE_BLOCKS = "hits can end inside a block, at places that events do not show"

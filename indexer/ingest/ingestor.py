@@ -64,6 +64,9 @@ _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 
 class Leases:
     """Says which streams this replica may apply. This class is for the memory store, where all are ours."""
 
+    shares_levels = False
+    """Whether scorers are told the levels, and judge for themselves which streams are late."""
+
     def admits(self, message: Message) -> bool:
         """Whether to apply a live message now. One that is not admitted may come back by `resume`."""
         return True
@@ -390,7 +393,7 @@ class Ingestor:
             self._woken = now
         self._surveyed = now
         is_any_late = now - oldest > _LATE_SECONDS
-        if is_any_late or self._has_late_streams:
+        if (is_any_late or self._has_late_streams) and not self._leases.shares_levels:
             for stream in self._index.in_any_order():
                 stream.set_behind(is_any_late and now - self.level_at(stream) > _LATE_SECONDS)
             self._leases.note_changes()

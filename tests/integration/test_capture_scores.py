@@ -39,9 +39,10 @@ def assert_exact_by_token_ids(name, start_service, scorer=None):
     with start_service(*flags) as service:
         for line in play(service, lines, scorer):
             body = line["request"] | {"prompt": None, "messages": None, "token_ids": line["token_ids"]}
-            (row,) = (scorer or service).score(**body, pods=[line["pod"]])["pods"]
+            reply = (scorer or service).score(**body, pods=[line["pod"]])
+            (row,) = reply["pods"]
             assert row["cached_tokens"] == line["cached_tokens"]
-            assert row["exact"] or row["state"] == "unknown"
+            assert row["exact"] or row["state"] == "unknown", reply["warnings"]
 
 
 @pytest.mark.parametrize("core", ["compiled", slow("python")])

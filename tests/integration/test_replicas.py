@@ -1,5 +1,6 @@
-"""Replicas of one store act as one: in what they delete and in what they pick."""
+"""Replicas of one store act as one: in what they delete, pick and count."""
 
+import json
 from contextlib import closing
 from uuid import uuid4
 
@@ -7,10 +8,12 @@ import pytest
 
 from kvindex.app.discovery import follower
 from kvindex.app.tools.publisher import Publisher
+from tests.support.commands import kvindex
 from tests.support.mock_engines import MockVllm
 from tests.support.proxy import Proxy
+from tests.support.recorded import SMOL
 from tests.support.redis_servers import Server
-from tests.support.service import ThreadService, wait_for
+from tests.support.service import RunningService, ThreadService, wait_for
 from tests.support.wire import PROMPT, stored
 
 RELEASED_ACL = "~kvindex:* +@hash +@connection +evalsha +script|load +exists +unlink +time"
@@ -182,3 +185,119 @@ def test_scripts_need_only_one_of_eval_and_script_load(own, config):
     assert hits(service) == {"a": 16}
     assert service.http.post("/v1/route", json={"prompt": PROMPT}).json()["warnings"] == []
     assert service.http.delete("/v1/pods/a").status_code == 200
+    assert [each["role"] for each in overview(service)["replicas"]] == ["all"]
+
+
+def overview(service):
+    return service.http.get("/v1/overview").raise_for_status().json()
+
+
+def differences(service):
+    return [each["message"] for each in overview(service)["findings"] if each["code"] == "replicas_differ"]
+
+
+def is_exact(service, pod, **body):
+    (row,) = service.score(**{"prompt": PROMPT, "pods": [pod], **body})["pods"]
+    return row["exact"]
+
+
+EAGLE = "--model-setting=m:eagle_drop=true"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "of_scorer", "do_differ"),
+    [
+        ([EAGLE], [], [], True),
+        ([], [], [EAGLE], True),
+        ([EAGLE], [EAGLE], ["--model-setting=m:eagle_drop=false"], True),
+        ([EAGLE], ["--model-setting=m:eagle_drop=1"], [], False),
+        ([], ["--model-setting=m:eagle_drop=false"], [], False),
+    ],
+)
+def test_a_difference_that_changes_the_count_is_named_and_clears_exact(
+    replica, first, second, of_scorer, do_differ
+):
+    writer, _ = replica(*first), replica("--role=ingest", *second)
+    scorer = replica("--role=score", *of_scorer)
+    announce(writer.publisher("kv@a@m"), scorer, "a")
+    announce(writer.publisher("kv@b@other"), scorer, "b")
+    for service in (scorer, writer):
+        assert ["--model-setting m:eagle_drop" in each for each in differences(service)] == [True] * do_differ
+        assert is_exact(service, "a", model="m") is not do_differ
+        assert is_exact(service, "b", model="other")
+
+
+def test_scores_follow_a_difference_with_nobody_asking_the_doctor(replica):
+    writer = replica()
+    announce(writer.publisher("kv@a@m"), writer, "a")
+    other = replica("--role=ingest", EAGLE)
+    wait_for(lambda: not is_exact(writer, "a"), "the doubt")
+    assert "m:eagle_drop" in writer.score(prompt=PROMPT)["warnings"][0]["message"]
+    other.stop()
+    wait_for(lambda: is_exact(writer, "a"), "the doubt to go")
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [
+        ("--tier-weight=CPU=0.4", "--tier-weight cpu: 0.4 on"),
+        ("--tier-weight=cpu=0.8", None),
+        ("--route-affinity=2", "--route-affinity: 2 on"),
+        ("--claim-seconds=4", None),
+        ("--alias=x=m", "--alias x: m on"),
+        ("--lora=x=m", "--lora x: m on"),
+        ("--max-streams=5", None),
+    ],
+)
+def test_a_difference_between_scorers_that_leaves_the_count_is_only_named(replica, flag, named):
+    writer, scorer = replica(), replica("--role=score", flag)
+    announce(writer.publisher("kv@a@m"), scorer, "a")
+    assert [named in each for each in differences(writer)] == [True] * bool(named)
+    assert is_exact(scorer, "a")
+
+
+def test_a_writer_that_scores_nothing_needs_no_weights(replica):
+    replica("--role=ingest")
+    assert differences(replica("--role=score", "--tier-weight=cpu=0.4")) == []
+
+
+def test_a_difference_in_tokenizing_touches_only_texts(replica, smol_folder):
+    flags = [f"--tokenizer={SMOL}={smol_folder}", f"--model-setting={SMOL}:engine=vllm"]
+    writer = replica(*flags)
+    announce(writer.publisher(f"kv@a@{SMOL}"), writer, "a")
+    assert is_exact(writer, "a", prompt="Hello there")
+    scorer = replica("--role=score", *flags, f"--model-setting={SMOL}:add_bos_token=true")
+    assert not is_exact(scorer, "a", prompt="Hello there")
+    assert is_exact(scorer, "a")
+
+
+def test_no_secret_goes_into_the_store(own, tmp_path):
+    (template := tmp_path / "template.jinja").write_text("{{ messages }} hunter2")
+    server = own(Server("user app on >hunter2 ~* &* +@all"))
+    flags = "--api-key=hunter2", "--engine-key=hunter2", f"--model-setting=m:chat_template={template}"
+    own(ThreadService(f"--store=redis://app:hunter2@127.0.0.1:{server.port}", *flags))
+    held = b"".join(value for key in server.client.scan_iter() for value in server.client.hvals(key))
+    assert b"chat_template" in held
+    assert b"hunter2" not in held
+
+
+def test_doctor_lists_the_replicas_until_they_stop_or_die(own):
+    store = f"--store={own(Server(f'user default on nopass {RELEASED_ACL}')).url}"
+    writer, scorer = own(ThreadService(store, "--role=ingest")), own(ThreadService(store, "--role=score"))
+    doomed = own(RunningService(store))
+    lines = kvindex("doctor", f"--url={scorer.url}").stdout.splitlines()
+    assert sum(line.startswith("replica ") for line in lines) == 3
+    assert any(f":{doomed.process.pid}: role all, " in line for line in lines)
+    listed = json.loads(kvindex("doctor", f"--url={scorer.url}", "--json").stdout)["replicas"]
+    assert [each["role"] for each in listed] == ["all", "ingest", "score"]
+    writer.stop()
+    assert [each["role"] for each in overview(scorer)["replicas"]] == ["all", "score"]
+    doomed.process.kill()
+    wait_for(lambda: len(overview(scorer)["replicas"]) == 1, "the dead replica to drop off")
+
+
+def test_a_record_that_cannot_be_read_is_left_out(own):
+    server = own(Server())
+    service = own(ThreadService(f"--store={server.url}"))
+    server.client.hset("kvindex:{table}:replicas", mapping={"a": b"%d x" % 2**50, "b": "x"})
+    assert len(overview(service)["replicas"]) == 1

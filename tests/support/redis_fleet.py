@@ -2,10 +2,12 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from functools import partial
 
 import uvloop
 
+from kvindex.errors import StoreError
 from kvindex.indexer.backends.redis.address import parse_address
 from kvindex.indexer.backends.redis.backend import RedisBackend
 from kvindex.indexer.backends.redis.client import RedisClient
@@ -25,6 +27,14 @@ class _AlwaysConnected(Ingestor):
 
     def follows(self, endpoint):
         return bool(endpoint)
+
+    def level_of_all(self):
+        """It does not run, so it surveys when it is asked."""
+        self.survey()
+        return super().level_of_all()
+
+    def level_at(self, stream):
+        return self.level_of_all()
 
     def adopt(self, stream):
         self._index.adopt(stream)
@@ -71,7 +81,13 @@ class RedisFleet(LocalFleet):
 
         self.run(waiting())
 
+    def _renew(self):
+        """The writer runs only within `run`, so between two calls it has been frozen."""
+        with suppress(StoreError):
+            self.run(self.replicator.keep_lease())
+
     def statuses(self):
+        self._renew()
         return [report.status for report in self.run(self.scorer.reports())]
 
     def remove(self, pod):
@@ -108,6 +124,7 @@ class RedisFleet(LocalFleet):
             self._ingestor.resume(message)
 
     def _target(self, model, lora):
+        self._renew()
         self.run(self.scorer.check())
         return find_target(self.scorer.view, model, lora)
 

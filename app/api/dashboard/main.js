@@ -25,6 +25,7 @@ function showOverview(overview) {
   setText(byId("about"), `${overview.version} · ${overview.core} core · ${overview.store} store${role}`);
   showFindings(findings);
   showPods(pods, showTraffic(overview));
+  showReplicas(overview.replicas, pods);
   if (pods) showModels(pods);
 }
 

@@ -9,6 +9,7 @@ from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.finding import Diagnosis
 from kvindex.app.monitoring.histogram import BOUNDS
 from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.replicas import Replica
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.indexer import core
 from kvindex.indexer.index.status import PodStatus
@@ -42,6 +43,8 @@ class Overview(Diagnosis):
     uptime_seconds: float
     totals: Totals
     pods: list[OverviewPod] | None
+    replicas: list[Replica]
+    """Those of a shared store, with this one."""
 
 
 class Overviews:
@@ -55,7 +58,7 @@ class Overviews:
         self._started, self._clock_at_start = time.time(), time.monotonic()
 
     async def take(self, since_seconds: float) -> Overview:
-        findings, reports = await self._doctor.examine(since_seconds)
+        findings, reports, replicas = await self._doctor.examine(since_seconds)
         settings, metrics = self._settings, self._metrics
         pods = [OverviewPod(*msgspec.structs.astuple(r.status), messages=r.messages) for r in reports or ()]
         return Overview(
@@ -69,4 +72,5 @@ class Overviews:
             uptime_seconds=time.monotonic() - self._clock_at_start,
             totals=Totals(metrics.prompt_tokens, metrics.cached_tokens, BOUNDS, metrics.score_counts()),
             pods=None if reports is None else pods,
+            replicas=replicas,
         )

@@ -8,7 +8,17 @@ from importlib.resources import files
 from kvindex.app.api.replies import Reply
 
 PAGE_PATH = "/"
-_SCRIPTS = "dom.js", "api.js", "charts.js", "traffic.js", "findings.js", "pods.js", "prompt.js", "main.js"
+_SCRIPTS = (
+    "dom.js",
+    "api.js",
+    "charts.js",
+    "traffic.js",
+    "findings.js",
+    "pods.js",
+    "replicas.js",
+    "prompt.js",
+    "main.js",
+)
 """They are joined into one module, in this order."""
 
 

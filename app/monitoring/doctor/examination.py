@@ -8,12 +8,14 @@ from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
+from kvindex.app.monitoring.doctor.replicas import replica_findings
 from kvindex.app.monitoring.doctor.sources import SourceCheck
 from kvindex.app.monitoring.doctor.streams import stream_findings
 from kvindex.app.monitoring.doctor.tokenizers import TokenizerCheck
 from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.relay import Relay
+from kvindex.app.replicas import Replica, Replicas
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.doubts import FEEDBACK_KINDS
@@ -32,6 +34,8 @@ class Examination(NamedTuple):
     """Errors first."""
     reports: list[StreamReport] | None
     """None while the store cannot list the streams."""
+    replicas: list[Replica]
+    """Empty on the memory store, and while a shared one cannot be used."""
 
 
 class Doctor:
@@ -44,6 +48,7 @@ class Doctor:
         metrics: RequestMetrics,
         feedback: FeedbackTally,
         relay: Relay | None,
+        replicas: Replicas | None,
         sources: SourceCheck,
         tokenizers: TokenizerCheck | None,
         engines: EngineCheck,
@@ -53,6 +58,7 @@ class Doctor:
         self._metrics = metrics
         self._feedback = feedback
         self._relay = relay
+        self._replicas = replicas
         self._sources = sources
         self._tokenizers = tokenizers
         self._engines = engines
@@ -61,10 +67,11 @@ class Doctor:
         """Run every check. A fault that is older than `since_seconds`, and has left no harm, is cured."""
         moment = time.monotonic() - since_seconds
         findings = await self._tokenizers.findings(moment) if self._tokenizers else []
-        reports = None
+        reports, replicas = None, []
         try:
             reports = await self._backend.reports()
             await self._backend.check()
+            replicas = await self._replicas.current() if self._replicas else []
         except StoreError as error:
             message = f"The store cannot be used: {error}."
             findings.insert(0, Finding("store_unreachable", Severity.ERROR, message, _STORE_CURE))
@@ -76,8 +83,9 @@ class Doctor:
             findings += stream_findings(reports, self._faults, moment)
             contradicted = {r.status.pod for r in reports if any(d.kind in FEEDBACK_KINDS for d in r.doubts)}
             findings += agreement_findings(self._feedback.verdicts_after(moment, contradicted))
+            findings += replica_findings(self._replicas.differences if self._replicas else ())
             findings += relay_findings(self._relay.refusal if self._relay else None)
         findings = findings or list(hit_findings(self._metrics))
         return Examination(
-            sorted(findings, key=lambda finding: finding.severity is not Severity.ERROR), reports
+            sorted(findings, key=lambda finding: finding.severity is not Severity.ERROR), reports, replicas
         )

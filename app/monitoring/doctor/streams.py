@@ -88,7 +88,7 @@ _REJECTIONS: dict[RejectReason, tuple[str, str]] = {
 }
 _PASSING = {
     *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
-    *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL),
+    *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL, DoubtKind.REPLICAS_DIFFER),
     *DRIFT_KINDS,
     *FEEDBACK_KINDS,
 }

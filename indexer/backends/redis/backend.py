@@ -6,17 +6,18 @@ import time
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from kvindex.errors import StoreError, StoreRefusedError
 from kvindex.indexer.backends.memory import WriterFigures
 from kvindex.indexer.backends.redis.claim_log import ClaimLog
 from kvindex.indexer.backends.redis.client import RedisClient, command
+from kvindex.indexer.backends.redis.freshness import FreshnessJudge, LeaseReading
 from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.shards import Lookup
-from kvindex.indexer.backends.redis.table import StreamTable, TableContents
+from kvindex.indexer.backends.redis.table import StreamTable, TableContents, milliseconds, read_leases
 from kvindex.indexer.backends.redis.view import StoredView
 from kvindex.indexer.buffers import Keys
 from kvindex.indexer.explaining.explainer import explain
@@ -41,6 +42,15 @@ POLL_SECONDS = 0.25
 
 class _OutdatedError(Exception):
     """The signal that the table has changed since the view was made."""
+
+
+class _Found(NamedTuple):
+    """What one round trip has found."""
+
+    digest: int
+    version: bytes | None
+    reading: LeaseReading
+    answers: list[Runs]
 
 
 class RedisBackend:
@@ -69,7 +79,10 @@ class RedisBackend:
             else None
         )
         self._claim_log = ClaimLog(self._reading, names, self.claims)
-        self.view = StoredView(index.settings, TableContents(), None, None)
+        self.view = StoredView(index.settings, TableContents(), clock(), None, None)
+        self._clock = clock
+        self._judge = FreshnessJudge()
+        self._disputes: Mapping[str, Doubt] = {}
         self._table = StreamTable(self._reading, names)
         self._loading = asyncio.Lock()
         self._loads = 0
@@ -118,6 +131,10 @@ class RedisBackend:
 
     def contradict(self, pod: str, doubt: Doubt | None) -> None:
         self.view.contradict(pod, doubt)
+
+    def dispute(self, doubts: Mapping[str, Doubt]) -> None:
+        """Give a doubt to this replica's answers for each of these models, in place of the last ones."""
+        self._disputes = doubts
 
     async def reports(self) -> list[StreamReport]:
         contents, view = await self._read_all()
@@ -183,7 +200,7 @@ class RedisBackend:
 
     async def _refresh(self) -> None:
         """Bring the view up to date, leases included. Raises StoreError unless scores can be answered."""
-        header, (digest, _, _) = await self._table.header(), await self._look_up([])
+        header, digest = await self._table.header(), (await self._look_up([])).digest
         if not self.view.agrees_with(header, digest) and not (header.is_refilling and self.view.fault):
             await self._load()
         self.view.check()
@@ -200,33 +217,51 @@ class RedisBackend:
     async def _step_through(self, lookup: _Steps[_T], may_reload: bool) -> _T:
         view = self.view
         steps = lookup(view, WINDOWS)
-        answers: list[Runs] | None = None
+        try:
+            asked = next(steps)
+        except StopIteration:
+            # It needs no key, but its rows were made before the store was heard. So they are made again.
+            asked, steps = [], _after_a_pause(lookup(view, WINDOWS))
+            next(steps)
+        first = found = await self._ask(asked, view, may_reload)
         while True:
+            # Scores share the view, so the marks are set anew before each step that may make the rows.
+            self._mark(view, self._reading_for(view, first))
             try:
-                asked = next(steps) if answers is None else steps.send(answers)
+                asked = steps.send(found.answers)
             except StopIteration as end:
                 result: _T = end.value
-                if answers is None:
-                    await self._ask([], view, may_reload)
                 return result
-            answers = await self._ask(asked, view, may_reload)
+            found = await self._ask(asked, view, may_reload)
 
-    async def _ask(self, asked: Sequence[Keys], view: StoredView, may_reload: bool) -> list[Runs]:
-        digest, version, answers = await self._look_up(asked)
-        if may_reload and (version != view.header.version or digest != view.digest):
+    @staticmethod
+    def _reading_for(view: StoredView, found: _Found) -> LeaseReading:
+        """Return the leases that vouch for an answer. Later ones may rest on a change that the view lacks."""
+        return found.reading if found.version == view.header.version else view.reading
+
+    def _mark(self, view: StoredView, reading: LeaseReading) -> None:
+        view.mark(self._judge.late_streams(reading, self._clock()), self._disputes)
+
+    async def _ask(self, asked: Sequence[Keys], view: StoredView, may_reload: bool) -> _Found:
+        found = await self._look_up(asked)
+        if may_reload and (found.version != view.header.version or found.digest != view.digest):
             raise _OutdatedError
         view.check()
-        if digest != view.digest and view.has_blocks:
+        if found.digest != view.digest and view.has_blocks:
             raise StoreError("the store has just lost or regained a part of the index")
-        return answers
+        return found
 
-    async def _look_up(self, asked: Sequence[Keys]) -> tuple[int, bytes | None, list[Runs]]:
-        lookup = Lookup(self._names, asked)
-        calls = [*lookup.calls, self._table.read_version, self._claim_log.read_head]
-        *replies, version, claims = await self._reading.run(calls)
+    async def _look_up(self, asked: Sequence[Keys]) -> _Found:
+        lookup, client, started = Lookup(self._names, asked), self._reading, self._clock()
+        calls, moves = [*lookup.calls, *self._table.read_state, self._claim_log.read_head], client.moves
+        *replies, (version, leases), now, claims = await client.run(calls)
+        if client.moves != moves:  # TIME is never redirected, so it may have been another node's.
+            (now,) = await client.run(self._table.read_state[1:])
+        reading = LeaseReading(read_leases(leases), milliseconds(now), started)
+        self._judge.note(reading)
         await self._claim_log.catch_up(claims)
         digest, answers = lookup.read(replies)
-        return digest, version, answers
+        return _Found(digest, version, reading, answers)
 
     async def _load(self) -> None:
         """Make a new view. Requests share a load, but only one that began after they came."""
@@ -240,6 +275,14 @@ class RedisBackend:
                 self._loads += 1
 
     async def _read_all(self) -> tuple[TableContents, StoredView]:
+        asked = self._clock()
         contents = await self._table.contents()
-        digest, _, _ = await self._look_up([])
-        return contents, StoredView(self.view.settings, contents, digest, self.view)
+        digest = (await self._look_up([])).digest
+        view = StoredView(self.view.settings, contents, asked, digest, self.view)
+        self._mark(view, view.reading)
+        return contents, view
+
+
+def _after_a_pause(steps: Generator[list[Keys], list[Runs], _T]) -> Generator[list[Keys], list[Runs], _T]:
+    yield []
+    return (yield from steps)

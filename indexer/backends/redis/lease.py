@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Mapping
 from enum import Enum, auto
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
+from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevels
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
 from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
 from kvindex.indexer.backends.redis.session import WriterSession
@@ -65,6 +67,11 @@ class StreamLease:
         self.mirror: StreamMirror | None = None
         """There while it is the writer."""
         self.unwritten_since: float | None = None
+        self.level: float | None = None
+        """The moment up to which the store has all that had reached this process for the stream.
+
+        None while the stream is not ours, or the store has no row of it that could be exact.
+        """
         self._name = name
         self._session = session
         self._slots = slots
@@ -108,13 +115,13 @@ class StreamLease:
             try:
                 if not await self._take_over(ingestor, mirror, contents, missed_nothing):
                     return
-                await self._write(mirror)
+                await self._write(ingestor, mirror)
             except SupersededError:
                 logger.info("pod %s rank %d is no longer written by this replica", *self._name)
             finally:
                 mirror.close()
             self._stand_down()
-            last_fence = mirror.owner.fence
+            self.level, last_fence = None, mirror.owner.fence
             await self._session.next_contents()
 
     def _stand_down(self) -> None:
@@ -140,15 +147,26 @@ class StreamLease:
                 return None
             elif contents and decision is Decision.ACQUIRE:
                 try:  # Only once: after an outage the decision no longer holds.
-                    # Without a writer the stream was in doubt. It must stay so until it is restored.
-                    stale = b"" if contents.lease_of(name) else stale_metadata(contents.metadata.get(name))
+                    # Without a prompt writer the stream was in doubt. It must stay so until it is restored.
+                    level = self._inherited_level(contents)
+                    stale = stale_metadata(contents.metadata.get(name)) if level is None else b""
                     call = session.table.acquire(name, contents.owners.get(name), session.writer, 0, stale)
                     (found,) = await session.try_once(call)
                     if found and (owner := Owner.decode(found)).writer == session.writer:
+                        self.level = level
                         return owner, contents, standby.missed_nothing
                 except StoreError as error:
                     session.note_fault(error)
             await session.next_contents()
+
+    def _inherited_level(self, contents: TableContents) -> float | None:
+        """Return the level at which another writer has the stream, unless it has none or is late."""
+        session, lease = self._session, contents.lease_of(self._name)
+        if lease is None:
+            return None
+        stored = lease.level_of(self._name)
+        level = session.store_clock.here(contents.header.now if stored is None else stored)
+        return level if session.clock() - level < PROMPT_SECONDS else None
 
     async def _take_over(
         self, ingestor: Ingestor, mirror: StreamMirror, contents: TableContents, missed_nothing: bool
@@ -208,7 +226,13 @@ class StreamLease:
                     ingestor.resume(message)
             await asyncio.sleep(0)
 
-    async def _write(self, mirror: StreamMirror) -> None:
+    async def _write(self, ingestor: Ingestor, mirror: StreamMirror) -> None:
+        if self.level is None and (stream := self._index.find(*self._name)):
+            self.level = ingestor.level_at(stream)
+            if self._session.clock() - self.level > PROMPT_SECONDS:
+                await (
+                    self._session.next_renewal()
+                )  # Our lease must say so before the stream's row can be exact.
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -218,11 +242,13 @@ class StreamLease:
                     await self._acquire_again(mirror)
                 if (stream := self._index.find(*self._name)) is None:
                     raise SupersededError
+                level = ingestor.level_at(stream)
                 await mirror.flush(stream)
             except BehindError:
                 self.suspect_copy()
             else:
                 self._copy = _Copy.SUSPECT if self._copy is _Copy.SUSPECT else _Copy.PRESENT
+                self.level = level
                 self.unwritten_since = started if self._changed.is_set() else None
             await asyncio.sleep(PAUSE_SECONDS)
 
@@ -257,6 +283,8 @@ class StreamLease:
 class LeaseTable(Leases):
     """This replica's leases, which ingest asks before it applies a message."""
 
+    shares_levels = True
+
     def __init__(self, session: WriterSession, index: LocalIndex) -> None:
         self.session = session
         self.slots = SlotAllocator(session)
@@ -276,6 +304,23 @@ class LeaseTable(Leases):
         self.note_changes()
         now = self.session.clock()
         return now - min((lease.unwritten_since or now for lease in self.by_name.values()), default=now)
+
+    def levels(self, ingestor: Ingestor) -> WriterLevels:
+        """Find how far the store is level with the streams that this replica owns."""
+        self.note_changes()
+        of_all, prompt = ingestor.level_of_all(), self.session.clock() - PROMPT_SECONDS
+        usual, late = math.inf, {}
+        for name, lease in self.by_name.items():
+            if (level := lease.level) is None:
+                continue
+            if lease.unwritten_since is None and lease.role is Role.WRITER:
+                stream = self._index.find(*name) if of_all < prompt else None
+                level = lease.level = ingestor.level_at(stream) if stream else of_all
+            if level < prompt:
+                late[name] = level
+            elif level < usual:
+                usual = level
+        return WriterLevels.of(of_all if usual == math.inf else usual, late)
 
     def admits(self, message: Message) -> bool:
         if lease := self.open((message.origin.pod, message.batch.rank)):

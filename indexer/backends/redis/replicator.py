@@ -24,6 +24,8 @@ AUDIT_SECONDS = 1.0
 TOMBSTONE_SECONDS = 60
 """How long the table says that a stream was removed, so that every replica that hears it learns so."""
 
+_RENEWALS_A_TICK = 2
+"""A renewal gives the writer's level, which ages until the next."""
 _BUSY_SECONDS = 0.5
 _LAGGING_SECONDS = 2.0
 _NOBODY = "nobody"
@@ -47,28 +49,36 @@ class Replicator:
         self._has_started = False
         self._generation: bytes | None = None
         self._version: bytes | None = None
-        self._is_refilling = self._is_lagging = False
+        self._is_refilling = False
         self._rested = 0.0
         self._renewed = self._audited = self._session.clock()
 
     async def start(self) -> None:
         """Begin to write. Raises StoreRefusedError; a store that is only away is waited for."""
         try:
+            await self.keep_lease()  # It reads the store's clock, without which no level can be given.
             await self.tick()
         except StoreRefusedError:
             raise
         except StoreError as error:
             self._session.note_fault(error)
         # The lease has a task of its own, so that a long audit does not cost it.
-        self._session.spawn(self._keep_doing(self._keep_lease))
-        self._session.spawn(self._keep_doing(self._survey))
+        self._session.spawn(self._keep_doing(self.keep_lease, _RENEWALS_A_TICK))
+        self._session.spawn(self._keep_doing(self._survey, 1))
         self._session.spawn(self._leases.run(self._ingestor))
         self._has_started = True
 
     async def tick(self) -> None:
         """Renew the lease, and audit if it is time. Raises StoreError."""
-        await self._keep_lease()
+        await self.keep_lease()
         await self._survey()
+
+    async def keep_lease(self) -> None:
+        """Renew the lease, with this writer's level. Raises StoreError."""
+        await self._session.client.check_master()
+        if not self._session.is_stuck:  # A lease says that events are being written, so it must run out.
+            with self._session.renewal():
+                self._version = await self._renew(self._session.lease_seconds)
 
     async def until_level(self) -> None:
         """Wait until every message that was applied here is visible to scores."""
@@ -88,10 +98,10 @@ class Replicator:
             if self._generation and not self._session.fault:
                 await self._renew(0)
 
-    async def _keep_doing(self, step: Callable[[], Awaitable[None]]) -> None:
+    async def _keep_doing(self, step: Callable[[], Awaitable[None]], times_a_tick: int) -> None:
         session = self._session
         while True:
-            await asyncio.sleep(TICK_SECONDS / 10 if self._is_lagging and not session.fault else TICK_SECONDS)
+            await asyncio.sleep(TICK_SECONDS / (1 if session.fault else times_a_tick))
             try:
                 await step()
             except StoreError as error:
@@ -100,11 +110,6 @@ class Replicator:
                 if not session.fault:
                     logger.exception("the store could not be checked")
                 session.note_fault(StoreError(f"the store could not be checked: {type(error).__name__}"))
-
-    async def _keep_lease(self) -> None:
-        await self._session.client.check_master()
-        if not self._session.is_stuck:  # A lease says that events are being written, so it must run out.
-            self._version = await self._renew(self._session.lease_seconds)
 
     async def _renew(self, seconds: float) -> bytes:
         """Renew this writer's lease, and return the table's version."""
@@ -117,12 +122,23 @@ class Replicator:
         )
         # This opens leases for the streams of a replay, which were never in the store and so refill nothing.
         lag = self._leases.lag_seconds
-        self._is_lagging = lag > _LAGGING_SECONDS
+        level, levels = self._leases.levels(self._ingestor).in_store(session.store_clock)
         strays = view.stray[RejectReason.TOPIC], view.stray[RejectReason.LIMIT] * view.leaves_out_streams
-        own = Lease(self._name, *strays, lag > _BUSY_SECONDS, self._is_refilling, self._is_lagging)
+        own = Lease(
+            self._name,
+            *strays,
+            lag > _BUSY_SECONDS,
+            self._is_refilling,
+            lag > _LAGGING_SECONDS,
+            0,
+            level,
+            levels,
+        )
         call = session.table.renew(session.writer, own, seconds, self._generation)
-        ((generation, version),) = await session.client.run([call])
+        sent = session.clock()
+        ((generation, version, now),) = await session.client.run([call])
         self._renewed = session.clock()
+        session.store_clock.note(sent, int(now), self._renewed)
         if self._generation not in (None, generation):
             logger.warning("the store has lost its stream table, and is being refilled")
             self._is_refilling = True

@@ -37,6 +37,7 @@ class KeyNames:
         self._prefix = prefix.encode()
         self.table = b"%s:{table}" % self._prefix
         self.claims = b"%s:{table}:claims" % self._prefix
+        self.replicas = b"%s:{table}:replicas" % self._prefix
         self.shards = [b"%s:{%d}:shard" % (self._prefix, _tag(shard)) for shard in range(SHARDS)]
 
     def ledger(self, name: StreamName) -> bytes:
@@ -88,9 +89,16 @@ class Lease(msgspec.Struct, frozen=True):
     is_refilling: bool = False
     """The table was lost, and not all of this writer's streams are back in it."""
     is_lagging: bool = False
-    """They have waited so long that replies must say so."""
+    """They have waited for seconds. Only a scorer that does not know of `level` goes by this."""
     until: int = 0
     """Milliseconds, by the clock of the table's server."""
+    level: int | None = None
+    """The time up to which the store has all that had reached the writer. An older release gives none."""
+    levels: dict[str, int] = {}
+    """The earlier levels of a few of its streams, by their ids."""
+
+    def level_of(self, name: StreamName) -> int | None:
+        return self.levels.get(stream_id(name).decode(), self.level)
 
 
 class Deletion(msgspec.Struct, frozen=True):

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Final, TypeVar
 
 from kvindex.errors import BehindError, StoreError
 from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply
+from kvindex.indexer.backends.redis.freshness import StoreClock
 from kvindex.indexer.backends.redis.schema import KeyNames
 from kvindex.indexer.backends.redis.table import StreamTable, TableContents
 from kvindex.indexer.index.stream import StreamName
@@ -33,6 +35,7 @@ class WriterSession:
         self.table: Final = StreamTable(client, names)
         self.lease_seconds: Final = lease_seconds
         self.clock: Final = clock
+        self.store_clock: Final = StoreClock()
         self.writer: Final = secrets.token_hex(8)
         # Waiting for a turn is what batches a stream's changes when there are many.
         self.flush_turns: Final = asyncio.Semaphore(16)
@@ -44,6 +47,7 @@ class WriterSession:
         self._num_stuck = self._takeovers_left = 0
         self._troubled = -math.inf
         self._looked = asyncio.Event()
+        self._renewed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
@@ -112,6 +116,19 @@ class WriterSession:
 
     async def next_contents(self) -> None:
         await self._looked.wait()
+
+    @contextmanager
+    def renewal(self) -> Iterator[None]:
+        """Enclose a renewal of this writer's lease."""
+        renewed, self._renewed = self._renewed, asyncio.Event()
+        try:
+            yield
+        finally:
+            renewed.set()
+
+    async def next_renewal(self) -> None:
+        """Wait for the end of a renewal that has not begun."""
+        await self._renewed.wait()
 
     def evens_load(self, contents: TableContents, writer: str) -> bool:
         """Whether to take a stream from a living writer that has more. If so, it is counted as taken."""

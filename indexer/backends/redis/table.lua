@@ -33,7 +33,7 @@ if verb == 'renew' then
   if has_changed then
     redis.call('HSET', key, 'version', version)
   end
-  return redis.call('HMGET', key, 'generation', 'version')
+  return {current, redis.call('HGET', key, 'version'), digits(now)}
 end
 
 if not format then

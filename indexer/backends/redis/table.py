@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeVar
 
 import msgspec
@@ -91,6 +91,11 @@ def milliseconds(clock: Reply) -> int:
     return 1000 * int(clock[0]) + int(clock[1]) // 1000
 
 
+@lru_cache(maxsize=4)
+def read_leases(encoded: bytes | None) -> Mapping[str, Lease]:
+    return _decode(_LEASES, encoded or b"{}")
+
+
 def read_metadata(encoded: bytes) -> StreamMetadata:
     return _decode(_METADATA, encoded)
 
@@ -103,7 +108,8 @@ class StreamTable:
         self._names = names
         self._key = names.table
         self._clock = Command(self._key, pack("TIME"))
-        self.read_version = command("HGET", self._key, "version")
+        self.read_state = command("HMGET", self._key, "version", "leases"), self._clock
+        """Send these with a score's lookup. `read_leases` and `milliseconds` read the replies."""
 
     async def header(self) -> TableHeader:
         fields = b"format", b"generation", b"version", b"leases", b"ready"
@@ -138,7 +144,7 @@ class StreamTable:
         return _decode(_DELETIONS, encoded or b"{}")
 
     def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Command:
-        """Renew a lease, or end it with 0 seconds. The reply is the table's generation and version."""
+        """Renew a lease, or end it with 0 seconds. The reply is the generation, the version and the time."""
         encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
