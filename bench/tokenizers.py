@@ -17,7 +17,7 @@ import msgspec
 from bench.meter import Connection, Meter
 from kvindex.tokenization.backend import Api, Job, ModelSpec
 from kvindex.tokenization.hub import find_folder
-from kvindex.tokenization.profiles import FILE_PIPELINE, VLLM_0_36
+from kvindex.tokenization.profiles import FILE_PIPELINE, VLLM_0_36, Choices
 from kvindex.tokenization.rendering import render
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
@@ -48,9 +48,9 @@ def _time_tokenizer(folder: Path, chats: list[Chat], seen_turns: int) -> list[tu
     tokenizer, results = ModelTokenizer(folder, ModelSpec(MODEL), SegmentCache(DEFAULT_CACHE_BYTES)), []
     for messages in chats:
         if seen_turns:
-            tokenizer.encode(parse_request(_body(messages[:seen_turns])))
+            tokenizer.encode(parse_request(_body(messages[:seen_turns])), Choices(SETTLED))
         request, before = parse_request(_body(messages)), time.process_time()
-        ids = tokenizer.encode(request)
+        ids = tokenizer.encode(request, Choices(SETTLED))
         results.append((time.process_time() - before, ids.tolist()))
     return results
 
@@ -61,9 +61,9 @@ async def _time_pool(folder: Path, chats: list[Chat], seen_turns: int) -> float:
     await tokenizers.describe(MODEL)
     for messages in chats:
         if seen_turns:
-            await tokenizers.encode(MODEL, Job(_body(messages[:seen_turns])))
+            await tokenizers.encode(MODEL, Job(_body(messages[:seen_turns]), None, SETTLED))
         body, before = _body(messages), time.process_time()
-        await tokenizers.encode(MODEL, Job(body))
+        await tokenizers.encode(MODEL, Job(body, None, SETTLED))
         seconds.append(time.process_time() - before)
     await tokenizers.close()
     return median(seconds)

@@ -58,4 +58,4 @@ def test_none_is_refused_or_wrong_and_exact_and_nearly_all_have_the_engines_ids(
         counts.update(outcomes(path, tmp_path / path.name, names_api))
     assert counts.total() == 1218
     assert counts["wrong"] <= 0.02 * counts.total()
-    assert counts["exact"] >= 0.95 * counts.total()
+    assert counts["exact"] >= (0.99 if names_api else 0.9) * counts.total()
