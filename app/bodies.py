@@ -49,6 +49,7 @@ class ScoreBody(EngineFields, gc=False):
     messages: Raw = msgspec.field(default_factory=NULL.copy)
     input: Raw = msgspec.field(default_factory=NULL.copy)
     previous_response_id: Any = None
+    conversation: Raw = msgspec.field(default_factory=NULL.copy)
     lora: Name | None = None
     mm_items: Annotated[list[MediaItem], Meta(max_length=MAX_MEDIA_ITEMS)] | None = None
     pods: Annotated[list[PodName], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = (
@@ -131,6 +132,8 @@ def parse_body(body: bytes, kind: type[Body], settings: Settings, api: Api | Non
     else:
         return ParsedBody(fields, None, body, api)
     first, *rest = _parse_batch(name, bytes(text), settings)
+    if not (first and all(rest)):
+        raise FieldError(f"{name}: a prompt has no tokens")
     return ParsedBody(fields, first, b"", api, rest)
 
 
@@ -210,7 +213,8 @@ def decode_json(body: bytes, kind: type[_T], max_nesting: int | None = None) -> 
 def _decode(body: bytes, kind: type[Body], max_nesting: int, num_prompts: int = 1) -> Body:
     fields = decode_json(body, kind, max_nesting)
     count = (fields.token_ids != NULL) + (fields.prompt != NULL) + (fields.messages != NULL)
-    if (count or fields.input != NULL or fields.previous_response_id is not None) != num_prompts:
+    is_continued = fields.previous_response_id is not None or fields.conversation != NULL
+    if (count or fields.input != NULL or is_continued) != num_prompts:
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
         raise QueryError(f"body: {rule} of token_ids, prompt, messages and input")
     return fields

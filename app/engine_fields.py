@@ -16,6 +16,7 @@ from kvindex.tokenization.truncation import Truncation
 NULL = Raw(b"null")
 Name = Annotated[str, Meta(max_length=1024)]
 
+_ONE = None, 1, "1"
 _OPENAI_KINDS = Api.CHAT, Api.COMPLETIONS
 _DROP_THE_SALT: dict[Api, Profiles] = {Api.EMBEDDINGS: SGLANG, Api.MESSAGES: SGLANG_0_5}
 
@@ -28,9 +29,8 @@ class EngineFields(Truncation, gc=False):
     prompt_logprobs: int | None = None
     echo: bool | None = None
     logprobs: bool | int | None = None
-    top_logprobs: int | None = 0
-    n: Annotated[int, Meta(ge=1)] | None = None
-    use_beam_search: bool | None = None
+    n: Any = None
+    use_beam_search: Any = None
     kv_transfer_params: dict[str, Any] | None = None
     lora_path: Name | list[Name | None] | None = None
     extra_key: str | list[str | None] | None = None
@@ -40,7 +40,7 @@ class EngineFields(Truncation, gc=False):
     @property
     def is_plain(self) -> bool:
         """Whether given ids are scored as they stand, on every engine."""
-        if self.echo or self.use_beam_search or self.kv_transfer_params or (self.n or 1) > 1:
+        if self.echo or self.use_beam_search or self.kv_transfer_params or self.n not in _ONE:
             return False
         if self.lora_path or self.extra_key or self.session_params:
             return False
@@ -67,8 +67,8 @@ class EngineFields(Truncation, gc=False):
 
     def bypasses_cache(self, api: Api, choices: Choices) -> bool:
         """Tell whether the engine computes the whole prompt, as it must to give its log-probabilities."""
-        if api is Api.CHAT:  # vLLM takes `top_logprobs` for the prompt's too, and its default is 0.
-            on_vllm = self.prompt_logprobs is not None or bool(self.echo and self.top_logprobs is not None)
+        if api is Api.CHAT:
+            on_vllm = self.prompt_logprobs is not None or bool(self.echo)
             return on_vllm and not choices.among(SGLANG)
         if api is not Api.COMPLETIONS:
             return False
@@ -78,7 +78,7 @@ class EngineFields(Truncation, gc=False):
 
     def forks(self, api: Api) -> bool:
         """Tell whether the engine runs each prompt several times, so that one run can reuse another's."""
-        return api in _OPENAI_KINDS and bool((self.n or 1) > 1 or self.use_beam_search)
+        return api in _OPENAI_KINDS and bool(self.n not in _ONE or self.use_beam_search)
 
     def adapters(self, api: Api, count: int, choices: Choices) -> Sequence[str | None] | None:
         """Return the adapter that SGLang's `lora_path` gives each prompt, if the engine reads that field."""

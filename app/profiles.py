@@ -2,25 +2,25 @@
 
 A pod's profiles are narrowed by the model's setting, by a probe of its engine, by the form of its events,
 and by the blocks that it stores for a request on which engines differ. Where it has shown nothing itself,
-it is taken to go the way of its like, and its blocks are checked before each such answer.
+it is taken to go the way of its like, and its blocks are checked before such answers, as time allows.
 """
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvindex.app.trials import Evidence, Reading, Trial
+from kvindex.app.trials import Evidence, Held, Reading, Trial
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.scoring.types import Rule
-from kvindex.tokenization.profiles import ALL, SGLANG, VLLM, Profiles
+from kvindex.tokenization.profiles import ALL, SGLANG, VLLM, Profiles, engine_of
 from kvindex.tokenization.settings import TokenizerSettings
 
 MAX_TRIALS = 16
@@ -33,6 +33,8 @@ _TICK_SECONDS = 0.25
 _PROTECTED_SECONDS = 5.0
 """A younger trial does not make way for a new one, or under load none would last until it is served."""
 _TRIALS_BEFORE_AN_ANSWER = 4
+_SHARE_OF_TIME = 0.03
+_BURST_SECONDS = 1.0
 _ENGINES = {None: ALL, "vllm": VLLM, "sglang": SGLANG}
 
 
@@ -54,7 +56,11 @@ class _Pod:
     leaning: Profiles = ALL
     """The best guess, which faint evidence moves too."""
     is_contested: bool = False
-    """Its blocks have gone against what was known, so only they count from then on."""
+    """Its blocks have gone against what was known, so they count for more than a probe from then on."""
+    kind: Profiles = ALL
+    """By the setting, the probe and the form of its events. No blocks can overturn it."""
+    hint: Profiles = 0
+    """The engine that its events look like."""
     possible: Profiles = ALL
     """By all that is known of the pod itself."""
 
@@ -72,8 +78,27 @@ class _Pending:
     """A trial whose request no pod has been seen to serve."""
 
     trial: Trial
+    before: Mapping[str, Held]
+    """What the pods held of it at first."""
     made: float
     due: float
+
+
+class _Allowance:
+    """A share of the time, since a look at a trial takes milliseconds in a fleet of a thousand pods."""
+
+    def __init__(self) -> None:
+        self._repaid = 0.0
+
+    @property
+    def is_left(self) -> bool:
+        return (self._repaid - time.monotonic()) * _SHARE_OF_TIME < _BURST_SECONDS
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._repaid = max(self._repaid, started) + (time.monotonic() - started) / _SHARE_OF_TIME
 
 
 @dataclass(slots=True)
@@ -103,6 +128,7 @@ class ProfileLearner:
         self._probes: dict[str, tuple[str | None, Profiles]] = {}
         self._models: dict[str, _Model] = {}
         self._no_pods = PodTable()
+        self._before_answers, self._in_background = _Allowance(), _Allowance()
 
     def profiles_of(self, model: str) -> Profiles:
         """Return the profiles for which a request must be read."""
@@ -128,23 +154,20 @@ class ProfileLearner:
         `engines` are those whose own fields the request has. They decide for pods of an unknown kind.
         """
         state = self._model(model)
-        if trial and (unshown := _pods_that_can_show(state, trial)):
-            is_served = await self._hear(state, trial, unshown)
-            telling = [each for each in state.pending if _pods_that_can_show(state, each.trial)]
-            for pending in reversed(telling[-_TRIALS_BEFORE_AN_ANSWER:]):
-                if not all(party.is_sure for party in _parties(self._model(model), readings, engines)):
-                    await self._hear_again(state, pending, unshown)
-            if not is_served:
-                self.await_blocks(model, trial)
+        if trial and self._before_answers.is_left and _can_be_shown(state, trial):
+            with self._before_answers.spending():
+                telling = [each for each in state.pending if _can_be_shown(state, each.trial)]
+                await self._begin(state, trial)
+                for pending in reversed(telling[-_TRIALS_BEFORE_AN_ANSWER:]):
+                    if not all(party.is_sure for party in _parties(self._model(model), readings, engines)):
+                        await self._hear_again(state, pending)
         return _parties(self._model(model), readings, engines)
 
-    def await_blocks(self, model: str, trial: Trial) -> None:
-        """Keep a trial until some pod has served its request, if there is room."""
-        pending, now = self._model(model).pending, time.monotonic()
-        if len(pending) == MAX_TRIALS and now - pending[0].made > _PROTECTED_SECONDS:
-            del pending[0]
-        if len(pending) < MAX_TRIALS and trial.size <= MAX_TRIAL_TOKENS and trial.can_narrow(ALL):
-            pending.append(_Pending(trial, now, now))
+    async def begin_trial(self, model: str, trial: Trial) -> None:
+        """Begin a trial for which no answer waits."""
+        if self._in_background.is_left and trial.can_narrow(ALL):
+            with self._in_background.spending():
+                await self._begin(self._model(model), trial)
 
     async def run(self) -> None:
         while True:
@@ -158,32 +181,53 @@ class ProfileLearner:
             now = time.monotonic()
             state.pending = [each for each in state.pending if now - each.made < TRIAL_SECONDS]
             for pending in [each for each in state.pending if each.due <= now]:
-                pending.due = 2 * now - pending.made
-                await self._hear_again(state, pending, None)
-                await asyncio.sleep(0)
+                if self._in_background.is_left:
+                    pending.due = 2 * now - pending.made
+                    with self._in_background.spending():
+                        await self._hear_again(state, pending)
+                    await asyncio.sleep(0)
             if not (self._model(name).pods or state.pending):
                 del self._models[name]
 
-    async def _hear_again(self, state: _Model, pending: _Pending, pods: Sequence[str] | None) -> None:
-        if await self._hear(state, pending.trial, pods) and pending in state.pending:
+    async def _begin(self, state: _Model, trial: Trial) -> None:
+        """Hear a trial, and keep it until some pod has served its request, if there is room."""
+        held = await self._look_up(trial)
+        if self._weigh(state, trial, held, held) or trial.size > MAX_TRIAL_TOKENS:
+            return
+        pending, now = state.pending, time.monotonic()
+        if len(pending) == MAX_TRIALS and now - pending[0].made > _PROTECTED_SECONDS:
+            del pending[0]
+        if len(pending) < MAX_TRIALS:
+            pending.append(_Pending(trial, held, now, now))
+
+    async def _hear_again(self, state: _Model, pending: _Pending) -> None:
+        held = await self._look_up(pending.trial)
+        if self._weigh(state, pending.trial, held, pending.before) and pending in state.pending:
             state.pending.remove(pending)
 
-    async def _hear(self, state: _Model, trial: Trial, pods: Sequence[str] | None) -> bool:
-        """Learn from what these pods, or all, hold of a trial. Returns whether one has served it."""
-        held: defaultdict[str, dict[int, int]] = defaultdict(dict)
+    async def _look_up(self, trial: Trial) -> Mapping[str, Held]:
+        """Find what each pod holds of the readings, past the start that they all share."""
+        held: dict[str, dict[int, int]] = {}
         for number, query in enumerate(trial.queries):
-            asked = replace(query, pods=pods, rule=Rule.ANY_TIER, bypasses_cache=False, doubts=(), repeats=0)
+            asked = replace(query, pods=None, rule=Rule.ANY_TIER, bypasses_cache=False, doubts=(), repeats=0)
             for row in (await self._backend.rank(asked)).pods:
-                if row.cached_tokens > held[row.pod].get(number, 0):
-                    held[row.pod][number] = row.cached_tokens
+                if row.cached_tokens > trial.first_parting:
+                    own = held.setdefault(row.pod, {})
+                    own[number] = max(own.get(number, 0), row.cached_tokens)
+        return held
+
+    def _weigh(
+        self, state: _Model, trial: Trial, held: Mapping[str, Held], before: Mapping[str, Held]
+    ) -> bool:
+        """Learn from what the pods hold of a trial. Returns whether one has served it."""
         table, is_served = self._table(state.name), False
         self._refresh(state)
-        for name, tokens in held.items():
-            if tokens and name in table.by_pod:
-                size = max(each.layout.alignment if each.layout else 1 for each in table.by_pod[name])
-                evidence = trial.weigh(tokens, size)
-                _learn(state, state.pods[name], trial, evidence)
-                is_served |= bool(evidence.whole)
+        for name in held.keys() & table.by_pod.keys():
+            pod = state.pods[name]
+            size = max(each.layout.alignment if each.layout else 1 for each in table.by_pod[name])
+            evidence = trial.weigh(held[name], before.get(name, {}), size, pod.kind, pod.hint)
+            _learn(state, pod, trial, evidence)
+            is_served |= bool(evidence.whole)
         return is_served
 
     def _table(self, model: str) -> PodTable:
@@ -206,8 +250,11 @@ class ProfileLearner:
             restarts, form = sum(stream.restarts for stream in streams), _engines_by_form(streams)
             pod = known[name] if name in known and known[name].restarts == restarts else _Pod(restarts)
             # SGLang's events are known by what they lack, which is too little to be sure of.
-            told = [self._probes.get(name, (None, ALL))[1], form if form == VLLM else ALL]
-            pod.possible = _narrowed(state.allowed, [pod.shown, *([] if pod.is_contested else told)])
+            probe = self._probes.get(name, (None, ALL))[1]
+            probed_kind = ALL if probe & VLLM and probe & SGLANG else engine_of(probe)
+            pod.kind = _narrowed(state.allowed, [probed_kind, form if form == VLLM else ALL])
+            pod.hint = 0 if form == ALL else form
+            pod.possible = _narrowed(pod.kind, [pod.shown, ALL if pod.is_contested else probe])
             standing = _Standing(pod.possible, _narrowed(pod.leaning, [form]), form == SGLANG)
             state.pods[name] = pod
             state.groups.setdefault(standing, []).append(name)
@@ -242,15 +289,14 @@ def _assumed(standing: _Standing, fleet: Collection[_Standing]) -> Profiles:
     return agreed if agreed & standing.leaning else standing.possible
 
 
-def _pods_that_can_show(state: _Model, trial: Trial) -> list[str]:
-    """List the pods that could still go either way in a trial."""
-    groups = [pods for standing, pods in state.groups.items() if trial.can_narrow(standing.possible)]
-    return [pod for pods in groups for pod in pods]
+def _can_be_shown(state: _Model, trial: Trial) -> bool:
+    """Tell whether some pod could still go either way in a trial."""
+    return any(trial.can_narrow(standing.possible) for standing in state.groups)
 
 
 def _learn(state: _Model, pod: _Pod, trial: Trial, evidence: Evidence) -> None:
     expected = pod.possible & sum(trial.profiles)
-    if not expected & evidence.faint or not state.allowed & sum(trial.profiles) & ~evidence.faint:
+    if not expected & evidence.faint or not pod.kind & sum(trial.profiles) & ~evidence.faint:
         return
     before = pod.shown, pod.leaning, pod.is_contested
     if not expected & ~evidence.whole:

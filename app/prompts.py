@@ -14,7 +14,7 @@ from kvindex.app.profiles import Party, ProfileLearner
 from kvindex.app.replicas import Replicas
 from kvindex.app.settings import Settings
 from kvindex.app.trials import Reading, Trial
-from kvindex.errors import NoTokenizerError, TokenizationError, TooManyTokensError
+from kvindex.errors import InvalidTextError, KvindexError, NoTokenizerError, TooManyTokensError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens, shared_length
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
@@ -110,11 +110,11 @@ class PromptReader:
         latest, self._latest = self._latest, {}
         for model, (body, query) in latest.items():
             if (allowed := self._learner.allowed_for(model)) != self._learner.profiles_of(model):
-                with suppress(TokenizationError):
+                with suppress(KvindexError):
                     encoded = await self._tokenizers.encode(model, Job(body.json, body.api, allowed))
                     readings = await self._readings(body, query, encoded)
                     if len(readings) > 1 and not encoded.doubt:
-                        self._learner.await_blocks(model, Trial(readings, encoded.turn_token))
+                        await self._learner.begin_trial(model, Trial(readings, encoded.turn_token))
 
     async def _encode(self, body: ParsedBody[Body], target: Target) -> Encoded:
         try:
@@ -168,6 +168,8 @@ class PromptReader:
             length = encoded.max_model_len or self._tokenizers.max_model_len(query.target.model or "")
             doubts += [UNKNOWN_LENGTH] if fields.limit_of(api) == AS_MANY_AS_FIT and not length else []
             prompts = [fields.cut(ids, api, frame, length, choices) for ids in prompts]
+        if encoded.api is not Api.EMBEDDINGS:
+            self._check_lengths(fields.prompt_field, prompts, query.target.model or "", choices)
         salt = fields.salt(api, choices)
         media = query.media or [MediaItem(*item) for item in rendering.media]
         bypasses, repeats = fields.bypasses_cache(api, choices), _repeats(prompts, fields.forks(api))
@@ -176,6 +178,14 @@ class PromptReader:
             Query(target, ids, salt, media, query.pods, bypasses, tuple(doubts), query.rule, repeated)
             for target, ids, repeated in zip(targets, prompts, repeats, strict=True)
         ]
+
+    def _check_lengths(self, field: str, prompts: Sequence[Tokens], model: str, choices: Choices) -> None:
+        """Refuse what the engine would. SGLang can be told to cut a prompt that is too long."""
+        if field != "token_ids" and not all(prompts):
+            raise InvalidTextError(f"{field}: a prompt has no tokens")
+        most, length = self._tokenizers.engines_length(model), max(map(len, prompts))
+        if most and length > most and not choices.among(SGLANG):
+            raise InvalidTextError(f"{field}: {length} tokens, but the engines take {most}")
 
     def _targets(
         self, fields: ScoreBody, target: Target, api: Api, count: int, choices: Choices

@@ -218,18 +218,21 @@ class QueryService:
     async def _add_up(self, query: Query, shares: Sequence[Share]) -> Ranking:
         """Rank each share's prompts, with their claims."""
         rankings = RankingSum()
-        async for _, part in self._parts(shares):
+        async for number, part, all_tokens in self._parts(shares):
+            if number:  # The first prompt has given every candidate its row.
+                is_for_all = query.pods is None and len(shares) == 1
+                part.pods, part.skips_zeros = None if is_for_all else part.pods, True
             ranking = await self._backend.rank(part)
             if part.rule is Rule.ENGINE:
                 self._router.show_claims(self._backend.view, part, ranking, time.monotonic())
-            rankings.add(ranking)
+            rankings.add(ranking, all_tokens)
         return rankings.total(query.target.name, _length(shares[0]), keeps_zeros=query.pods is not None)
 
     async def _explain(self, limit: int | None, query: Query, shares: Sequence[Share]) -> Explanation:
         if shares:
             explanations = ExplanationSum(len(shares[0].queries))
-            async for number, part in self._parts(shares):
-                explanations.add(await self._backend.explain(part), number, part.tokens)
+            async for number, part, all_tokens in self._parts(shares):
+                explanations.add(await self._backend.explain(part), number, part.tokens, all_tokens)
             explanation, prompts = explanations.total(query.target.name, _length(shares[0]))
         else:
             explanation = await self._backend.explain(query)
@@ -245,11 +248,12 @@ class QueryService:
                 )
         return explanation
 
-    async def _parts(self, shares: Sequence[Share]) -> AsyncIterator[tuple[int, Query]]:
-        """Yield each query for its own pods, with its prompt's number. Other work goes on between them."""
-        for queries, pods in shares:
-            for number, query in enumerate(queries):
-                yield number, replace(query, pods=pods)
+    async def _parts(self, shares: Sequence[Share]) -> AsyncIterator[tuple[int, Query, int]]:
+        """Yield each prompt's number, its query for its own pods, and its batch's length, with pauses."""
+        for share in shares:
+            length = _length(share)
+            for number, query in enumerate(share.queries):
+                yield number, replace(query, pods=share.pods), length
                 await asyncio.sleep(0)
                 await self._loop_share.resume()
 

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import permutations
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from kvindex.indexer.buffers import Tokens, shared_length
 from kvindex.indexer.scoring.types import Query
 from kvindex.tokenization.profiles import VERSIONS, Profiles
+
+Held: TypeAlias = Mapping[int, int]
+"""How many tokens a pod holds of each reading, by its number."""
 
 
 class Reading(NamedTuple):
@@ -24,7 +27,7 @@ class Evidence(NamedTuple):
     """The blocks follow another reading, but could be generated text or another request's."""
     clear: Profiles = 0
     whole: Profiles = 0
-    """The pod holds all of another reading, so it has served this very request in that way."""
+    """The pod has served this very request in another way."""
 
 
 class _Fork(NamedTuple):
@@ -36,8 +39,8 @@ class _Fork(NamedTuple):
     parting: int
     turn_end: int
     """Where the turn ends in which they part, if it may be one that the pod itself generated."""
-    is_one_text: bool
-    """Whether they differ in how a text is tokenized. Another request can have another engine's text."""
+    same_text: Profiles
+    """The other's profiles that differ only in how a text is tokenized, which no request can fake."""
 
 
 class Trial:
@@ -51,38 +54,46 @@ class Trial:
         self.size = sum(len(query.tokens or ()) for query in self.queries)
         pairs = permutations(range(len(readings)), 2)
         self._forks = [fork for pair in pairs if (fork := self._fork(*pair, turn_token))]
+        self.first_parting = min((fork.parting for fork in self._forks), default=self.size)
 
     def can_narrow(self, profiles: Profiles) -> bool:
         """Tell whether a pod that has one of these profiles could show which it has not."""
         own = self.profiles
         return any(own[fork.taken] & profiles and own[fork.other] & profiles for fork in self._forks)
 
-    def weigh(self, held: Mapping[int, int], block_size: int) -> Evidence:
-        """Judge a pod by how many tokens it holds of each reading."""
+    def weigh(self, held: Held, before: Held, block_size: int, kind: Profiles, hint: Profiles) -> Evidence:
+        """Judge a pod by what it holds, and by what it held when the request was first seen.
+
+        One engine's text is often another's for a request that lacks a field, so it tells only if the pod
+        has stored it since, or if `hint`, the engine that its events look like, agrees. No reading counts
+        that a pod of this `kind` cannot have.
+        """
         faint = clear = whole = 0
-        for taken, other, parting, turn_end, is_one_text in self._forks:
-            if (reach := held.get(taken, 0)) > parting >= held.get(other, 0):
-                against = self.profiles[other]
-                faint |= against
-                if reach > turn_end and reach + block_size >= len(self.queries[taken].tokens or ()):
-                    whole |= against
-                elif reach > turn_end > parting and is_one_text:
-                    clear |= against
+        for taken, other, parting, turn_end, same_text in self._forks:
+            reach, against = held.get(taken, 0), self.profiles[other]
+            if not (reach > parting >= held.get(other, 0) and self.profiles[taken] & kind):
+                continue
+            faint |= against
+            if reach > turn_end and reach + block_size >= len(self.queries[taken].tokens or ()):
+                whole |= against if reach > before.get(taken, 0) else same_text
+                clear |= against & ~hint if self.profiles[taken] & hint else 0
+            elif reach > turn_end > parting:
+                clear |= same_text
         return Evidence(faint, clear | whole, whole)
 
     def _fork(self, taken: int, other: int, turn_token: int | None) -> _Fork | None:
         ours, theirs = self.queries[taken], self.queries[other]
-        if not (ours.tokens and theirs.tokens):
+        # Blocks under another salt or adapter may be any request's, and must not show in this one's answer.
+        if not (ours.tokens and theirs.tokens) or (ours.salt, ours.target) != (theirs.salt, theirs.target):
             return None
-        is_alike = (ours.salt, ours.target) == (theirs.salt, theirs.target)
-        parting = shared_length(ours.tokens, theirs.tokens) if is_alike else 0
+        parting = shared_length(ours.tokens, theirs.tokens)
         turns = _turns_after(ours.tokens, parting, turn_token)
         # Where one reading only goes on for longer, or the answer has begun, the model may have written it.
         is_in_answer = not turns and turn_token in ours.tokens[1:parting]
         if is_in_answer or parting == min(len(ours.tokens), len(theirs.tokens)):
             return None
-        is_one_text = any(self.profiles[taken] & each and self.profiles[other] & each for each in VERSIONS)
-        return _Fork(taken, other, parting, turns[0] if len(turns) > 1 else parting, is_one_text)
+        same_text = self.profiles[other] & sum(each for each in VERSIONS if self.profiles[taken] & each)
+        return _Fork(taken, other, parting, turns[0] if len(turns) > 1 else parting, same_text)
 
 
 def _turns_after(tokens: Tokens, start: int, turn_token: int | None) -> list[int]:

@@ -77,10 +77,13 @@ class Tokenizers:
         return self._named
 
     def max_model_len(self, model: str) -> int | None:
-        """Return the setting, or else the length on which the model's engines agree."""
+        return self._settings.of_model(model).max_model_len or self.engines_length(model)
+
+    def engines_length(self, model: str) -> int | None:
+        """Return the greatest length of a prompt, if the model's engines have told one and the same."""
         engines = self._engines[model].engines if model in self._engines else ()
         told = {engine.served.max_model_len for engine in engines} - {None}
-        return self._settings.of_model(model).max_model_len or (told.pop() if len(told) == 1 else None)
+        return told.pop() if len(told) == 1 else None
 
     async def encode(self, model: str, job: Job) -> Encoded:
         async def by(backend: Backend, spec: ModelSpec) -> Encoded:

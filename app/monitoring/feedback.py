@@ -82,6 +82,7 @@ class _Record:
     verdicts: deque[Verdict] = field(default_factory=lambda: deque(maxlen=_KEPT_VERDICTS))
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_VERDICTS))
     """These two have the latest of all replicas' reports, since the pod's last restart."""
+    doubt: Doubt | None = None
 
 
 class FeedbackTally:
@@ -140,17 +141,18 @@ class FeedbackTally:
         if pod not in self._records:
             self._keep_only(_pods(view))
         record = self._records.get(pod) or self._records.setdefault(pod, _Record())
-        restarts = sum(
-            each.restarts for table in view.by_model.values() for each in table.by_pod.get(pod, ())
-        )
-        if restarts != record.restarts:
+        streams = [stream for table in view.by_model.values() for stream in table.by_pod.get(pod, ())]
+        restarts = sum(stream.restarts for stream in streams)
+        is_new_pod = record.doubt and not any(record.doubt in stream.doubts for stream in streams)
+        if restarts != record.restarts or is_new_pod:
             record = self._records[pod] = _Record(restarts, record.counts)
         record.verdicts += verdicts
         record.times += [time.monotonic()] * len(verdicts)
         doubts = (
             doubt for verdict, (_, doubt) in _CONTRADICTIONS.items() if is_common(verdict, record.verdicts)
         )
-        self._backend.contradict(pod, next(doubts, None))
+        record.doubt = next(doubts, None)
+        self._backend.contradict(pod, record.doubt)
         return record
 
     def _keep_only(self, pods: Collection[str]) -> None:

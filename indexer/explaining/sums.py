@@ -26,12 +26,14 @@ class ExplanationSum:
         self._rankings = RankingSum()
         self._worst: dict[StreamName, _Miss] = {}
 
-    def add(self, explanation: Explanation, number: int, prompt: "Tokens | None") -> None:
+    def add(self, explanation: Explanation, number: int, prompt: "Tokens | None", all_tokens: int) -> None:
         rows = [
             PodScore(row.pod, row.dp_rank, row.score, row.cached_tokens, row.tiers, row.state, row.exact)
             for row in explanation.pods
         ]
-        self._rankings.add(Ranking(explanation.model, explanation.prompt_tokens, rows, explanation.warnings))
+        self._rankings.add(
+            Ranking(explanation.model, explanation.prompt_tokens, rows, explanation.warnings), all_tokens
+        )
         for row in explanation.pods:
             name, size = (row.pod, row.dp_rank), len(prompt or ()) - row.cached_tokens
             if name not in self._worst or size > self._worst[name].size:

@@ -33,11 +33,9 @@ def credit(
     """The rows with their `claimed_tokens`, best first. With no `pods`, a claim alone earns a row too."""
     streams = _streams_of(table, query)
     listed = {(row.pod, row.dp_rank): row for row in rows}
-    if query.pods is None:
-        listed |= {
-            name: _zeros(streams[name], query)
-            for name in book.by_stream.keys() & streams.keys() - listed.keys()
-        }
+    if query.pods is None or query.skips_zeros:
+        claimed_names = [name for name, each in streams.items() if (each.pod, each.rank) in book.by_stream]
+        listed |= {name: _zeros(name, streams[name], query) for name in claimed_names if name not in listed}
     candidates = []
     for spelt, row in listed.items():
         stream = streams.get(spelt)
@@ -58,9 +56,9 @@ def _streams_of(table: PodTable, query: Query) -> dict[StreamName, StreamInfo]:
     return {(name, stream.rank): stream for name, stream in find_candidates(table, query.pods)[0]}
 
 
-def _zeros(stream: StreamInfo, query: Query) -> PodScore:
+def _zeros(name: StreamName, stream: StreamInfo, query: Query) -> PodScore:
     has_doubts = stream.doubts or request_doubts(stream, query, 0)
-    return PodScore(stream.pod, stream.rank, 0.0, 0, {}, stream.state, not has_doubts)
+    return PodScore(*name, 0.0, 0, {}, stream.state, not has_doubts)
 
 
 def _reusable(tokens: int, stream: StreamInfo | None, prompt_tokens: int) -> int:

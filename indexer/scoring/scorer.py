@@ -139,7 +139,7 @@ def _add_rows(
             doubts = caveats.request_doubts(stream, query, cached) + doubts
         if own or doubts:
             doubted.append((name, own + doubts))
-        if cached or wants_all:
+        if cached or (doubts if query.skips_zeros else wants_all):
             rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), state, not (own or doubts)))
     if doubted:
         ranking.warnings += caveats.about_doubts(doubted)

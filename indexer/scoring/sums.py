@@ -13,9 +13,10 @@ from kvindex.indexer.scoring.types import Caveat, PodScore, Ranking
 class _RowSum:
     """One stream's rows so far."""
 
+    prompt_tokens: int
+    """Of all the prompts, as its pod reads them."""
     state: State = State.UNKNOWN
     exact: bool = True
-    prompt_tokens: int = 0
     weighted_tokens: float = 0.0
     cached_tokens: int = 0
     claimed_tokens: int = 0
@@ -24,7 +25,6 @@ class _RowSum:
     def add(self, row: PodScore, prompt_tokens: int) -> None:
         self.state = row.state
         self.exact &= row.exact
-        self.prompt_tokens += prompt_tokens
         self.weighted_tokens += row.score * prompt_tokens
         self.cached_tokens += row.cached_tokens
         self.claimed_tokens += row.claimed_tokens
@@ -37,17 +37,20 @@ class _RowSum:
 
 
 class RankingSum:
-    """Adds up rankings, as an engine's usage adds up a batch. Each must have a row for all its candidates."""
+    """Adds up rankings. One that lacks a row must mean that its pod surely holds nothing."""
 
     def __init__(self) -> None:
         self._rows: dict[StreamName, _RowSum] = {}
         self._warnings: dict[Caveat, None] = {}
 
-    def add(self, ranking: Ranking) -> None:
+    def add(self, ranking: Ranking, all_tokens: int) -> None:
+        """Add one prompt's ranking. `all_tokens` counts those of the whole batch."""
         rows = self._rows
         for row in ranking.pods:
             name = row.pod, row.dp_rank
-            (rows.get(name) or rows.setdefault(name, _RowSum())).add(row, ranking.prompt_tokens or 0)
+            (rows.get(name) or rows.setdefault(name, _RowSum(all_tokens))).add(
+                row, ranking.prompt_tokens or 0
+            )
         self._warnings |= dict.fromkeys(ranking.warnings)
 
     def total(self, model: str | None, prompt_tokens: int, *, keeps_zeros: bool) -> Ranking:

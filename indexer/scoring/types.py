@@ -69,6 +69,8 @@ class Query(msgspec.Struct, gc=False):
     rule: Rule = Rule.ENGINE
     repeats: int = 0
     """How many of its first tokens another part of the same request may compute before it."""
+    skips_zeros: bool = False
+    """Leave out the candidates that surely hold nothing."""
 
 
 class Share(NamedTuple):

@@ -1,13 +1,14 @@
 """Learning from the events which way each pod tokenizes, on one replica and on a scorer."""
 
 import random
+import time
 from contextlib import ExitStack
 
 import pytest
 
 from kvindex.tokenization.hub import find_folder
 from tests.support.announcing import Announcer
-from tests.support.model_folders import encoder_with
+from tests.support.model_folders import bytes_with_bos, encoder_with
 from tests.support.prose import prose
 from tests.support.redis_servers import Server
 from tests.support.service import ThreadService, wait_for
@@ -122,6 +123,34 @@ def test_sglangs_rendering_is_learned_from_its_blocks(service):
     assert ask(service, messages=chat) == ({"a": (pod.cached(ids), True)}, [], ids)
 
 
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/v1/score?api=messages", {"cache_salt": "another tenant", "max_tokens": 8}),
+        ("/v1/score", {"truncate_prompt_tokens": 50}),
+    ],
+)
+def test_another_requests_blocks_are_no_evidence(service, kind, path, fields):
+    """Some engine ignores the field, and so makes of this request what the pod has made of the plain one."""
+    pod, chat = engine(service, kind=kind), [{"role": "user", "content": "A plain sentence. " * 40}]
+    pod.serve(ids := ask(service, messages=chat)[2])
+    ignores_it = kind == "sglang" and "truncate_prompt_tokens" in fields
+    for _ in range(3):
+        (row,) = service.http.post(path, json={"messages": chat, "pods": ["a"]} | fields).json()["pods"]
+        assert row["cached_tokens"] == pod.cached(ids) * ignores_it
+        time.sleep(0.3)  # The rechecks have their say.
+    assert ask(service, token_ids=ids, prompt_logprobs=0)[0]["a"][0] == pod.cached(ids) * (kind == "sglang")
+
+
+def test_a_version_is_not_learned_from_blocks_that_were_there_before(tmp_path):
+    body = {"prompt": "x" * 80, "truncate_prompt_tokens": 40}
+    with ThreadService(f"--tokenizer=m={bytes_with_bos(tmp_path)}") as service:
+        engine(service).serve(ask(service, **body)[2])
+        for _ in range(2):
+            assert ask(service, truncation_side="left", **body)[1] == ["tokenizer_unverified"]
+
+
 def test_another_vocabulary_is_noticed_though_only_the_scorer_has_a_tokenizer(
     own, valkey, smol_folder, tmp_path
 ):
@@ -168,6 +197,16 @@ def test_feedback_clears_exact_until_it_agrees_again_or_the_pod_restarts(service
     assert state() == sound
     report(service, 1)
     assert state() == sound
+
+
+def test_a_deleted_pods_feedback_does_not_count_against_its_successor():
+    with ThreadService() as service:
+        engine(service)
+        report(service, 30, prompt_tokens=78)
+        service.http.delete("/v1/pods/a").raise_for_status()
+        engine(service)
+        report(service, 1)
+        assert service.wait_for_pod("a")["doubts"] == []
 
 
 def test_feedback_to_one_replica_reaches_the_others(own, valkey, tmp_path):

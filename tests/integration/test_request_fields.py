@@ -69,7 +69,7 @@ def test_a_batch_is_summed_on_every_route(service):
 def test_what_one_part_of_a_request_may_leave_for_another_is_not_exact(service):
     pod(service)
     assert answer(service, prompt=OTHER, n=2) == (0, False, ["approximate"])
-    assert answer(service, prompt=OTHER, n=1) == (0, True, [])
+    assert [answer(service, prompt=OTHER, n=n) for n in (1, 1.0, "1")] == [(0, True, [])] * 3
     assert answer(service, prompt=IDS, n=2) == (64, True, [])
     assert answer(service, prompt=OTHER[:16], n=2) == (0, True, [])
     assert answer(service, prompt=[OTHER, IDS, OTHER[:40]]) == (64, False, ["approximate"])
@@ -81,6 +81,7 @@ def test_what_one_part_of_a_request_may_leave_for_another_is_not_exact(service):
     ("engine", "fields", "is_bypassed"),
     [
         ("vllm", {"messages": CHAT, "echo": True}, True),
+        ("vllm", {"messages": CHAT, "echo": True, "top_logprobs": None}, True),
         ("vllm", {"messages": CHAT, "echo": False}, False),
         ("vllm", {"messages": CHAT, "prompt_logprobs": 0}, True),
         ("vllm", {"prompt": TEXT, "echo": True}, False),
@@ -146,6 +147,7 @@ def test_the_caller_may_name_the_kind(service):
     for query in ("?api=responses", "?x=1&api=responses"):
         assert answer(service, f"/v1/score{query}", input=TEXT) == as_chat
     assert answer(service, "/v1/score?api=embeddings", input=TEXT) == (64, True, [])
+    assert answer(service, prompt=TEXT, input="b") == (64, True, [])
     assert answer(service, input=TEXT, encoding_format="float") == (64, True, [])
     assert answer(service, "/v1/score?api=chat", token_ids=IDS) == (64, True, [])
     assert answer(service, "/v1/explain?api=embeddings", input=TEXT) == (64, True, [])
@@ -156,6 +158,9 @@ def test_the_caller_may_name_the_kind(service):
         ("/v1/score?api=chat", {"prompt": TEXT}, "messages"),
         ("/v1/score?api=chat", {"prompt": IDS}, "prompt"),
         ("/v1/score?api=responses", {"input": IDS}, "input"),
+        ("/v1/score", {"prompt": [IDS, []]}, "prompt"),
+        ("/v1/score", {"prompt": ["", "x"]}, "prompt"),
+        ("/v1/score", {"conversation": "c"}, "conversation"),
         ("/v1/score", {"input": "x", "previous_response_id": "resp_1"}, "previous_response_id"),
     ]:
         response = service.http.post(path, json=body)

@@ -39,7 +39,7 @@ def tell_api(body: Body, profiles: Profiles) -> tuple[Api, Api | None]:
         if _has_embedding_field(body):
             return Api.EMBEDDINGS, None
         return _chat_or_messages(body, body.messages, profiles)
-    if body.input is None:
+    if body.input is None or isinstance(body.prompt, str | list):
         is_continued = body.prompt is None and (body.previous_response_id or body.conversation)
         return Api.RESPONSES if is_continued else Api.COMPLETIONS, None
     if _has_embedding_field(body) or (isinstance(body.input, list) and str in map(type, body.input[:1])):

@@ -172,7 +172,7 @@ class RoutePolicy(_EventPolicy):
             rankings = RankingSum()
             for part in ranked:
                 self._router.show_claims(index, *part, now)
-                rankings.add(part[1])
+                rankings.add(part[1], batch.prompt_tokens)
             ranking = rankings.total(_MODEL, batch.prompt_tokens, keeps_zeros=True)
             shares = [Share([each for each, _ in ranked], self.events.names)]
         row, claims = self._router.route(index, query, ranking, self._loads(in_flight), now, shares)
