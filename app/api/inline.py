@@ -7,6 +7,7 @@ to the ordinary lane. The service would answer the same without this module, onl
 
 import asyncio
 from collections.abc import Mapping
+from io import BytesIO
 from typing import Any, NamedTuple
 
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
@@ -19,7 +20,6 @@ from kvindex.app.api.route_group import Headers, HotRoute
 from kvindex.app.monitoring.stages import Stages
 from kvindex.errors import OverloadedError, UnauthorizedError
 
-_SMALL_PIECE_BYTES = 4096
 _MAX_DIGITS = 18
 _LENGTH = b"\r\ncontent-length: "
 
@@ -53,8 +53,8 @@ class InlineProtocol(HttpProtocol):
         self._route: HotRoute | None = None
         """The route of the request that is being read, if this lane has taken it."""
         self._request_headers: Headers = {}
-        self._pieces: list[bytes] = []
-        self._num_bytes = 0
+        self._body: BytesIO | None = None
+        """It grows in place and gives up its bytes without a copy, where joining pieces would double them."""
         self._is_refused = False
         """Whether that request has been refused, so that the rest of its body is thrown away."""
         self._keep_alive = True
@@ -78,16 +78,16 @@ class InlineProtocol(HttpProtocol):
         self._fresh_data = data if self._is_between_requests else b""
         super().data_received(data)
         self._fresh_data = b""
-        if self._pieces:  # A body that is whole in one read, and answered at once, needs no room.
+        if self._body:  # A body that is whole in one read, and answered at once, needs no room.
             self._arriving = self._arriving or self._budget.admit(self._refuse_body)
             try:
-                self._arriving.resize(self._num_bytes)
+                self._arriving.resize(self._body.tell())
             except OverloadedError as error:
                 self._refuse_body(error)
         return None
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._pieces = []
+        self._body = None
         super().connection_lost(exc)
 
     def on_message_begin(self) -> None:
@@ -116,21 +116,19 @@ class InlineProtocol(HttpProtocol):
         if self._route is None:
             return super().on_body(body)
         self._unparsed_bytes = 0
-        if self._is_refused:
-            return None
-        self._num_bytes += len(body)
-        pieces = self._pieces
-        # An object for each of many small pieces would take many times their size.
-        if pieces and len(pieces[-1]) < _SMALL_PIECE_BYTES:
-            body = pieces.pop() + body
-        return pieces.append(body)
+        if self._body:
+            self._body.write(body)
+        elif not self._is_refused:
+            self._body = BytesIO(body)
+            self._body.seek(len(body))
+        return None
 
     def on_message_complete(self) -> None:
         if (route := self._route) is None:
             return super().on_message_complete()
-        body, allotment = b"".join(self._pieces), self._arriving
-        self._route, self._pieces, self._arriving, self._is_between_requests = None, [], None, True
-        self._lag_seconds = self._num_bytes = self._head_bytes = self._unparsed_bytes = 0
+        body, allotment = self._body.getvalue() if self._body else b"", self._arriving
+        self._route, self._body, self._arriving, self._is_between_requests = None, None, None, True
+        self._lag_seconds = self._head_bytes = self._unparsed_bytes = 0
         if allotment:
             allotment.release()
         if not self._is_refused:
@@ -178,7 +176,7 @@ class InlineProtocol(HttpProtocol):
     def _refuse_body(self, error: OverloadedError) -> None:
         """Answer at once, but read on: closing early would reset the connection, and lose the reply."""
         assert self._route
-        self._pieces, self._arriving, self._is_refused = [], None, True
+        self._body, self._arriving, self._is_refused = None, None, True
         self._keep_alive &= not self.server_state.is_draining
         self._write(_refusal(self._route, error, self._request_headers), self._keep_alive)
 
