@@ -32,6 +32,8 @@ _MALFORMED = Failure(400, "bad_request", "this is not an HTTP/1.1 request")
 _LONG_HEAD = Failure(431, "too_large", f"the URL and headers take more than {MAX_HEAD_BYTES} bytes")
 _SILENT = logging.Logger("silent", logging.CRITICAL + 1)
 """The logger of uvicorn's request cycle, which would quote an error's text, and so perhaps a prompt."""
+_LONG_READ_BYTES = 131_072
+"""After such a read, others have their turn. The loop would otherwise read 8 MB from each upload in a row."""
 _REPLY_START = b"HTTP/1.1 "
 _PROBE_PAUSES = (0.002, 0.02, 0.1, 0.4, 1.5, 4, 8, 16)
 """The seconds between the bytes of that start, when they are sent ahead."""
@@ -204,6 +206,11 @@ class HttpProtocol(HttpToolsProtocol):
             else:
                 if self._unparsed_bytes > MAX_HEAD_BYTES:
                     self._end(_MALFORMED if self._is_in_body else _LONG_HEAD)
+                elif len(data) >= _LONG_READ_BYTES and not (
+                    self._is_between_requests or self.flow.read_paused
+                ):
+                    self.flow.pause_reading()
+                    self.loop.call_soon(self._read_on)
                 return
 
     def eof_received(self) -> bool:  # type: ignore[override]
@@ -277,6 +284,10 @@ class HttpProtocol(HttpToolsProtocol):
 
         self._last_started = cycle
         self._run(cycle.run_asgi(run), cycle.scope["path"], body.allotment)
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _admit(self, cycle: RequestResponseCycle) -> _Body:
         self._last_body = _Body(cycle, self._budget)

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from kvindex.errors import SlowTemplateError, UnavailableError
+from kvindex.errors import InvalidTextError, SlowTemplateError, UnavailableError
 from kvindex.tokenization import work
 from kvindex.tokenization.backend import Job
 from kvindex.tokenization.rendering import render
@@ -115,6 +115,13 @@ def test_a_template_may_not_make_a_huge_value_in_one_step(tmp_path, huge):
         assert service.score(**body, return_token_ids=True)["token_ids"] == list(b"16--")
         response = service.http.post("/v1/score", json=body | {"chat_template": f"{{{{ {huge} }}}}"})
         assert (response.status_code, "too large" in response.text) == (400, True)
+
+
+def test_a_template_may_not_print_without_end(tmp_path):
+    tokenizer = load(bytes_with_bos(tmp_path), trust_request_chat_template=True)
+    source = "{% set x = 'a' * 10 ** 6 %}{% for _ in range(1000) %}{{ x }}{% endfor %}"
+    with pytest.raises(InvalidTextError, match="prints too much"):
+        render(tokenizer, Job(json.dumps({"messages": CHAT, "chat_template": source}).encode()))
 
 
 def test_work_that_is_dropped_in_the_queue_never_starts():

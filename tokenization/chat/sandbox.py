@@ -1,7 +1,9 @@
 """The Jinja environment that chat templates are written for."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -14,6 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from kvindex.tokenization import work
 
 _MOST_REPEATED = 2**24
+_MOST_PARTS = 2**22
+_MOST_CHARS = 2**29
 _MOST_BITS = 2**16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
@@ -66,6 +70,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
             return obj.index0 == 0 if attribute == "first" else getattr(obj, attribute)
         return super().getattr(obj, attribute)
+
+
+def take_output(parts: Iterator[str]) -> list[str]:
+    """Run a template to its end, unless it prints far more than any request can hold."""
+    taken = list(islice(parts, _MOST_PARTS))
+    if len(taken) == _MOST_PARTS or sum(map(len, taken)) > _MOST_CHARS:
+        raise TemplateError("it prints too much")
+    return taken
 
 
 def _raise_exception(message: str) -> NoReturn:

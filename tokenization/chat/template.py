@@ -14,7 +14,7 @@ from kvindex.tokenization.backend import ENGINE_CAN, ModelSpec
 from kvindex.tokenization.chat import conversation, sglang_conversation
 from kvindex.tokenization.chat.content_format import sglang_wants_parts, wants_parts
 from kvindex.tokenization.chat.probes import find_traits
-from kvindex.tokenization.chat.sandbox import SANDBOX
+from kvindex.tokenization.chat.sandbox import SANDBOX, take_output
 from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.profiles import REASONING_AS_THINKING, SGLANG, VLLM, VLLM_0_32, Choices
 
@@ -99,7 +99,7 @@ class ChatTemplate:
     def _run(self, request: TextRequest, turns: list[Json], variables: Json) -> list[str]:
         context = self._template.new_context({**variables, "messages": turns})
         try:
-            return list(self._template.root_render_func(context))
+            return take_output(self._template.root_render_func(context))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidTextError(
                 f"{request.place()}: the chat template refused them: {error!s:.{_MAX_QUOTED_ERROR}}"
