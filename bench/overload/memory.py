@@ -17,7 +17,9 @@ def run(store: Store) -> Iterator[Figure]:
     yield Figure("the peaks of all our processes, added up", f"{peak:,.0f} MiB", peak < 1024)
     yield Figure("most bodies seen in memory", f"{outcome.most_buffered_bytes / MIB:.0f} MiB")
     yield Figure("small scores answered", f"{small[200]} of {small.total()}", small[200] == small.total())
-    yield Figure("the slowest of them", f"{1000 * outcome.slowest_small_seconds:.0f} ms")
+    yield Figure(
+        "the slowest, timed among 330 sending threads", f"{1000 * outcome.slowest_small_seconds:.0f} ms"
+    )
     yield Figure("statuses of the long text", str(outcome.text_statuses), outcome.text_statuses[-1] == 413)
     answer = f"{outcome.next_chat_status} after {outcome.next_chat_seconds:.1f} s"
     yield Figure("the next caller's long chat", answer, outcome.next_chat_status == 200)

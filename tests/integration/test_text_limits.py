@@ -13,6 +13,7 @@ from kvindex.tokenization import work
 from kvindex.tokenization.backend import Job
 from kvindex.tokenization.rendering import render
 from tests.support.model_folders import BOS, bytes_with_bos, load
+from tests.support.recorded_engine import engine_server
 from tests.support.service import RunningService, RunningSidecar, ThreadService, wait_for
 
 LOOP = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
@@ -131,3 +132,22 @@ def test_work_that_is_dropped_in_the_queue_never_starts():
     with pytest.raises(UnavailableError):
         queued.run()
     assert not started
+
+
+@pytest.mark.parametrize("has_render", [True, False])
+def test_an_engines_reply_past_the_limit_is_a_413_and_no_other_engine_is_asked(own, has_render):
+    asked = []
+
+    def reply_to(route, body):
+        if body and (route == "/tokenize" or has_render):
+            ids = [1000] * int(body["prompt"])
+            asked.append(len(ids))
+            return 200, {"tokens": ids} if route == "/tokenize" else [{"token_ids": ids}]
+        return 404, {}
+
+    urls = [f"--tokenizer-url=m={own(engine_server(reply_to))}" for _ in range(2)]
+    service = own(ThreadService(*urls, "--max-prompt-tokens=300000"))
+    assert service.score(model="m", prompt="300000")["prompt_tokens"] == 300_000
+    for count in (300_001, 400_000):
+        assert service.http.post("/v1/score", json={"model": "m", "prompt": str(count)}).status_code == 413
+    assert asked == [300_000, 300_001, 400_000]

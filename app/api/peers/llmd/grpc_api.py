@@ -115,7 +115,7 @@ class GrpcApi:
             status, _, cause = Failure.of(error)
         finally:
             self._metrics.count_request(_ROUTE, status, headers, stages)
-        # gRPC keeps the exception that this raises, so it must not be tied to one that holds the message.
+        # Out here, so that the first error's frames, which hold the message, are gone before this waits.
         return await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
 
     async def _score(self, context: Any, stages: Stages) -> BlockScores:
