@@ -79,7 +79,13 @@ class Client:
         status, *lines = (await self.reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines)
         del headers["date"]
-        return int(status.split()[1]), headers, await self.reader.readexactly(int(headers["content-length"]))
+        body = await self.reader.readexactly(int(headers.get("content-length", 0)))
+        while "transfer-encoding" in headers:
+            size = int(await self.reader.readline(), 16)
+            body += (await self.reader.readexactly(size + 2))[:size]
+            if not size:
+                break
+        return int(status.split()[1]), headers, body
 
     async def ask(self, request):
         self.writer.write(request)
