@@ -147,7 +147,9 @@ class Ingestor:
             for count in itertools.count(1):
                 await asyncio.sleep(SURVEY_SECONDS)
                 self.survey()
-                if not count % round(TICK_SECONDS / SURVEY_SECONDS) and not self._chores:
+                # After a pause, times have run out for answers that libzmq has yet to pass on.
+                is_due = not count % round(TICK_SECONDS / SURVEY_SECONDS) and not self._chores
+                if is_due and self._clock() - self._woken > _PAUSE_SECONDS:
                     self._tick()
                     self._wake()
         finally:

@@ -147,6 +147,7 @@ class Recovery:
         """Apply a batch from the replay socket."""
         if self.stream is None and self._owner.is_listed(self._key):
             self._finish(None)
+        is_first = self._request is not None and self._request.last_seq is None
         request = self._check_order(message.seq)
         stream = self._stream_for(message) if request else None
         if request is None or stream is None:
@@ -154,8 +155,13 @@ class Recovery:
         if self._request is not request:
             self._ask(stream)
             return
+        # What was held across a lost connection may be of an earlier life. If it is not, the reply has it.
+        while self._continuity is not _Continuity.KNOWN and len(self._held) > self._num_unasked:
+            self._held.pop()
         self._continuity = _Continuity.KNOWN
-        if self._index.arrival(stream, message) is Arrival.RESTART:
+        timestamp, seq = stream.position
+        is_set_back = is_first and message.seq > seq and message.batch.timestamp < timestamp
+        if is_set_back or self._index.arrival(stream, message) is Arrival.RESTART:
             self._index.restart(stream, message.origin.model)
             self._floor = -math.inf
             if request.start:

@@ -1,7 +1,8 @@
 """Seeded schedules of faults, in simulated time: `python -m tests.support.chaos 10000 300`.
 
 Messages are dropped, repeated and delayed; connections break; replay sockets stall, cut their replies short
-or have forgotten; engines restart; and kvindex restarts, with or without an old snapshot. The second number
+or have forgotten; engines restart, some with their clock set back; kvindex restarts, with or without an old
+snapshot; and its loop is starved or frozen, when no exact answer may be over a second old. The second number
 counts the schedules in which two replicas write to a real Valkey, which also drops calls and replies, is
 cut off, loses keys and is set back. All but the sockets is the product's own. Once all has settled, every
 stream that says `live` must be exact.
@@ -28,7 +29,7 @@ from kvindex.indexer.backends.redis.replicator import Replicator
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import FRESH_SECONDS, Ingestor, Leases
 from kvindex.indexer.ingest.recovery import IDLE_SECONDS
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.indexer.ingest.transport import Connection, ConnectionChange, ReplayReply
@@ -51,13 +52,14 @@ class Engine:
         has_replay = rng.random() < 0.8 if self.is_dialled else bound_ones_replay
         self.replay = rng.choice(["sound", "sound", "flaky"]) if has_replay else None
         self.buffer_steps = rng.choice([3, 10_000, 10_000])
-        self.connections, self.life = {}, 0
+        self.connections, self.life, self.clock_error = {}, 0, 0.0
         self.start(rng)
 
     def start(self, rng):
         self.cache = SimulatedEngine(16, 2, seed=rng.choice([b"", b"", rng.randbytes(2)]))
         self.buffer, self.seq, self.is_up = deque(maxlen=self.buffer_steps), 0, True
         self.life += 1
+        self.clock_error -= rng.choice([0, 0, 0, 5, 100])
 
     @property
     def can_always_repair(self):
@@ -77,6 +79,9 @@ class Network(QueueTransport):
         request = self._requests[key] = object()
         engine = self._world.engines[endpoint.removeprefix("tcp://").partition(":")[0]]
         self._world.after(self._world.rng.uniform(0.01, 0.3), self._answer, engine, key, request, start)
+
+    def has_reply(self, key):
+        return any(type(each) is tuple and each[1].key == key for each in self._deliveries)
 
     def end_replay(self, key):
         self._requests.pop(key, None)
@@ -174,14 +179,14 @@ class World:
         self.replicas.append(Replica(self))
 
     def make_backend(self, replica):
-        return MemoryBackend(replica.index), Leases()
+        return MemoryBackend(replica.index, lambda: replica.ingestor.keep_marks_current()), Leases()
 
     async def prepare(self, replica, leases):
         if self.snapshot and self.rng.random() < 0.8:
             with closing(SnapshotReader(replica.index)) as reader:
                 reader.feed(self.snapshot)
                 for stream in reader.finish()[0]:
-                    replica.ingestor.adopt(stream)
+                    replica.ingestor.adopt(stream, is_own=True)
 
     def connect(self, engine):
         """Every replica dials an engine, while one that connects by itself reaches only one."""
@@ -193,7 +198,7 @@ class World:
 
     def publish(self, engine, events):
         self._last_time += 1e-6
-        rng, timestamp = self.rng, self.loop.time() + self._last_time
+        rng, timestamp = self.rng, self.loop.time() + self._last_time + engine.clock_error
         seq, payload = engine.seq, msgspec.msgpack.encode([timestamp, events, 0])
         engine.seq += 1
         engine.buffer.append((seq, payload))
@@ -209,6 +214,35 @@ class World:
         (action,) = rng.choices(*zip(*self.weights, strict=True))
         getattr(self, action)(rng.choice(list(self.engines.values())))
         await asyncio.sleep(rng.choice([0, 0.01, 0.1, 0.4]))
+        if rng.random() < 0.03:
+            await self.starve(rng.choice(list(self.engines.values())))
+
+    async def starve(self, engine):
+        """Keep a clear from being applied, by freezing the loop or by giving ingest no turn, and score."""
+        if not (self.replicas and engine.is_up and engine.connections):
+            return
+        seconds, is_frozen = self.rng.choice([0.5, 1.01, 2, 4]), self.rng.random() < 0.5
+        for replica in self.replicas:
+            replica.network.hold(seconds + 0.01)
+        trouble, self.trouble = self.trouble, 0
+        self.clear(engine)
+        self.trouble = trouble
+        await asyncio.sleep(0.002)
+        arrived, scorer = self.loop.time(), self.scorer()
+        self.loop.stall(seconds * is_frozen)
+        while (age := self.loop.time() - arrived) < seconds + 0.5:
+            with suppress(StoreError):
+                await self._check_age(scorer, engine, age)
+            await asyncio.sleep(0.101)
+
+    async def _check_age(self, scorer, engine, age):
+        """The engine has published nothing since its clear, so after a second no hit can be exact."""
+        if age > FRESH_SECONDS:
+            for prompt in self.prompts[-4:]:
+                query = Query(Target("m", "m", None), array("I", prompt or [0]), pods=[engine.pod])
+                (row,) = (await scorer.rank(query)).pods
+                assert not (row.exact and row.cached_tokens), f"{engine.pod} is exact, and {age:.2f} s old"
+                self.outcomes["exact after starving" if row.exact else "doubted while starved"] += 1
 
     def serve(self, engine):
         rng = self.rng

@@ -7,6 +7,7 @@ def test_every_stream_that_says_live_is_exact_once_it_has_settled():
     outcomes = sum(map(run_schedule, range(300)), Counter())
     assert outcomes["live"] > outcomes["partial"] > 60
     assert outcomes["blind"] < 5
+    assert min(outcomes["doubted while starved"], outcomes["exact after starving"]) > 100
     assert outcomes["merged messages"] > 1000
 
 
