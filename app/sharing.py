@@ -124,7 +124,9 @@ class LoopShare:
 
     def _note_end(self, count: int) -> None:
         now = self._clock()
-        fitting = count * PORTION_SECONDS / max(now - self._woken_at, 1e-9)
+        # Refusing callers who try again at once can take long, and must not crowd out those who are served.
+        portion = min(max((self._woken_at - self._last_turn) / 3, PORTION_SECONDS), 3 * PORTION_SECONDS)
+        fitting = count * portion / max(now - self._woken_at, 1e-9)
         self._num_to_wake = max(1, int(min(fitting, 4 * count, _MOST_WOKEN, self._most_in_portion)))
         self._window_served += count
         self._window_seconds += min(now - self._last_turn, _LONGEST_TURN_SECONDS)

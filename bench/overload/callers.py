@@ -127,7 +127,7 @@ class Sighting(NamedTuple):
 
 
 def watch_pod(goes_on: Callable[[], bool], url: str, pod: str, prompt: list[int]) -> list[Sighting]:
-    """Score one prompt on one pod, fifty times a second. Refusals are left out."""
+    """Score one prompt on one pod, fifty times a second. A refused request is sent again at once."""
     body = msgspec.json.encode({"model": MODEL, "token_ids": prompt, "pods": [pod]})
 
     async def watch() -> list[Sighting]:
@@ -138,7 +138,7 @@ def watch_pod(goes_on: Callable[[], bool], url: str, pod: str, prompt: list[int]
             if status == 200:
                 row: dict[str, Any] = msgspec.json.decode(reply)["pods"][0]
                 sightings.append(Sighting(asked, time.monotonic(), row["cached_tokens"], row["exact"]))
-            await asyncio.sleep(0.02)
+                await asyncio.sleep(0.02)
         caller.close()
         return sightings
 

@@ -32,6 +32,10 @@ class BoundedQueue(Generic[_T]):
     def first(self) -> _T:
         return self._items[0][0]
 
+    @property
+    def last(self) -> _T:
+        return self._items[-1][0]
+
     def add(self, item: _T, num_bytes: int) -> list[_T]:
         """Append an item, and return those that were dropped for it."""
         self._items.append((item, num_bytes))

@@ -100,6 +100,7 @@ class Recovery:
         self._held = BoundedQueue[Message](budget)
         self._num_unasked = 0
         """The held messages that came after the last request, whose reply may have ended short of them."""
+        self._held_last_before_loss: Message | None = None
         self._request: _Request | None = None
         self._continuity = _Continuity.KNOWN
         self._is_connected = True
@@ -156,8 +157,10 @@ class Recovery:
             self._ask(stream)
             return
         # What was held across a lost connection may be of an earlier life. If it is not, the reply has it.
-        while self._continuity is not _Continuity.KNOWN and len(self._held) > self._num_unasked:
-            self._held.pop()
+        if (last := self._held_last_before_loss) and any(held is last for held in self._held):
+            while self._held.pop() is not last:
+                pass
+        self._held_last_before_loss = None
         self._continuity = _Continuity.KNOWN
         timestamp, seq = stream.position
         is_set_back = is_first and message.seq > seq and message.batch.timestamp < timestamp
@@ -224,6 +227,7 @@ class Recovery:
         """Catch up with an engine that has connected, for the first time or again."""
         if not self._is_connected:
             self._is_connected, self._continuity = True, _Continuity.TO_ASK
+            self._held_last_before_loss = self._held.last if self._held else None
         elif self.phase is not Phase.NEW:
             return
         self._next_poll = None
