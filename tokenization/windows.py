@@ -8,8 +8,9 @@ and begin as the second's, with a long stretch that belongs to both.
     overlap             c' d e f'
     second window       c' d e f g h      gives a b c d e f g h
 
-In BPE, ids are right if each pair of neighbours is, so that proves the seam. With another kind of model, or
-where there is no such stretch, the windows only count, and a text that fits is then encoded whole.
+In BPE, ids are right if each pair of neighbours is. So that proves the seam, unless the pattern that splits
+words sees across the whole overlap. With another kind of model, or where there is no such stretch, the
+windows only count, and a text that fits is then encoded whole.
 """
 
 import re

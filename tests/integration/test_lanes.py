@@ -132,7 +132,9 @@ async def converse(**settings):
             client.writer.write(b"".join(REQUESTS))
             replies += [await client.reply() for _ in REQUESTS]
             metrics = (await client.get("/metrics")).decode()
-    return replies, sorted(re.findall(r"^kvindex_(?:\w+_count|unauthorized|prompt_tokens).*", metrics, re.M))
+    return replies, sorted(
+        re.findall(r"^kvindex_(?!loop)(?:\w+_count|unauthorized|prompt_tokens).*", metrics, re.M)
+    )
 
 
 @pytest.mark.parametrize("store", ["memory", "valkey"])

@@ -1,11 +1,13 @@
 """Long texts, which are encoded a window at a time. The windows are made small, so that seams are many."""
 
+import json
 import random
 
 import pytest
 
 from kvindex.errors import TooManyTokensError
 from kvindex.tokenization import windows
+from kvindex.tokenization.classes import in_sequence, split_on
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.profiles import Choices
 from tests.support.generated_folders import small_tokenizer, write_random_folder
@@ -13,7 +15,11 @@ from tests.support.model_folders import kimi_style, load
 from tests.support.prose import prose
 from tests.support.texts import PIECES, VOCABULARIES
 
-RUNS = [*PIECES, "a", "A", "0", "1", "123", "=", "\x01", "\x04", "\n ", "ab", "\u0663"]
+BY_CASE = (
+    r"[^\r\n\p{L}\p{N}]?(?:[\p{Lu}\p{Lo}]*[\p{Ll}\p{Lo}]+|[\p{Lu}\p{Lo}]+[\p{Ll}\p{Lo}]*)"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+RUNS = [*PIECES, "a", "A", "0", "1", "123", "=", "/", "\x01", "\x04", "\n ", "ab", "\u0663"]
 
 
 class Metered:
@@ -55,6 +61,15 @@ def assert_same_ids(tokenizer, rng, count):
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_windows_give_the_ids_of_the_whole_text(name):
     assert_same_ids(load(find_folder(name)), random.Random(name), 4)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_they_do_so_where_digits_go_in_threes_and_case_splits_words(seed, tmp_path):
+    tokenizer = json.loads((find_folder("openai-community/gpt2") / "tokenizer.json").read_text())
+    in_bytes = tokenizer["pre_tokenizer"] | {"use_regex": False}
+    tokenizer["pre_tokenizer"] = in_sequence(split_on(BY_CASE), in_bytes)
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert_same_ids(load(tmp_path), random.Random(seed), 40)
 
 
 @pytest.mark.parametrize("seed", range(20))
