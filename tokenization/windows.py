@@ -36,6 +36,9 @@ _LEAST_SHARED = 8
 _DIGITS_A_GROUP = 3
 _AHEAD_CHARS = 64
 _SPACES = re.compile(r"\s*")
+_TRAILING = "\r\n/"
+"""Patterns attach any number of these to the punctuation before them."""
+_REPEATS = re.compile(r"([\r\n])[\r\n]*|(/)/*")
 _DIGITS = re.compile(r"\d*")
 
 
@@ -61,8 +64,8 @@ def encode_within(encoder: Encoder, text: str, max_tokens: int) -> Ids:
 class _Windows:
     """A walk along a text.
 
-    Patterns that split words can see across a whole run of whitespace, and take digits in threes. So a
-    window that is cut in such a run is shown what lies beyond it, and starts in step with the digits.
+    Patterns that split words can see across a whole run of whitespace or slashes, and take digits in threes.
+    So a window that is cut in such a run is shown what lies beyond it, and starts in step with the digits.
     """
 
     def __init__(self, encoder: Encoder, text: str) -> None:
@@ -103,13 +106,13 @@ class _Windows:
         text, first, end = self._text, self.start + WINDOW_CHARS, self._end(self.start)
         passed = text[self.start : first]
         num_digits, ahead = _run_end(_DIGITS, passed[::-1], 0), self._ahead(end)
-        before_breaks = passed.rstrip("\r\n")[-1:] or self._behind
+        context = _context(self._behind + passed)
         for start in range(first, first + MOST_SHIFTS):
             work.check()
             is_in_step = num_digits % _DIGITS_A_GROUP == 0
-            behind = before_breaks if text[start] in "\r\n" else ""
+            behind = context if text[start] in _TRAILING else ""
             num_digits = num_digits + 1 if text[start].isdecimal() else 0
-            before_breaks = behind or text[start]
+            context = _context(context + text[start])
             if not is_in_step:
                 continue
             overlap = self._encoder.encode(behind + text[start:end] + ahead)
@@ -134,6 +137,16 @@ class _Windows:
             self._spaces_end = _run_end(_SPACES, text, end)
             self._last_break = max(text.rfind(each, end, self._spaces_end) for each in "\r\n")
         return "\n" * (self._last_break >= end) + text[self._spaces_end : self._spaces_end + _AHEAD_CHARS]
+
+
+def _context(text: str) -> str:
+    r"""Return a short text after which a pattern treats line breaks and slashes as it does after this one.
+
+    >>> _context("end.\n\n////")
+    '.\n/'
+    """
+    head = text.rstrip(_TRAILING)
+    return head[-1:] + _REPEATS.sub(r"\1\2", text[len(head) :])[:3]
 
 
 def _run_end(run: re.Pattern[str], text: str, start: int) -> int:

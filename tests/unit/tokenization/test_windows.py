@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import product
 
 import pytest
 
@@ -63,13 +64,27 @@ def test_windows_give_the_ids_of_the_whole_text(name):
     assert_same_ids(load(find_folder(name)), random.Random(name), 4)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_they_do_so_where_digits_go_in_threes_and_case_splits_words(seed, tmp_path):
+@pytest.fixture(scope="module")
+def by_case(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("m")
     tokenizer = json.loads((find_folder("openai-community/gpt2") / "tokenizer.json").read_text())
     in_bytes = tokenizer["pre_tokenizer"] | {"use_regex": False}
     tokenizer["pre_tokenizer"] = in_sequence(split_on(BY_CASE), in_bytes)
-    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    assert_same_ids(load(tmp_path), random.Random(seed), 40)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return load(folder)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_they_do_so_where_digits_go_in_threes_and_case_splits_words(seed, by_case):
+    assert_same_ids(by_case, random.Random(seed), 40)
+
+
+@pytest.mark.parametrize("run", ["/", "\n", " ", "/\n", "0", "A"])
+def test_they_do_so_where_one_end_of_a_run_decides_the_other(run, by_case):
+    encoder = by_case.encoder
+    for start, extra, end in product(["a", ".", ".\n", "a\n", "\n/"], range(3), ["-", "\n", " \n", "a"]):
+        text = start + run * (10_000 + extra) + end
+        assert windows.encode_within(encoder, text, len(text)) == encoder.encode(text)
 
 
 @pytest.mark.parametrize("seed", range(20))
