@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import subprocess
@@ -46,6 +47,11 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"a test may not be skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_collection_finish():
+    """A full collection of all the tests' objects would pause a service in this process until it is late."""
+    gc.freeze()
 
 
 def pytest_itemcollected(item):

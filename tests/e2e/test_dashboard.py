@@ -212,3 +212,22 @@ def test_the_colours_follow_the_system(page, service):
     for scheme, colour in {"light": "rgb(244, 245, 248)", "dark": "rgb(15, 19, 26)"}.items():
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+
+
+def test_the_replicas_are_listed_and_a_difference_is_named(page, own):
+    store = f"--store={own(Server()).url}"
+    writer = own(RunningService(store, "--role=ingest"))
+    scorer = own(RunningService(store, "--role=score", "--model-setting=m:eagle_drop=true"))
+    add_pod(writer)
+    page.goto(scorer.url)
+    rows = page.locator("#replicas tbody tr")
+    expect(rows).to_have_text(
+        [
+            re.compile(rf":{writer.process.pid}ingest.+1$"),
+            re.compile(rf":{scorer.process.pid}score.+{NO_FIGURE}$"),
+        ]
+    )
+    expect(page.locator("#doctor")).to_contain_text("--model-setting m:eagle_drop")
+    assert not overflows(page)
+    writer.process.terminate()
+    expect(rows).to_have_count(1)

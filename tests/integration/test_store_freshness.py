@@ -20,7 +20,7 @@ from kvindex.indexer.scoring.types import Query, Target
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import Server
 from tests.support.service import RunningService, ThreadService, wait_for
-from tests.support.wire import CLEARED, PROMPT, blocks, stored
+from tests.support.wire import CLEARED, PROMPT, blocks, removed, stored
 
 
 def answer(scorer, pod="a"):
@@ -148,6 +148,21 @@ def test_a_request_that_needs_no_block_is_judged_too(redis_fleet):
     assert not fleet._rank(query).pods[0].exact
 
 
+def test_a_store_that_was_set_back_is_not_exact_until_its_writer_has_checked_it(redis_fleet, valkey):
+    fleet = redis_fleet()
+    fleet.send(stored())
+    fleet._renew()
+    earlier = {key: valkey.client.dump(key) for key in valkey.client.scan_iter(f"{fleet.prefix}:*")}
+    fleet.send(removed(14))
+    fleet.run(asyncio.sleep(FRESH_SECONDS))
+    for key, data in earlier.items():
+        valkey.client.restore(key, 0, data, replace=True)
+    answers = []
+    while (12, True) not in answers:
+        answers.append(((row := fleet.row()).cached_tokens, row.exact))
+    assert (16, True) not in answers
+
+
 def test_a_lease_does_not_grow_with_idle_streams(redis_fleet, valkey):
     fleet, sizes = redis_fleet(), set()
     for pod in range(30):
@@ -164,7 +179,7 @@ def test_an_older_writer_is_listed_and_judged_by_its_renewals(own):
     scorer.wait_for_pod("a", last_seq=writer.publisher("kv@a@m").publish([stored()]))
     ((writer_id, lease),) = json.loads(server.client.hget(table, "leases")).items()
     writer.stop()
-    del lease["level"], lease["levels"]
+    del lease["level"], lease["levels"], lease["renewed"]
 
     def renew(**changes):
         lease["until"] = int(1000 * time.time()) + 600_000

@@ -103,6 +103,12 @@ class StreamLease:
         if self.role is Role.WRITER:
             self.note_change()
 
+    def note_loss(self) -> None:
+        """Note that the store has less than we wrote, so that nothing is known of its age."""
+        self.suspect_copy()
+        if self.role is Role.WRITER:
+            self.level = -math.inf
+
     def release_backlog(self) -> None:
         self._backlog.clear()
 
@@ -247,8 +253,8 @@ class StreamLease:
             except BehindError:
                 self.suspect_copy()
             else:
-                self._copy = _Copy.SUSPECT if self._copy is _Copy.SUSPECT else _Copy.PRESENT
-                self.level = level
+                if self._copy is not _Copy.SUSPECT:
+                    self._copy, self.level = _Copy.PRESENT, level
                 self.unwritten_since = started if self._changed.is_set() else None
             await asyncio.sleep(PAUSE_SECONDS)
 

@@ -50,6 +50,10 @@ class Replicator:
         self._generation: bytes | None = None
         self._version: bytes | None = None
         self._is_refilling = False
+        self._confirmed = 0
+        """The store's time at the last renewal that found the one before it."""
+        self._is_set_back = False
+        """Whether a renewal has gone missing, as in a failover, and no audit has been made since."""
         self._rested = 0.0
         self._renewed = self._audited = self._session.clock()
 
@@ -127,18 +131,22 @@ class Replicator:
         own = Lease(
             self._name,
             *strays,
-            lag > _BUSY_SECONDS,
-            self._is_refilling,
-            lag > _LAGGING_SECONDS,
-            0,
-            level,
-            levels,
+            is_busy=lag > _BUSY_SECONDS,
+            is_refilling=self._is_refilling,
+            is_lagging=lag > _LAGGING_SECONDS,
+            level=level,
+            levels=levels,
+            renewed=self._confirmed,
         )
         call = session.table.renew(session.writer, own, seconds, self._generation)
         sent = session.clock()
-        ((generation, version, now),) = await session.client.run([call])
+        ((generation, version, now, is_set_back),) = await session.client.run([call])
         self._renewed = session.clock()
         session.store_clock.note(sent, int(now), self._renewed)
+        if not is_set_back:
+            self._confirmed, self._is_set_back = int(now), False
+        elif own.renewed == self._confirmed:
+            self._is_set_back = True
         if self._generation not in (None, generation):
             logger.warning("the store has lost its stream table, and is being refilled")
             self._is_refilling = True
@@ -152,13 +160,18 @@ class Replicator:
     async def _survey(self) -> None:
         session, started = self._session, self._session.clock()
         is_news = session.contents is None or session.contents.header.version != self._version
-        is_due = started >= self._rested and (is_news or started - self._audited > AUDIT_SECONDS)
+        was_set_back = self._is_set_back
+        is_due = started >= self._rested and (
+            is_news or was_set_back or started - self._audited > AUDIT_SECONDS
+        )
         if is_due and not session.is_stuck and self._generation:
             num_deletions = self._leases.num_deletions
             contents, stamps = await self._audit()
             # A new table is left until the next renewal has seen it, and one from before a deletion for good.
             if contents.header.generation == self._generation and num_deletions == self._leases.num_deletions:
                 await self._act_on(contents, stamps)
+                if was_set_back:
+                    self._confirmed, self._is_set_back = 0, False
             self._audited = session.clock()
             self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
 
@@ -175,7 +188,7 @@ class Replicator:
         contents = await session.table.contents()
         for (lease, mirror, confirmed), ledger in zip(expected, ledgers, strict=True):
             if mirror.is_behind(confirmed, stamps, ledger, contents):
-                lease.suspect_copy()
+                lease.note_loss()
         return contents, stamps
 
     async def _act_on(self, contents: TableContents, stamps: Stamps) -> None:

@@ -96,6 +96,8 @@ class Lease(msgspec.Struct, frozen=True):
     """The time up to which the store has all that had reached the writer. An older release gives none."""
     levels: dict[str, int] = {}
     """The earlier levels of a few of its streams, by their ids."""
+    renewed: int = 0
+    """The time of its last renewal. A writer sends the last that it knows of, or 0 after an audit."""
 
     def level_of(self, name: StreamName) -> int | None:
         return self.levels.get(stream_id(name).decode(), self.level)

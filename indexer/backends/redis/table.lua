@@ -23,6 +23,14 @@ if verb == 'renew' then
   local has_changed = not before or span == 0 or before.is_refilling ~= lease.is_refilling
     or before.is_lagging ~= lease.is_lagging or (before.refused_streams == 0) ~= (lease.refused_streams == 0)
   lease['until'] = now + span
+  -- If the writer's last renewal is missing, other writes may be too. Its level is void until it has checked.
+  local renewed = before and before.renewed or 0
+  local is_set_back = renewed < lease.renewed
+  if is_set_back then
+    lease.level, lease.renewed = 0, renewed
+  else
+    lease.renewed = now
+  end
   leases[writer] = lease
   for name, other in pairs(leases) do
     if other['until'] <= now then
@@ -33,7 +41,7 @@ if verb == 'renew' then
   if has_changed then
     redis.call('HSET', key, 'version', version)
   end
-  return {current, redis.call('HGET', key, 'version'), digits(now)}
+  return {current, redis.call('HGET', key, 'version'), digits(now), is_set_back and 1 or 0}
 end
 
 if not format then

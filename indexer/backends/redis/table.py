@@ -144,7 +144,10 @@ class StreamTable:
         return _decode(_DELETIONS, encoded or b"{}")
 
     def renew(self, writer: str, lease: Lease, seconds: float, generation: bytes | None) -> Command:
-        """Renew a lease, or end it with 0 seconds. The reply is the generation, the version and the time."""
+        """Renew a lease, or end it with 0 seconds.
+
+        The reply is the table's generation and version, the time, and whether the last renewal was missing.
+        """
         encoded, span = msgspec.json.encode(lease), int(1000 * seconds)
         return self._call("renew", writer, encoded, span, generation or "", SETTLE_MILLISECONDS)
 
