@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 import pytest
+from redis.crc import key_slot
 
 from kvindex.indexer.backends.redis.schema import KeyNames
 from tests.support.engine import ReplayingPublisher
@@ -86,7 +87,7 @@ def test_with_no_writer_scores_say_so_and_a_new_one_resumes(own, replica, traffi
     traffic.serve(200)
     traffic.assert_matched_by(scorer)
     writer.process.kill()
-    wait_for(lambda: scorer.score(token_ids=traffic.prompts[-1])["warnings"], "the lease to run out")
+    wait_for(lambda: streams_by_writer(scorer) == {None: 3}, "the lease to run out")
     reply = scorer.score(token_ids=traffic.prompts[-1])
     assert [warning["code"] for warning in reply["warnings"]] == ["no_writer"]
     assert {(row["state"], row["exact"], row["cached_tokens"] > 0) for row in reply["pods"]} == {
@@ -202,7 +203,7 @@ def test_a_cluster_reshard(own, replica, traffic):
     )
     with traffic.running():
         for i, keys in enumerate(held):
-            for key in keys:
+            for key in {key_slot(key): key for key in keys}.values():
                 store.move(key, store.nodes[i], store.nodes[i - 1])
                 scorer.score(token_ids=PROMPT)
     traffic.assert_matched_by(scorer)
