@@ -87,7 +87,7 @@ def test_with_no_writer_scores_say_so_and_a_new_one_resumes(own, replica, traffi
     traffic.serve(200)
     traffic.assert_matched_by(scorer)
     writer.process.kill()
-    wait_for(lambda: streams_by_writer(scorer) == {None: 3}, "the lease to run out")
+    wait_for(lambda: "no_writer" in str(scorer.score(token_ids=PROMPT)["warnings"]), "the lease to run out")
     reply = scorer.score(token_ids=traffic.prompts[-1])
     assert [warning["code"] for warning in reply["warnings"]] == ["no_writer"]
     assert {(row["state"], row["exact"], row["cached_tokens"] > 0) for row in reply["pods"]} == {
