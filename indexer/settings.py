@@ -30,6 +30,7 @@ class ModelSettings(msgspec.Struct, frozen=True):
     full_reports: bool = False
     offload_chunk_tokens: _TokenCount | None = None
     prefix_match_unit: _TokenCount | None = None
+    attention_chunk_tokens: _TokenCount | None = None
 
 
 MODEL_SETTING_NAMES = ModelSettings.__struct_fields__

@@ -1,4 +1,4 @@
-"""The decoder of event batches: vLLM's arrays (to 0.23) and maps (since 0.24), and SGLang's maps."""
+"""The decoder of event batches: vLLM's arrays (to 0.23) and maps (since 0.24), and others' like them."""
 
 from array import array
 from typing import Annotated, TypeVar
@@ -10,6 +10,7 @@ from xxhash import xxh64_intdigest
 from kvindex.indexer import core
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.extra_keys import BlockExtras, Extras, read_extras
+from kvindex.indexer.events.publishers import ForeignEventError, medium_of, publisher_of
 from kvindex.indexer.events.templates import Templates
 from kvindex.indexer.events.types import (
     GPU,
@@ -17,6 +18,7 @@ from kvindex.indexer.events.types import (
     Cleared,
     Event,
     Form,
+    Publisher,
     Rejection,
     RejectReason,
     Removed,
@@ -73,6 +75,8 @@ class _StoredArray(msgspec.Struct, tag="BlockStored", array_like=True, gc=False)
 class _StoredMap(_StoredArray, tag="BlockStored", array_like=False):
     lookahead_token_ids: Raw = _ABSENT
     cache_salt: str | None = None
+    locality: _Label | None = None
+    ownership: _Label | None = None
 
 
 class _RemovedArray(msgspec.Struct, tag="BlockRemoved", array_like=True, gc=False):
@@ -82,7 +86,8 @@ class _RemovedArray(msgspec.Struct, tag="BlockRemoved", array_like=True, gc=Fals
 
 
 class _RemovedMap(_RemovedArray, tag="BlockRemoved", array_like=False):
-    pass
+    locality: _Label | None = None
+    ownership: _Label | None = None
 
 
 class _ClearedArray(msgspec.Struct, tag="AllBlocksCleared", array_like=True, gc=False):
@@ -101,15 +106,39 @@ class _TypeMap(_TypeArray, array_like=False):
     pass
 
 
+class _StoredTierArray(msgspec.Struct, tag="BlockStored", array_like=True):
+    block_hashes: Raw
+    parent_block_hash: Raw
+    token_ids: Raw
+    block_size: Raw
+    lora_id: Raw
+    medium: _Label | None
+
+
+class _RemovedTierArray(msgspec.Struct, tag="BlockRemoved", array_like=True):
+    block_hashes: Raw
+    medium: _Label | None
+
+
+class _TierMap(msgspec.Struct):
+    medium: _Label | None = None
+    locality: _Label | None = None
+    ownership: _Label | None = None
+
+
 _BATCH = msgspec.msgpack.Decoder(_BatchArray)
 _MAP_EVENT = msgspec.msgpack.Decoder(_StoredMap | _RemovedMap | _ClearedMap)
 _ARRAY_EVENT = msgspec.msgpack.Decoder(_StoredArray | _RemovedArray | _ClearedArray)
+_TIER_MAP = msgspec.msgpack.Decoder(_TierMap)
+_TIER_ARRAY = msgspec.msgpack.Decoder(_StoredTierArray | _RemovedTierArray)
 _EXTRA_KEYS = msgspec.msgpack.Decoder(list[BlockExtras])
 _LOOKAHEADS = msgspec.msgpack.Decoder(list[_Lookahead])
 _MAP_TAGS = frozenset([*range(0x80, 0x90), 0xDE, 0xDF])
+_BIN_HEAD_BYTES = {0xC4: 2, 0xC5: 3, 0xC6: 5}
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, MemoryError)
 """Older msgspec raises TypeError for a map whose key is a map."""
+_LMCACHE = Publisher.LMCACHE, Publisher.LMCACHE_IN_PROCESS
 _NO_EXTRAS = Extras(None, (), False)
 _TEMPLATES = Templates()
 
@@ -148,7 +177,7 @@ def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
     """Decode events one at a time, so that a bad one costs only itself."""
     events: list[Event] = []
     rejections: list[Rejection] = []
-    for raw in raws:
+    for raw in map(unwrap_event, raws):
         is_map = memoryview(raw)[0] in _MAP_TAGS
         try:
             wire = (_MAP_EVENT if is_map else _ARRAY_EVENT).decode(raw)
@@ -156,7 +185,7 @@ def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
                 events.append(_stored(wire, *_token_ids(wire.token_ids)))
             elif isinstance(wire, _RemovedArray):
                 hashes = core.parse_msgpack_hashes(wire.block_hashes)
-                events.append(Removed((wire.medium or GPU).upper(), wire.group_idx or 0, hashes))
+                events.append(Removed(_medium(wire), wire.group_idx or 0, hashes))
             else:
                 events.append(Cleared())
         except _UNREADABLE as error:
@@ -169,14 +198,32 @@ def _decode_events(raws: list[Raw]) -> tuple[list[Event], list[Rejection]]:
     return events, rejections
 
 
+def unwrap_event(raw: Raw) -> Raw:
+    """Take an event out of its `bin`. llm-d's storage packs each one before it packs the batch."""
+    head = _BIN_HEAD_BYTES.get(memoryview(raw)[0])
+    return Raw(memoryview(raw)[head:]) if head and len(raw) > head else raw
+
+
+def _medium(wire: _StoredArray | _RemovedArray | _TierMap | _StoredTierArray | _RemovedTierArray) -> str:
+    return medium_of(wire.medium, getattr(wire, "locality", None), getattr(wire, "ownership", None))
+
+
 def _rejection(raw: Raw, is_map: bool, error: Exception) -> Rejection:
     try:
         name = msgspec.msgpack.decode(raw, type=_TypeMap if is_map else _TypeArray).type
     except _UNREADABLE:
         return Rejection(RejectReason.EVENT, "an event with no type")
-    if name in _KNOWN_TYPES:
+    if name not in _KNOWN_TYPES:
+        return Rejection(RejectReason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
+    try:
+        medium = _medium((_TIER_MAP if is_map else _TIER_ARRAY).decode(raw))
+    except ForeignEventError as foreign:
+        return Rejection(RejectReason.TIER, str(foreign))
+    except _UNREADABLE:
+        medium = GPU
+    if medium == GPU:
         return Rejection(RejectReason.EVENT, f"a malformed {name}: {error}")
-    return Rejection(RejectReason.EVENT_TYPE, f"the unknown event type {name[:64]!r}")
+    return Rejection(RejectReason.TIER, f"a malformed {name} of the medium {medium!r}: {error}", medium)
 
 
 def _token_ids(raw: Raw) -> tuple[Tokens, bool]:
@@ -185,8 +232,11 @@ def _token_ids(raw: Raw) -> tuple[Tokens, bool]:
 
 def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
     hashes = core.parse_msgpack_hashes(wire.block_hashes)
-    medium = (wire.medium or GPU).upper()
+    medium = _medium(wire)
     block_size = wire.block_size or 0
+    publisher = Publisher.ENGINE if medium == GPU else _publisher(wire, medium, bool(tokens))
+    if publisher in _LMCACHE and len(hashes) == 1 and len(tokens) == block_size + 1 and not pairs:
+        tokens.pop()  # It cuts a chunk's ids one too late.
     dense = _is_dense(wire, medium, len(hashes), len(tokens) - pairs)
     adapter = wire.lora_name or None
     parent = wire.parent_block_hash
@@ -197,7 +247,7 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
     if dense and any(extra_keys := _per_block(wire.extra_keys, _EXTRA_KEYS)):
         if len(extra_keys) != len(hashes):
             raise ValueError("extra_keys must have one entry for each hash")
-        salt, marks, bare_media = read_extras(extra_keys, block_size, adapter, at_root=parent is None)
+        salt, marks, bare_media = read_extras(extra_keys, block_size, adapter, at_root=not parent)
 
     lookahead = int(pairs)
     shows_salt = shows_media = wire.extra_keys != _ABSENT
@@ -221,8 +271,20 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
         shows_salt,
         shows_media,
         bare_media,
+        publisher,
     )
     return Stored(form, hashes, parent, tokens, dense, adapter or wire.lora_id or None, salt, marks)
+
+
+def _publisher(wire: _StoredArray, medium: str, has_tokens: bool) -> Publisher:
+    return publisher_of(
+        medium,
+        wire.medium,
+        has_tokens=has_tokens,
+        has_group=wire.group_idx is not None,
+        has_kind=wire.kv_cache_spec_kind is not None,
+        is_local=isinstance(wire, _StoredMap) and bool(wire.locality),
+    )
 
 
 def _per_block(raw: Raw, decoder: msgspec.msgpack.Decoder[list[_T]]) -> list[_T]:

@@ -1,7 +1,7 @@
 """KV events in one form, whichever engine and version sent them."""
 
 from collections.abc import Sequence
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple, TypeAlias
 
 import msgspec
@@ -10,6 +10,28 @@ from kvindex.indexer.buffers import EngineHashes, Tokens
 from kvindex.indexer.keys import Mark
 
 GPU = "GPU"
+SGLANG_HOST = "CPU_PINNED"
+
+
+class Publisher(StrEnum):
+    """Whose code wrote a store, as far as its shape tells. Saved cache specs hold these values."""
+
+    ENGINE = auto()
+    """The engine's own pool on the GPU."""
+    OFFLOADING = auto()
+    """vLLM's `OffloadingConnector`, on the CPU."""
+    OFFLOADING_STORAGE = auto()
+    """The tiers behind that one."""
+    SIMPLE_OFFLOADING = auto()
+    """vLLM's `SimpleCPUOffloadConnector`."""
+    LMCACHE = auto()
+    LMCACHE_IN_PROCESS = auto()
+    MOONCAKE = auto()
+    UMBP = auto()
+    SGLANG_HOST = auto()
+    SGLANG_STORAGE = auto()
+    LLMD_STORAGE = auto()
+    UNKNOWN = auto()
 
 
 class RejectReason(StrEnum):
@@ -22,6 +44,8 @@ class RejectReason(StrEnum):
     EVENT_TYPE = "event_type"
     EVENT = "event"
     LIMIT = "limit"
+    TIER = "tier"
+    """An event that is not about the GPU, so that skipping it costs the GPU no history."""
 
 
 class Rejection(NamedTuple):
@@ -29,6 +53,8 @@ class Rejection(NamedTuple):
 
     reason: RejectReason
     detail: str
+    medium: str | None = None
+    """The tier that has lost an event, if it is one that is counted."""
 
 
 class Form(msgspec.Struct, frozen=True, gc=False):
@@ -46,6 +72,7 @@ class Form(msgspec.Struct, frozen=True, gc=False):
     shows_media: bool
     bare_media: bool
     """Media ids come without offsets, once for each block that the item overlaps."""
+    publisher: Publisher
 
 
 class Stored(msgspec.Struct, gc=False):

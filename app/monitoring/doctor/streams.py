@@ -81,6 +81,10 @@ _REJECTIONS: dict[RejectReason, tuple[str, str]] = {
     RejectReason.PAYLOAD: ("batches that cannot be read", f"{_NEWER_ENGINE} {_HEAL}"),
     RejectReason.EVENT: ("events that cannot be read", f"{_NEWER_ENGINE} {_HEAL}"),
     RejectReason.EVENT_TYPE: ("events of an unknown type", _NEWER_ENGINE),
+    RejectReason.TIER: (
+        "events of a cache layer that cannot be read or kept, or that have an unknown owner or locality",
+        "The log names the first. Hits on the GPU are not affected.",
+    ),
     RejectReason.LIMIT: (
         "stores past a limit",
         f"Raise the one that the log names, such as --max-blocks. {_HEAL}",

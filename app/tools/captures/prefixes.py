@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import NewType
 
-from kvindex.indexer.events.types import GPU, Stored
-from kvindex.indexer.index.ledger.cache_spec import SGLANG_HOST
+from kvindex.indexer.events.types import GPU, SGLANG_HOST, Stored
 
 PrefixState = NewType("PrefixState", bytes)
 """A whole prefix. Its first 31 bits replace the prefix's last token, and the rest stay secret.

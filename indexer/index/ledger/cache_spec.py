@@ -7,14 +7,12 @@ from typing import Annotated
 import msgspec
 
 from kvindex.indexer.events.decode import MAX_BLOCK_SIZE, MAX_LABEL_LENGTH, MAX_LOOKAHEAD
-from kvindex.indexer.events.types import GPU, Form
+from kvindex.indexer.events.types import GPU, SGLANG_HOST, Form
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Group, KeyStyle, Layout, Offload
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
 from kvindex.indexer.keys import MAX_STEP, Scheme
 from kvindex.indexer.settings import ModelSettings
-
-SGLANG_HOST = "CPU_PINNED"
 
 _FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
@@ -58,6 +56,8 @@ class CacheSpec(msgspec.Struct, array_like=True):
     _shows_salt: bool = False
     _shows_media: bool = False
     _bare_media: bool = False
+    has_nil_roots: bool = False
+    """Some prompt's first block came with no parent, so a parent of 0 is a hash like any other."""
 
     def learn(self, form: Form, num_hashes: int) -> None:
         self._pairs |= form.pairs

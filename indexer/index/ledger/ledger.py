@@ -9,9 +9,19 @@ import msgspec
 
 from kvindex.indexer import core
 from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
-from kvindex.indexer.events.types import GPU, Cleared, Event, Form, Rejection, RejectReason, Removed, Stored
+from kvindex.indexer.events.types import (
+    GPU,
+    SGLANG_HOST,
+    Cleared,
+    Event,
+    Form,
+    Rejection,
+    RejectReason,
+    Removed,
+    Stored,
+)
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.index.ledger.cache_spec import SGLANG_HOST, CacheSpec, tier_of
+from kvindex.indexer.index.ledger.cache_spec import CacheSpec, tier_of
 from kvindex.indexer.index.ledger.evictions import Root
 from kvindex.indexer.index.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
 from kvindex.indexer.index.ledger.records import IMPLIED, Place, Waits, unpack_hashes
@@ -183,6 +193,8 @@ class Ledger:
             return Rejection(RejectReason.LIMIT, f"more than {MAX_HOLDERS} tiers and attention groups")
         if not self._table.has_room(len(event.hashes)):
             return self._table.full()
+        if not event.parent and event.form.medium == GPU:
+            self._settle_root(event)
         is_report = event.parent is None and event.form.medium == GPU and self._is_report(event, holder)
         keys = self._keys_for(event)
         if is_report:
@@ -200,6 +212,13 @@ class Ledger:
                 event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
             )
         return None
+
+    def _settle_root(self, event: Stored) -> None:
+        """Take a parent of 0 for none, as llm-d's simulator means it, unless it can be a block's hash."""
+        if event.parent is None:
+            self.spec.has_nil_roots = True
+        elif not (self.spec.has_nil_roots or self.tables.holds(0)):
+            event.parent = None
 
     def _holder_for(self, event: Stored) -> Holder | None:
         form = event.form

@@ -1,5 +1,6 @@
 """Ways in which indexers have misread events, each with the right answer."""
 
+import msgspec
 import pytest
 
 from tests.support.wire import (
@@ -208,3 +209,53 @@ def test_sglang_token_pairs_match_a_plain_query(fleet):
     fleet.send(as_sglang(stored(tokens=[PROMPT[i : i + 2] for i in range(16)])))
     assert fleet.cached([*PROMPT, 0]) == {"a": 16}
     assert fleet.cached(PROMPT) == fleet.cached([*PROMPT[:16], 0, 0]) == {"a": 12}
+
+
+@pytest.mark.parametrize("encode", [dict, as_array])
+def test_a_parent_of_0_is_a_root_unless_the_engine_has_shown_otherwise(fleet, encode):
+    fleet.send(encode(stored(parent=0)), encode(stored([21], [1, 2, 3, 4], parent=0)), pod="simulator")
+    fleet.send(stored([0]), removed(0), encode(stored([21], [1, 2, 3, 4], parent=0)), pod="engine")
+    assert fleet.cached() == {"simulator": 16}
+    assert fleet.cached([1, 2, 3, 4, 5]) == {"simulator": 4}
+
+
+def test_events_packed_again_and_a_fourth_element_of_the_batch_are_read(fleet):
+    events = [stored(), ["BlockStored", HASHES, 0, [], 0, None, "DISK"], ["BlockRemoved", [14], "DISK"]]
+    fleet.send_payload(msgspec.msgpack.encode([1.0, list(map(msgspec.msgpack.encode, events)), 0, "id"]))
+    assert (fleet.status().blocks, fleet.status().rejected) == ({"gpu": 4, "disk": 3}, 0)
+
+
+def test_a_chunk_with_one_id_too_many_is_read(fleet):
+    fleet.send(blocks(0, 1), stored([91], PROMPT[:9], size=8, medium="cpu"))
+    assert (fleet.status().blocks, fleet.status().rejected) == ({"gpu": 1, "cpu": 1}, 0)
+
+
+@pytest.mark.parametrize(
+    ("fields", "tier"),
+    [
+        ({"medium": "CPU", "locality": "REMOTE"}, "remote_cpu"),
+        ({"medium": "GPU", "locality": "remote"}, "remote_gpu"),
+        ({"medium": "CPU", "ownership": "kvcr"}, "kvcr_cpu"),
+        ({"medium": "Tape"}, "tape"),
+    ],
+)
+def test_remote_blocks_and_those_of_another_owner_have_their_own_tier(fleet, fields, tier):
+    fleet.send(stored(), stored(**fields), removed(14, **fields))
+    assert fleet.status().blocks == {"gpu": 4, tier: 3}
+    assert (fleet.row().tiers, fleet.row().exact) == ({"gpu": 16}, True)
+
+
+@pytest.mark.parametrize(
+    ("event", "named"),
+    [
+        (removed(11, ownership="stranger"), "stranger"),
+        (stored(locality="ORBIT"), "ORBIT"),
+        (stored([9], [1, 2, 3], medium="CPU"), "CPU"),
+        (as_array(stored(["9"], medium="DISK")), "DISK"),
+        (as_array(removed(None, medium="DISK")), "DISK"),
+    ],
+)
+def test_a_skipped_event_of_another_tier_is_named_and_costs_the_gpu_nothing(fleet, caplog, event, named):
+    fleet.send(stored(), event)
+    assert (fleet.row().cached_tokens, fleet.row().exact, fleet.status().rejected) == (16, True, 1)
+    assert named in caplog.text
