@@ -22,3 +22,15 @@ def host_of(pod: str) -> str | None:
     if host.startswith("[") and host.endswith("]"):
         return host[1:-1]
     return None if ":" in host else host
+
+
+def respelt(pod: str) -> str:
+    """The other spelling of an IPv6 address with a port. Any other name stays as it is.
+
+    >>> [respelt(pod) for pod in ("[fd00::7]:8000", "fd00::7:8000", "10.0.0.1:8000", "fd00::7")]
+    ['fd00::7:8000', '[fd00::7]:8000', '10.0.0.1:8000', 'fd00::7']
+    """
+    host, _, port = pod.rpartition(":")
+    if host.count(":") < 2 or not port.isdecimal():
+        return pod
+    return f"{host[1:-1]}:{port}" if host[0] + host[-1] == "[]" else f"[{host}]:{port}"

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from kvindex.indexer.events.first_message import is_simulators_first
+
 RECENT = 256
 
 
@@ -51,7 +53,9 @@ class Cursor:
             # Whoever saved the cursor may have been ahead of our socket, by a restart of the engine.
             if self._is_resumed and timestamp < self.timestamp:
                 return Arrival.REDELIVERY
-            return Arrival.LATE_JOIN if self.seq < 0 else Arrival.GAP
+            if self.seq >= 0:
+                return Arrival.GAP
+            return Arrival.NEXT if seq == 1 and is_simulators_first(payload) else Arrival.LATE_JOIN
         seen = self.compare(seq, payload)
         if seen is None:
             seen = self._is_of_this_life(seq, timestamp)

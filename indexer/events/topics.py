@@ -1,5 +1,6 @@
 """The topic of a message, which names its pod and model."""
 
+import re
 from typing import NamedTuple
 
 from kvindex.indexer.events.types import Rejection, RejectReason
@@ -8,6 +9,8 @@ MAX_NAME_LENGTH = 512
 MAX_TOPIC_BYTES = 8192
 MAX_REMEMBERED_TOPICS = 16_384
 
+_OWNER = re.compile(r"/owner/[0-9a-f]{64}\Z")
+"""SGLang appends this for some storage backends, with other digits at each start."""
 
 BAD_TOPIC = Rejection(RejectReason.TOPIC, "a message whose topic is not kv@POD@MODEL")
 
@@ -41,7 +44,7 @@ def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> 
     >>> read_topic("kv@10.0.0.1:8000@org/model@v2")[:2]
     ('10.0.0.1:8000', 'org/model@v2')
     """
-    named = topic.split("@", 2)
+    named = _OWNER.sub("", topic).split("@", 2)
     if len(named) == 3 and named[0] == "kv":
         pod, model = pod or named[1], model or named[2]
     return Origin(pod, model, topic=topic) if pod and model and is_name(pod) and is_name(model) else None

@@ -18,6 +18,7 @@ class DoubtKind(Enum):
     UNREADABLE = "an event was unreadable"
     LIMIT_REACHED = "a limit was reached"
     LEDGER_LOST = "the store lost the pod's ledger while it had no writer"
+    MIXED = "another publisher's messages came under the same topic and rank"
     # History that may be missing, until the next message or a replay shows that it is not.
     DISCONNECTED = "the connection to the engine is lost"
     INTERRUPTED = "the connection to the engine was lost for a time"
@@ -32,6 +33,7 @@ class DoubtKind(Enum):
     DOWN = "the engine is down, so its blocks get no credit"
     ORPHANS = "some blocks have no known place in a prompt"
     LOOKALIKES = "the engine keeps apart blocks that its events show as equal"
+    CLASH = "two connected publishers have the pod's topic and rank"
     # The shared store.
     UNWRITTEN = "no ingest replica is writing the pod's events to the store"
     REWRITING = "the store is being brought level with the pod's events"

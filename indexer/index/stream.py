@@ -125,7 +125,7 @@ class Stream:
         self._drift: Doubt | None = None
         self._contradiction: Doubt | None = None
         self._contact = Contact.HEARD
-        self._is_catching_up = self._is_behind = False
+        self._is_catching_up = self._is_behind = self._has_rival = False
         self._lag_seconds, self._least_lag_seconds = 0.0, math.inf
         self._settings = settings
         self._table = table
@@ -233,6 +233,8 @@ class Stream:
                 doubts.append(Doubt(DoubtKind.DOWN))
             elif missing := self._missing:
                 doubts.append(missing.as_missing_history())
+            if self._has_rival:
+                doubts.append(Doubt(DoubtKind.CLASH))
             if ledger.orphans:
                 doubts.append(Doubt(DoubtKind.ORPHANS))
             if ledger.has_lookalikes:
@@ -364,6 +366,12 @@ class Stream:
         """Note whether messages of it may have waited too long to be applied."""
         if is_behind != self._is_behind:
             self._is_behind = is_behind
+            self._touch()
+
+    def set_rival(self, has_rival: bool) -> None:
+        """Note whether a second publisher that is still connected has spoken under its name."""
+        if has_rival != self._has_rival:
+            self._has_rival = has_rival
             self._touch()
 
     def note_lag(self, seconds: float) -> None:

@@ -22,6 +22,7 @@ from kvindex.indexer.index.stream import Stream, StreamName
 from kvindex.indexer.ingest.liveness import LivenessTracker, Turn
 from kvindex.indexer.ingest.queues import Budget
 from kvindex.indexer.ingest.recovery import Phase, Recovery
+from kvindex.indexer.ingest.rivals import Rivals
 from kvindex.indexer.ingest.sources import Connect, checked
 from kvindex.indexer.ingest.transport import (
     Connection,
@@ -123,6 +124,7 @@ class Ingestor:
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._liveness = LivenessTracker(index, clock, transport.level_at, settings.forget_seconds)
+        self._rivals = Rivals(index)
         self._budget = Budget(settings.max_held_bytes)
         self._dialled: dict[str, _Dialled] = {}
         self._recoveries: dict[ReplayKey, Recovery] = {}
@@ -222,11 +224,17 @@ class Ingestor:
     def _take_message(self, message: Message, live: LiveMessages) -> None:
         """Apply a message in its turn, and with it those behind it that need none of these checks."""
         name = message.origin.pod, message.batch.rank
-        recovery = None
+        recovery, last = None, self._liveness.connection_of(name)
+        is_repeat = None
+        if last and last is not live.connection and self._liveness.is_open(live.connection):
+            known = self._index.find(*name)
+            is_repeat = known.remembers(message.seq, message.payload) if known else None
         if self._leases.admits(message):
             if self._liveness.is_return(name, live.connection):
                 self._check_for_restart(name, message)
             recovery = self.resume(message)
+        if last and is_repeat is not None:
+            self._rivals.note_change(name, last, live.connection, is_repeat)
         if self._liveness.heard(name, live.connection):
             self._act_on_turns()
         if (stream := self._index.find(*name)) is None:
@@ -294,6 +302,8 @@ class Ingestor:
             if dialled.on_change:
                 dialled.on_change(is_open)
         (self._liveness.opened if is_open else self._liveness.closed)(connection)
+        if not is_open:
+            self._rivals.closed(connection)
         if recovery and not is_open:
             recovery.interrupt()
         self._act_on_turns()
@@ -562,6 +572,7 @@ class Ingestor:
         self._transport.hang_up(endpoint)
         if connection := self._dialled.pop(endpoint).connection:
             self._liveness.closed(connection)
+            self._rivals.closed(connection)
             self._act_on_turns()
         self._index.note_room()
 

@@ -123,6 +123,9 @@ class LivenessTracker:
         state = self._heard_on.get(name)
         return state.connection if state else None
 
+    def is_open(self, connection: Connection) -> bool:
+        return connection in self._open
+
     def is_return(self, name: StreamName, connection: Connection) -> bool:
         """Whether a message is a stream's first on a connection that has taken the place of its last."""
         if (adrift := self._adrift.get(name)) is None or adrift.is_overtaken:

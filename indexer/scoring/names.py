@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Container, Mapping, Sequence
 
 from kvindex.errors import QueryError
-from kvindex.indexer.hosts import host_of
+from kvindex.indexer.hosts import host_of, respelt
 from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.types import Target
@@ -67,7 +67,8 @@ def _base_of(view: IndexView, adapter: str) -> str | None:
 def find_candidates(table: PodTable, names: Sequence[str]) -> tuple[list[tuple[str, StreamInfo]], list[str]]:
     """Each stream that a name means, with that name, and then the names that mean none.
 
-    A name matches a pod that differs only in having a port, or in having none, if only one pod fits.
+    A name matches a pod that differs only in having a port, or in having none, if only one pod fits. An
+    IPv6 address with a port may have its brackets or not.
     """
     found: list[tuple[str, StreamInfo]] = []
     unknown: list[str] = []
@@ -111,6 +112,8 @@ def _pod_meant(
 ) -> str | None:
     if name in pods:
         return name
+    if (other := respelt(name)) in pods:
+        return other
     if host := host_of(name):
         return host if host in pods and names_on_host[host] == 1 and host not in on_host else None
     fitting = on_host.get(name.strip("[]"), ())

@@ -30,6 +30,12 @@ _UNWRITTEN = Finding(
     "No ingest replica writes these pods' events to the store, so their scores are ageing.",
     "Start a replica with --role ingest that hears them, on the same --store and --store-prefix.",
 )
+_CLASH = Finding(
+    "publishers_clash",
+    Severity.ERROR,
+    "Two publishers have the same topic and rank, so their events are mixed up.",
+    f"Give each engine a pod name of its own in its topic, kv@POD@MODEL, or with pod= in --connect. {_HEAL}",
+)
 _BEHIND = Finding(
     "lagging",
     Severity.WARNING,
@@ -115,6 +121,9 @@ def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Itera
         return
     if DoubtKind.DOWN in doubts:
         yield _DOWN
+        return
+    if doubts & {DoubtKind.CLASH, DoubtKind.MIXED}:
+        yield _CLASH
         return
     for drift in (doubt for doubt in report.doubts if doubt.kind in DRIFT_KINDS):
         yield Finding("tokenizer_drift", Severity.ERROR, f"Tokenizer drift: {drift}.", _DRIFT_CURE)
