@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
 from kvindex.errors import QueryError
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.topics import BAD_TOPIC, read_topic
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import PodStatus
@@ -67,5 +68,9 @@ class Index:
         )
 
     def pods(self) -> list[PodStatus]:
-        """Every stream's state, as `GET /v1/pods` gives it."""
-        return [stream.status() for stream in self._index.streams()]
+        """Every pod's state, as `GET /v1/pods` gives it."""
+        return [stream.status() for stream in self._index.streams() if not shared_tier_of(stream.pod)]
+
+    def shared_tiers(self) -> list[PodStatus]:
+        """The state of every store that a model's pods share."""
+        return [stream.status() for stream in self._index.streams() if shared_tier_of(stream.pod)]

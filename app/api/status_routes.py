@@ -22,14 +22,16 @@ from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.stream_metrics import write_stream_metrics
 from kvindex.app.queries import QueryService
 from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.status import PodStatus
 from kvindex.tokenization.backend import ModelInfo
 
 
-class PodsReply(msgspec.Struct):
-    """One row for each pod and data-parallel rank."""
+class PodsReply(msgspec.Struct, omit_defaults=True):
+    """One row for each pod and data-parallel rank, and one for each store that a model's pods share."""
 
     pods: list[PodStatus]
+    shared_tiers: list[PodStatus] = []
 
 
 class _Collected(Collector):
@@ -45,7 +47,10 @@ class _Collected(Collector):
 def add_fleet_routes(group: RouteGroup, backend: IndexBackend, queries: QueryService) -> None:
     @group.route("GET", "/v1/pods", "Every stream's state and blocks", reply=PodsReply)
     async def pods() -> Response:
-        return json_response(PodsReply([report.status for report in await backend.reports()]))
+        reply = PodsReply([], [])
+        for report in await backend.reports():
+            (reply.shared_tiers if shared_tier_of(report.status.pod) else reply.pods).append(report.status)
+        return json_response(reply)
 
     @group.route("GET", "/v1/models/{model:path}", "A model's special tokens and tokenizer", reply=ModelInfo)
     async def describe(model: str) -> Response:

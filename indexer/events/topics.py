@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import Rejection, RejectReason
 
 MAX_NAME_LENGTH = 512
@@ -47,4 +48,6 @@ def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> 
     named = _OWNER.sub("", topic).split("@", 2)
     if len(named) == 3 and named[0] == "kv":
         pod, model = pod or named[1], model or named[2]
+        if shared_tier_of(named[1]):  # It is no pod, whoever publishes it, and each model has its own.
+            pod = f"{named[1]}@{model}"
     return Origin(pod, model, topic=topic) if pod and model and is_name(pod) and is_name(model) else None

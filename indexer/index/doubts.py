@@ -45,6 +45,9 @@ class DoubtKind(Enum):
     UNKNOWN_HYBRID_RULE = "a hybrid model with {} has no known rule"
     UNKNOWN_EAGLE_RULE = "offloading with eagle_drop has no known rule"
     UNKNOWN_TIER_RULE = "the engine's rule for the {} tier is not known"
+    # A store that many pods read.
+    SHARED_READER = "no event shows whether the pod can read the shared tier {}"
+    SHARED_TIER = "in the shared tier {}"
     # The request.
     NO_SALTS = "the engine does not publish cache salts, so no salted request is matched"
     NO_MEDIA = "the engine does not publish media items"

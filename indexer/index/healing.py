@@ -20,6 +20,10 @@ class Healer:
         self._wanted: OrderedDict[int, set[Stream]] = OrderedDict()
         """Parents that nobody knew, and who waits for them."""
 
+    @property
+    def streams(self) -> list[Stream]:
+        return list(self._streams)
+
     def join(self, stream: Stream) -> None:
         self._streams[stream] = None
 

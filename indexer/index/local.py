@@ -3,18 +3,21 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import msgspec
 
 from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.events.types import Batch, Event, Rejection, RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.healing import Healer
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.shared import SharedStream
+from kvindex.indexer.index.sharing import Sharing
 from kvindex.indexer.index.stream import Contact, Count, Head, Stream
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.index.view import IndexView
@@ -44,6 +47,9 @@ class LocalIndex(IndexView):
         super().__init__(settings)
         self.table = BlockTable(settings.max_blocks)
         self._healers: dict[str, Healer] = {}
+        self.sharing: dict[str, Sharing] = {}
+        """For each model that has a shared tier, here or on another replica."""
+        self._shared_elsewhere: Collection[str] = ()
         self._by_pod: dict[str, dict[int, Stream]] = {}
         self._by_endpoint: dict[str, dict[Stream, None]] = {}
         self._num_streams = 0
@@ -98,6 +104,8 @@ class LocalIndex(IndexView):
         )
         if origin.endpoint != stream.origin.endpoint:
             self.set_origin(stream, origin)
+        if listed_as is None and model in self.sharing:  # Its first batch may evict what it stores.
+            stream.ledger.tables.news = []
         try:
             events = stream.receive(origin, model, message.seq, message.batch, message.payload)
         finally:
@@ -189,7 +197,8 @@ class LocalIndex(IndexView):
 
     def make_stream(self, head: Head) -> Stream:
         """Make a stream that no score sees until it is adopted."""
-        return Stream(head, self.settings, self.table, self._changed)
+        kind = SharedStream if shared_tier_of(head.pod) else Stream
+        return kind(head, self.settings, self.table, self._changed)
 
     def adopt(self, stream: Stream) -> None:
         """Follow a stream that was made here, in place of any of the same name."""
@@ -199,9 +208,9 @@ class LocalIndex(IndexView):
         self._join_endpoint(stream)
         self._num_streams += 1
         self._changed[stream] = None
-        if stream.history.messages:
+        if _listed_as(stream):
             self._list(stream)
-            if stream.has_lost:
+            if stream.has_lost and not isinstance(stream, SharedStream):
                 self._healers[stream.model].seek(stream, list(stream.ledger.tables.waiting.by_parent))
 
     def forget(self, pod: str, rank: int) -> None:
@@ -209,6 +218,13 @@ class LocalIndex(IndexView):
         if stream := self.find(pod, rank):
             self._drop(stream)
             self.note_room()
+
+    def share_names(self, models: Collection[str]) -> None:
+        """Keep a directory for just these models, besides those whose shared tiers are followed here."""
+        self._shared_elsewhere = models
+        for model in {*models, *self.sharing}:
+            self._sharing_of(model)
+            self._end_idle_sharing(model)
 
     def refuse_stream(self, pod: str) -> None:
         limit = self.settings.max_streams
@@ -240,29 +256,59 @@ class LocalIndex(IndexView):
                 del self._by_endpoint[endpoint]
 
     def _heal_and_sweep(self, stream: Stream, events: list[Event]) -> None:
-        for healed in self._healers[stream.model].after(stream, events) if events else ():
-            self.by_model[healed.model].note_new_layout()
+        if events and not isinstance(stream, SharedStream):
+            healed = self._healers[stream.model].after(stream, events)
+            if healed:
+                self.by_model[stream.model].note_new_layout()
+            if self.sharing and (sharing := self.sharing.get(stream.model)):
+                for changed in (stream, *healed):
+                    sharing.after(changed)
         self.table.sweep()
 
     def _relist(self, stream: Stream, listed_as: str | None, old_layout: Layout | None) -> None:
         if _listed_as(stream) != listed_as:
             self._unlist(stream, listed_as)
             self._list(stream)
-        elif listed_as and stream.layout is not old_layout:
+        elif listed_as in self.by_model and stream.layout is not old_layout:
             self.by_model[listed_as].note_new_layout()
 
     def _list(self, stream: Stream) -> None:
+        if isinstance(stream, SharedStream):
+            self.shared_tiers.setdefault(stream.model, []).append(stream)
+            self._sharing_of(stream.model).add_tier(stream)
+            return
         self.by_model.setdefault(stream.model, PodTable()).add(stream)
         self._healers.setdefault(stream.model, Healer()).join(stream)
+        if sharing := self.sharing.get(stream.model):
+            sharing.add_pod(stream)
 
     def _unlist(self, stream: Stream, model: str | None) -> None:
-        if model is not None:
-            self.by_model[model].remove(stream)
-            self._healers[model].leave(stream)
-            if not self.by_model[model].streams:
-                del self.by_model[model], self._healers[model]
+        if model is None:
+            return
+        if isinstance(stream, SharedStream):
+            self.shared_tiers[model].remove(stream)
+            if not self.shared_tiers[model]:
+                del self.shared_tiers[model]
+            self.sharing[model].tiers.remove(stream)
+            self._end_idle_sharing(model)
+            return
+        self.by_model[model].remove(stream)
+        self._healers[model].leave(stream)
+        if sharing := self.sharing.get(model):
+            sharing.directory.leave(stream)
+        if not self.by_model[model].streams:
+            del self.by_model[model], self._healers[model]
+
+    def _sharing_of(self, model: str) -> Sharing:
+        if model not in self.sharing:
+            self.sharing[model] = Sharing(self._healers[model].streams if model in self._healers else ())
+        return self.sharing[model]
+
+    def _end_idle_sharing(self, model: str) -> None:
+        if not self.sharing[model].tiers and model not in self._shared_elsewhere:
+            self.sharing.pop(model).directory.close()
 
 
 def _listed_as(stream: Stream) -> str | None:
-    """Return the model that lists a stream. That takes a readable batch, so junk cannot invent a model."""
-    return stream.model if stream.history.messages else None
+    """Return the model that lists a stream. A pod needs a readable batch, so junk cannot invent a model."""
+    return stream.model if stream.history.messages or isinstance(stream, SharedStream) else None

@@ -109,13 +109,23 @@ class PodTable:
 
     def note_new_layout(self) -> None:
         """Forget what was derived from the streams' layouts."""
-        for derived in ("key_groups", "dense", "in_order"):
+        for derived in ("key_groups", "dense", "in_order", "readers"):
             self.__dict__.pop(derived, None)
 
     @cached_property
     def in_order(self) -> list[tuple[str, StreamInfo]]:
         """Each stream with its pod's name, by name and rank."""
         return [(stream.pod, stream) for stream in sorted(self.streams, key=attrgetter("pod", "rank"))]
+
+    @cached_property
+    def readers(self) -> list[tuple[Layout, list[StreamInfo]]]:
+        """The streams in sets that would read a shared tier alike, each with one member's layout."""
+        alike: dict[object, tuple[Layout, list[StreamInfo]]] = {}
+        for stream in self.streams:
+            if (layout := stream.layout) and layout.groups:
+                form = layout.style, layout.alignment, layout.uncacheable_tail
+                alike.setdefault(form, (layout, []))[1].append(stream)
+        return list(alike.values())
 
     @cached_property
     def dense(self) -> DenseGroup | None:

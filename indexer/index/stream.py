@@ -94,6 +94,8 @@ class Head(msgspec.Struct, array_like=True):
     spec: CacheSpec
     places: Annotated[list[Place], msgspec.Meta(max_length=MAX_HOLDERS + 1)]
     host: str | None = None
+    publishers: dict[str, list[int]] = {}
+    """Of a shared tier: the last number of each publisher, by address."""
 
     @classmethod
     def new(cls, origin: Origin, rank: int, model: str) -> "Head":

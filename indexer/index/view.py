@@ -3,7 +3,7 @@
 from collections import Counter
 
 from kvindex.indexer.events.types import RejectReason
-from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.settings import IndexSettings
 
 
@@ -13,6 +13,8 @@ class IndexView:
     def __init__(self, settings: IndexSettings) -> None:
         self.settings = settings
         self.by_model: dict[str, PodTable] = {}
+        self.shared_tiers: dict[str, list[StreamInfo]] = {}
+        """The streams of the stores that a model's pods share. They are no candidates."""
         self.stray: Counter[RejectReason] = Counter()
         """Skipped messages that belong to no stream."""
         self.leaves_out_streams = False

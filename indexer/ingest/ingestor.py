@@ -14,6 +14,7 @@ from typing import TypeVar
 from kvindex.errors import SettingError
 from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.events.decode import decode_batch
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
 from kvindex.indexer.events.types import Batch, Rejection, RejectReason
 from kvindex.indexer.hosts import with_port
@@ -464,6 +465,8 @@ class Ingestor:
         self._leases.note_changes()
 
     def _recovery_for(self, origin: Origin, rank: int) -> Recovery | None:
+        if shared_tier_of(origin.pod):  # Its publishers have no replay socket.
+            return None
         if origin.endpoint:
             return self._recoveries.get(origin.endpoint)
         port, name = self._settings.replay_port, (origin.pod, rank)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
@@ -38,6 +39,8 @@ class _Open:
     noticed: float
     streams: set[StreamName] = field(default_factory=set)
     presumed: StreamName | None = None
+    shared: set[StreamName] = field(default_factory=set)
+    """The shared tiers that it has spoken for, even if another of their publishers has spoken since."""
 
 
 @dataclass(eq=False)
@@ -148,6 +151,9 @@ class LivenessTracker:
         if self._dialled.get(connection.address) is state:
             del self._dialled[connection.address]
         self._end_silence(state)
+        for name in state.shared & state.streams:
+            if other := next((each for each in self._open.values() if name in each.shared), None):
+                self.heard(name, other.connection)
         for name in state.streams:
             del self._heard_on[name]
             self._set_adrift(name, connection.address, connection)
@@ -176,6 +182,8 @@ class LivenessTracker:
             return False
         self._heard_on[name] = state
         state.streams.add(name)
+        if shared_tier_of(name[0]):
+            state.shared.add(name)
         spare = self._end_drift(name)
         self._end_silence(state)
         if other := state.presumed:  # The guess was wrong, so the two change places.

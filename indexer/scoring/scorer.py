@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Sequence
 from operator import attrgetter
-from typing import TypeAlias
 
 from kvindex.errors import QueryError
 from kvindex.indexer.buffers import Keys
@@ -23,14 +22,11 @@ from kvindex.indexer.scoring.lookup import (
 )
 from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
+from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
 from kvindex.indexer.scoring.spans import Spans
 from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking, Rule
 from kvindex.indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
-_Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[Doubt, ...]]
-"""A hit's score, tokens, tiers and doubts."""
-
-_NOTHING: _Worth = 0.0, 0, {}, ()
 _NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
 _RULES = {Rule.ENGINE: find_hit, Rule.ANY_TIER: prefix_on_any_tier, Rule.TIER_BY_TIER: prefix_tier_by_tier}
 
@@ -70,7 +66,7 @@ class Scorer:
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
             candidates, unknown, wanted = _choose(table, query.pods)
-            hits: dict[StreamInfo, _Worth] = {}
+            hits: dict[StreamInfo, Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
             elif dense := table.dense:
@@ -79,6 +75,10 @@ class Scorer:
             else:
                 spans = yield from find_spans(table.key_groups, target.model, query, tokens, wanted, windows)
                 hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
+            if (shared := view.shared_tiers.get(target.model)) and not query.bypasses_cache:
+                chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
+                adding = SharedHits(query, tokens, self._weights)
+                yield from adding.add(shared, table.readers, hits, chunk_size, windows)
             _add_rows(candidates, hits, query, ranking)
             if unknown:
                 ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)
@@ -96,8 +96,8 @@ class Scorer:
 
     def _dense_hits(
         self, dense: DenseGroup, prefixes: list[tuple[int, int]], num_tokens: int
-    ) -> dict[StreamInfo, _Worth]:
-        hits: dict[StreamInfo, _Worth] = {}
+    ) -> dict[StreamInfo, Worth]:
+        hits: dict[StreamInfo, Worth] = {}
         for length, holders in prefixes:
             if length:
                 worth = self._weights["gpu"] * length / num_tokens, length, {"gpu": length}, ()
@@ -111,8 +111,8 @@ class Scorer:
 
     def _hits(
         self, candidates: list[tuple[str, StreamInfo]], spans: dict[int, Spans], query: Query, num_tokens: int
-    ) -> dict[StreamInfo, _Worth]:
-        hits: dict[StreamInfo, _Worth] = {}
+    ) -> dict[StreamInfo, Worth]:
+        hits: dict[StreamInfo, Worth] = {}
         weights, rule = self._weights, _RULES[query.rule]
         for _, stream in candidates:
             if layout := stream.layout:
@@ -125,7 +125,7 @@ class Scorer:
 
 
 def _add_rows(
-    candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, _Worth], query: Query, ranking: Ranking
+    candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, Worth], query: Query, ranking: Ranking
 ) -> None:
     is_plain = not (query.salt or query.media or query.target.adapter or query.doubts or query.repeats)
     wants_all, rows = query.pods is not None, ranking.pods
@@ -134,7 +134,7 @@ def _add_rows(
     for name, stream in candidates:
         own = stream.doubts  # Every state but `live` has a doubt.
         state = stream.state if own else live
-        score, cached, tiers, doubts = _NOTHING if own and state is State.DOWN else hits.get(stream, _NOTHING)
+        score, cached, tiers, doubts = NOTHING if own and state is State.DOWN else hits.get(stream, NOTHING)
         if not is_plain:
             doubts = caveats.request_doubts(stream, query, cached) + doubts
         if own or doubts:

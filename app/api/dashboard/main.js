@@ -24,8 +24,9 @@ function showOverview(overview) {
   const role = overview.role === "all" ? "" : ` · ${overview.role} replica`;
   setText(byId("about"), `${overview.version} · ${overview.core} core · ${overview.store} store${role}`);
   showFindings(findings);
-  showPods(pods, showTraffic(overview));
-  showReplicas(overview.replicas, pods);
+  const streams = pods && [...pods, ...overview.shared_tiers.map((tier) => ({ ...tier, isShared: true }))];
+  showPods(streams, showTraffic({ ...overview, pods: streams }));
+  showReplicas(overview.replicas, streams);
   if (pods) showModels(pods);
 }
 

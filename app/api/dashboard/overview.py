@@ -12,6 +12,7 @@ from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.replicas import Replica
 from kvindex.app.settings import MEMORY, Settings
 from kvindex.indexer import core
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.status import PodStatus
 
 
@@ -45,6 +46,8 @@ class Overview(Diagnosis):
     pods: list[OverviewPod] | None
     replicas: list[Replica]
     """Those of a shared store, with this one."""
+    shared_tiers: list[OverviewPod]
+    """The stores that a model's pods share."""
 
 
 class Overviews:
@@ -60,7 +63,7 @@ class Overviews:
     async def take(self, since_seconds: float) -> Overview:
         findings, reports, replicas = await self._doctor.examine(since_seconds)
         settings, metrics = self._settings, self._metrics
-        pods = [OverviewPod(*msgspec.structs.astuple(r.status), messages=r.messages) for r in reports or ()]
+        rows = [OverviewPod(*msgspec.structs.astuple(r.status), messages=r.messages) for r in reports or ()]
         return Overview(
             healthy=not findings,
             findings=findings,
@@ -71,6 +74,7 @@ class Overviews:
             started=self._started,
             uptime_seconds=time.monotonic() - self._clock_at_start,
             totals=Totals(metrics.prompt_tokens, metrics.cached_tokens, BOUNDS, metrics.score_counts()),
-            pods=None if reports is None else pods,
+            pods=None if reports is None else [row for row in rows if not shared_tier_of(row.pod)],
             replicas=replicas,
+            shared_tiers=[row for row in rows if shared_tier_of(row.pod)],
         )

@@ -1,4 +1,4 @@
-// The table of pods.
+// The table of pods, which ends with the tiers that they share.
 
 const MOST_ROWS = 500;
 const NAME_ORDER = new Intl.Collator("en", { numeric: true });
@@ -16,7 +16,7 @@ const SORT_KEYS = {
 
 function comparePods(a, b) {
   const key = SORT_KEYS[podTable.column];
-  return podTable.direction * (key ? key(a) - key(b) : byName(a, b)) || byName(a, b);
+  return !b.isShared - !a.isShared || podTable.direction * (key ? key(a) - key(b) : byName(a, b)) || byName(a, b);
 }
 
 function podRow(pod, mostBlocks, showsRank) {
@@ -25,12 +25,14 @@ function podRow(pod, mostBlocks, showsRank) {
   const doubts = element("div", "small", pod.doubts.map((doubt) => doubt.split(",")[0]).join("; "));
   doubts.title = pod.doubts.join("; ");
   const summary = faults.join(", ") || (pod.doubts.length ? "" : "none");
+  const name = pod.isShared ? pod.pod.split("@")[0] : pod.pod;
+  const scope = pod.isShared ? `shared tier of ${pod.model}` : pod.model;
   return element(
     "tr",
     "",
-    element("td", "", element("div", "name", pod.pod), element("div", "small", pod.model, showsRank && ` · rank ${pod.dp_rank}`)),
+    element("td", "", element("div", "name", name), element("div", "small", scope, showsRank && ` · rank ${pod.dp_rank}`)),
     element("td", "", statePill(pod.state)),
-    element("td", "", tierBar(pod.blocks, mostBlocks), element("div", "small", numBlocks(pod) ? tierLegend(pod.blocks) : "empty")),
+    element("td", "", !pod.isShared && tierBar(pod.blocks, mostBlocks), element("div", "small", numBlocks(pod) ? tierLegend(pod.blocks) : "empty")),
     element("td", "number optional", rate === undefined ? "–" : rate.toFixed(1)),
     element("td", "optional muted", summary, doubts),
   );
@@ -45,16 +47,17 @@ function whyRowsAreMissing(numMatching) {
 
 function drawPods() {
   const pods = podTable.pods ?? [];
+  const engines = pods.filter((pod) => !pod.isShared);
   const words = byId("filter").value.toLowerCase().split(/\s+/);
   const matches = (pod) => words.every((word) => `${pod.pod} ${pod.model} ${pod.state}`.toLowerCase().includes(word));
   const matching = pods.filter(matches).sort(comparePods);
-  const mostBlocks = Math.max(0, ...pods.map(numBlocks));
+  const mostBlocks = Math.max(0, ...engines.map(numBlocks));
   const ranked = new Set(pods.filter((pod) => pod.dp_rank).map((pod) => pod.pod));
   const rows = matching.slice(0, MOST_ROWS).map((pod) => podRow(pod, mostBlocks, ranked.has(pod.pod)));
   fill(byId("pod-table").querySelector("tbody"), rows);
   byId("pod-table").hidden = !rows.length;
 
-  const states = Object.keys(STATE_TONES).map((state) => [pods.filter((pod) => pod.state === state).length, state]);
+  const states = Object.keys(STATE_TONES).map((state) => [engines.filter((pod) => pod.state === state).length, state]);
   setText(byId("pod-counts"), states.filter(([count]) => count).map((pair) => pair.join(" ")).join(" · "));
   const note = whyRowsAreMissing(matching.length);
   setText(byId("no-pods"), note);

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FAILED_REPLAYS, FaultClock
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import DRIFT_KINDS, FEEDBACK_KINDS, DoubtKind
 from kvindex.indexer.index.status import StreamReport
@@ -96,6 +97,35 @@ _REJECTIONS: dict[RejectReason, tuple[str, str]] = {
         f"Raise the one that the log names, such as --max-blocks. {_HEAL}",
     ),
 }
+_OF_SHARED_TIERS = (
+    (
+        {DoubtKind.DISCONNECTED},
+        Finding(
+            "shared_tier_away",
+            Severity.WARNING,
+            "No publisher of these shared tiers is connected. Their blocks still count, but are ageing.",
+            "Check the publishers' endpoints. A tier that is gone for good is dropped after "
+            "--forget-seconds, or at once with DELETE /v1/pods/NAME.",
+        ),
+    ),
+    (
+        {DoubtKind.LATE_JOIN, DoubtKind.MESSAGES_LOST, DoubtKind.LEDGER_LOST, *LOSS_BY_REJECTION.values()},
+        Finding(
+            "shared_tier_partial",
+            Severity.WARNING,
+            "kvindex has missed or dropped some of these shared tiers' events, so it may count too little.",
+            "Start kvindex before the publishers, give it a --snapshot, and raise --max-blocks if a limit "
+            "was reached. DELETE /v1/pods/NAME drops all that is known of a tier.",
+        ),
+    ),
+)
+_UNPLACED = Finding(
+    "shared_tier_unplaced",
+    Severity.WARNING,
+    "No pod's events have named most of these shared tiers' hashes, so those blocks count for nobody.",
+    "Follow every pod that writes to the store, under the model name of the tier's topic, and leave "
+    "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES at 1.",
+)
 _PASSING = {
     *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
     *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL, DoubtKind.REPLICAS_DIFFER),
@@ -118,6 +148,11 @@ def _of_stream(report: StreamReport, faults: FaultClock, moment: float) -> Itera
     doubts = {doubt.kind for doubt in report.doubts}
     if DoubtKind.UNWRITTEN in doubts:
         yield _UNWRITTEN
+        return
+    if shared_tier_of(report.status.pod):
+        yield from (finding for kinds, finding in _OF_SHARED_TIERS if kinds & doubts)
+        if report.status.orphans > sum(report.status.blocks.values()):
+            yield _UNPLACED
         return
     if DoubtKind.DOWN in doubts:
         yield _DOWN

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
 from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevels
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
+from kvindex.indexer.backends.redis.name_exchange import NameExchange
 from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.slots import SlotAllocator
@@ -294,6 +295,7 @@ class LeaseTable(Leases):
     def __init__(self, session: WriterSession, index: LocalIndex) -> None:
         self.session = session
         self.slots = SlotAllocator(session)
+        self.names = NameExchange(session, index)
         self.by_name: dict[StreamName, StreamLease] = {}
         self.num_deletions = 0
         self._index = index

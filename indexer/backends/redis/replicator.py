@@ -69,6 +69,7 @@ class Replicator:
         # The lease has a task of its own, so that a long audit does not cost it.
         self._session.spawn(self._keep_doing(self.keep_lease, _RENEWALS_A_TICK))
         self._session.spawn(self._keep_doing(self._survey, 1))
+        self._session.spawn(self._keep_doing(self._exchange_names, 1))
         self._session.spawn(self._leases.run(self._ingestor))
         self._has_started = True
 
@@ -101,6 +102,10 @@ class Replicator:
         with suppress(StoreError):
             if self._generation and not self._session.fault:
                 await self._renew(0)
+
+    async def _exchange_names(self) -> None:
+        await self._leases.names.take_turn()
+        self._leases.note_changes()
 
     async def _keep_doing(self, step: Callable[[], Awaitable[None]], times_a_tick: int) -> None:
         session = self._session

@@ -43,6 +43,9 @@ class KeyNames:
     def ledger(self, name: StreamName) -> bytes:
         return b"%s:{%s}:ledger" % (self._prefix, xxh3_128_hexdigest(stream_id(name)).encode())
 
+    def unplaced(self, name: StreamName) -> bytes:
+        return b"%s:{%s}:unplaced" % (self._prefix, xxh3_128_hexdigest(stream_id(name)).encode())
+
 
 def stream_id(name: StreamName) -> bytes:
     return b"%d@%s" % (name[1], name[0].encode())

@@ -22,6 +22,7 @@ from kvindex.indexer.backends.redis.schema import (
     StreamMetadata,
     stream_id,
 )
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.stream import StreamName
 
@@ -79,6 +80,12 @@ class TableContents:
     def endpoints(self) -> dict[StreamName, str]:
         """The engine's endpoint for each stream whose writer dials it."""
         return {name: p.endpoint for name in self.progress if (p := self.progress_of(name)) and p.endpoint}
+
+    @cached_property
+    def shared_tiers(self) -> dict[StreamName, str]:
+        """The model of each stream that is a shared tier's."""
+        rows = ((name, raw) for name, raw in self.metadata.items() if shared_tier_of(name[0]))
+        return {name: model for name, raw in rows if (model := read_metadata(raw).model)}
 
     @cached_property
     def loads(self) -> Counter[str]:

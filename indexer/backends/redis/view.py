@@ -9,6 +9,7 @@ from kvindex.errors import StoreError
 from kvindex.indexer.backends.redis.freshness import LateStreams, LeaseReading
 from kvindex.indexer.backends.redis.schema import Progress, StreamMetadata, stream_id
 from kvindex.indexer.backends.redis.table import TableContents, TableHeader, read_metadata
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
@@ -168,7 +169,9 @@ class StoredView(IndexView):
             *name, metadata.model, layout, state, doubts, metadata.adapters, metadata.restarts, writer
         )
         self._streams[name] = stream
-        if metadata.model is not None:
+        if metadata.model is not None and shared_tier_of(name[0]):
+            self.shared_tiers.setdefault(metadata.model, []).append(stream)
+        elif metadata.model is not None:
             self.by_model.setdefault(metadata.model, PodTable()).add(stream)
 
 

@@ -63,6 +63,8 @@ class LedgerTables:
         self.waiting = WaitingStores(self._note_shortened)
         self.evictions = EvictionHistory()
         self.journal: Journal | None = None
+        self.news: list[tuple[EngineHashes, Keys]] | None = None
+        """The blocks that were added or named, for the model's directory to take away, if it has one."""
         self._table = table
         self._departed: DepartedBlocks | None = None
 
@@ -96,12 +98,16 @@ class LedgerTables:
         store.entries += len(blocks) - before
         if self.journal:
             self.journal.added(holder.place, hashes, keys, gained)
+        if self.news is not None and gained:
+            self.news.append((hashes, keys))
 
     def name(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
         if holder.blocks.unnamed and (gained := holder.blocks.name(hashes, keys)):
             self._table.add(holder.slot, gained)
             if self.journal:
                 self.journal.named(holder.place, hashes, keys, gained)
+            if self.news is not None:
+                self.news.append((hashes, keys))
 
     def remove(self, holder: Holder, hashes: EngineHashes) -> None:
         if self._departed:
@@ -109,7 +115,7 @@ class LedgerTables:
             self._departed.remember(hashes, keys)
             if self.journal:
                 self.journal.departed(hashes, keys)
-        self._drop(holder, hashes)
+        self.drop(holder, hashes)
 
     def empty(self, holder: Holder) -> None:
         if len(holder.blocks):
@@ -182,7 +188,7 @@ class LedgerTables:
             case records.Named(place, hashes, keys):
                 self.name(self.holders[place], *unpack_columns(hashes, keys))
             case records.Dropped(place, hashes):
-                self._drop(self.holders[place], unpack_hashes(hashes))
+                self.drop(self.holders[place], unpack_hashes(hashes))
             case records.Emptied(place):
                 self.empty(self.holders[place])
             case records.Departed(hashes, keys) if self._departed:
@@ -192,7 +198,7 @@ class LedgerTables:
             case records.Released(parents):
                 self.release(parents)
 
-    def _drop(self, holder: Holder, hashes: EngineHashes) -> None:
+    def drop(self, holder: Holder, hashes: EngineHashes) -> None:
         before = len(holder.blocks)
         lost = self._table.remove(holder.slot, holder.blocks.remove(hashes))
         self._table.entries -= before - len(holder.blocks)
