@@ -18,6 +18,7 @@ from kvindex.app.settings import MEMORY, Settings
 from kvindex.app.tools.captures.replay import CheckedQuery, PodSummary, Replay
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, KvindexError, SettingError
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.settings import MODEL_SETTING_NAMES
 from kvindex.tokenization.settings import TextSettings
 
@@ -41,6 +42,11 @@ class ReplayReport(msgspec.Struct, omit_defaults=True):
     queries: int | None = None
     exact: int | None = None
     mismatches: list[CheckedQuery] | None = None
+    shared_tiers: list[PodSummary] = []
+
+    @property
+    def streams(self) -> list[PodSummary]:
+        return [*self.pods, *self.shared_tiers]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +87,7 @@ def run(flags: argparse.Namespace) -> int:
     with progress:
         report = _replay(replay, until, flags.check)
     if is_stored:
-        uvloop.run(make_room(settings, {pod.pod for pod in report.pods}, may_replace=flags.force))
+        uvloop.run(make_room(settings, {pod.pod for pod in report.streams}, may_replace=flags.force))
         if not flags.serve:
             uvloop.run(fill(settings, RecordedState(replay)))
     report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or is_stored)
@@ -149,7 +155,9 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
         exact += comparison.predicted_tokens == comparison.engine_tokens
         if comparison.cause:
             mismatches.append(comparison)
-    report = ReplayReport(replay.summaries(), replay.index.stray.total())
+    report = ReplayReport([], replay.index.stray.total())
+    for summary in replay.summaries():
+        (report.shared_tiers if shared_tier_of(summary.pod) else report.pods).append(summary)
     report.warnings = [f"{cut}; all before that is replayed" for cut in replay.timeline.cuts]
     if check:
         if not queries:
@@ -168,10 +176,10 @@ def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
 
 
 def _print_report(report: ReplayReport) -> None:
-    print_table(_STATE, map(_state_row, report.pods))
+    print_table(_STATE, map(_state_row, report.streams))
     print()
-    print_table(_CHURN, map(_churn_row, report.pods))
-    for pod in report.pods:
+    print_table(_CHURN, map(_churn_row, report.streams))
+    for pod in report.streams:
         rejects = [f"rejected: {describe_tiers(pod.rejected_by_reason)}"] if pod.rejected else []
         if notes := [*pod.doubts, *rejects]:
             print(printable(f"pod {pod.pod} rank {pod.dp_rank}: {'; '.join(notes)}"))

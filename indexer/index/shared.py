@@ -11,23 +11,24 @@ from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
 from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.topics import Origin
-from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, Removed, Stored
+from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
 from kvindex.indexer.index.directory import Directory, only_named
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Group, KeyStyle, Layout
 from kvindex.indexer.index.ledger.tables import Holder
 from kvindex.indexer.index.status import PodStatus
-from kvindex.indexer.index.stream import Count, Head, Stream
+from kvindex.indexer.index.stream import LOSS_BY_REJECTION, Count, Head, Stream
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.keys import MAX_STEP, Scheme
 from kvindex.indexer.settings import IndexSettings
 
 MAX_UNPLACED = 65_536
 MAX_PUBLISHERS = 4096
-_MAX_PUBLISHERS_A_HOST = 256
+_MAX_PUBLISHERS_A_HOST = 1024
 GENERATIONS_IN_INDEX = 8
 """A tier's two generations take at most a quarter of the index, so that it cannot crowd out the GPUs."""
 
+_LOSS_BY_REJECTION = LOSS_BY_REJECTION | {RejectReason.TIER: DoubtKind.UNREADABLE}
 _UNPLACED = "unplaced", 0
 _GENERATIONS = ("shared", 0), ("shared", 1)
 _ANY_STYLE = KeyStyle(Scheme(MAX_STEP, 0), True, True, 0)
@@ -132,7 +133,9 @@ class SharedStream(Stream):
             self._ledger.tables.bound_journal()
 
     def reject(self, rejection: Rejection, seq: int | None = None) -> None:
-        super().reject(rejection)
+        self.count_rejection(rejection)
+        if loss := _LOSS_BY_REJECTION.get(rejection.reason):
+            self.lose(loss)
 
     def status(self) -> PodStatus:
         held = sum(len(holder.blocks) for holder in self._generations)

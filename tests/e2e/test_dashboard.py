@@ -13,7 +13,8 @@ from tests.support.browser import browser
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET
 from tests.support.service import Child, RunningService
-from tests.support.wire import PROMPT, blocks, stored
+from tests.support.storage import TOPIC, kept, storage_payload
+from tests.support.wire import HASHES, PROMPT, blocks, stored
 
 expect.set_options(timeout=30_000)
 NO_FIGURE = "\N{EN DASH}"
@@ -231,3 +232,15 @@ def test_the_replicas_are_listed_and_a_difference_is_named(page, own):
     assert not overflows(page)
     writer.process.terminate()
     expect(rows).to_have_count(1)
+
+
+def test_a_shared_tier_is_listed_after_the_pods_and_counts_for_them(page):
+    with RunningService() as service:
+        add_pod(service, "x")
+        add_pod(service, "y", events=[blocks(0, 1)])
+        service.publisher(TOPIC).publish_payload(storage_payload(kept(*HASHES)))
+        page.goto(service.url)
+        expect(page.locator("tbody .name")).to_have_text(["x", "y", "SHARED_STORAGE"])
+        expect(page.locator("#pod-counts")).to_have_text("2 live")
+        match(page, json.dumps(PROMPT))
+        expect(page.locator("#matches li").last).to_contain_text("shared_storage 12")

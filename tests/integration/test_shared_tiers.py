@@ -8,7 +8,9 @@ import pytest
 
 import kvindex
 from kvindex.app.tools.publisher import Publisher
-from tests.support.service import ThreadService, wait_for
+from tests.support.commands import kvindex as run
+from tests.support.recorders import report_of, stop, wait_for_record
+from tests.support.service import Child, ThreadService, wait_for
 from tests.support.storage import NAME, TOPIC, deleted, kept, storage_payload
 from tests.support.wire import HASHES, PROMPT, blocks, removed, stored
 
@@ -123,3 +125,26 @@ def test_the_library_counts_a_store():
     index.apply("kv@a@m", 0, msgspec.msgpack.encode([1.0, [stored(), removed(*HASHES)]]))
     assert [row.tiers for row in index.score(PROMPT).pods] == [{"shared_storage": 16}]
     assert [[row.pod for row in rows] for rows in (index.pods(), index.shared_tiers())] == [["a"], [NAME]]
+
+
+def test_a_recording_of_two_publishers_replays_plain_and_anonymized(exits, tmp_path):
+    path, hidden = tmp_path / "fleet.jsonl", tmp_path / "hidden.jsonl"
+    stores, engine = [storage(exits), storage(exits)], exits.enter_context(closing(Publisher("kv@a@m")))
+    flags = [f"--connect={each.endpoint}" for each in (engine, *stores)]
+    recorder = exits.enter_context(Child("record", *flags, f"--out={path}"))
+    for each in (engine, *stores):
+        each.wait_for_subscriber()
+    engine.publish([stored()])
+    wait_for_record(path, topic="kv@a@m")
+    for i, block in enumerate(HASHES):
+        stores[i % 2].publish_payload(storage_payload(kept(block, 777), deleted(777)))
+    assert stop(recorder) == 0
+    assert run("record", "--anonymize", f"--from={path}", f"--out={hidden}").returncode == 0
+    for report in (report_of(path), report_of(hidden)):
+        (pod,), (tier,) = report["pods"], report["shared_tiers"]
+        assert (pod["pod"], tier["blocks"], tier["gaps"], tier["rejected"]) == (
+            "a",
+            {"shared_storage": 4},
+            0,
+            0,
+        )

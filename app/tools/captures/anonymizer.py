@@ -17,7 +17,7 @@ from kvindex.app.tools.captures.prefixes import Prefixes, PrefixState, Secret, c
 from kvindex.app.tools.captures.timeline import Timeline
 from kvindex.app.tools.captures.writer import CaptureWriter
 from kvindex.errors import CaptureError
-from kvindex.indexer.events.decode import decode_batch, decode_in_full
+from kvindex.indexer.events.decode import decode_batch, decode_in_full, unwrap_event
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
 
@@ -158,7 +158,7 @@ def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, ob
 
 def _stored(raw: Raw, event: Stored, states: list[PrefixState], secret: Secret) -> object:
     """Anonymize a store. It keeps its encoding and its fields, which show what the engine publishes."""
-    wire = _FIELDS.decode(raw)
+    wire = _FIELDS.decode(unwrap_event(raw))
     pairs = zip(_STORED_ORDER, wire, strict=False) if isinstance(wire, list) else asdict(wire).items()
     given = {name: value for name, value in pairs if len(value)}
     adapter = event.adapter if isinstance(event.adapter, str) else None

@@ -72,7 +72,7 @@ def test_a_restarted_pod_names_blocks_too(fleet):
     assert fleet.row().tiers == {"gpu": 4, "shared_storage": 12}
 
 
-@pytest.mark.parametrize("fault", ["unplaced", "gap", "late", "away"])
+@pytest.mark.parametrize("fault", ["unplaced", "gap", "late", "away", "malformed"])
 def test_a_doubt_of_the_store_touches_only_what_it_could_change(fleet, fault):
     storage = two_pods(fleet)
     storage.seq = 5 * (fault == "late")
@@ -80,6 +80,8 @@ def test_a_doubt_of_the_store_touches_only_what_it_could_change(fleet, fault):
     assert fleet.row(pod="b").exact == (fault != "late")
     storage.seq += fault == "gap"
     storage.send(kept(777 if fault == "unplaced" else 90))
+    if fault == "malformed":
+        storage.send(kept(None))
     if fault == "away":
         fleet.set_contact(NAME, "down")
     assert (fleet.row().exact, fleet.row(pod="b").exact, fleet.row(pod="b").state) == (True, False, "live")
