@@ -210,6 +210,7 @@ class ProfileLearner:
         held: dict[str, dict[int, int]] = {}
         for number, query in enumerate(trial.queries):
             asked = replace(query, pods=None, rule=Rule.ANY_TIER, bypasses_cache=False, doubts=(), repeats=0)
+            asked.skips_shared = True  # Another pod's blocks say nothing of this one's way.
             for row in (await self._backend.rank(asked)).pods:
                 if row.cached_tokens > trial.first_parting:
                     own = held.setdefault(row.pod, {})

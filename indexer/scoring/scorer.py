@@ -75,7 +75,8 @@ class Scorer:
             else:
                 spans = yield from find_spans(table.key_groups, target.model, query, tokens, wanted, windows)
                 hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
-            if (shared := view.shared_tiers.get(target.model)) and not query.bypasses_cache:
+            shared = view.shared_tiers.get(target.model)
+            if shared and not (query.bypasses_cache or query.skips_shared):
                 chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
                 adding = SharedHits(query, tokens, self._weights)
                 yield from adding.add(shared, table.readers, hits, chunk_size, windows)

@@ -71,6 +71,8 @@ class Query(msgspec.Struct, gc=False):
     """How many of its first tokens another part of the same request may compute before it."""
     skips_zeros: bool = False
     """Leave out the candidates that surely hold nothing."""
+    skips_shared: bool = False
+    """Count only what each pod has announced itself."""
 
 
 class Share(NamedTuple):

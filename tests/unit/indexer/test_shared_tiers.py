@@ -41,6 +41,7 @@ def test_a_store_counts_for_every_pod_under_its_own_tier_and_weight(new_fleet):
     assert (a.pod, a.tiers, a.exact) == ("a", {"gpu": 16}, True)
     assert (b.pod, b.tiers, b.score, b.exact) == ("b", {"shared_storage": 16}, 0.25 * 16 / 17, False)
     assert fleet.rank(rule=Rule.TIER_BY_TIER).pods[1].tiers == {"disk": 16}
+    assert fleet.cached(skips_shared=True) == {"a": 16}
     assert fleet.row(pod=NAME).state == "unknown"
     assert (fleet.status(NAME).state, fleet.status(NAME).blocks) == ("live", {"shared_storage": 4})
     assert fleet.explain()["b"] == (16, "partial_block")
