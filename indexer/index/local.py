@@ -197,8 +197,9 @@ class LocalIndex(IndexView):
 
     def make_stream(self, head: Head) -> Stream:
         """Make a stream that no score sees until it is adopted."""
-        kind = SharedStream if shared_tier_of(head.pod) else Stream
-        return kind(head, self.settings, self.table, self._changed)
+        if shared_tier_of(head.pod):
+            return SharedStream(head, self.settings, self.table, self._changed, self._all_tiers)
+        return Stream(head, self.settings, self.table, self._changed)
 
     def adopt(self, stream: Stream) -> None:
         """Follow a stream that was made here, in place of any of the same name."""
@@ -298,6 +299,9 @@ class LocalIndex(IndexView):
             sharing.directory.leave(stream)
         if not self.by_model[model].streams:
             del self.by_model[model], self._healers[model]
+
+    def _all_tiers(self) -> Iterator[SharedStream]:
+        return (tier for sharing in self.sharing.values() for tier in sharing.tiers)
 
     def _sharing_of(self, model: str) -> Sharing:
         if model not in self.sharing:

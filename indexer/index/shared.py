@@ -1,7 +1,7 @@
 """The stream of a shared tier: a store that many pods read, whose events carry only engine hashes."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import not_
 
@@ -42,9 +42,15 @@ class SharedStream(Stream):
     """
 
     def __init__(
-        self, head: Head, settings: IndexSettings, table: BlockTable, changed: dict[Stream, None]
+        self,
+        head: Head,
+        settings: IndexSettings,
+        table: BlockTable,
+        changed: dict[Stream, None],
+        all_tiers: "Callable[[], Iterable[SharedStream]]",
     ) -> None:
         super().__init__(head, settings, table, changed)
+        self._all_tiers = all_tiers
         self.directory = Directory(())
         """The model's, once the index has listed the stream."""
         self._publishers = head.publishers
@@ -92,7 +98,7 @@ class SharedStream(Stream):
 
     def receive(self, origin: Origin, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
         self._origin = origin
-        if not self._follow(origin, seq, batch.timestamp, payload):
+        if not self._follow(origin, seq, batch, payload):
             self.count(Count.REDELIVERIES)
             return []
         self._cursor.advance(seq, batch.timestamp, payload)
@@ -144,7 +150,7 @@ class SharedStream(Stream):
     def head(self) -> Head:
         return replace(super().head(), publishers=self._publishers)
 
-    def _follow(self, origin: Origin, seq: int, timestamp: float, payload: bytes) -> bool:
+    def _follow(self, origin: Origin, seq: int, batch: Batch, payload: bytes) -> bool:
         """Move the number of the publisher that sent a message. Returns false if it has come before.
 
         An endpoint has one publisher. A host may have several, which only their numbers tell apart.
@@ -155,12 +161,11 @@ class SharedStream(Stream):
         if seq - 1 in numbers:
             numbers.remove(seq - 1)
         else:
-            is_old = bool(numbers) and seq <= max(numbers) and timestamp < self._cursor.timestamp
+            is_old = bool(numbers) and seq <= max(numbers) and batch.timestamp < self._cursor.timestamp
             if (is_old and origin.endpoint) or self._cursor.compare(seq, payload):
                 return False
             if seq > 1:
-                self._history.gaps += bool(numbers)
-                self.lose(DoubtKind.MESSAGES_LOST if numbers else DoubtKind.LATE_JOIN)
+                self._judge_jump(address, seq, batch)
                 if earlier := [number for number in numbers if number < seq]:
                     numbers.remove(max(earlier))
             if origin.endpoint:
@@ -170,6 +175,16 @@ class SharedStream(Stream):
             del publishers[next(iter(publishers))]
         del numbers[:-_MAX_PUBLISHERS_A_HOST]
         return True
+
+    def _judge_jump(self, address: str, seq: int, batch: Batch) -> None:
+        """Note a loss, unless an evictor has sent what is missing: it numbers all models' topics as one."""
+        only_removes = all(isinstance(event, Removed) for event in batch.events)
+        tiers = self._all_tiers() if only_removes else [self]
+        known = [tier for tier in tiers if tier._publishers.get(address)]
+        if not any(seq - 1 in tier._publishers[address] for tier in known):
+            self._history.gaps += bool(known)
+            for tier in (self, *known):
+                tier.lose(DoubtKind.MESSAGES_LOST if known else DoubtKind.LATE_JOIN)
 
     def _store(self, hashes: EngineHashes) -> None:
         keys = no_keys(len(hashes))

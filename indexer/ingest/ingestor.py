@@ -234,7 +234,7 @@ class Ingestor:
             if self._liveness.is_return(name, live.connection):
                 self._check_for_restart(name, message)
             recovery = self.resume(message)
-        if last and is_repeat is not None:
+        if last and is_repeat is not None and not shared_tier_of(name[0]):
             self._rivals.note_change(name, last, live.connection, is_repeat)
         if self._liveness.heard(name, live.connection):
             self._act_on_turns()

@@ -59,8 +59,9 @@ def test_the_service_counts_a_store_and_never_takes_it_for_a_pod(exits):
     service.publisher("kv@b@m").publish([OTHER])
     first.publish_payload(storage_payload(kept(*HASHES[:2])))
     wait_for_tiers(service, "b", {"shared_storage": 8})
-    second.publish_payload(storage_payload(kept(*HASHES[2:])))
-    wait_for_tiers(service, "b", {"shared_storage": 16})
+    for publisher, num_blocks in [(second, 3), (first, 4), (second, 3), (second, 4)]:
+        publisher.publish_payload(storage_payload(deleted(*HASHES), kept(*HASHES[:num_blocks])))
+        wait_for_tiers(service, "b", {"shared_storage": 4 * num_blocks})
     assert [row["pod"] for row in service.pods()] == ["a", "b"]
     assert [(row["pod"], row["state"], row["doubts"]) for row in tiers_of(service)] == [(NAME, "live", [])]
     assert f'pod="{NAME}",tier="shared_storage"}} 4.0' in service.http.get("/metrics").text

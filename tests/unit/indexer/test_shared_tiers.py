@@ -103,6 +103,19 @@ def test_several_publishers_share_a_topic_and_may_restart(fleet, kind):
     assert (fleet.row(pod="b").cached_tokens, fleet.status(NAME).doubts) == (12, ())
 
 
+def test_an_evictor_numbers_the_topics_of_all_models_as_one(fleet):
+    evictors = [Storage(fleet), Storage(fleet, "kv@SHARED_STORAGE@n")]
+
+    def doubts_after(*numbers):
+        for number in numbers:
+            evictors[number % 2].seq = number - 1
+            evictors[number % 2].send(deleted(number))
+        return [bool(status.doubts) for status in fleet.statuses()]
+
+    assert doubts_after(1, 2, 3, 4) == [False, False]
+    assert doubts_after(6) == [True, True]
+
+
 def test_only_pods_that_could_read_a_block_get_it(fleet):
     two_pods(fleet).send(kept(*HASHES))
     assert fleet.cached(lora="x") == fleet.cached(salt="s") == {}
