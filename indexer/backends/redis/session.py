@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any, Final, TypeVar
 
 from kvindex.errors import BehindError, StoreError
@@ -22,6 +23,35 @@ RETRY_SECONDS = 0.1
 
 _T = TypeVar("_T")
 _TAKEOVERS_A_LOOK = 16
+_TRIP_BYTES = 64 * 1024
+
+
+class _Trip:
+    """The calls of several tasks, which are sent as one pipeline. If one fails, all do."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._parts: list[tuple[Sequence[Command], asyncio.Future[list[Reply]]]] = []
+
+    def add(self, calls: Sequence[Command]) -> asyncio.Future[list[Reply]]:
+        self.size += sum(len(call.packed) for call in calls)
+        self._parts.append((calls, asyncio.get_running_loop().create_future()))
+        return self._parts[-1][1]
+
+    async def make(self, client: RedisClient) -> None:
+        """Send the calls of the tasks that still wait, and give each its replies or the error."""
+        parts = [(calls, future) for calls, future in self._parts if not future.done()]
+        try:
+            replies = iter(await client.run([call for calls, _ in parts for call in calls]) if parts else ())
+        except Exception as error:
+            for _, future in parts:
+                if not future.done():
+                    future.set_exception(error)
+        else:
+            for calls, future in parts:
+                own = list(islice(replies, len(calls)))
+                if not future.done():
+                    future.set_result(own)
 
 
 class WriterSession:
@@ -38,10 +68,11 @@ class WriterSession:
         self.store_clock: Final = StoreClock()
         self.writer: Final = secrets.token_hex(8)
         # Waiting for a turn is what batches a stream's changes when there are many.
-        self.flush_turns: Final = asyncio.Semaphore(16)
+        self.flush_turns: Final = asyncio.Semaphore(128)
         self.rewrite_turns: Final = asyncio.Semaphore(2)
         self.bulk_turns: Final = asyncio.Semaphore(2)
-        self._call_turns = asyncio.Semaphore(16)
+        self._trip_turns = asyncio.Semaphore(8)
+        self._boarding: _Trip | None = None
         self._contents: TableContents | None = None
         self._fault: str | None = None
         self._num_stuck = self._takeovers_left = 0
@@ -81,9 +112,14 @@ class WriterSession:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     async def try_once(self, *calls: Command) -> list[Reply]:
-        """Run calls, or raise StoreError. The wait for a turn does not count against the timeout."""
-        async with self._call_turns:
-            return await self.client.run(calls)
+        """Run calls, or raise StoreError. The wait for a turn does not count against the timeout.
+
+        Calls that are made together share a round trip, so many streams need few turns of a busy loop.
+        """
+        if (trip := self._boarding) is None or trip.size > _TRIP_BYTES:
+            trip = self._boarding = _Trip()
+            self.spawn(self._make(trip))
+        return await trip.add(calls)
 
     async def run(self, *calls: Command) -> list[Reply]:
         """Run calls, however long the store takes to answer."""
@@ -138,6 +174,12 @@ class WriterSession:
         self._takeovers_left -= 1
         loads.update({writer: -1, self.writer: 1})
         return True
+
+    async def _make(self, trip: _Trip) -> None:
+        async with self._trip_turns:
+            if self._boarding is trip:
+                self._boarding = None
+            await trip.make(self.client)
 
     async def _retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool) -> _T:
         is_stuck = False
