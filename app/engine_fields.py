@@ -8,9 +8,10 @@ from msgspec import Meta, Raw
 
 from kvindex.errors import FieldError
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.learned import Learned
 from kvindex.indexer.scoring.types import bypasses_cache
 from kvindex.tokenization.backend import Api
-from kvindex.tokenization.profiles import SGLANG, SGLANG_0_5, VLLM, Choices, Profiles
+from kvindex.tokenization.profiles import SGLANG, SGLANG_0_5, SGLANG_1_0, VLLM, Choices, Profiles
 from kvindex.tokenization.truncation import Truncation
 
 NULL = Raw(b"null")
@@ -19,6 +20,8 @@ Name = Annotated[str, Meta(max_length=1024)]
 _ONE = None, 1, "1"
 _OPENAI_KINDS = Api.CHAT, Api.COMPLETIONS
 _DROP_THE_SALT: dict[Api, Profiles] = {Api.EMBEDDINGS: SGLANG, Api.MESSAGES: SGLANG_0_5}
+_MEDIA_SALTS = "sglang-mm-page-v1:", "sglang-mm-v1:"
+"""SGLang makes such salts of a request's media, and so sets a caller's apart."""
 
 
 class EngineFields(Truncation, gc=False):
@@ -35,6 +38,8 @@ class EngineFields(Truncation, gc=False):
     lora_path: Name | list[Name | None] | None = None
     extra_key: str | list[str | None] | None = None
     session_params: Any = None
+    vllm_xargs: Any = None
+    sampling_params: Any = None
     input_ids: Raw = msgspec.field(default_factory=NULL.copy)
 
     @property
@@ -44,7 +49,20 @@ class EngineFields(Truncation, gc=False):
             return False
         if self.lora_path or self.extra_key or self.session_params:
             return False
+        if (self.vllm_xargs or self.sampling_params) and self.signs:
+            return False
+        if self.cache_salt and self.cache_salt.startswith(_MEDIA_SALTS):
+            return False
         return self.prompt_logprobs is None and self.truncate_prompt_tokens is None
+
+    @property
+    def signs(self) -> Learned | None:
+        """What the request will do to an engine that its events will not show, if anything."""
+        extras = self.vllm_xargs, _field(self.sampling_params, "extra_args")
+        is_full = any(_field(each, "kv_cache_report_mode") == "full" for each in extras)
+        if not (is_full or self.extra_key):
+            return None
+        return Learned(full_reports=is_full or None, extra_keys=bool(self.extra_key) or None)
 
     def engines(self, api: Api) -> Profiles:
         """Return the kind of engine whose own fields the request has, or 0 if that does not tell."""
@@ -55,7 +73,10 @@ class EngineFields(Truncation, gc=False):
 
     def salt(self, api: Api, choices: Choices) -> str | None:
         is_dropped = self.cache_salt and api in _DROP_THE_SALT and choices.among(_DROP_THE_SALT[api])
-        return None if is_dropped else self.cache_salt
+        salt = None if is_dropped else self.cache_salt
+        if salt and salt.startswith(_MEDIA_SALTS) and choices.among(SGLANG_1_0):
+            return f"{_MEDIA_SALTS[0]}user:{salt}"
+        return salt
 
     def doubts(self) -> list[Doubt]:
         doubts = [Doubt(DoubtKind.EXTRA_KEY)] if self.extra_key else []
@@ -90,3 +111,7 @@ class EngineFields(Truncation, gc=False):
         if len(paths) != count:
             raise FieldError(f"lora_path: has {len(paths)} names for {count} prompts")
         return paths
+
+
+def _field(value: object, name: str) -> object:
+    return value.get(name) if isinstance(value, dict) else None

@@ -10,11 +10,18 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from kvindex.app.bodies import MAX_PROMPTS, Body, ParsedBody, ScoreBody, too_many_prompts, too_many_tokens
+from kvindex.app.lessons import SIGN_SECONDS, ConfigReader, Lesson, Lessons
 from kvindex.app.profiles import Party, ProfileLearner
 from kvindex.app.replicas import Replicas
 from kvindex.app.settings import Settings
 from kvindex.app.trials import Reading, Trial
-from kvindex.errors import InvalidTextError, KvindexError, NoTokenizerError, TooManyTokensError
+from kvindex.errors import (
+    InvalidTextError,
+    KvindexError,
+    NoTokenizerError,
+    TokenizationError,
+    TooManyTokensError,
+)
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens, shared_length
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
@@ -46,6 +53,8 @@ class PromptReader:
         tokenizers: Tokenizers,
         learner: ProfileLearner,
         text_models: set[str],
+        lessons: Lessons,
+        configs: ConfigReader,
         replicas: Replicas | None = None,
     ) -> None:
         self.text_models = text_models
@@ -55,6 +64,8 @@ class PromptReader:
         self._backend = backend
         self._tokenizers = tokenizers
         self._learner = learner
+        self._lessons = lessons
+        self._configs = configs
         self._replicas = replicas
         self._latest: dict[str, tuple[ParsedBody[ScoreBody], Query]] = {}
 
@@ -83,6 +94,12 @@ class PromptReader:
         trial = None if encoded.doubt else Trial(readings, encoded.turn_token)
         parties = await self._learner.divide(model, readings, trial, body.fields.engines(encoded.api))
         return self._shares(readings, parties, query)
+
+    def note_signs(self, fields: ScoreBody, target: Target) -> None:
+        """Learn from a request that is on its way to an engine, before that engine's events can mislead."""
+        if target.model and (signs := fields.signs):
+            with suppress(NoTokenizerError):  # No name is remembered that only a request has.
+                self._lessons.give(Lesson(self.known_model(target), None, signs), SIGN_SECONDS)
 
     def known_model(self, target: Target) -> str:
         """Return the model to tokenize for. A request alone must not make us read a path or download."""
@@ -128,6 +145,9 @@ class PromptReader:
         except TooManyTokensError:
             raise too_many_tokens(body.fields.prompt_field, self._settings) from None
         self.text_models.add(model)
+        if not encoded.is_from_engine:
+            with suppress(TokenizationError):
+                await self._configs.read_once(model)
         prompts = encoded.renderings[0].prompts
         if len(prompts) > MAX_PROMPTS:
             raise too_many_prompts(body.fields.prompt_field)

@@ -195,6 +195,7 @@ class QueryService:
             )
         await enter_task()
         model = query.target.model or ""
+        self._prompts.note_signs(body.fields, query.target)
         try:
             usual, *others = await self._prompts.read(body, query)
         except NoTokenizerError as error:

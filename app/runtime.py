@@ -28,6 +28,7 @@ from kvindex.app.api.status_routes import add_fleet_routes, add_monitoring_route
 from kvindex.app.discovery.follower import Followers
 from kvindex.app.discovery.models import ServedModels
 from kvindex.app.engines import Engines
+from kvindex.app.lessons import ConfigReader, Lessons
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.recency import FaultClock
@@ -112,21 +113,39 @@ class Runtime:
         self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.profiles = ProfileLearner(self.backend, self.text)
-        self.feedback = FeedbackTally(self.backend)
+        self._lessons = lessons = Lessons(self.index.standing, self._ingestor.teach)
+        self.feedback = FeedbackTally(self.backend, lessons)
         text_models = set(self.text.named_models)
         offered = () if settings.role == "ingest" else text_models
         self._relay = (
-            Relay(self._broadcast, self.feedback, self.tokenizers, offered) if self._broadcast else None
+            Relay(self._broadcast, self.feedback, lessons, self.tokenizers, offered)
+            if self._broadcast
+            else None
         )
         self.drift = DriftWatch(self.index, self.tokenizers, text_models, self._relay)
+        self._configs = ConfigReader(lessons, self.tokenizers, text_models)
         self.prompts = PromptReader(
-            settings, self.text, self.backend, self.tokenizers, self.profiles, text_models, self._replicas
+            settings,
+            self.text,
+            self.backend,
+            self.tokenizers,
+            self.profiles,
+            text_models,
+            lessons,
+            self._configs,
+            self._replicas,
         )
         probing = None if settings.role == "ingest" else self.tokenizers
         self._followers = Followers(
             {} if recorded else settings.engine_urls(),
             None if settings.role == "score" else self.engines,
-            ServedModels(aliases, adapters, probing, self.profiles.note_probe),
+            ServedModels(
+                aliases,
+                adapters,
+                probing,
+                self.profiles.note_probe,
+                lessons,
+            ),
             self.tokenizers.connect,
         )
         self._server: HttpServer | None = None
@@ -255,6 +274,8 @@ class Runtime:
         chores: dict[str, Callable[[], Awaitable[None]]] = {
             "drift": self.drift.run,
             "profiles": self.profiles.run,
+            "lessons": self._lessons.run,
+            "configs": self._configs.run,
             "rechecks": self.prompts.run,
             "allocator": partial(release_after_bursts, self.index.table),
             "faults": self.faults.run,

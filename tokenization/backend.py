@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import msgspec
 
+from kvindex.tokenization.attention import Attention
 from kvindex.tokenization.profiles import ALL, Profiles
 
 Ids: TypeAlias = "array[int]"
@@ -95,7 +96,7 @@ class Encoded(msgspec.Struct, gc=False):
         return self.renderings[0].prompts[0]
 
 
-class ModelInfo(msgspec.Struct, frozen=True):
+class ModelInfo(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model's special ids, and a fingerprint of its vocabulary, added BOS and EOS, and chat template."""
 
     model: str
@@ -103,6 +104,8 @@ class ModelInfo(msgspec.Struct, frozen=True):
     bos_token_id: int | None
     fingerprint: str
     backend: str
+    attention: Attention | None = None
+    """None if its files have no `config.json` that tells."""
 
 
 class SampleVerdict(msgspec.Struct, frozen=True):

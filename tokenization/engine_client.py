@@ -4,6 +4,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import httpx
@@ -95,6 +96,14 @@ class EngineClient:
             cause = f"it gives the status {reply.status}"
         self.away, self.wasted_seconds = cause, time.monotonic() - started
         raise self.absence()
+
+    async def glance(self, route: str, seconds: float, max_bytes: int) -> bytes:
+        """GET a route that an engine need not have. A failure gives no bytes, and is not held against it."""
+        with suppress(TimeoutError, httpx.HTTPError, OSError, RuntimeError):
+            async with asyncio.timeout(seconds):
+                status, body = await self._exchange(route, None, max_bytes)
+            return body if status == 200 else b""
+        return b""
 
     def absence(self) -> UnavailableError:
         return UnavailableError(f"the engine at {self.name} did not answer: {self.away}")

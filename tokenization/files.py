@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from kvindex.errors import NoTokenizerError
+from kvindex.tokenization.attention import read_attention
 from kvindex.tokenization.classes import Classes, default_tokens
 from kvindex.tokenization.hub import file_names
 from kvindex.tokenization.profiles import SGLANG, VLLM, Profiles
@@ -105,6 +106,7 @@ class ModelFiles:
         self._names = file_names(folder)
         self.tokenizer_config = config = read_json(folder / "tokenizer_config.json")
         self._model_config = read_json(folder / "config.json")
+        self.attention = read_attention(self._model_config)
         self.classes = Classes(config, self._model_config)
         self.listed_tokens = self._listed_tokens()
         """The added tokens of `tokenizer_config.json` by id. They replace two older files."""

@@ -78,7 +78,14 @@ class TokenizerPool:
 
     async def describe(self, spec: ModelSpec) -> ModelInfo:
         tokenizer = await self._tokenizer(spec)
-        return ModelInfo(spec.model, tokenizer.eos_ids, tokenizer.bos_id, tokenizer.fingerprint, self.name)
+        return ModelInfo(
+            spec.model,
+            tokenizer.eos_ids,
+            tokenizer.bos_id,
+            tokenizer.fingerprint,
+            self.name,
+            tokenizer.attention,
+        )
 
     async def audit(self, spec: ModelSpec, ids: Ids, at_start: bool) -> SampleVerdict:
         return await self.run(spec, 4 * len(ids), lambda tokenizer: judge(tokenizer, ids, at_start))

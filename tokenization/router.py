@@ -20,6 +20,7 @@ from kvindex.errors import (
     TooManyTokensError,
     UnavailableError,
 )
+from kvindex.tokenization.attention import Attention
 from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.engine_client import EngineClient
 from kvindex.tokenization.engine_pool import NOT_COMPARED, EnginePool
@@ -110,6 +111,14 @@ class Tokenizers:
     async def describe(self, model: str) -> ModelInfo:
         info = await self._call(model, lambda backend, spec: backend.describe(spec))
         return msgspec.structs.replace(info, backend=self._backend(model).name)
+
+    def has_files(self, model: str) -> bool:
+        """Whether a model's files are read in any case. One that only its engines tokenize needs none."""
+        return model not in self._settings.urls or model in self._settings.sources
+
+    async def attention(self, model: str) -> Attention | None:
+        """Tell what the model's config says of its layers, if it has one."""
+        return (await self.describe(model)).attention
 
     async def audit(self, model: str, ids: Ids, at_start: bool) -> SampleVerdict:
         return await self._call(model, lambda backend, spec: backend.audit(spec, ids, at_start))

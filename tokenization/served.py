@@ -37,6 +37,12 @@ class Served(NamedTuple):
     has_reasoning_parser: bool | None = None
 
     @property
+    def release(self) -> tuple[int, int]:
+        """The first two numbers of its version, or zeros."""
+        numbers = re.match(r"(\d{1,9})\.(\d{1,9})", self.version or "")
+        return (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+
+    @property
     def profiles_of_kind(self) -> Profiles:
         profiles = ALL if self.kind is None else VLLM if self.kind == "vllm" else SGLANG
         if self.has_reasoning_parser is None:
@@ -52,8 +58,7 @@ class Served(NamedTuple):
         >>> found == [VLLM_0_32, VLLM, VLLM_0_36, VLLM]
         True
         """
-        numbers = re.match(r"(\d{1,9})\.(\d{1,9})", self.version or "")
-        version = (int(numbers[1]), int(numbers[2])) if numbers else (0, 0)
+        version = self.release
         if self.kind is None or version <= (0, 1):  # A build from a checkout without tags has such a number.
             return self.profiles_of_kind
         (old, older), (new, newer) = _OLDER_AND_NEWER[self.kind]

@@ -39,6 +39,7 @@ class ModelTokenizer:
         """Load the files, and run none of the model's code. Raises NoTokenizerError."""
         self.folder = folder
         files = ModelFiles(folder)
+        self.attention = files.attention
         self.encoders = open_encoders(files)
         """One for each pipeline that an engine may have, with the profiles that have it."""
         self.encoder = encoder = self.encoders[0][1]

@@ -224,6 +224,8 @@ class PodFollower:
         for complaint in self._pod.annotations.complaints:
             self._complain(complaint)
         is_followed = not self._group.engines or self._follow_all(self._pod, self._group.engines)
+        if not self._away:
+            await self._group.models.study(self._name, self._client)
         return is_followed and not (self._away or self._lost or self._client.locked)
 
     async def _forget(self) -> None:

@@ -12,6 +12,7 @@ from kvindex.errors import UnavailableError
 from kvindex.indexer.events.decode import MAX_RANK
 from kvindex.indexer.events.topics import is_name
 from kvindex.indexer.hosts import with_port
+from kvindex.indexer.index.learned import Learned
 from kvindex.tokenization.engine_client import EngineClient
 from kvindex.tokenization.served import EngineKind, Served
 
@@ -19,6 +20,10 @@ TIMEOUT_SECONDS = 3.0
 MAX_REPLY_BYTES = 2**20
 MAX_SERVER_INFO_BYTES = 2**24
 """SGLang repeats all its settings for each rank."""
+MAX_METRICS_BYTES = 2**24
+
+_KEEPS_LAST_BLOCK_SINCE = 0, 35
+_DRAFTS_METRIC = b"vllm:spec_decode_num_drafts"
 
 _T = TypeVar("_T")
 _Port = Annotated[int, Meta(ge=1, le=MAX_PORT)]
@@ -114,6 +119,18 @@ async def inquire(client: EngineClient, known: EngineReport) -> tuple[EngineRepo
     if models_away or ((ranks_away or version_away) and known.served.names):
         served = known.served
     return EngineReport(known.ranks if ranks_away else ranks, served), ranks_away or models_away
+
+
+async def ask_of_speculation(client: EngineClient, served: Served) -> Learned:
+    """Find out whether an engine drafts tokens, and whether that can cost a hit its last block.
+
+    vLLM has counters of drafts only if it drafts.
+    """
+    if served.kind != "vllm":
+        return Learned(keeps_last_block=served.kind == "sglang")
+    keeps = served.release >= _KEEPS_LAST_BLOCK_SINCE
+    metrics = await client.glance("/metrics", TIMEOUT_SECONDS, MAX_METRICS_BYTES)
+    return Learned(keeps_last_block=keeps, speculates=_DRAFTS_METRIC in metrics if metrics else None)
 
 
 async def _ask(

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvindex.app.discovery.inquiry import ask_of_speculation
+from kvindex.app.lessons import Lesson, Lessons
 from kvindex.errors import TokenizationError
 from kvindex.tokenization.engine_client import EngineClient
 from kvindex.tokenization.engine_routes import EngineRoutes
@@ -29,6 +32,8 @@ class _Engine:
     served: Served
     routes: EngineRoutes | None = None
     probing: asyncio.Task[None] | None = None
+    lesson: Lesson | None = None
+    """What it has told of its speculation, since it was last seen to start."""
 
 
 class ServedModels:
@@ -40,12 +45,14 @@ class ServedModels:
         adapters: dict[str, str],
         tokenizers: Tokenizers | None,
         note_probe: Callable[[str, Profiles | None, str], None],
+        lessons: Lessons,
     ) -> None:
         """Take the index's own tables of names, to add to them. Without `tokenizers`, nothing is probed."""
         self._aliases, self._adapters = aliases, adapters
         self._given_aliases, self._given_adapters = dict(aliases), dict(adapters)
         self._tokenizers = tokenizers
         self._note_probe = note_probe
+        self._lessons = lessons
         self._engines: dict[str, _Engine] = {}
         self._turns = asyncio.Semaphore(MOST_PROBES_AT_ONCE)
 
@@ -70,6 +77,16 @@ class ServedModels:
                 engine.routes = self._tokenizers.add_engine(model, client, served)
                 self.probe_again(pod)
 
+    async def study(self, pod: str, client: EngineClient) -> None:
+        """Ask a pod's engine for what its events will not show, once in each of its lives."""
+        engine = self._engines.get(pod)
+        if engine and not engine.lesson:
+            facts = await ask_of_speculation(client, engine.served)
+            if self._engines.get(pod) is engine:
+                engine.lesson = Lesson(engine.model, pod, facts)
+                self._lessons.take_in(engine.lesson, math.inf)
+                self._lessons.give(engine.lesson)
+
     def remove(self, pod: str) -> None:
         self.forget_probe(pod)
         if engine := self._engines.pop(pod, None):
@@ -80,6 +97,9 @@ class ServedModels:
     def forget_probe(self, pod: str) -> None:
         """Note that a pod's engine may come back as another. It is not probed until `probe_again`."""
         engine = self._engines.get(pod)
+        if engine and engine.lesson:
+            self._lessons.withdraw(engine.lesson)
+            engine.lesson = None
         if engine and engine.probing and engine.routes and self._tokenizers:
             engine.probing.cancel()
             engine.probing = None

@@ -10,9 +10,12 @@ from typing import Annotated, ClassVar
 import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
 
+from kvindex.app.lessons import SIGN_SECONDS, Lesson, Lessons
 from kvindex.errors import QueryError, UnknownPodError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
+from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.learned import MAY_DROP, Learned
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import find_candidates, listed
 
@@ -20,6 +23,8 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 _KEPT_VERDICTS = 100
 _ENOUGH_REPORTS = 20
 _ENOUGH_DISAGREEMENTS = 3
+_KEPT_VOTES = 10
+_ENOUGH_VOTES = 8
 
 
 class Verdict(StrEnum):
@@ -71,6 +76,13 @@ class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
         most = self.predicted_cached_tokens + self.predicted_claimed_tokens
         return Verdict.UNDERSTATED if self.cached_tokens > most else Verdict.AGREES
 
+    def shows_drop(self, layout: Layout) -> bool | None:
+        """Whether the engine gave up the hit's last block. None if the report fits neither answer."""
+        whole = self.predicted_cached_tokens + layout.alignment * layout.drops_last_block
+        if self.verdict is Verdict.PROMPT_DIFFERS:
+            return None
+        return {0: False, layout.alignment: True}.get(whole - self.cached_tokens)
+
 
 @dataclass(slots=True)
 class _Record:
@@ -83,13 +95,18 @@ class _Record:
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_VERDICTS))
     """These two have the latest of all replicas' reports, since the pod's last restart."""
     doubt: Doubt | None = None
+    drops_last_block: bool = False
+    """The rule by which those predictions were made."""
+    votes: deque[bool | None] = field(default_factory=lambda: deque(maxlen=_KEPT_VOTES))
+    """What our latest reports of a hit say of that rule."""
 
 
 class FeedbackTally:
     """Counts each pod's verdicts for as long as it is known, and clears `exact` while they contradict us."""
 
-    def __init__(self, backend: IndexBackend) -> None:
+    def __init__(self, backend: IndexBackend, lessons: Lessons) -> None:
         self._backend = backend
+        self._lessons = lessons
         self._records: dict[str, _Record] = {}
         self._unshared: dict[str, deque[Verdict]] = {}
 
@@ -98,9 +115,13 @@ class FeedbackTally:
         if report.cached_tokens > report.prompt_tokens:
             raise QueryError("cached_tokens: more than prompt_tokens")
         pod, verdict = _find_pod(self._backend.view, report.pod), report.verdict
-        counts = self._weigh(pod, [verdict]).counts
+        record = self._weigh(pod, [verdict])
+        counts = record.counts
         counts.update({verdict: 1, "kvindex": report.predicted_cached_tokens, "engine": report.cached_tokens})
         self._unshared.setdefault(pod, deque(maxlen=_KEPT_VERDICTS)).append(verdict)
+        is_hit = report.predicted_cached_tokens or report.cached_tokens
+        if is_hit and not (report.predicted_claimed_tokens and verdict is Verdict.AGREES):
+            self._vote(pod, record, report)
         return verdict
 
     def note_shared(self, verdicts: Mapping[str, Sequence[Verdict]]) -> None:
@@ -136,6 +157,21 @@ class FeedbackTally:
                 tokens.add_metric([pod, source], record.counts[source])
         yield from (verdicts, tokens)
 
+    def _vote(self, pod: str, record: _Record, report: FeedbackBody) -> None:
+        """Learn whether a pod gives up each hit's last block, once nearly all its reports say the same."""
+        for model, table in self._backend.view.by_model.items():
+            layout = next((stream.layout for stream in table.by_pod.get(pod, ()) if stream.layout), None)
+            if not layout or layout.style.scheme.lookahead:
+                continue
+            record.votes.append(drops := report.shows_drop(layout))
+            if drops is None or record.votes.count(drops) < _ENOUGH_VOTES:
+                continue
+            if drops != layout.drops_last_block or (layout.unseen and MAY_DROP in layout.unseen.doubts):
+                self._lessons.give(Lesson(model, pod, Learned(drops_last_block=drops)))
+                if drops:
+                    self._lessons.give(Lesson(model, None, Learned(sibling_drops=True)), SIGN_SECONDS)
+                self._weigh(pod, [])
+
     def _weigh(self, pod: str, verdicts: Sequence[Verdict]) -> _Record:
         view = self._backend.view
         if pod not in self._records:
@@ -144,8 +180,9 @@ class FeedbackTally:
         streams = [stream for table in view.by_model.values() for stream in table.by_pod.get(pod, ())]
         restarts = sum(stream.restarts for stream in streams)
         is_new_pod = record.doubt and not any(record.doubt in stream.doubts for stream in streams)
-        if restarts != record.restarts or is_new_pod:
-            record = self._records[pod] = _Record(restarts, record.counts)
+        drops = any(stream.layout and stream.layout.drops_last_block for stream in streams)
+        if restarts != record.restarts or is_new_pod or drops != record.drops_last_block:
+            record = self._records[pod] = _Record(restarts, record.counts, drops_last_block=drops)
         record.verdicts += verdicts
         record.times += [time.monotonic()] * len(verdicts)
         doubts = (

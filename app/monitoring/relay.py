@@ -11,10 +11,11 @@ import time
 from array import array
 from collections.abc import Collection
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 
+from kvindex.app.lessons import Lesson, Lessons
 from kvindex.app.monitoring.feedback import FeedbackTally, Verdict
 from kvindex.errors import StoreError, StoreRefusedError, TokenizationError
 from kvindex.indexer.buffers import Tokens
@@ -65,21 +66,35 @@ class _Feedback(msgspec.Struct, tag="feedback"):
     verdicts: dict[str, list[Verdict]]
 
 
-_DECODER = msgspec.msgpack.Decoder(_Offer | _Sample | _Judgement | _Feedback)
+class _Lessons(msgspec.Struct, tag="lessons"):
+    """What one replica has learned of engines, each with the seconds for which it stands."""
+
+    replica: str
+    lessons: list[tuple[Lesson, float]]
+
+
+_Message: TypeAlias = _Offer | _Sample | _Judgement | _Feedback | _Lessons
+_DECODER: msgspec.msgpack.Decoder[_Message] = msgspec.msgpack.Decoder(_Message)
 _encode = msgspec.msgpack.encode
 
 
 class Relay:
-    """Shares this replica's feedback and its tokenizers with the others."""
+    """Shares this replica's feedback, its lessons and its tokenizers with the others."""
 
     def __init__(
-        self, broadcast: "Broadcast", feedback: FeedbackTally, tokenizers: Tokenizers, models: Collection[str]
+        self,
+        broadcast: "Broadcast",
+        feedback: FeedbackTally,
+        lessons: Lessons,
+        tokenizers: Tokenizers,
+        models: Collection[str],
     ) -> None:
         """`models` are those for which this replica tokenizes requests, now and later."""
         self.refusal: str | None = None
         """Why the store will not carry the messages, if it will not."""
         self._broadcast = broadcast
         self._feedback = feedback
+        self._lessons = lessons
         self._tokenizers = tokenizers
         self._models = models
         self._name = secrets.token_hex(8)
@@ -105,7 +120,7 @@ class Relay:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for work in (self._listen(), self._tell(), self._judge()):
+            for work in (self._listen(), self._tell(), self._pass_on_lessons(), self._judge()):
                 group.create_task(work)
 
     async def _listen(self) -> None:
@@ -118,7 +133,7 @@ class Relay:
             except StoreError as error:
                 await self._pause_after(error)
 
-    def _hear(self, message: _Offer | _Sample | _Judgement | _Feedback) -> None:
+    def _hear(self, message: _Message) -> None:
         if isinstance(message, _Judgement):
             if message.number == self._asked and self._judgement and not self._judgement.done():
                 self._judgement.set_result(message.verdict)
@@ -128,6 +143,9 @@ class Relay:
             pass
         elif isinstance(message, _Feedback):
             self._feedback.note_shared(message.verdicts)
+        elif isinstance(message, _Lessons):
+            for lesson, seconds in message.lessons:
+                self._lessons.take_in(lesson, seconds)
         else:
             until = time.monotonic() + _LASTING_OFFERS * _OFFER_SECONDS
             self._judges |= dict.fromkeys(message.models, (message.replica, until))
@@ -144,6 +162,18 @@ class Relay:
             except StoreError as error:
                 await self._pause_after(error)
             await asyncio.sleep(TICK_SECONDS)
+
+    async def _pass_on_lessons(self) -> None:
+        """Send each at once, since a request's should reach the pod's writer before its events do."""
+        while True:
+            await self._lessons.has_news.wait()
+            message = _encode(_Lessons(self._name, self._lessons.take_unshared()))
+            while True:
+                try:
+                    await self._broadcast.send(message)
+                    break
+                except StoreError as error:
+                    await self._pause_after(error)
 
     async def _judge(self) -> None:
         while True:

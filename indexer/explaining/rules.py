@@ -64,6 +64,9 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd
     usable = min(held // size * size, most)
     if usable <= cached:
         return None
+    if layout.unseen and usable <= layout.unseen.replayed_tokens:
+        message = f"The pod has {usable} tokens, but drops a hit that is no longer than its window"
+        return MatchEnd(Cause.MISSING_WINDOW, message)
     dropped = size if layout.drops_last_block else 0
     if usable > cached + dropped and any(group.lookback is not None for group in layout.groups):
         message = (

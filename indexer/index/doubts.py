@@ -48,6 +48,12 @@ class DoubtKind(Enum):
     # A store that many pods read.
     SHARED_READER = "no event shows whether the pod can read the shared tier {}"
     SHARED_TIER = "in the shared tier {}"
+    # What no event shows.
+    HIDDEN_STATE = "SGLang's events do not show the model's {} state, so it may reuse less"
+    NAMESPACES = "the pod may hold these blocks under an extra_key, which SGLang's events do not show"
+    EARLY_REPORTS = "requests ask for full reports, and earlier ones may have been taken for copies"
+    MAY_DROP_LAST_BLOCK = "the engine seems to speculate, and may give up a hit's last block"
+    DRAFTER_WINDOW = "a sliding-window group may be a drafter's, so the engine may reuse more"
     # The request.
     NO_SALTS = "the engine does not publish cache salts, so no salted request is matched"
     NO_MEDIA = "the engine does not publish media items"

@@ -21,6 +21,11 @@ class Group(NamedTuple):
     lookback: int | None
     """How many tokens before a hit's end must be cached. None for all of them."""
 
+    @property
+    def is_window(self) -> bool:
+        """Whether it needs the last few blocks, as opposed to all of them or Mamba's one."""
+        return self.lookback is not None and self.lookback > self.block_size
+
 
 class Offload(NamedTuple):
     """A group's copies on another tier, which the engine loads a chunk at a time."""
@@ -41,6 +46,22 @@ class KeyStyle(NamedTuple):
     bare_media_block: int
     """The block size, if media is marked on every block it overlaps and not where it starts. Else 0."""
 
+    @property
+    def is_sglangs(self) -> bool:
+        """Whether its stores are spelt as SGLang's, which show salts but never media."""
+        return self.shows_salt and not self.shows_media
+
+
+class Unseen(NamedTuple):
+    """What is known to bear on a stream's hits, although its events do not show it."""
+
+    doubts: tuple[Doubt, ...]
+    """Why a hit may be too long. A miss is certain."""
+    replayed_tokens: int = 0
+    """The engine drops a hit that is no longer than this."""
+    has_drafter: bool = False
+    """Whether a window group may be a drafter's, which needs fewer blocks than the model's own."""
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -60,6 +81,7 @@ class Layout:
     """Why events cannot settle any request on this stream."""
     implied: int | None = None
     """The slot of blocks that stand for the whole prefix that they end."""
+    unseen: Unseen | None = None
 
     @cached_property
     def slots(self) -> int:

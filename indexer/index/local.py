@@ -15,6 +15,7 @@ from kvindex.indexer.events.types import Batch, Event, Rejection, RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.healing import Healer
 from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.learned import Learned, Standing
 from kvindex.indexer.index.pods import PodTable
 from kvindex.indexer.index.shared import SharedStream
 from kvindex.indexer.index.sharing import Sharing
@@ -46,6 +47,7 @@ class LocalIndex(IndexView):
     def __init__(self, settings: IndexSettings) -> None:
         super().__init__(settings)
         self.table = BlockTable(settings.max_blocks)
+        self.standing: Standing = {}
         self._healers: dict[str, Healer] = {}
         self.sharing: dict[str, Sharing] = {}
         """For each model that has a shared tier, here or on another replica."""
@@ -177,6 +179,14 @@ class LocalIndex(IndexView):
         stream.restart(self.settings.canonical(model))
         self._relist(stream, listed_as, old_layout)
 
+    def teach(self, model: str, pod: str | None, facts: Learned) -> None:
+        """Give facts to the streams that a model has now, or to those of one of its pods."""
+        streams = self.streams_of(pod) if pod else self.in_any_order()
+        own = (each for each in streams if each.model == model and not isinstance(each, SharedStream))
+        taught = [stream for stream in own if stream.learn(facts)]
+        if taught and model in self.by_model:
+            self.by_model[model].note_new_layout()
+
     def set_contact(self, stream: Stream, contact: Contact) -> None:
         stream.set_contact(contact)
 
@@ -199,7 +209,7 @@ class LocalIndex(IndexView):
         """Make a stream that no score sees until it is adopted."""
         if shared_tier_of(head.pod):
             return SharedStream(head, self.settings, self.table, self._changed, self._all_tiers)
-        return Stream(head, self.settings, self.table, self._changed)
+        return Stream(head, self.settings, self.table, self._changed, self.standing)
 
     def adopt(self, stream: Stream) -> None:
         """Follow a stream that was made here, in place of any of the same name."""

@@ -75,7 +75,7 @@ class DenseGroup:
 
 
 def _dense_form(layout: Layout) -> object:
-    is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None
+    is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None and not layout.unseen
     if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
         return None
     return layout.style, layout.groups[0].block_size, layout.alignment, layout.uncacheable_tail

@@ -49,7 +49,7 @@ class SharedStream(Stream):
         changed: dict[Stream, None],
         all_tiers: "Callable[[], Iterable[SharedStream]]",
     ) -> None:
-        super().__init__(head, settings, table, changed)
+        super().__init__(head, settings, table, changed, {})
         self._all_tiers = all_tiers
         self.directory = Directory(())
         """The model's, once the index has listed the stream."""

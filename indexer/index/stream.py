@@ -16,6 +16,7 @@ from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Stored
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.learned import NOTHING, Learned, Standing, merged, settings_in_effect
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.ledger import MAX_HOLDERS, Ledger
 from kvindex.indexer.index.ledger.records import Adapters, Place, Record, Seen
@@ -79,6 +80,8 @@ class History(msgspec.Struct, array_like=True):
     dropped_while_held: int = 0
     dropped_while_waiting: int = 0
     was_down: bool = False
+    learned: Learned = NOTHING
+    """Of the engine's present life."""
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -110,7 +113,12 @@ class Stream:
     """
 
     def __init__(
-        self, head: Head, settings: IndexSettings, table: BlockTable, changed: "dict[Stream, None]"
+        self,
+        head: Head,
+        settings: IndexSettings,
+        table: BlockTable,
+        changed: "dict[Stream, None]",
+        standing: Standing,
     ) -> None:
         self.pod: Final = head.pod
         self.rank: Final = head.rank
@@ -133,6 +141,8 @@ class Stream:
         self._table = table
         self._changed = changed
         self._doubts: tuple[Doubt, ...] | None = None
+        self._standing = standing
+        self._begin_with(head.history.learned)
 
     def __str__(self) -> str:
         return f"pod {self.pod} rank {self.rank}"
@@ -310,7 +320,16 @@ class Stream:
         self._history.unreadable_seq = -1
         self._history.lost = self._drift = self._contradiction = None
         self._samples.clear()
+        self._begin_with(NOTHING)
         self._touch()
+
+    def learn(self, facts: Learned) -> bool:
+        """Take in facts about the engine, which hold until it restarts. Returns whether any is news."""
+        learned = merged(self._history.learned, facts)
+        if is_news := learned != self._history.learned:
+            self._go_by(learned)
+            self._touch()
+        return is_news
 
     def reject(self, rejection: Rejection, seq: int | None = None) -> None:
         """Note that something was skipped. `seq` is its number, if it was a whole message."""
@@ -439,6 +458,15 @@ class Stream:
             self._adapters = dict.fromkeys(record.names)
         else:
             self._ledger.tables.restore(record)
+
+    def _begin_with(self, learned: Learned) -> None:
+        for pod in (None, self.pod):
+            learned = merged(learned, self._standing.get((self._model, pod), NOTHING))
+        self._go_by(learned)
+
+    def _go_by(self, learned: Learned) -> None:
+        self._history.learned = learned
+        self._ledger.retune(settings_in_effect(self._settings.of_model(self._model), learned), learned)
 
     def _touch(self) -> None:
         self._doubts = self._changed[self] = None

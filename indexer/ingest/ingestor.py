@@ -18,6 +18,7 @@ from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
 from kvindex.indexer.events.types import Batch, Rejection, RejectReason
 from kvindex.indexer.hosts import with_port
+from kvindex.indexer.index.learned import Learned
 from kvindex.indexer.index.local import LocalIndex, Message
 from kvindex.indexer.index.stream import Stream, StreamName
 from kvindex.indexer.ingest.liveness import LivenessTracker, Turn
@@ -462,6 +463,11 @@ class Ingestor:
         """Note what Kubernetes says of a pod. One that is not ready keeps its blocks, but is `down`."""
         self._liveness.set_ready(pod, is_ready)
         self._act_on_turns()
+        self._leases.note_changes()
+
+    def teach(self, model: str, pod: str | None, facts: Learned) -> None:
+        """Give facts to the streams that this replica applies, and have them reach a shared store."""
+        self._index.teach(model, pod, facts)
         self._leases.note_changes()
 
     def _recovery_for(self, origin: Origin, rank: int) -> Recovery | None:

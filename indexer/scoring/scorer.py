@@ -25,6 +25,7 @@ from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier
 from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
 from kvindex.indexer.scoring.spans import Spans
 from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking, Rule
+from kvindex.indexer.scoring.unseen import find_hit_with
 from kvindex.indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
 _NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
@@ -117,7 +118,10 @@ class Scorer:
         weights, rule = self._weights, _RULES[query.rule]
         for _, stream in candidates:
             if layout := stream.layout:
-                cached, tiers, doubts = rule(layout, spans, num_tokens, weights)
+                if layout.unseen and rule is find_hit:
+                    cached, tiers, doubts = find_hit_with(layout.unseen, layout, spans, num_tokens, weights)
+                else:
+                    cached, tiers, doubts = rule(layout, spans, num_tokens, weights)
                 score = 0.0
                 for tier, count in tiers.items():
                     score += weights[tier] * count

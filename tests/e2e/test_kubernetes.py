@@ -23,6 +23,7 @@ from kvindex.app.discovery.follower import Followers
 from kvindex.app.discovery.models import ServedModels
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.app.discovery.watch import PodWatch
+from kvindex.app.lessons import Lessons
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
@@ -87,7 +88,8 @@ class RecordedEngines:
 
 def followers_of(engines):
     """As on a replica that only ingests."""
-    return Followers({}, engines, ServedModels({}, {}, None, print), lambda url: EngineClient(url, None))
+    models = ServedModels({}, {}, None, print, Lessons({}, lambda *lesson: None))
+    return Followers({}, engines, models, lambda url: EngineClient(url, None))
 
 
 class EngineHandler(BaseHTTPRequestHandler):

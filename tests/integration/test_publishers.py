@@ -3,6 +3,8 @@
 import pytest
 
 from kvindex.app.tools.publisher import Publisher
+from tests.integration.test_capture_scores import play
+from tests.support.recorded import lines_of
 from tests.support.service import ThreadService, wait_for
 from tests.support.wire import CLEARED, PROMPT, as_array, as_sglang, blocks, stored
 
@@ -16,6 +18,17 @@ def findings(service):
     return {
         finding["code"]: finding["names"] for finding in service.http.get("/v1/overview").json()["findings"]
     }
+
+
+@pytest.mark.parametrize("name", ["llmd_sim_arrays", "llmd_sim_maps"])
+def test_llmds_simulator_is_followed_from_its_message_1(service, name):
+    shortfalls = []
+    for line in play(service, lines_of(name)):
+        (found,) = service.score(**line["request"], token_ids=line["token_ids"], pods=[line["pod"]])["pods"]
+        assert found["exact"] or found["state"] == "unknown"
+        shortfalls.append(line["cached_tokens"] - found["cached_tokens"])
+    # Unlike an engine, it also counts the blocks that follow an evicted one, as it did for one prompt.
+    assert (len(shortfalls), shortfalls.count(0), min(shortfalls)) == (60, 59, 0)
 
 
 def test_sglangs_owner_is_no_part_of_the_model(service):

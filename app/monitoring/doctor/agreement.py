@@ -16,7 +16,7 @@ _CHECKS: tuple[tuple[Verdict, str, str], ...] = (
     (
         Verdict.OVERSTATED,
         "The engine reused less than kvindex predicted",
-        "If it is always one block less, set --model-setting MODEL:eagle_drop=true. If the engine always "
+        "If it is always one block less, kvindex learns that from a few more reports. If the engine always "
         "says 0, start it with --enable-prompt-tokens-details (vLLM) or --enable-cache-report (SGLang). "
         "Otherwise removals were lost, or requests queue for so long that their blocks are evicted.",
     ),
@@ -47,6 +47,7 @@ def relay_findings(refusal: str | None) -> Iterator[Finding]:
         yield Finding(
             "relay_refused",
             Severity.WARNING,
-            f"Replicas cannot share feedback, or judge each other's samples for drift: {refusal}.",
+            f"Replicas cannot share feedback and what they learn of engines, or judge each other's "
+            f"samples for drift: {refusal}.",
             "Add +publish +subscribe &PREFIX:* to the store's user, as docs/redis.md shows.",
         )

@@ -16,6 +16,7 @@ from msgspec import Meta, Raw
 from xxhash import xxh32_intdigest
 
 from kvindex.app.bodies import ParsedBody, ScoreBody, decode_json, parse_body, too_many_tokens
+from kvindex.app.lessons import ConfigReader, Lessons
 from kvindex.app.options import Options, option
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
@@ -127,7 +128,11 @@ class _LineReader:
         text, backend = settings.for_tokenizers(), MemoryBackend(LocalIndex(settings.for_index()))
         self._view, self._tokenizers, named = backend.view, Tokenizers(text), text.named_models
         learner = ProfileLearner(backend, text)
-        self._prompts = _TracePrompts(settings, text, backend, self._tokenizers, learner, set())
+        lessons = Lessons(backend.index.standing, backend.index.teach)
+        configs = ConfigReader(lessons, self._tokenizers, ())
+        self._prompts = _TracePrompts(
+            settings, text, backend, self._tokenizers, learner, set(), lessons, configs
+        )
         self._models = {*named, *filter(None, [options.model])}
         self._model = options.model or (next(iter(named)) if len(named) == 1 else None)
         self._options = options

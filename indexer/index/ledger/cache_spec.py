@@ -58,6 +58,8 @@ class CacheSpec(msgspec.Struct, array_like=True):
     _bare_media: bool = False
     has_nil_roots: bool = False
     """Some prompt's first block came with no parent, so a parent of 0 is a hash like any other."""
+    has_repeats: bool = False
+    """Since the last clear, the GPU has stored a prompt's first block while it held it."""
 
     def learn(self, form: Form, num_hashes: int) -> None:
         self._pairs |= form.pairs

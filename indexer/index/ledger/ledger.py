@@ -21,6 +21,7 @@ from kvindex.indexer.events.types import (
     Stored,
 )
 from kvindex.indexer.index.layout import Layout
+from kvindex.indexer.index.learned import NOTHING, Learned, with_unseen
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec, tier_of
 from kvindex.indexer.index.ledger.evictions import Root
 from kvindex.indexer.index.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
@@ -65,6 +66,7 @@ class Ledger:
         self.tables = LedgerTables(table)
         self._model = model
         self._settings = settings
+        self._facts = NOTHING
         self._table = table
         self._holders = self.tables.holders
         self._learned: dict[tuple[Form, int], Holder] = {}
@@ -109,6 +111,12 @@ class Ledger:
         self._update_layout()
         return True
 
+    def retune(self, settings: ModelSettings, learned: Learned) -> None:
+        """Go by other settings from now on, and by what has been learned of the engine."""
+        self._settings, self._facts = settings, learned
+        if self.layout:
+            self._update_layout()
+
     def finish_restoring(self) -> None:
         self._update_layout()
         self.tables.trim_waiting()
@@ -117,6 +125,7 @@ class Ledger:
     def _update_layout(self) -> None:
         self._layout_is_stale = False
         layout = self.spec.layout({p: holder.slot for p, holder in self._holders.items()}, self._settings)
+        layout = layout and with_unseen(layout, self._facts, self.spec.has_repeats)
         if layout != self.layout:
             self.layout = layout
 
@@ -247,6 +256,8 @@ class Ledger:
         """
         reports = self._settings.full_reports
         if not (reports or self._is_partial):
+            if not self.spec.has_repeats and event.hashes and event.hashes[0] in holder.blocks:
+                self.spec.has_repeats = self._layout_is_stale = True
             return False
         if not holder.blocks.fill(event.hashes, no_keys(len(event.hashes))):
             return reports
@@ -313,6 +324,7 @@ class Ledger:
 
     def _cleared(self) -> None:
         """Empty vLLM's GPU pool, and SGLang's host pool too, which is part of the tree that it resets."""
+        self.spec.has_repeats = False
         for (medium, _), holder in self._holders.items():
             if medium in _CLEARED_MEDIA:
                 self.tables.empty(holder)
