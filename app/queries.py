@@ -214,7 +214,16 @@ class QueryService:
         return usual.queries[0], [Share(usual.queries, rest), *others], None
 
     def _rank(self, query: Query, shares: Sequence[Share]) -> Awaitable[Ranking]:
-        return self._add_up(query, shares) if shares else self._backend.rank(query)
+        if shares:
+            return self._add_up(query, shares)
+        return self._at_store(self._backend.rank, query) if self._is_shared else self._backend.rank(query)
+
+    async def _at_store(self, ask: Callable[[Query], Awaitable[_Answer]], query: Query) -> _Answer:
+        self._loop_share.num_at_store += 1
+        try:
+            return await ask(query)
+        finally:
+            self._loop_share.num_at_store -= 1
 
     async def _add_up(self, query: Query, shares: Sequence[Share]) -> Ranking:
         """Rank each share's prompts, with their claims."""
@@ -223,7 +232,7 @@ class QueryService:
             if number:  # The first prompt has given every candidate its row.
                 is_for_all = query.pods is None and len(shares) == 1
                 part.pods, part.skips_zeros = None if is_for_all else part.pods, True
-            ranking = await self._backend.rank(part)
+            ranking = await self._at_store(self._backend.rank, part)
             if part.rule is Rule.ENGINE:
                 self._router.show_claims(self._backend.view, part, ranking, time.monotonic())
             rankings.add(ranking, all_tokens)
@@ -233,10 +242,12 @@ class QueryService:
         if shares:
             explanations = ExplanationSum(len(shares[0].queries))
             async for number, part, all_tokens in self._parts(shares):
-                explanations.add(await self._backend.explain(part), number, part.tokens, all_tokens)
+                explanations.add(
+                    await self._at_store(self._backend.explain, part), number, part.tokens, all_tokens
+                )
             explanation, prompts = explanations.total(query.target.name, _length(shares[0]))
         else:
-            explanation = await self._backend.explain(query)
+            explanation = await self._at_store(self._backend.explain, query)
             prompts = [query.tokens] * len(explanation.pods)
         explanation.pods = explanation.pods[:limit]
         # A fleet that is only asked by ids must not be made to fetch a tokenizer.

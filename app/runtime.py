@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
@@ -46,7 +45,7 @@ from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
 from kvindex.app.replicas import Replicas
 from kvindex.app.settings import MEMORY, Settings
-from kvindex.app.sharing import SHARED_STORE_PORTION, LoopShare
+from kvindex.app.sharing import LoopShare
 from kvindex.app.snapshots import Snapshots
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend
@@ -229,9 +228,13 @@ class Runtime:
                     shared.leases, self._ingestor, self.index, settings.forget_seconds
                 )
         self.engines = Engines(self._ingestor, self.backend)
-        portion = math.inf if settings.store == MEMORY else SHARED_STORE_PORTION
-        self._share = LoopShare(self._ingestor.is_waking, portion)
+        writer_lag = None if settings.store == MEMORY else self._writer_lag
+        self._share = LoopShare(self._ingestor.is_waking, writer_lag)
         self._load = LoadMetrics(self._ingestor, self._share)
+
+    def _writer_lag(self) -> float:
+        figures = self.backend.writer_figures
+        return figures.lag_seconds if figures else 0
 
     async def _start_index(self) -> None:
         settings = self.settings

@@ -12,14 +12,20 @@ PORTION_SECONDS = 0.01
 """How long requests may keep the loop from turning. The one that has begun is finished."""
 WAIT_SECONDS = 0.25
 """As many requests may wait as were served in this time. Others are refused."""
-SHARED_STORE_PORTION = 8
+STORE_PORTION = 8
 """Requests in a portion on a shared store. Their work comes with its replies, so time cannot measure it."""
+STORE_SEATS = 32
+"""How many requests may wait for a shared store at once."""
+LAGGING_STORE_SEATS = 2
+"""The same while this replica's own writes are late, so that the loop's turns are the writer's."""
 
 _MOST_WOKEN = 128
 _LEAST_ROOM = 16
 _LONGEST_TURN_SECONDS = WAIT_SECONDS / 2
 """A turn counts for no more than this, so that one pause or one long request gets nobody refused."""
-_HOLD_SECONDS = 0.005
+_HOLD_SECONDS = 0.002
+_LAGGING_SECONDS = 0.15
+_LAG_SAMPLE_SECONDS = 0.05
 _REFUSAL = "more requests come than this replica can answer while it keeps up with events; try again"
 
 
@@ -41,13 +47,19 @@ class LoopShare:
     def __init__(
         self,
         is_waking: Callable[[], bool],
-        most_in_portion: float = math.inf,
+        writer_lag: Callable[[], float] | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """Requests wait while `is_waking`, so that after a pause they get an exact answer if one is near."""
+        """Requests wait while `is_waking`, so that after a pause they get an exact answer if one is near.
+
+        `writer_lag` is given on a shared store, and tells how long this replica's oldest write has waited.
+        """
         self.refused = 0
+        self.num_at_store = 0
+        """The requests that wait for a shared store. Whoever asks it keeps the count."""
+        self._writer_lag = writer_lag
+        self._seats, self._seats_expire = STORE_SEATS, -math.inf
         self._is_waking = is_waking
-        self._most_in_portion = most_in_portion
         self._clock = clock
         self._loop = asyncio.get_running_loop()
         self._portion_ends = -math.inf
@@ -75,9 +87,9 @@ class LoopShare:
             return False
         self._has_turned = False
         self._loop.call_soon(self._begin_queue)
-        if self._is_waking():
+        if self._is_waking() or not (most := self._most_in_portion()):
             return False
-        self._portion_ends, self._left = now + PORTION_SECONDS, self._most_in_portion - 1
+        self._portion_ends, self._left = now + PORTION_SECONDS, most - 1
         return True
 
     async def wait(self) -> None:
@@ -98,6 +110,14 @@ class LoopShare:
         await enter_task()
         return await turn
 
+    def _most_in_portion(self) -> float:
+        if self._writer_lag is None:
+            return math.inf
+        if (now := self._clock()) > self._seats_expire:
+            self._seats = LAGGING_STORE_SEATS if self._writer_lag() > _LAGGING_SECONDS else STORE_SEATS
+            self._seats_expire = now + _LAG_SAMPLE_SECONDS
+        return max(0, min(STORE_PORTION, self._seats - self.num_at_store))
+
     def _begin_queue(self) -> None:
         self._room, self._num_to_wake = math.inf, 1
         self._window_seconds, self._window_served, self._last_turn = 0.0, 0, self._clock()
@@ -109,12 +129,14 @@ class LoopShare:
             self._has_turned = True
         elif self._is_waking():
             self._loop.call_later(_HOLD_SECONDS, self._begin_queue)
+        elif not (most := min(self._num_to_wake, self._most_in_portion())):
+            self._loop.call_later(_HOLD_SECONDS, self._end_turn, 0)
         else:
             self._loop.call_soon(self._note_start)
             count = 0
-            while count < self._num_to_wake and (queue := self._begun or self._new):
+            while count < most and (queue := self._begun or self._new):
                 count += _answer(queue.popleft(), may_go=True)
-            if count < self._num_to_wake:  # There is time to spare, so the next need not queue.
+            if count < most:  # There is time to spare, so the next need not queue.
                 self._has_turned = True
             else:
                 self._loop.call_soon(self._note_end, count)
@@ -123,12 +145,15 @@ class LoopShare:
         self._woken_at = self._clock()
 
     def _note_end(self, count: int) -> None:
-        now = self._clock()
         # Refusing callers who try again at once can take long, and must not crowd out those who are served.
         portion = min(max((self._woken_at - self._last_turn) / 3, PORTION_SECONDS), 3 * PORTION_SECONDS)
-        fitting = count * portion / max(now - self._woken_at, 1e-9)
-        self._num_to_wake = max(1, int(min(fitting, 4 * count, _MOST_WOKEN, self._most_in_portion)))
-        self._window_served += count
+        fitting = count * portion / max(self._clock() - self._woken_at, 1e-9)
+        self._num_to_wake = max(1, int(min(fitting, 4 * count, _MOST_WOKEN)))
+        self._end_turn(count)
+
+    def _end_turn(self, num_served: int) -> None:
+        now = self._clock()
+        self._window_served += num_served
         self._window_seconds += min(now - self._last_turn, _LONGEST_TURN_SECONDS)
         self._last_turn = now
         if self._window_seconds > WAIT_SECONDS:

@@ -5,15 +5,15 @@ from collections import Counter
 
 import pytest
 
-from kvindex.app.sharing import PORTION_SECONDS, WAIT_SECONDS, LoopShare
+from kvindex.app.sharing import LAGGING_STORE_SEATS, PORTION_SECONDS, STORE_SEATS, WAIT_SECONDS, LoopShare
 from kvindex.errors import OverloadedError
 from tests.support.simulated_time import SimulatedLoop
 
 
 class Callers:
-    def __init__(self, most_in_portion=float("inf"), waking_until=0):
+    def __init__(self, writer_lag=None, waking_until=0):
         self.loop = loop = asyncio.get_running_loop()
-        self.share = LoopShare(lambda: loop.time() < waking_until, most_in_portion, loop.time)
+        self.share = LoopShare(lambda: loop.time() < waking_until, writer_lag, loop.time)
         self.served, self.waits, self.turns = [], [], [0.0]
         self._is_watching = False
 
@@ -93,11 +93,21 @@ def test_callers_at_an_even_pace_never_wait_even_after_an_overload_or_an_idle_sp
     simulate(run)
 
 
-def test_a_portion_can_be_limited_by_count():
+@pytest.mark.parametrize(("lag", "seats"), [(0, STORE_SEATS), (1, LAGGING_STORE_SEATS)])
+def test_few_requests_wait_for_a_shared_store_at_once_and_fewer_while_its_writer_lags(lag, seats):
     async def run():
-        callers = Callers(most_in_portion=8)
-        assert await callers.burst([1e-6] * 100) == {"served": 100}
-        assert max(callers.turns) < 16.5e-6
+        callers, counts = Callers(lambda: lag), []
+
+        async def ask():
+            if await callers.ask(1e-6) == "served":
+                callers.share.num_at_store += 1
+                counts.append(callers.share.num_at_store)
+                await asyncio.sleep(0.1)
+                callers.share.num_at_store -= 1
+
+        await asyncio.gather(*(ask() for _ in range(500)))
+        assert max(counts) == seats
+        assert callers.share.refused == 500 - len(counts) > 0
 
     simulate(run)
 
