@@ -104,12 +104,20 @@ class Engines(Closing):
         )
 
     def bearable_rate(self, service: ServiceClient, rate: float, num_tokens: int) -> float:
-        """Return the rate, or half of what the service sustains with no callers if that is less."""
-        started, seconds = time.monotonic(), 4
-        self.run(2 * rate, seconds, num_tokens)
-        self.wait_until_applied(service)
-        taken = time.monotonic() - started
-        return rate if taken < seconds + 0.5 else rate * seconds / taken
+        """Return the rate, or half of what a writer sustains with no callers if that is less.
+
+        A writer merges a pod's changes when it is late, so it loses nothing at rates at which no answer is
+        fresh. A rate counts as sustained only if events reach the store within half a second.
+        """
+        while True:
+            self.run(2 * rate, 3, num_tokens)
+            lag = service.metric("kvindex_store_lag_seconds") + service.metric(
+                "kvindex_ingest_backlog_seconds"
+            )
+            self.wait_until_applied(service)
+            if lag < 0.5 or rate < 10:
+                return rate
+            rate *= 0.7
 
     def close(self) -> None:
         self._context.destroy(linger=0)
