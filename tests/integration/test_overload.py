@@ -186,11 +186,15 @@ def test_a_message_of_many_frames_is_counted_and_one_without_end_loses_its_conne
             connection.sendall(b"\xff" + bytes(8) + b"\x7f\x03\x00" + b"NULL".ljust(52, b"\0"))
             connection.sendall(bytes([4, len(ready)]) + ready)
             frame, num_sent = b"\x03" + (900_000).to_bytes(8) + bytes(900_000), 0
-            with suppress(ConnectionError):
+            connection.settimeout(5)  # A sender whose window is shut gets the end, but no reset.
+            with suppress(ConnectionError, TimeoutError):
                 while num_sent < 1000:
                     connection.sendall(frame)
                     num_sent += 1
                     time.sleep(0.002)
+            with suppress(ConnectionError):
+                while connection.recv(4096):
+                    pass
         assert num_sent < 1000
         wait_for(lambda: service.metric("kvindex_stray_messages_total") == 1, "the count")
         assert "a message of over" in caplog.text
