@@ -53,7 +53,7 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd
         return MatchEnd(Cause.PARTIAL_BLOCK, "The prompt is empty")
     if not left:
         return MatchEnd(Cause.WHOLE_PROMPT, "The whole prompt is cached")
-    if left < size:
+    if left < size and (left > 1 or num_tokens % size):
         rest = "token does" if left == 1 else f"{left} tokens do"
         return MatchEnd(Cause.PARTIAL_BLOCK, f"The last {rest} not fill one of the pod's blocks of {size}")
     if cached >= most:
@@ -70,7 +70,7 @@ def by_rule(layout: Layout, cached: int, held: int, num_tokens: int) -> MatchEnd
     dropped = size if layout.drops_last_block else 0
     if usable > cached + dropped and any(group.lookback is not None for group in layout.groups):
         message = (
-            f"The pod has {usable} tokens, but not the window or Mamba state that a longer match would need"
+            f"The pod has {usable} tokens, but not the window, chunk or Mamba state that a longer match needs"
         )
         return MatchEnd(Cause.MISSING_WINDOW, message)
     if layout.drops_last_block and (held >= most or usable > cached + size):

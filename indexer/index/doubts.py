@@ -44,7 +44,20 @@ class DoubtKind(Enum):
     HITS_INSIDE_BLOCKS = "hits can end inside a block, at places that events do not show"
     UNKNOWN_HYBRID_RULE = "a hybrid model with {} has no known rule"
     UNKNOWN_EAGLE_RULE = "offloading with eagle_drop has no known rule"
+    UNKNOWN_ATTENTION_CHUNK = (
+        "the chunk of chunked_local_attention is not known; "
+        "give --model-setting MODEL:attention_chunk_tokens=N"
+    )
+    # One tier, where it could change the answer.
     UNKNOWN_TIER_RULE = "the engine's rule for the {} tier is not known"
+    UNKNOWN_TIER_CHUNK = "the {} tier's events have not yet shown how many blocks make a chunk"
+    TIER_KEEPS_SILENT = "the {} tier publishes no removals, so it may have evicted these blocks"
+    TIER_CLEARED = "the {} tier may have been emptied when the engine's cache was reset"
+    TIER_UNPLACED = "some blocks of the {} tier have no known place in a prompt"
+    TIER_INCOMPLETE = (
+        "the {} tier may hold other blocks than kvindex knows of, as some were skipped or aged out"
+    )
+    TIER_BLIND = "the {} tier's events leave out salts, adapters, media and lookahead"
     # A store that many pods read.
     SHARED_READER = "no event shows whether the pod can read the shared tier {}"
     SHARED_TIER = "in the shared tier {}"

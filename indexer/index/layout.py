@@ -1,14 +1,16 @@
 """What the scorer needs to know of one stream's cache. The ledger learns it from the events.
 
 A shared store holds these records as they stand, so a field may only be added, last and with a default.
+A reader refuses a tuple that is longer than its own, so what is new of a group or an offload goes beside it.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum, auto
 from functools import cached_property
 from typing import NamedTuple
 
-from kvindex.indexer.index.doubts import Doubt
+from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.keys import Scheme
 
 
@@ -35,6 +37,58 @@ class Offload(NamedTuple):
     chunk_size: int
     tier: str
     known_rule: bool
+    """Whether vLLM's own offloading settles it. It counts only in a layout with no `tier_rules`."""
+
+
+class Attention(StrEnum):
+    """Which blocks before a hit's end a group needs."""
+
+    FULL = auto()
+    WINDOW = auto()
+    MAMBA = auto()
+    CHUNKED = auto()
+
+
+@dataclass(frozen=True)
+class Reach:
+    """A group's kind of attention, and its window or chunk in tokens, or 0 if that is not known."""
+
+    attention: Attention
+    tokens: int = 0
+
+
+class Loading(StrEnum):
+    """The ways in which engines lengthen a GPU hit from another tier."""
+
+    CHUNKS = auto()
+    """vLLM's offloading: whole chunks, if they add at least one."""
+    BLOCKS = auto()
+    """The GPU's own rule, from where the GPU's hit ends."""
+    PAGES = auto()
+    """SGLang's host pool: as `BLOCKS`, but it may not bother with a few tokens."""
+    LMCACHE = auto()
+    BEHIND = auto()
+    """A tier that is read through the CPU's, or in no known way."""
+
+
+@dataclass(frozen=True)
+class TierRule:
+    """How an offload is loaded, and its doubts by where they could change an answer."""
+
+    loading: Loading
+    if_used: tuple[Doubt, ...] = ()
+    """Where the hit would be shorter without it."""
+    if_held: tuple[Doubt, ...] = ()
+    """Where it has any of the prompt past the GPU's hit."""
+    if_short: tuple[Doubt, ...] = ()
+    """Where a tier that had the whole prompt would give a longer hit."""
+
+
+class Source(NamedTuple):
+    """An offload with its rule."""
+
+    offload: Offload
+    rule: TierRule
 
 
 class KeyStyle(NamedTuple):
@@ -82,6 +136,48 @@ class Layout:
     implied: int | None = None
     """The slot of blocks that stand for the whole prefix that they end."""
     unseen: Unseen | None = None
+    reaches: tuple[Reach, ...] = ()
+    """One for each group, unless the layout was stored before these were."""
+    tier_rules: tuple[TierRule, ...] = ()
+    """Likewise, one for each offload."""
+
+    @cached_property
+    def attention(self) -> list[tuple[Group, Reach]]:
+        """Each group with its reach, full attention first."""
+        reaches = self.reaches or [
+            Reach(Attention.FULL if group.lookback is None else Attention.WINDOW, group.lookback or 0)
+            for group in self.groups
+        ]
+        return sorted(zip(self.groups, reaches, strict=True), key=lambda pair: pair[0].lookback is not None)
+
+    @cached_property
+    def connectors(self) -> dict[Loading, list[Source]]:
+        """The offloads that are looked up together, by their way of loading."""
+        rules = self.tier_rules or [
+            TierRule(Loading.CHUNKS)
+            if offload.known_rule
+            else TierRule(Loading.BEHIND, (Doubt(DoubtKind.UNKNOWN_TIER_RULE, repr(offload.tier)),))
+            for offload in self.offloads
+        ]
+        connectors: dict[Loading, list[Source]] = {}
+        for source in map(Source, self.offloads, rules):
+            connectors.setdefault(source.rule.loading, []).append(source)
+        if behind := connectors.pop(Loading.BEHIND, None):
+            front = next(
+                (way for way in (Loading.CHUNKS, Loading.PAGES) if way in connectors), Loading.BLOCKS
+            )
+            connectors.setdefault(front, []).extend(behind)
+        return connectors
+
+    @cached_property
+    def lacks_attention_chunk(self) -> bool:
+        return Reach(Attention.CHUNKED) in self.reaches
+
+    @cached_property
+    def judges_misses(self) -> bool:
+        """Whether a prompt of which it holds no block can still have a hit or a doubt."""
+        is_chunked = {reach.attention for reach in self.reaches} == {Attention.CHUNKED}
+        return is_chunked or any(rule.if_short for rule in self.tier_rules)
 
     @cached_property
     def slots(self) -> int:

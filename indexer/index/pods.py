@@ -109,7 +109,7 @@ class PodTable:
 
     def note_new_layout(self) -> None:
         """Forget what was derived from the streams' layouts."""
-        for derived in ("key_groups", "dense", "in_order", "readers"):
+        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers"):
             self.__dict__.pop(derived, None)
 
     @cached_property
@@ -126,6 +126,10 @@ class PodTable:
                 form = layout.style, layout.alignment, layout.uncacheable_tail
                 alike.setdefault(form, (layout, []))[1].append(stream)
         return list(alike.values())
+
+    @cached_property
+    def judges_misses(self) -> bool:
+        return any(layout.judges_misses for stream in self.streams if (layout := stream.layout))
 
     @cached_property
     def dense(self) -> DenseGroup | None:

@@ -247,7 +247,7 @@ class Stream:
                 doubts.append(missing.as_missing_history())
             if self._has_rival:
                 doubts.append(Doubt(DoubtKind.CLASH))
-            if ledger.orphans:
+            if ledger.has_orphans:
                 doubts.append(Doubt(DoubtKind.ORPHANS))
             if ledger.has_lookalikes:
                 doubts.append(Doubt(DoubtKind.LOOKALIKES))
@@ -293,7 +293,9 @@ class Stream:
         history.messages += num_messages
         history.suspicion = None
         self._touch()
-        refused = self._ledger.apply(events, history.lost is not None and self.has_lost)
+        refused = self._ledger.apply(
+            events, history.lost is not None and self.has_lost, self._cursor.timestamp
+        )
         self._note(events)
         if dropped := self._ledger.tables.waiting.take_dropped():
             history.dropped_while_waiting += dropped
@@ -338,6 +340,8 @@ class Stream:
             self._history.unreadable_seq = seq
         if loss := LOSS_BY_REJECTION.get(rejection.reason):
             self.lose(loss)
+        elif rejection.medium:
+            self._ledger.lose_tier(rejection.medium)
 
     def count_rejection(self, rejection: Rejection) -> None:
         rejected = self._history.rejected

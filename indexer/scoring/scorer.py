@@ -75,7 +75,8 @@ class Scorer:
                 hits = self._dense_hits(dense, prefixes, len(tokens))
             else:
                 spans = yield from find_spans(table.key_groups, target.model, query, tokens, wanted, windows)
-                hits = self._hits(candidates, spans, query, len(tokens)) if spans else hits
+                if spans or (tokens and table.judges_misses):
+                    hits = self._hits(candidates, spans, query, len(tokens))
             shared = view.shared_tiers.get(target.model)
             if shared and not (query.bypasses_cache or query.skips_shared):
                 chunk_size = view.settings.of_model(target.model).offload_chunk_tokens

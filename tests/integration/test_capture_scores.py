@@ -11,7 +11,7 @@ from tests.support.redis_servers import Cluster, Server
 from tests.support.service import RunningService, RunningSidecar, ThreadService
 from tests.support.tiers import slow
 
-SAMPLE = "hybrid_swa", "lora_salt_mm", "offload_tokenless", "sglang_bigram"
+SAMPLE = "hybrid_swa", "lora_salt_mm", "offload_tokenless", "sglang_bigram", "v0_35_hybrid_swa_offload"
 CAPTURES = [name if name in SAMPLE else slow(name) for name in COMPLETE + EXACT_GIVEN_SETTINGS]
 
 

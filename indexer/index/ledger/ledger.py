@@ -15,24 +15,37 @@ from kvindex.indexer.events.types import (
     Cleared,
     Event,
     Form,
+    Publisher,
     Rejection,
     RejectReason,
     Removed,
     Stored,
 )
+from kvindex.indexer.index.doubts import DoubtKind
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.learned import NOTHING, Learned, with_unseen
-from kvindex.indexer.index.ledger.cache_spec import CacheSpec, tier_of
+from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.evictions import Root
-from kvindex.indexer.index.ledger.placement import Trails, block_keys, complete_keys, fits, waiting_keys
+from kvindex.indexer.index.ledger.placement import (
+    RecentPrompts,
+    Trails,
+    block_keys,
+    complete_keys,
+    fits,
+    waiting_keys,
+)
 from kvindex.indexer.index.ledger.records import IMPLIED, Place, Waits, unpack_hashes
 from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
+from kvindex.indexer.index.ledger.tier_spec import LMCACHE, tier_of
+from kvindex.indexer.index.ledger.tiers import Tiers
+from kvindex.indexer.index.ledger.waiting import MAX_WAITING_BYTES, size_of
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.keys import MAX_STEP, Scheme, root_key
 from kvindex.indexer.settings import ModelSettings
 
 MAX_HOLDERS = 256
 _MAX_FORMS = 1024
+_HIDE_ADAPTERS = Publisher.MOONCAKE, Publisher.UMBP, Publisher.UNKNOWN
 _CLEARED_MEDIA = GPU, SGLANG_HOST, IMPLIED[0]
 
 
@@ -71,6 +84,9 @@ class Ledger:
         self._holders = self.tables.holders
         self._learned: dict[tuple[Form, int], Holder] = {}
         self._usual: _Usual | None = None
+        self._tiers = Tiers(spec, self.tables, table)
+        self._flaws: list[tuple[Place, DoubtKind]] = []
+        self._recent: RecentPrompts | None = None
         self._placed: list[tuple[Stored, int]] = []
         self._unplaced: list[Stored] = []
         self._layout_is_stale = False
@@ -78,15 +94,19 @@ class Ledger:
         for place in places:
             self.tables.open(place)
 
-    def apply(self, events: Sequence[Event], is_partial: bool) -> list[Rejection]:
-        """Apply one batch. Returns a rejection for each store that a limit kept out."""
+    def apply(self, events: Sequence[Event], is_partial: bool, now: float) -> list[Rejection]:
+        """Apply one batch, sent at `now`. Returns a rejection for each store that a limit kept out."""
         self._is_partial = is_partial
-        if self.spec.scheme is None:
+        self._tiers.now = now
+        if not self.spec.has_groups or self.spec.scheme is None:
             self._choose_scheme(events)
         try:
             return self._apply(events)
         finally:
             self._placed.clear()
+            if self.tables.has_tiers:
+                self._tiers.tidy()
+                self._layout_is_stale |= self._tiers.has_news or self._tiers.flaws() != self._flaws
             self.tables.bound_journal()
             if self._layout_is_stale:
                 self._update_layout()
@@ -117,14 +137,22 @@ class Ledger:
         if self.layout:
             self._update_layout()
 
+    def lose_tier(self, medium: str) -> None:
+        """Note that an event of a tier below the GPU was skipped."""
+        self._usual = None
+        self._tiers.lose(medium)
+        self._update_layout()
+
     def finish_restoring(self) -> None:
         self._update_layout()
         self.tables.trim_waiting()
         self.tables.waiting.take_dropped()  # The stream's history has counted them.
 
     def _update_layout(self) -> None:
-        self._layout_is_stale = False
-        layout = self.spec.layout({p: holder.slot for p, holder in self._holders.items()}, self._settings)
+        self._layout_is_stale = self._tiers.has_news = False
+        self._flaws = self._tiers.flaws()
+        slots = {place: holder.slot for place, holder in self._holders.items()}
+        layout = self.spec.layout(slots, self._settings, self._flaws)
         layout = layout and with_unseen(layout, self._facts, self.spec.has_repeats)
         if layout != self.layout:
             self.layout = layout
@@ -139,8 +167,13 @@ class Ledger:
         return sum([holder.blocks.unnamed for holder in self._holders.values()])
 
     @property
+    def has_orphans(self) -> bool:
+        """Whether it has any that no tier's rule answers for."""
+        return any(h.blocks.unnamed for h in self._holders.values() if h.place[0] == GPU or not self.layout)
+
+    @property
     def has_lookalikes(self) -> bool:
-        return any(self._table.has_lookalikes(holder.slot) for holder in self._holders.values())
+        return any(self._table.has_lookalikes(h.slot) for h in self._holders.values() if h.place[0] == GPU)
 
     @property
     def outlasts_clear(self) -> bool:
@@ -174,11 +207,19 @@ class Ledger:
         return refused
 
     def _choose_scheme(self, events: Sequence[Event]) -> None:
+        """Choose the scheme. One made for another tier's stores gives way if it does not suit the GPU's."""
         stores = [event for event in events if isinstance(event, Stored) and event.tokens]
-        if dense := next((event for event in stores if event.dense), None):
-            step = gcd(MAX_STEP, *(event.form.block_size for event in stores))
-            self.spec.scheme = Scheme(step, dense.form.lookahead)
+        on_gpu, old = [event for event in stores if event.form.medium == GPU], self.spec.scheme
+        if old and all(fits(event, old) for event in on_gpu if event.dense):
+            return
+        if dense := next((event for event in on_gpu or stores if event.dense), None):
+            step = gcd(MAX_STEP, *(event.form.block_size for event in on_gpu or stores))
+            self.spec.scheme, self._recent = Scheme(step, dense.form.lookahead), None
             self._layout_is_stale = True
+            for holder in self._tiers.holders if old else ():
+                self.tables.empty(holder)
+                self._tiers.lose(holder.place[0])
+                self.tables.release(self.tables.waiting.by_parent)
 
     def _extends_plainly(self, event: Stored) -> bool:
         """Apply a store that is like the last and follows a known block, as most do. Returns if it was."""
@@ -198,13 +239,16 @@ class Ledger:
 
     def _stored(self, event: Stored) -> Rejection | None:
         self._usual, holder = None, self._holder_for(event)
+        if event.form.medium != GPU:
+            return self._stored_below(event, holder)
         if holder is None:
             return Rejection(RejectReason.LIMIT, f"more than {MAX_HOLDERS} tiers and attention groups")
         if not self._table.has_room(len(event.hashes)):
             return self._table.full()
-        if not event.parent and event.form.medium == GPU:
+        if not event.parent:
             self._settle_root(event)
-        is_report = event.parent is None and event.form.medium == GPU and self._is_report(event, holder)
+        self._tiers.note_gpu_store(event)
+        is_report = event.parent is None and self._is_report(event, holder)
         keys = self._keys_for(event)
         if is_report:
             self.tables.name(holder, event.hashes, keys)
@@ -216,11 +260,46 @@ class Ledger:
         if self.tables.waiting.by_parent or len(self._holders) > 1:
             self._name(event.hashes, keys)
         scheme = self.spec.scheme
-        if len(self._holders) == 1 and event.form.medium == GPU and scheme and fits(event, scheme):
+        if len(self._holders) == 1 and scheme and fits(event, scheme):
             self._usual = _Usual(
                 event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
             )
         return None
+
+    def _stored_below(self, event: Stored, holder: Holder | None) -> Rejection | None:
+        """Apply a store of another tier. One that is refused costs the GPU no history."""
+        medium = event.form.medium
+        if holder is None:
+            return Rejection(RejectReason.TIER, f"a store of {medium!r}: there are too many tiers", medium)
+        if not self._table.has_room(len(event.hashes)):
+            return Rejection(RejectReason.TIER, self._table.full().detail, medium)
+        if self.spec.tier(medium).publisher not in LMCACHE:
+            keys = self._keys_for(event)
+        elif event.form.block_size == self.spec.chunk_size(holder.place):
+            keys = self._lmcache_keys(event)
+        else:  # The short end of a prompt, which only a prompt of just that length can use.
+            self._tiers.lose(medium)
+            return None
+        self._tiers.add(holder, event.hashes, keys)
+        self._name(event.hashes, keys)
+        return None
+
+    def _lmcache_keys(self, event: Stored) -> Keys:
+        """Place LMCache's chunks. Its hashes are its own, and cover nothing but the tokens."""
+        scheme, size = self.spec.scheme, event.form.block_size
+        if scheme is None or not event.dense or size % scheme.step:
+            return no_keys(len(event.hashes))
+        if self._recent is None:
+            self._recent = RecentPrompts(scheme)
+            for placed in self._placed:
+                self._recent.note(*placed)
+        # In process, it gives the parent 0 to the first chunk of each store but a prompt's first.
+        if event.parent != 0 and not (self.spec.hashes_more_than_tokens or self._is_partial):
+            return self._keys_for(event)
+        keys = self.tables.known_keys(event.hashes)
+        for i, key in enumerate(keys):
+            keys[i] = key or self._recent.key_of(event.tokens[i * size : (i + 1) * size])
+        return keys
 
     def _settle_root(self, event: Stored) -> None:
         """Take a parent of 0 for none, as llm-d's simulator means it, unless it can be a block's hash."""
@@ -238,14 +317,24 @@ class Ledger:
         if holder := self._learned.get(lesson):
             return holder
         place = form.medium, form.group
-        if place not in self._holders and len(self._holders) >= MAX_HOLDERS:
+        has_room = len(self._holders) < MAX_HOLDERS and (form.medium == GPU or self._tiers.has_room)
+        if place not in self._holders and not has_room:
             return None
         if len(self._learned) >= _MAX_FORMS:
             self._learned.clear()
-        self.spec.learn(form, len(event.hashes))
+        self.spec.learn(form, len(event.hashes), self._publisher_of(event))
         self._layout_is_stale = True
         holder = self._learned[lesson] = self.tables.open(place)
         return holder
+
+    def _publisher_of(self, event: Stored) -> Publisher:
+        """Tell a store's publisher. One that has LMCache's shape but the GPU's own hashes is vLLM's."""
+        form = event.form
+        if form.publisher is Publisher.LMCACHE and form.block_size == self.spec.block_size:
+            on_gpu = [holder.blocks for holder in self._holders.values() if holder.place[0] == GPU]
+            if len(event.hashes) > 1 or any(h in blocks for h in event.hashes for blocks in on_gpu):
+                return Publisher.OFFLOADING
+        return form.publisher
 
     def _is_report(self, event: Stored, holder: Holder) -> bool:
         """Tell whether a store is a report.
@@ -270,8 +359,8 @@ class Ledger:
             if event.tokens and not event.dense and 0 in keys:
                 self._unplaced.append(event)
             return keys
-        if event.salt or event.marks:
-            self.spec.has_extras = True
+        if event.salt or event.marks or event.adapter:
+            self._layout_is_stale |= self.spec.learn_extras(event)
         if event.parent is None:
             seed = root_key(scheme, self._model, event.adapter, event.salt)
             if event.salt or event.adapter:
@@ -280,16 +369,26 @@ class Ledger:
             seed = self.tables.known_key(event.parent)
         if seed and event.form.medium == GPU:
             self._placed.append((event, seed))
+            if self._recent:
+                self._recent.note(event, seed)
             return block_keys(event, scheme, seed)
         # Offload events leave out salts and media, so what the GPU's events said of a hash comes first.
         keys = self.tables.known_keys(event.hashes)
-        if (self.spec.has_extras or self._is_partial) and event.form.medium not in (GPU, SGLANG_HOST):
+        hides_adapter = self.spec.has_adapters and event.form.publisher in _HIDE_ADAPTERS
+        may_hide = self.spec.has_extras or self._is_partial or hides_adapter
+        if may_hide and event.form.medium not in (GPU, SGLANG_HOST):
             return keys  # The block may have a salt or media, and tokens alone would then name another.
         if 0 in keys:
             complete_keys(event, scheme, keys, seed)
         if event.parent is not None and 0 in keys:
             hashes, tokens = event.hashes.tobytes(), event.tokens.tobytes()
-            self.tables.wait(Waits(event.parent, event.form.block_size, hashes, tokens, list(event.marks)))
+            store = Waits(event.parent, event.form.block_size, hashes, tokens, list(event.marks))
+            # Another tier's stores must not push out the GPU's.
+            if (
+                event.form.medium == GPU
+                or 2 * (self.tables.waiting.size + size_of(store)) < MAX_WAITING_BYTES
+            ):
+                self.tables.wait(store)
         return keys
 
     def _name(self, hashes: EngineHashes, keys: Keys) -> None:
@@ -318,7 +417,10 @@ class Ledger:
 
     def _removed(self, event: Removed) -> None:
         if holder := self._holders.get((event.medium, event.group)):
-            self.tables.remove(holder, event.hashes)
+            if event.medium == GPU:
+                self.tables.remove(holder, event.hashes)
+            else:
+                self._tiers.remove(holder, event)
         if (implied := self._holders.get(IMPLIED)) and event.medium == GPU and self.spec.is_full(event.group):
             self.tables.remove(implied, event.hashes)
 
@@ -328,6 +430,8 @@ class Ledger:
         for (medium, _), holder in self._holders.items():
             if medium in _CLEARED_MEDIA:
                 self.tables.empty(holder)
+        self._tiers.set_aside()
+        self._recent = None
         if not self.outlasts_clear:
             self._is_partial = False
             self.tables.release(self.tables.waiting.by_parent)

@@ -1,12 +1,17 @@
 """Placement, which works out the keys of a store's blocks from its tokens."""
 
 from array import array
+from collections import deque
 from collections.abc import Iterable, Sequence
 
 from kvindex.indexer.buffers import Keys, Tokens
 from kvindex.indexer.events.types import Stored
 from kvindex.indexer.index.ledger.records import Waits
 from kvindex.indexer.keys import Mark, Scheme, step_keys
+
+MAX_RECENT_TOKENS = 262_144
+MAX_RECENT_STORES = 256
+_MOST_TRIES = 64
 
 
 def fits(event: Stored, scheme: Scheme) -> bool:
@@ -69,3 +74,39 @@ class Trails:
         for i in reversed(range(len(keys) - 1)):
             if not keys[i] and not off_step and (place := self._places.get(keys[i + 1])) and place[1] >= back:
                 keys[i] = place[0][place[1] - back]
+
+
+class RecentPrompts:
+    """The GPU's latest stores, in which to find a chunk whose event does not say what precedes it.
+
+    A chunk's key is that of the step at which it ends. The GPU stores only what it lacked, so its store may
+    begin inside the chunk.
+    """
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+        self._stores: deque[tuple[bytes, Keys]] = deque()
+        """Each store's packed tokens, and the key after each of its steps."""
+        self._size = 0
+
+    def note(self, event: Stored, seed: int) -> None:
+        stop = len(event.hashes) * event.form.block_size
+        trail = step_keys(event.tokens, 0, stop, seed, self._scheme, event.marks)
+        self._stores.append((event.tokens[:stop].tobytes(), trail))
+        self._size += stop
+        while self._size > MAX_RECENT_TOKENS or len(self._stores) > MAX_RECENT_STORES:
+            self._size -= len(self._stores.popleft()[0]) // 4
+
+    def key_of(self, chunk: Tokens) -> int:
+        """Return a chunk's key, or 0 unless just one place fits it."""
+        packed, width = chunk.tobytes(), 4 * self._scheme.step
+        last_step, keys, tries = packed[-width:], set(), 0
+        for tokens, trail in self._stores:
+            start = -1
+            while (start := tokens.find(last_step, start + 1)) >= 0:
+                if (tries := tries + 1) > _MOST_TRIES:
+                    return 0
+                end = start + width
+                if not start % width and packed.endswith(tokens[max(0, end - len(packed)) : end]):
+                    keys.add(trail[start // width])
+        return keys.pop() if len(keys) == 1 else 0

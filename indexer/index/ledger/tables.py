@@ -65,6 +65,8 @@ class LedgerTables:
         self.journal: Journal | None = None
         self.news: list[tuple[EngineHashes, Keys]] | None = None
         """The blocks that were added or named, for the model's directory to take away, if it has one."""
+        self.has_tiers = False
+        """Whether it has a holder below the GPU."""
         self._table = table
         self._departed: DepartedBlocks | None = None
 
@@ -72,7 +74,7 @@ class LedgerTables:
         if place not in self.holders:
             self.holders[place] = Holder(place, self._table.new_slot(), core.CopyTable())
             if place[0] != GPU and place != IMPLIED and self._departed is None:
-                self._departed = DepartedBlocks()
+                self.has_tiers, self._departed = True, DepartedBlocks()
         return self.holders[place]
 
     def start_journal(self) -> Journal:

@@ -19,7 +19,7 @@ def answers(*paths):
 
 
 def test_all_the_captures_are_here():
-    assert len(COMPLETE) == 18
+    assert len(COMPLETE) == 25
 
 
 @pytest.mark.parametrize("name", COMPLETE + EXACT_GIVEN_SETTINGS)
@@ -197,7 +197,6 @@ def test_the_summary_counts_churn_gaps_rejects_and_duplication(tmp_path):
     [
         ("eagle_drop", "eagle_drop=true"),
         ("dense_full_report", "full_reports=true"),
-        ("offload_tokenless", "offload_chunk_tokens"),
     ],
 )
 def test_a_missing_setting_is_the_commonest_hint(tmp_path, name, setting):

@@ -113,7 +113,7 @@ def test_a_sparse_store_and_its_removal_in_one_batch_leave_nothing(fleet):
     assert (fleet.cached(), fleet.status().orphans) == ({}, 0)
 
 
-def test_a_hybrid_model_that_offloads_is_estimated(fleet):
+def test_a_hybrid_model_that_offloads_is_estimated_until_its_chunk_shows(fleet):
     fleet.send(stored(**FULL), stored(**WINDOW), tokenless(14, group_idx=0), tokenless(14, group_idx=1))
     fleet.send(removed(14, group_idx=0), removed(14, group_idx=1))
     assert (fleet.row().tiers, fleet.row().exact) == ({"gpu": 12, "cpu": 4}, False)
