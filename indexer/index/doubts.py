@@ -60,6 +60,9 @@ class DoubtKind(Enum):
     TIER_BLIND = "the {} tier's events leave out salts, adapters, media and lookahead"
     # A store that many pods read.
     SHARED_READER = "no event shows whether the pod can read the shared tier {}"
+    POOL_INCOMPLETE = (
+        "the shared tier {} may hold blocks that were announced by a pod whose history is missing"
+    )
     SHARED_TIER = "in the shared tier {}"
     # What no event shows.
     HIDDEN_STATE = "SGLang's events do not show the model's {} state, so it may reuse less"

@@ -82,6 +82,8 @@ class TierRule:
     """Where it has any of the prompt past the GPU's hit."""
     if_short: tuple[Doubt, ...] = ()
     """Where a tier that had the whole prompt would give a longer hit."""
+    is_pooled: bool = False
+    """Whether the model's other pods with such a tier can read its blocks."""
 
 
 class Source(NamedTuple):

@@ -74,6 +74,20 @@ class DenseGroup:
     by_slot: dict[int, StreamInfo]
 
 
+@dataclass(slots=True)
+class Pool:
+    """One attention group's holders in a store that their pods share, and that each announces a part of."""
+
+    tier: str
+    form: tuple[KeyStyle, int]
+    """The key style and the block size of the pods that can read it."""
+    slots: list[int] = field(default_factory=list)
+    holders: int = 0
+    members: set[StreamInfo] = field(default_factory=set)
+    is_whole: bool = True
+    """Whether every member has placed and kept all that it has announced."""
+
+
 def _dense_form(layout: Layout) -> object:
     is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None and not layout.unseen
     if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
@@ -109,7 +123,7 @@ class PodTable:
 
     def note_new_layout(self) -> None:
         """Forget what was derived from the streams' layouts."""
-        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers"):
+        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers", "pools"):
             self.__dict__.pop(derived, None)
 
     @cached_property
@@ -130,6 +144,24 @@ class PodTable:
     @cached_property
     def judges_misses(self) -> bool:
         return any(layout.judges_misses for stream in self.streams if (layout := stream.layout))
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        pools: dict[object, Pool] = {}
+        for stream in self.streams:
+            if not (layout := stream.layout):
+                continue
+            for offload, rule in zip(layout.offloads, layout.tier_rules, strict=False):
+                if rule.is_pooled:
+                    form = layout.style, layout.alignment
+                    pool = pools.setdefault(
+                        (form, offload.number, offload.chunk_size), Pool(offload.tier, form)
+                    )
+                    pool.slots.append(offload.slot)
+                    pool.holders |= 1 << offload.slot
+                    pool.members.add(stream)
+                    pool.is_whole &= not rule.if_short
+        return list(pools.values())
 
     @cached_property
     def dense(self) -> DenseGroup | None:

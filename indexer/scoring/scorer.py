@@ -4,7 +4,7 @@ from collections.abc import Generator, Sequence
 from operator import attrgetter
 
 from kvindex.errors import QueryError
-from kvindex.indexer.buffers import Keys
+from kvindex.indexer.buffers import Keys, Tokens
 from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
@@ -21,6 +21,7 @@ from kvindex.indexer.scoring.lookup import (
     run_in_memory,
 )
 from kvindex.indexer.scoring.names import find_candidates
+from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_spans
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
 from kvindex.indexer.scoring.spans import Spans
@@ -74,9 +75,7 @@ class Scorer:
                 prefixes = yield from find_prefixes(dense, target.model, query, tokens, wanted, windows)
                 hits = self._dense_hits(dense, prefixes, len(tokens))
             else:
-                spans = yield from find_spans(table.key_groups, target.model, query, tokens, wanted, windows)
-                if spans or (tokens and table.judges_misses):
-                    hits = self._hits(candidates, spans, query, len(tokens))
+                hits = yield from self._any_hits(table, candidates, wanted, query, tokens, windows)
             shared = view.shared_tiers.get(target.model)
             if shared and not (query.bypasses_cache or query.skips_shared):
                 chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
@@ -110,6 +109,27 @@ class Scorer:
                     slot = holders.bit_length() - 1
                     holders ^= 1 << slot
                     hits[dense.by_slot[slot]] = worth
+        return hits
+
+    def _any_hits(
+        self,
+        table: PodTable,
+        candidates: list[tuple[str, StreamInfo]],
+        wanted: int,
+        query: Query,
+        tokens: Tokens,
+        windows: Windows | None,
+    ) -> Generator[list[Keys], list[Runs], dict[StreamInfo, Worth]]:
+        """Find the hits of pods of any layout."""
+        pools, model = () if query.skips_shared else table.pools, query.target.model or ""
+        for pool in pools:
+            wanted |= pool.holders
+        spans = yield from find_spans(table.key_groups, model, query, tokens, wanted, windows)
+        share_spans(pools, spans)
+        is_judged = spans or (tokens and table.judges_misses)
+        hits = self._hits(candidates, spans, query, len(tokens)) if is_judged else {}
+        for pool in pools:
+            add_pool_doubts(pool, candidates, spans, hits, len(tokens))
         return hits
 
     def _hits(

@@ -78,4 +78,4 @@ class TierSpec(msgspec.Struct, array_like=True):
         if_used, if_held, if_short = (
             tuple(Doubt(kind, name) for kind in dict.fromkeys(kinds)) for kinds in (used, held, short)
         )
-        return TierRule(self.loading, if_used, if_held, if_short)
+        return TierRule(self.loading, if_used, if_held, if_short, self.publisher is Publisher.MOONCAKE)

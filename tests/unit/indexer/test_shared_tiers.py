@@ -183,6 +183,37 @@ def test_a_new_writer_goes_on_with_the_store_and_its_publishers(redis_fleet):
     assert (fleet.row(pod="b").cached_tokens, fleet.status(NAME).doubts) == (12, ())
 
 
+def in_mooncake(number):
+    return blocks(number, number + 1, medium="cpu", group_idx=0)
+
+
+def mooncake_fleet(fleet):
+    """`a` and `b` have each written half of the prompt, and `c` has shown no sign of the store."""
+    fleet.send(stored(), in_mooncake(0), in_mooncake(1))
+    fleet.send(stored(), in_mooncake(2), in_mooncake(3), removed(*HASHES), pod="b")
+    fleet.send(OTHER, pod="c")
+
+
+def test_a_mooncake_pod_reads_what_the_others_have_written(fleet):
+    mooncake_fleet(fleet)
+    rows = [fleet.row(pod=pod) for pod in "abc"]
+    assert [(row.tiers, row.exact) for row in rows] == [
+        ({"gpu": 16}, True),
+        ({"cpu": 16}, False),
+        ({}, False),
+    ]
+    assert fleet.cached(rule=Rule.ANY_TIER) == {"a": 16, "b": 16}
+    assert fleet.cached(rule=Rule.ANY_TIER, skips_shared=True) == {"a": 16}
+    assert fleet.explain([*PROMPT[:-2], 0, 0])["b"][0] == 12
+    assert all(fleet.row([5] * 9, pod=pod).exact for pod in "abc")
+
+
+def test_a_mooncake_pods_lost_history_is_a_doubt_of_the_others_misses(fleet):
+    mooncake_fleet(fleet)
+    fleet.send(OTHER, pod="b", seq=5)
+    assert [fleet.row().exact, *(fleet.row([5] * 9, pod=pod).exact for pod in "ac")] == [True, False, True]
+
+
 def as_a_pod(fleet, monkeypatch):
     """Have the topic's stream made as the first release made it: a pod, with an unreadable event."""
     fleet.send(stored())
