@@ -58,10 +58,13 @@ class Lessons:
 
     def take_in(self, lesson: Lesson, seconds: float) -> None:
         """Teach this replica's streams alone."""
-        if seconds and (lesson in self._until or len(self._until) < MAX_STANDING):
+        is_standing = lesson in self._until
+        if seconds and (is_standing or len(self._until) < MAX_STANDING):
             self._until[lesson] = time.monotonic() + seconds
-            self._stand(lesson)
-        self._teach(*lesson)
+        if not is_standing:
+            if lesson in self._until:
+                self._stand(lesson)
+            self._teach(*lesson)
 
     def withdraw(self, lesson: Lesson) -> None:
         """Stop teaching it to new streams."""

@@ -50,10 +50,16 @@ class HubError(NoTokenizerError):
     """The hub did not give a model's files, and the cache does not have them."""
 
 
+def local_folder(source: str) -> Path | None:
+    with suppress(OSError, RuntimeError):  # The second is for the home of an unknown user.
+        if (folder := Path(source).expanduser()).is_dir():
+            return folder
+    return None
+
+
 def find_folder(source: str) -> Path:
     """Return the folder that `source` names, or else download `OWNER/NAME[/SUBFOLDER][@REVISION]`."""
-    folder = Path(source).expanduser()
-    if folder.is_dir():
+    if folder := local_folder(source):
         return folder
     if source.startswith(("/", ".", "~")):
         raise NoTokenizerError(f"{source} is not a folder")

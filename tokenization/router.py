@@ -20,11 +20,13 @@ from kvindex.errors import (
     TooManyTokensError,
     UnavailableError,
 )
-from kvindex.tokenization.attention import Attention
+from kvindex.tokenization.attention import Attention, read_attention
 from kvindex.tokenization.backend import Backend, Encoded, Ids, Job, ModelInfo, ModelSpec, SampleVerdict
 from kvindex.tokenization.engine_client import EngineClient
 from kvindex.tokenization.engine_pool import NOT_COMPARED, EnginePool
 from kvindex.tokenization.engine_routes import EngineRoutes
+from kvindex.tokenization.files import read_json
+from kvindex.tokenization.hub import local_folder
 from kvindex.tokenization.pool import TokenizerPool
 from kvindex.tokenization.probe import Answers, Fit, ask_probes, compare
 from kvindex.tokenization.profiles import Profiles
@@ -117,7 +119,9 @@ class Tokenizers:
         return model not in self._settings.urls or model in self._settings.sources
 
     async def attention(self, model: str) -> Attention | None:
-        """Tell what the model's config says of its layers, if it has one."""
+        """Tell what the model's config says of its layers, if it has one. A folder's is read at once."""
+        if (source := self._spec(model).source) and (folder := local_folder(source)):
+            return read_attention(read_json(folder / "config.json"))
         return (await self.describe(model)).attention
 
     async def audit(self, model: str, ids: Ids, at_start: bool) -> SampleVerdict:

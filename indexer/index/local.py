@@ -215,6 +215,8 @@ class LocalIndex(IndexView):
         """Follow a stream that was made here, in place of any of the same name."""
         if old := self.find(*stream.name):
             self._drop(old)
+        if self.standing:  # Some may have come while it was being restored.
+            stream.take_standing()
         self._by_pod.setdefault(stream.pod, {})[stream.rank] = stream
         self._join_endpoint(stream)
         self._num_streams += 1

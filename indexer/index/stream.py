@@ -142,7 +142,7 @@ class Stream:
         self._changed = changed
         self._doubts: tuple[Doubt, ...] | None = None
         self._standing = standing
-        self._begin_with(head.history.learned)
+        self.take_standing()
 
     def __str__(self) -> str:
         return f"pod {self.pod} rank {self.rank}"
@@ -322,8 +322,16 @@ class Stream:
         self._history.unreadable_seq = -1
         self._history.lost = self._drift = self._contradiction = None
         self._samples.clear()
-        self._begin_with(NOTHING)
+        self._history.learned = NOTHING
+        self.take_standing()
         self._touch()
+
+    def take_standing(self) -> None:
+        """Go by its own facts and by those that stand for its model and its pod."""
+        learned = self._history.learned
+        for pod in (None, self.pod):
+            learned = merged(learned, self._standing.get((self._model, pod), NOTHING))
+        self._go_by(learned)
 
     def learn(self, facts: Learned) -> bool:
         """Take in facts about the engine, which hold until it restarts. Returns whether any is news."""
@@ -462,11 +470,6 @@ class Stream:
             self._adapters = dict.fromkeys(record.names)
         else:
             self._ledger.tables.restore(record)
-
-    def _begin_with(self, learned: Learned) -> None:
-        for pod in (None, self.pod):
-            learned = merged(learned, self._standing.get((self._model, pod), NOTHING))
-        self._go_by(learned)
 
     def _go_by(self, learned: Learned) -> None:
         self._history.learned = learned

@@ -189,6 +189,20 @@ def test_sglangs_hits_on_a_hybrid_model_are_not_exact(start, config):
     assert fleet.row(pod="later") == (16, False)
 
 
+def test_a_folders_config_counts_from_the_first_request(own, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(MAMBA), encoding="utf-8-sig")
+    fleet = Fleet(own, None, [f"--tokenizer=m={tmp_path}"], [])
+    fleet.send(as_sglang(stored()))
+    assert fleet.row() == (16, False)
+
+
+def test_mamba_hits_inside_blocks_need_no_setting(start):
+    fleet, (meta, *lines) = start(), lines_of("hybrid_mamba_fine")
+    for line in play(fleet.ingest, lines[:120], fleet.scorer):
+        cached, exact = fleet.row(line["token_ids"], line["pod"], model=meta["model"])
+        assert cached == line["cached_tokens"] or (cached < line["cached_tokens"] and not exact)
+
+
 def test_a_short_hit_is_dropped_with_bounded_replay(start):
     fleet = start(config=DENSE | {"model_type": "deepseek_v41", "sliding_window": 8})
     fleet.send(stored(kv_cache_spec_kind="mla_attention", group_idx=0))

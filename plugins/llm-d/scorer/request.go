@@ -77,6 +77,9 @@ func withGeneration(prompt kvindex.Prompt, given *requesthandling.GenerateReques
 	prompt.Fields = map[string]any{}
 	copyFields(prompt.Fields, payload, nativeFields)
 	copyFields(prompt.Fields, sampling, samplingFields)
+	if extra, found := sampling["extra_args"]; found {
+		prompt.Fields["vllm_xargs"] = extra
+	}
 	if given.CacheSalt != "" {
 		prompt.Fields["cache_salt"] = given.CacheSalt
 	}

@@ -79,14 +79,14 @@ func TestSeveralPromptsAreABatch(t *testing.T) {
 
 func TestANativeRequestGivesIDsSaltAndMediaInOrder(t *testing.T) {
 	prompt, ok := promptOf(parsed(t, vllmhttp.NewVllmHTTPParser(), "/inference/v1/generate", `{
-		"token_ids": [5, 6, 7], "cache_salt": "s", "sampling_params": {"n": 2, "seed": 1}, "features": {
+		"token_ids": [5, 6, 7], "cache_salt": "s", "sampling_params": {"n": 2, "seed": 1, "extra_args": {"a": "b"}}, "features": {
 			"mm_hashes": {"image": ["cat"], "audio": ["purr"]},
 			"mm_placeholders": {"image": [{"offset": 2, "length": 1}, {"offset": 9}], "audio": [{"offset": 0, "length": 2}]}}}`))
 	require.True(t, ok)
 	require.Equal(t, kvindex.Prompt{
 		Model:    "rewritten",
 		API:      kvindex.Completions,
-		Fields:   map[string]any{"cache_salt": "s", "n": json.Number("2")},
+		Fields:   map[string]any{"cache_salt": "s", "n": json.Number("2"), "vllm_xargs": map[string]any{"a": "b"}},
 		TokenIDs: []uint32{5, 6, 7},
 		Media:    []kvindex.MediaItem{{ID: "purr", Offset: 0, Length: 2}, {ID: "cat", Offset: 2, Length: 1}},
 	}, prompt)
