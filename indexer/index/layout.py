@@ -23,11 +23,6 @@ class Group(NamedTuple):
     lookback: int | None
     """How many tokens before a hit's end must be cached. None for all of them."""
 
-    @property
-    def is_window(self) -> bool:
-        """Whether it needs the last few blocks, as opposed to all of them or Mamba's one."""
-        return self.lookback is not None and self.lookback > self.block_size
-
 
 class Offload(NamedTuple):
     """A group's copies on another tier, which the engine loads a chunk at a time."""
@@ -151,6 +146,10 @@ class Layout:
             for group in self.groups
         ]
         return sorted(zip(self.groups, reaches, strict=True), key=lambda pair: pair[0].lookback is not None)
+
+    @cached_property
+    def windows(self) -> list[Group]:
+        return [group for group, reach in self.attention if reach.attention is Attention.WINDOW]
 
     @cached_property
     def connectors(self) -> dict[Loading, list[Source]]:

@@ -62,7 +62,7 @@ def settings_in_effect(given: ModelSettings, learned: Learned) -> ModelSettings:
 
 def with_unseen(layout: Layout, learned: Learned, has_repeats: bool) -> Layout:
     """Add to a layout what its events hide. `has_repeats` is the cache spec's."""
-    has_window = any(group.is_window for group in layout.groups)
+    has_window = bool(layout.windows)
     doubts = []
     if layout.style.is_sglangs:
         if learned.has_mamba or learned.has_window:
@@ -77,10 +77,9 @@ def with_unseen(layout: Layout, learned: Learned, has_repeats: bool) -> Layout:
         is_suspect = learned.speculates or learned.sibling_drops
         if is_suspect and not (is_settled or layout.drops_last_block or layout.style.scheme.lookahead):
             doubts.append(MAY_DROP)
-        has_own_window = learned.has_window is not False or learned.attention_chunk_tokens
         unseen = Unseen(
             tuple(doubts),
             replayed_tokens=0 if has_window else learned.replayed_tokens or 0,
-            has_drafter=has_window and bool(learned.speculates or not has_own_window),
+            has_drafter=has_window and bool(learned.speculates or learned.has_window is False),
         )
     return replace(layout, unseen=unseen) if any(unseen) else layout

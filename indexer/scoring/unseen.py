@@ -27,7 +27,7 @@ def find_hit_with(
         else:
             doubts += (_LOADED_WINDOW,)
     if unseen.has_drafter:
-        whole = {group.slot: [0, num_tokens] for group in layout.groups if group.is_window}
+        whole = {group.slot: [0, num_tokens] for group in layout.windows}
         if find_hit(layout, ChainMap(whole, spans), num_tokens, weights).tokens > tokens:
             doubts += (_DRAFTER,)
     return Hit(tokens, tiers, doubts + unseen.doubts if tokens else doubts)

@@ -203,6 +203,15 @@ def test_mamba_hits_inside_blocks_need_no_setting(start):
         assert cached == line["cached_tokens"] or (cached < line["cached_tokens"] and not exact)
 
 
+def test_the_attention_chunk_comes_from_the_config(start):
+    fleet = start(config={"text_config": DENSE | {"attention_chunk_size": 2 * B}})
+    chunked = stored(kv_cache_spec_kind="chunked_local_attention", group_idx=1)
+    fleet.send(stored(kv_cache_spec_kind="full_attention", group_idx=0), chunked)
+    fleet.send(removed(*HASHES, group_idx=1))
+    assert fleet.comes_to(8, True, ids=PROMPT[:13])
+    assert fleet.row() == (16, True)
+
+
 def test_a_short_hit_is_dropped_with_bounded_replay(start):
     fleet = start(config=DENSE | {"model_type": "deepseek_v41", "sliding_window": 8})
     fleet.send(stored(kv_cache_spec_kind="mla_attention", group_idx=0))
