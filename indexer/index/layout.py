@@ -13,6 +13,9 @@ from typing import NamedTuple
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.keys import Scheme
 
+PAST_ANY_PROMPT = 2**40
+"""Stands for any greater number of tokens, which a shared store could not hold."""
+
 
 class Group(NamedTuple):
     """An attention group's blocks on the GPU."""

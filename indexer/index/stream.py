@@ -13,7 +13,7 @@ from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.cursor import Arrival, Cursor
 from kvindex.indexer.events.decode import MAX_RANK
 from kvindex.indexer.events.topics import Origin
-from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Stored
+from kvindex.indexer.events.types import GPU, Batch, Cleared, Event, Rejection, RejectReason, Stored
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.learned import NOTHING, Learned, Standing, merged, settings_in_effect
@@ -497,7 +497,8 @@ class Stream:
         for event in events:
             if isinstance(event, Stored):
                 # Single later blocks are mostly generated text, and media has no text at all.
-                if event.dense and (event.parent is None or len(event.hashes) > 1) and not event.marks:
+                is_text = event.dense and (event.parent is None or len(event.hashes) > 1) and not event.marks
+                if is_text and event.form.medium == GPU:
                     self._samples.append((event.tokens[:SAMPLE_TOKENS], event.parent is None))
                 if isinstance(event.adapter, str) and event.adapter not in self._adapters:
                     if len(self._adapters) >= MAX_ADAPTERS:

@@ -26,7 +26,8 @@ _STORED_ORDER = (
     *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
 )
-_KEPT = frozenset(_STORED_ORDER) - {"block_hashes", "parent_block_hash", "token_ids", "extra_keys"}
+_MAP_FIELDS = (*_STORED_ORDER, "locality", "ownership")
+_KEPT = frozenset(_MAP_FIELDS) - {"block_hashes", "parent_block_hash", "token_ids", "extra_keys"}
 
 
 class _Wire(msgspec.Struct, array_like=True):
@@ -38,7 +39,7 @@ class _Wire(msgspec.Struct, array_like=True):
 
 
 _WIRE = msgspec.msgpack.Decoder(_Wire)
-_StoredMap = msgspec.defstruct("_StoredMap", [(name, Raw, Raw()) for name in (*_STORED_ORDER, "cache_salt")])
+_StoredMap = msgspec.defstruct("_StoredMap", [(name, Raw, Raw()) for name in (*_MAP_FIELDS, "cache_salt")])
 """Unlike a dict, it skips a key that is not text, as the index does."""
 _FIELDS: msgspec.msgpack.Decoder[msgspec.Struct | list[Raw]] = msgspec.msgpack.Decoder(_StoredMap | list[Raw])
 
@@ -153,6 +154,8 @@ def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, ob
         }
     if isinstance(event, Cleared):
         return {"type": "AllBlocksCleared"}
+    if event.reason is RejectReason.TIER:
+        return {"type": "BlockStored", "medium": event.medium, "ownership": None if event.medium else "other"}
     return {"type": "Unknown" if event.reason is RejectReason.EVENT_TYPE else "BlockStored"}
 
 

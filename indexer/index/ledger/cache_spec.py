@@ -9,7 +9,17 @@ import msgspec
 from kvindex.indexer.events.decode import MAX_BLOCK_SIZE, MAX_LABEL_LENGTH, MAX_LOOKAHEAD
 from kvindex.indexer.events.types import GPU, Form, Publisher, Stored
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
-from kvindex.indexer.index.layout import Attention, Group, KeyStyle, Layout, Loading, Offload, Reach, TierRule
+from kvindex.indexer.index.layout import (
+    PAST_ANY_PROMPT,
+    Attention,
+    Group,
+    KeyStyle,
+    Layout,
+    Loading,
+    Offload,
+    Reach,
+    TierRule,
+)
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
 from kvindex.indexer.index.ledger.tier_spec import CLEARED, LMCACHE, TierSpec, tier_of
 from kvindex.indexer.keys import MAX_STEP, Scheme
@@ -18,8 +28,6 @@ from kvindex.indexer.settings import ModelSettings
 _FULL_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
 _WINDOW_KINDS = ("sliding_window", "sliding_window_mla")
 _CHUNKED_KIND = "chunked_local_attention"
-_PAST_ANY_PROMPT = 2**40
-"""Stands for any greater number of tokens, which a shared store could not hold."""
 
 
 class _GroupSpec(msgspec.Struct, array_like=True):
@@ -34,8 +42,8 @@ class _GroupSpec(msgspec.Struct, array_like=True):
         if self.kind == "mamba":
             return self.block_size
         if self.kind in _WINDOW_KINDS and self.window:
-            return min(-(-(self.window - 1) // self.block_size) * self.block_size, _PAST_ANY_PROMPT)
-        return _PAST_ANY_PROMPT if self.kind == _CHUNKED_KIND else None
+            return min(-(-(self.window - 1) // self.block_size) * self.block_size, PAST_ANY_PROMPT)
+        return PAST_ANY_PROMPT if self.kind == _CHUNKED_KIND else None
 
     def reach(self, settings: ModelSettings) -> Reach:
         if self.kind == "mamba":
@@ -45,7 +53,7 @@ class _GroupSpec(msgspec.Struct, array_like=True):
             return Reach(Attention.CHUNKED, 0 if chunk % self.block_size else chunk)
         if self.lookback() is None:
             return Reach(Attention.FULL)
-        return Reach(Attention.WINDOW, min(self.window or 0, _PAST_ANY_PROMPT))
+        return Reach(Attention.WINDOW, min(self.window or 0, PAST_ANY_PROMPT))
 
 
 class CacheSpec(msgspec.Struct, array_like=True):
@@ -172,7 +180,7 @@ class CacheSpec(msgspec.Struct, array_like=True):
             )
             for place, rule in zip(places, rules, strict=True)
         )
-        alignment = min(lcm(step, *(group.block_size for group in groups)), _PAST_ANY_PROMPT)
+        alignment = min(lcm(step, *(group.block_size for group in groups)), PAST_ANY_PROMPT)
         drops_last_block = settings.eagle_drop and not self.scheme.lookahead
         return Layout(
             style=KeyStyle(self.scheme, self._shows_salt, self._shows_media, alignment * self._bare_media),
@@ -247,8 +255,9 @@ class CacheSpec(msgspec.Struct, array_like=True):
             is_full = spec.kind in _FULL_KINDS or (spec.kind is None and len(specs) == 1)
             if not is_full and spec.lookback() is None:
                 doubts.append(Doubt(DoubtKind.UNKNOWN_ATTENTION, repr(spec.kind or "unknown")))
-        has_mamba = any(spec.kind == "mamba" for spec in specs)
-        if has_mamba and (settings.prefix_match_unit or any(spec.has_tails for spec in specs)):
+        unit = gcd(*(spec.block_size for spec in specs))
+        is_fine = settings.prefix_match_unit or any(spec.has_tails for spec in specs)
+        if any(spec.kind == "mamba" and (is_fine or spec.block_size > unit) for spec in specs):
             doubts.append(Doubt(DoubtKind.HITS_INSIDE_BLOCKS))
         if any(group.lookback is not None for group in groups):
             unsettled = {
