@@ -184,6 +184,27 @@ class Layout:
         return is_chunked or any(rule.if_short for rule in self.tier_rules)
 
     @cached_property
+    def has_lmcache(self) -> bool:
+        return any(rule.loading is Loading.LMCACHE for rule in self.tier_rules)
+
+    @cached_property
+    def is_lmcache_blind(self) -> bool:
+        """Whether its LMCache is known to hold chunks that their tokens alone do not identify."""
+        rules = [rule for rule in self.tier_rules if rule.loading is Loading.LMCACHE]
+        return any(doubt.kind is DoubtKind.TIER_BLIND for rule in rules for doubt in rule.if_used)
+
+    @cached_property
+    def with_blind_lmcache(self) -> "Layout":
+        """The same layout, with the doubts that it would have after a salted store of its own."""
+        if not self.has_lmcache:
+            return self
+        rules = []
+        for offload, rule in zip(self.offloads, self.tier_rules, strict=True):
+            blind = (Doubt(DoubtKind.TIER_BLIND, repr(offload.tier)),) * (rule.loading is Loading.LMCACHE)
+            rules.append(replace(rule, if_used=rule.if_used + blind, if_short=rule.if_short + blind))
+        return replace(self, tier_rules=tuple(rules))
+
+    @cached_property
     def slots(self) -> int:
         """The set of all the stream's holders."""
         slots = sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)

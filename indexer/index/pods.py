@@ -123,7 +123,7 @@ class PodTable:
 
     def note_new_layout(self) -> None:
         """Forget what was derived from the streams' layouts."""
-        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers", "pools"):
+        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers", "pools", "lmcaches"):
             self.__dict__.pop(derived, None)
 
     @cached_property
@@ -144,6 +144,12 @@ class PodTable:
     @cached_property
     def judges_misses(self) -> bool:
         return any(layout.judges_misses for stream in self.streams if (layout := stream.layout))
+
+    @cached_property
+    def lmcaches(self) -> set[bool]:
+        """For the streams with LMCache, whether it is blind. No event shows which of them share a server."""
+        layouts = (stream.layout for stream in self.streams)
+        return {layout.is_lmcache_blind for layout in layouts if layout and layout.has_lmcache}
 
     @cached_property
     def pools(self) -> list[Pool]:

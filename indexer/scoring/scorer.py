@@ -126,19 +126,28 @@ class Scorer:
             wanted |= pool.holders
         spans = yield from find_spans(table.key_groups, model, query, tokens, wanted, windows)
         share_spans(pools, spans)
-        is_judged = spans or (tokens and table.judges_misses)
-        hits = self._hits(candidates, spans, query, len(tokens)) if is_judged else {}
+        has_extras = bool(query.salt or query.media or query.target.adapter)
+        is_blind = bool(table.lmcaches) and (has_extras or any(table.lmcaches))
+        is_judged = spans or (tokens and (table.judges_misses or is_blind))
+        hits = self._hits(candidates, spans, query, len(tokens), is_blind) if is_judged else {}
         for pool in pools:
             add_pool_doubts(pool, candidates, spans, hits, len(tokens))
         return hits
 
     def _hits(
-        self, candidates: list[tuple[str, StreamInfo]], spans: dict[int, Spans], query: Query, num_tokens: int
+        self,
+        candidates: list[tuple[str, StreamInfo]],
+        spans: dict[int, Spans],
+        query: Query,
+        num_tokens: int,
+        is_lmcache_blind: bool,
     ) -> dict[StreamInfo, Worth]:
         hits: dict[StreamInfo, Worth] = {}
         weights, rule = self._weights, _RULES[query.rule]
         for _, stream in candidates:
             if layout := stream.layout:
+                if is_lmcache_blind:
+                    layout = layout.with_blind_lmcache
                 if layout.unseen and rule is find_hit:
                     cached, tiers, doubts = find_hit_with(layout.unseen, layout, spans, num_tokens, weights)
                 else:

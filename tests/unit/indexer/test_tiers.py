@@ -73,6 +73,19 @@ def test_lmcaches_chunk_of_a_salted_prompt_is_no_hit_for_others(fleet):
     assert answer(fleet, 200) == (0, True)
 
 
+def test_lmcaches_chunk_may_be_of_another_pods_salted_prompt(fleet):
+    fleet.send(gpu(0, 48), chunk(0))
+    assert answer(fleet, 300) == (256, True)
+    fleet.send(gpu(0, 256, extra_keys=[["pepper"], *[None] * 15]), chunk(0), pod="b")
+    assert (answer(fleet, 300), answer(fleet, 200)) == ((256, False), (48, True))
+
+
+@pytest.mark.parametrize("fields", [{"salt": "pepper"}, {"lora": "sql"}])
+def test_lmcache_may_have_a_first_salted_or_adapted_prompt_under_its_tokens(fleet, fields):
+    fleet.send(gpu(0, 48), chunk(0))
+    assert (answer(fleet, 300, **fields), answer(fleet, 200, **fields)) == ((0, False), (0, True))
+
+
 def test_lmcaches_short_last_chunk_does_not_change_its_chunk_size(fleet):
     fleet.send(gpu(0, 48), chunk(0, "cpu"), stored([77], LONG[256:296], 9000, 40, medium="cpu"))
     assert (answer(fleet, 296), answer(fleet, 49)) == ((256, False), (48, True))
