@@ -29,7 +29,7 @@ TIMINGS = {
     "grace": "indexer.ingest.liveness.GRACE_SECONDS",
     "flush_pause": "indexer.backends.redis.lease.PAUSE_SECONDS",
     "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
-    "audit": "indexer.backends.redis.replicator.AUDIT_SECONDS",
+    "audit": "indexer.backends.redis.audit.AUDIT_SECONDS",
     "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",
     "inquiry": "app.discovery.inquiry.TIMEOUT_SECONDS",
     "relist": "app.discovery.watch.RELIST_SECONDS",

@@ -17,7 +17,14 @@ from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.shards import Lookup
-from kvindex.indexer.backends.redis.table import StreamTable, TableContents, milliseconds, read_leases
+from kvindex.indexer.backends.redis.slices import in_slices
+from kvindex.indexer.backends.redis.table import (
+    StreamTable,
+    TableContents,
+    TableHeader,
+    milliseconds,
+    read_leases,
+)
 from kvindex.indexer.backends.redis.view import StoredView
 from kvindex.indexer.buffers import Keys
 from kvindex.indexer.explaining.explainer import explain
@@ -30,6 +37,7 @@ from kvindex.indexer.routing.claims import Claim, ClaimBook
 from kvindex.indexer.scoring.lookup import Runs, Windows
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Query, Ranking
+from kvindex.tasks import note_failure
 
 logger = logging.getLogger("kvindex")
 
@@ -79,13 +87,16 @@ class RedisBackend:
             else None
         )
         self._claim_log = ClaimLog(self._reading, names, self.claims)
-        self.view = StoredView(index.settings, TableContents(), clock(), None, None)
+        self.view = StoredView(index.settings, TableHeader(), clock(), None)
         self._clock = clock
         self._judge = FreshnessJudge()
         self._disputes: Mapping[str, Doubt] = {}
         self._table = StreamTable(self._reading, names)
         self._loading = asyncio.Lock()
-        self._loads = 0
+        self._num_loads_begun = self._last_load = 0
+        self._num_pinning = 0
+        """The scores that must finish on the view as it is. It is edited only while there are none."""
+        self._unpinned = asyncio.Event()
         self._scorer = Scorer(index.settings)
 
     @property
@@ -112,8 +123,8 @@ class RedisBackend:
                 if str(error) != fault:
                     logger.warning("scores are refused: %s", error)
                 fault = str(error)
-            except Exception:
-                logger.exception("the store could not be checked")
+            except Exception as error:
+                note_failure("store", error)
             else:
                 if fault:
                     logger.info("scores are answered again")
@@ -139,11 +150,12 @@ class RedisBackend:
     async def reports(self) -> list[StreamReport]:
         contents, view = await self._read_all()
         view.check()
-        return [
-            view.report(name, progress)
-            for name in sorted(contents.metadata)
-            if (progress := contents.progress_of(name))
-        ]
+        reports = []
+        async for some in in_slices(sorted(contents.metadata)):
+            reports += [
+                view.report(name, progress) for name in some if (progress := contents.progress_of(name))
+            ]
+        return reports
 
     async def check(self) -> None:
         await self._refresh()
@@ -196,7 +208,12 @@ class RedisBackend:
         except _OutdatedError:
             # The new view is younger than the request, so a further change need not be waited for.
             await self._load()
+        self._num_pinning += 1
+        try:
             return await self._step_through(lookup, may_reload=False)
+        finally:
+            self._num_pinning -= 1
+            self._unpinned.set()
 
     async def _refresh(self) -> None:
         """Bring the view up to date, leases included. Raises StoreError unless scores can be answered."""
@@ -216,6 +233,7 @@ class RedisBackend:
 
     async def _step_through(self, lookup: _Steps[_T], may_reload: bool) -> _T:
         view = self.view
+        header = view.header if may_reload else None
         steps = lookup(view, WINDOWS)
         try:
             asked = next(steps)
@@ -223,7 +241,7 @@ class RedisBackend:
             # It needs no key, but its rows were made before the store was heard. So they are made again.
             asked, steps = [], _after_a_pause(lookup(view, WINDOWS))
             next(steps)
-        first = found = await self._ask(asked, view, may_reload)
+        first = found = await self._ask(asked, view, header)
         while True:
             # Scores share the view, so the marks are set anew before each step that may make the rows.
             self._mark(view, self._reading_for(view, first))
@@ -232,7 +250,7 @@ class RedisBackend:
             except StopIteration as end:
                 result: _T = end.value
                 return result
-            found = await self._ask(asked, view, may_reload)
+            found = await self._ask(asked, view, header)
 
     @staticmethod
     def _reading_for(view: StoredView, found: _Found) -> LeaseReading:
@@ -242,9 +260,12 @@ class RedisBackend:
     def _mark(self, view: StoredView, reading: LeaseReading) -> None:
         view.mark(self._judge.late_streams(reading, self._clock()), self._disputes)
 
-    async def _ask(self, asked: Sequence[Keys], view: StoredView, may_reload: bool) -> _Found:
+    async def _ask(self, asked: Sequence[Keys], view: StoredView, header: TableHeader | None) -> _Found:
+        """Look up keys. If a header is given, both the store and the view must still be at it."""
         found = await self._look_up(asked)
-        if may_reload and (found.version != view.header.version or found.digest != view.digest):
+        if header and (
+            view.header is not header or (found.version, found.digest) != (header.version, view.digest)
+        ):
             raise _OutdatedError
         view.check()
         if found.digest != view.digest and view.has_blocks:
@@ -264,21 +285,37 @@ class RedisBackend:
         return _Found(digest, version, reading, answers)
 
     async def _load(self) -> None:
-        """Make a new view. Requests share a load, but only one that began after they came."""
-        started = self._loads
+        """Bring the view up to date. Requests share a load, but only one that began after they came."""
+        wanted = self._num_loads_begun + 1
         async with self._loading:
-            if self._loads - started < 2:
-                _, view = await self._read_all()
-                if view.digest != self.view.digest:
-                    await self._check_formats()
-                self.view = view
-                self._loads += 1
+            if self._last_load < wanted:
+                self._num_loads_begun += 1
+                self.view = await self._edited_view() or await self._new_view()
+                self._last_load = self._num_loads_begun
+
+    async def _edited_view(self) -> StoredView | None:
+        asked = self._clock()
+        if (edits := await self._table.edited_since(self.view.header)) is None:
+            return None
+        digest = (await self._look_up([])).digest
+        while self._num_pinning:
+            self._unpinned.clear()
+            await self._unpinned.wait()
+        if view := self.view.edited(edits, asked, digest):
+            self._mark(view, view.reading)
+        return view
+
+    async def _new_view(self) -> StoredView:
+        _, view = await self._read_all()
+        if view.digest != self.view.digest:
+            await self._check_formats()
+        return view
 
     async def _read_all(self) -> tuple[TableContents, StoredView]:
         asked = self._clock()
         contents = await self._table.contents()
         digest = (await self._look_up([])).digest
-        view = StoredView(self.view.settings, contents, asked, digest, self.view)
+        view = await self.view.succeeded_by(contents, asked, digest)
         self._mark(view, view.reading)
         return contents, view
 

@@ -11,7 +11,7 @@ from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevel
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
 from kvindex.indexer.backends.redis.name_exchange import NameExchange
 from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
-from kvindex.indexer.backends.redis.session import WriterSession
+from kvindex.indexer.backends.redis.session import TASK_NAME, WriterSession
 from kvindex.indexer.backends.redis.slots import SlotAllocator
 from kvindex.indexer.backends.redis.standby import Backlog, Decision, Standby
 from kvindex.indexer.backends.redis.table import TableContents
@@ -22,6 +22,7 @@ from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import Head, Stream, StreamName
 from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.queues import Budget
+from kvindex.tasks import note_failure
 
 logger = logging.getLogger("kvindex")
 
@@ -68,6 +69,8 @@ class StreamLease:
         self.mirror: StreamMirror | None = None
         """There while it is the writer."""
         self.unwritten_since: float | None = None
+        self.flushed = -math.inf
+        """When its last flush ended."""
         self.level: float | None = None
         """The moment up to which the store has all that had reached this process for the stream.
 
@@ -257,6 +260,7 @@ class StreamLease:
                 if self._copy is not _Copy.SUSPECT:
                     self._copy, self.level = _Copy.PRESENT, level
                 self.unwritten_since = started if self._changed.is_set() else None
+            self.flushed = self._session.clock()
             await asyncio.sleep(PAUSE_SECONDS)
 
     async def _acquire_again(self, mirror: StreamMirror) -> None:
@@ -404,9 +408,10 @@ class LeaseTable(Leases):
             await asyncio.wait([removal])
         try:
             await lease.run(ingestor)
-        except Exception:
+        except Exception as error:
+            note_failure(TASK_NAME, error)
             # Giving up this writer's lease would not do: it covers the other streams too.
-            logger.exception("pod %s rank %d could not be written, and is removed", *name)
+            logger.error("pod %s rank %d could not be written, and is removed", *name)
             self.note_removed(name)
         else:
             self.drop(name)

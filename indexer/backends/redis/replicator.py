@@ -6,21 +6,24 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from kvindex.errors import StoreError, StoreRefusedError
+from kvindex.indexer.backends.redis.audit import Auditor
 from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import Lease
-from kvindex.indexer.backends.redis.slots import Stamps, read_all_stamps
+from kvindex.indexer.backends.redis.session import TASK_NAME
+from kvindex.indexer.backends.redis.slots import Stamps
 from kvindex.indexer.backends.redis.table import TableContents
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.tasks import keep_running, note_failure
 
 logger = logging.getLogger("kvindex")
 
 TICK_SECONDS = 0.2
-AUDIT_SECONDS = 1.0
 TOMBSTONE_SECONDS = 60
 """How long the table says that a stream was removed, so that every replica that hears it learns so."""
 
@@ -55,7 +58,8 @@ class Replicator:
         self._is_set_back = False
         """Whether a renewal has gone missing, as in a failover, and no audit has been made since."""
         self._rested = 0.0
-        self._renewed = self._audited = self._session.clock()
+        self._renewed = self._session.clock()
+        self._auditor = Auditor(leases)
 
     async def start(self) -> None:
         """Begin to write. Raises StoreRefusedError; a store that is only away is waited for."""
@@ -70,7 +74,7 @@ class Replicator:
         self._session.spawn(self._keep_doing(self.keep_lease, _RENEWALS_A_TICK))
         self._session.spawn(self._keep_doing(self._survey, 1))
         self._session.spawn(self._keep_doing(self._exchange_names, 1))
-        self._session.spawn(self._leases.run(self._ingestor))
+        self._session.spawn(keep_running(TASK_NAME, partial(self._leases.run, self._ingestor)))
         self._has_started = True
 
     async def tick(self) -> None:
@@ -117,7 +121,7 @@ class Replicator:
                 session.note_fault(error)
             except Exception as error:
                 if not session.fault:
-                    logger.exception("the store could not be checked")
+                    note_failure(TASK_NAME, error)
                 session.note_fault(StoreError(f"the store could not be checked: {type(error).__name__}"))
 
     async def _renew(self, seconds: float) -> bytes:
@@ -156,7 +160,7 @@ class Replicator:
             logger.warning("the store has lost its stream table, and is being refilled")
             self._is_refilling = True
             session.note_trouble()
-            self._leases.slots.note_stamps([])
+            self._leases.slots.note_stamps({})
             for lease in leases:
                 lease.suspect_copy()
         self._generation = generation
@@ -166,46 +170,28 @@ class Replicator:
         session, started = self._session, self._session.clock()
         is_news = session.contents is None or session.contents.header.version != self._version
         was_set_back = self._is_set_back
-        is_due = started >= self._rested and (
-            is_news or was_set_back or started - self._audited > AUDIT_SECONDS
-        )
+        is_due = started >= self._rested and (is_news or was_set_back or self._auditor.is_due)
         if is_due and not session.is_stuck and self._generation:
             num_deletions = self._leases.num_deletions
-            contents, stamps = await self._audit()
+            contents, stamps = await self._auditor.audit(in_full=was_set_back)
             # A new table is left until the next renewal has seen it, and one from before a deletion for good.
             if contents.header.generation == self._generation and num_deletions == self._leases.num_deletions:
                 await self._act_on(contents, stamps)
                 if was_set_back:
                     self._confirmed, self._is_set_back = 0, False
-            self._audited = session.clock()
-            self._rested = self._audited + min(4 * (self._audited - started), session.lease_seconds / 2)
+            ended = session.clock()
+            self._rested = ended + min(4 * (ended - started), session.lease_seconds / 2)
 
-    async def _audit(self) -> tuple[TableContents, Stamps]:
-        """Compare the store with what we put there, so that a flush, a failover or an eviction shows."""
-        session = self._session
-        expected = [
-            (lease, lease.mirror, confirmed)
-            for lease in self._leases.by_name.values()
-            if lease.mirror and (confirmed := lease.mirror.confirmed())
-        ]
-        stamps = await read_all_stamps(session.client, session.names)
-        ledgers = await session.client.run([each.read_ledger for *_, each in expected]) if expected else []
-        contents = await session.table.contents()
-        for (lease, mirror, confirmed), ledger in zip(expected, ledgers, strict=True):
-            if mirror.is_behind(confirmed, stamps, ledger, contents):
-                lease.note_loss()
-        return contents, stamps
-
-    async def _act_on(self, contents: TableContents, stamps: Stamps) -> None:
+    async def _act_on(self, contents: TableContents, stamps: Stamps | None) -> None:
         deleted = self._leases.take_deletions(contents.deletions)
         for pod, endpoints in deleted.items():
             self._ingestor.unfollow(pod, endpoints)
         self._session.note_contents(contents)
-        self._leases.slots.note_stamps(stamps[0])
+        if stamps:
+            self._leases.slots.note_stamps(stamps[0])
         for name, endpoint in contents.endpoints.items():
             if self._ingestor.follows(endpoint):
                 self._leases.open(name)
-        self._leases.slots.start_sweep(contents, stamps)
         # Whoever deleted a pod may have lost the store before it could do this.
         await self._session.table.erase_ledgers(
             (name, owner.fence)
@@ -213,11 +199,15 @@ class Replicator:
             if name[0] in deleted and not owner.writer
         )
         await self._tidy(contents)
+        if stamps:
+            await self._leases.slots.start_sweep(contents, stamps)
 
     async def _tidy(self, contents: TableContents) -> None:
         """Remove the streams that nobody takes over, and the notes of old removals."""
         session, now = self._session, self._session.clock()
-        unwritten = (name for name in contents.progress if session.is_calm and not contents.lease_of(name))
+        unwritten = (
+            (name for name in contents.progress if not contents.lease_of(name)) if session.is_calm else ()
+        )
         self._unwritten = {name: self._unwritten.get(name, now) for name in unwritten}
         for name, since in self._unwritten.items():
             if now - since > self._forget_seconds:

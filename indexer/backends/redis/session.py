@@ -14,12 +14,15 @@ from kvindex.errors import BehindError, StoreError
 from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply
 from kvindex.indexer.backends.redis.freshness import StoreClock
 from kvindex.indexer.backends.redis.schema import KeyNames
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS
 from kvindex.indexer.backends.redis.table import StreamTable, TableContents
 from kvindex.indexer.index.stream import StreamName
+from kvindex.tasks import note_failure
 
 logger = logging.getLogger("kvindex")
 
 RETRY_SECONDS = 0.1
+TASK_NAME = "writer"
 
 _T = TypeVar("_T")
 _TAKEOVERS_A_LOOK = 16
@@ -77,7 +80,8 @@ class WriterSession:
         self._fault: str | None = None
         self._num_stuck = self._takeovers_left = 0
         self._troubled = -math.inf
-        self._looked = asyncio.Event()
+        self._lookers: list[asyncio.Future[None]] = []
+        """Those who wait for the next contents."""
         self._renewed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -101,9 +105,9 @@ class WriterSession:
         return self.clock() - self._troubled > self.lease_seconds
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run work as a task, at most until `stop`."""
+        """Run work as a task, at most until `stop`. A failure is logged and counted."""
         self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(self._note_end)
         return task
 
     async def stop(self) -> None:
@@ -143,15 +147,16 @@ class WriterSession:
         if self._fault:
             logger.info("the store takes writes again")
         self._contents, self._fault, self._takeovers_left = contents, None, _TAKEOVERS_A_LOOK
-        looked, self._looked = self._looked, asyncio.Event()
-        looked.set()
+        lookers, self._lookers = self._lookers, []
+        _wake_in_slices(lookers)
 
     def forget_contents(self) -> None:
         """Keep a stream that comes back after its removal from being judged by the table as it was."""
         self._contents = None
 
     async def next_contents(self) -> None:
-        await self._looked.wait()
+        self._lookers.append(looked := asyncio.get_running_loop().create_future())
+        await looked
 
     @contextmanager
     def renewal(self) -> Iterator[None]:
@@ -175,6 +180,11 @@ class WriterSession:
         loads.update({writer: -1, self.writer: 1})
         return True
 
+    def _note_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            note_failure(TASK_NAME, error)
+
     async def _make(self, trip: _Trip) -> None:
         async with self._trip_turns:
             if self._boarding is trip:
@@ -195,6 +205,14 @@ class WriterSession:
                 await asyncio.sleep(RETRY_SECONDS)
         finally:
             self._num_stuck -= is_stuck
+
+
+def _wake_in_slices(waiting: list[asyncio.Future[None]], start: int = 0) -> None:
+    for each in waiting[start : start + SLICE_STREAMS]:
+        if not each.done():
+            each.set_result(None)
+    if start + SLICE_STREAMS < len(waiting):
+        asyncio.get_running_loop().call_soon(_wake_in_slices, waiting, start + SLICE_STREAMS)
 
 
 def checked(replies: Sequence[Reply]) -> Sequence[Reply]:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from typing import TypeAlias
 
@@ -12,6 +12,7 @@ from kvindex.errors import BehindError, StoreError
 from kvindex.indexer.backends.redis.client import Command, RedisClient, Script, command
 from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames, SlotState, shards_digest
 from kvindex.indexer.backends.redis.session import WriterSession, checked
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
 from kvindex.indexer.backends.redis.table import TableContents, read_metadata
 from kvindex.indexer.buffers import Keys
 from kvindex.indexer.index.ledger.journal import KeyChanges
@@ -32,7 +33,7 @@ _MOST_SWEPT_SLOTS = 2048
 _BULK_KEYS = 256
 _SCRIPT = Script("shard")
 
-Stamps: TypeAlias = list[list[bytes | None]]
+Stamps: TypeAlias = list[dict[int, bytes | None]]
 """By shard, and then by slot."""
 Garbage: TypeAlias = dict[int, dict[int, bytes]]
 """Shard → slot → its stamp."""
@@ -46,6 +47,8 @@ class SlotAllocator:
         """Streams that were written again under new slots, because the store had lost some of them."""
         self._session = session
         self._marks: set[bytes] = set()
+        self._released: set[bytes] = set()
+        """The marks given up since `read_all_stamps`, which the audit's table may be too old to list."""
         self._sweeping: asyncio.Task[None] | None = None
         self._next_slot = 0
         """No slot below this is known to be free."""
@@ -56,10 +59,17 @@ class SlotAllocator:
 
     def release(self, marks: set[bytes], *, is_rewrite: bool) -> None:
         self._marks -= marks
+        self._released |= marks
         self.num_rewrites += is_rewrite
 
-    def note_stamps(self, of_first_shard: list[bytes | None]) -> None:
-        self._next_slot = [*of_first_shard, None].index(None)
+    def note_stamps(self, of_first_shard: dict[int, bytes | None]) -> None:
+        self._next_slot = [*of_first_shard.values(), None].index(None)
+
+    async def read_all_stamps(self) -> Stamps:
+        client, names = self._session.client, self._session.names
+        self._released.clear()
+        sizes = await client.run([command("HGET", name, "slots") for name in names.shards])
+        return await read_stamps(client, names, range(max(int(size or 0) for size in sizes)))
 
     async def allot(self, stamp: bytes) -> int:
         session, is_found, number = self._session, False, 0
@@ -72,24 +82,30 @@ class SlotAllocator:
             self._next_slot = number + is_found
         return number
 
-    def start_sweep(self, contents: TableContents, stamps: Stamps) -> None:
+    async def start_sweep(self, contents: TableContents, stamps: Stamps) -> None:
         """Begin to free the unused slots, unless a sweep is under way or their users may come back."""
         is_idle = self._sweeping is None or self._sweeping.done()
         may_sweep = is_idle and self._session.is_calm and not contents.header.is_refilling
-        if may_sweep and (garbage := self._find_garbage(contents, stamps)):
+        if may_sweep and (garbage := await self._find_garbage(contents, stamps)):
             self._sweeping = self._session.spawn(self._sweep(garbage))
 
-    def _find_garbage(self, contents: TableContents, stamps: Stamps) -> Garbage:
+    async def _find_garbage(self, contents: TableContents, stamps: Stamps) -> Garbage:
         """Find the slots that no stream lists, and that are ours and unused, or a dead writer's."""
         others = {bytes.fromhex(writer) for writer in contents.header.leases.keys() - {self._session.writer}}
-        unused = [
-            (shard, slot, stamp)
-            for shard, of_shard in enumerate(stamps)
-            for slot, stamp in enumerate(of_shard)
-            if stamp and stamp[:MARK_BYTES] not in self._marks and stamp[:WRITER_BYTES] not in others
-        ]
-        rows = contents.metadata.values() if unused else ()
-        listed = {slot for encoded in rows for slot in read_metadata(encoded).slots}
+        unused: list[tuple[int, int, bytes]] = []
+        every = ((shard, *each) for shard, of_shard in enumerate(stamps) for each in of_shard.items())
+        async for some in in_slices(every, SHARDS * SLICE_STREAMS):
+            unused += [
+                (shard, slot, stamp)
+                for shard, slot, stamp in some
+                if stamp
+                and (mark := stamp[:MARK_BYTES]) not in self._marks
+                and mark not in self._released
+                and stamp[:WRITER_BYTES] not in others
+            ]
+        listed: set[int] = set()
+        async for rows in in_slices(contents.metadata.values() if unused else ()):
+            listed.update(slot for encoded in rows for slot in read_metadata(encoded).slots)
         garbage: Garbage = defaultdict(dict)
         for shard, slot, stamp in unused:
             if slot not in listed and len(garbage[shard]) < _MOST_SWEPT_SLOTS:
@@ -168,7 +184,7 @@ class Slots:
     async def write(self, place: Place, changes: KeyChanges) -> None:
         session, state = self._session, self.by_place[place]
         is_bulk = sum(len(keys) for _, keys in changes) > _BULK_KEYS
-        for by_shard in _in_slices(changes):
+        for by_shard in _net_changes(changes):
             calls = []
             for shard, (gained, lost) in by_shard.items():
                 stamps = _stamp(state.mark, state.writes[shard]), _stamp(state.mark, state.writes[shard] + 1)
@@ -184,7 +200,7 @@ class Slots:
         for state in confirmed:
             if state.place in self.by_place and self.by_place[state.place].mark == state.mark:
                 for of_shard, least in zip(stamps, state.writes, strict=True):
-                    found = of_shard[state.number] if state.number < len(of_shard) else None
+                    found = of_shard.get(state.number)
                     if not found or not found.startswith(state.mark) or _writes_in(found) < least:
                         return True
         return False
@@ -221,19 +237,17 @@ def _swap_stamp(shard: bytes, slot: int, expected: bytes, new: bytes) -> Command
     return _SCRIPT(shard, "write", slot, expected, new, "" if expected else secrets.token_hex(8), "")
 
 
-async def read_all_stamps(client: RedisClient, names: KeyNames) -> Stamps:
-    sizes = await client.run([command("HGET", name, "slots") for name in names.shards])
-    num_slots = max(int(size or 0) for size in sizes)
-    stamps: Stamps = [[] for _ in names.shards]
-    for start in range(0, num_slots, AUDIT_SLOTS):
-        fields = [b"token%07d" % slot for slot in range(start, min(start + AUDIT_SLOTS, num_slots))]
+async def read_stamps(client: RedisClient, names: KeyNames, slots: Iterable[int]) -> Stamps:
+    stamps: Stamps = [{} for _ in names.shards]
+    async for some in in_slices(slots, AUDIT_SLOTS):
+        fields = [b"token%07d" % slot for slot in some]
         replies = await client.run([command("HMGET", name, *fields) for name in names.shards])
         for of_shard, reply in zip(stamps, replies, strict=True):
-            of_shard += reply
+            of_shard.update(zip(some, reply, strict=True))
     return stamps
 
 
-def _in_slices(changes: KeyChanges) -> Iterator[dict[int, tuple[Keys, Keys]]]:
+def _net_changes(changes: KeyChanges) -> Iterator[dict[int, tuple[Keys, Keys]]]:
     """Yield the keys gained and lost, by shard, a slice at a time. In each, a key's last change wins."""
     net: dict[int, bool] = {}
     for is_gain, keys in changes:

@@ -7,6 +7,21 @@ local function digits(number)
   return string.format('%.0f', number)
 end
 
+-- The last edits are kept in a ring, each as the version that it made and its stream, if it has one.
+local RING = 512
+
+local function is_edit(number, made)
+  return (redis.call('HGET', key, 'edit' .. number % RING) or ''):sub(1, #made + 1) == made .. ' '
+end
+
+local function note_edit(stream)
+  local last = redis.call('HMGET', key, 'edits', 'version')
+  local number = tonumber(last[1] or 0)
+  -- An older release notes no edits. Nobody may follow the ring across one of its versions.
+  number = number + (is_edit(number, last[2] or '') and 1 or RING)
+  redis.call('HSET', key, 'version', version, 'edits', digits(number), 'edit' .. number % RING, version .. ' ' .. stream)
+end
+
 if verb == 'renew' then
   local writer, lease, span, generation, settle = ARGV[3], cjson.decode(ARGV[4]), tonumber(ARGV[5]), ARGV[6], ARGV[7]
   if not format then
@@ -39,13 +54,33 @@ if verb == 'renew' then
   end
   redis.call('HSET', key, 'leases', next(leases) and cjson.encode(leases) or '{}')
   if has_changed then
-    redis.call('HSET', key, 'version', version)
+    note_edit('')
   end
   return {current, redis.call('HGET', key, 'version'), digits(now), is_set_back and 1 or 0}
 end
 
 if not format then
   return false
+end
+
+-- Returns the header and the rows edited since a version, as names and values. Nothing if the ring cannot tell.
+if verb == 'since' then
+  local known, last = tonumber(ARGV[3]), redis.call('HMGET', key, 'edits', 'version')
+  local number = tonumber(last[1] or 0)
+  if number < known or number - known >= RING or not (is_edit(known, ARGV[4]) and is_edit(number, last[2] or '')) then
+    return false
+  end
+  local names, seen = {'format', 'generation', 'version', 'edits', 'leases', 'ready', 'deletions'}, {[''] = true}
+  for each = known + 1, number do
+    local stream = string.match(redis.call('HGET', key, 'edit' .. each % RING), ' (.*)')
+    if not seen[stream] then
+      seen[stream] = true
+      for _, kind in ipairs({'o', 'c', 'p', 'forgotten'}) do
+        names[#names + 1] = kind .. stream
+      end
+    end
+  end
+  return {names, redis.call('HMGET', key, unpack(names)), clock}
 end
 
 -- Deletes pods at one stroke: their streams go to nobody, and a note tells the replicas to stop following them.
@@ -59,12 +94,14 @@ if verb == 'delete' then
   for pod, endpoints in pairs(cjson.decode(ARGV[4])) do
     notes[pod] = {at = math.max(now, notes[pod] and notes[pod].at + 1 or 0), endpoints = endpoints}
   end
-  redis.call('HSET', key, 'deletions', cjson.encode(notes), 'version', version)
+  redis.call('HSET', key, 'deletions', cjson.encode(notes))
+  note_edit('')
   for i, stream in ipairs(cjson.decode(ARGV[5])) do
     local fence = string.match(redis.call('HGET', key, 'o' .. stream) or '0', '^%d+')
     fences[i] = digits(math.max(now, fence + 1))
     redis.call('HDEL', key, 'p' .. stream, 'c' .. stream)
     redis.call('HSET', key, 'o' .. stream, fences[i] .. ' ')
+    note_edit(stream)
   end
   return fences
 end
@@ -79,7 +116,8 @@ if verb == 'publish' then
   end
   redis.call('HSET', key, 'p' .. stream, progress)
   if metadata ~= '' then
-    redis.call('HSET', key, 'c' .. stream, metadata, 'version', version)
+    redis.call('HSET', key, 'c' .. stream, metadata)
+    note_edit(stream)
   end
   return 1
 end
@@ -98,7 +136,8 @@ if verb == 'acquire' then
     elseif ARGV[7] ~= '' then
       redis.call('HSET', key, 'c' .. stream, ARGV[7])
     end
-    redis.call('HSET', key, 'o' .. stream, owner, 'version', version)
+    redis.call('HSET', key, 'o' .. stream, owner)
+    note_edit(stream)
   end
   return owner
 end

@@ -22,6 +22,7 @@ from kvindex.indexer.backends.redis.schema import (
     StreamMetadata,
     stream_id,
 )
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.stream import StreamName
@@ -35,10 +36,21 @@ LEDGER = Script("ledger")
 _T = TypeVar("_T")
 _SCRIPT = Script("table")
 _ROW_FIELD = re.compile(rb"(?P<kind>[ocp]|forgotten)(?P<rank>\d+)@(?P<pod>.*)", re.DOTALL)
+_ROW_KINDS = b"o", b"c", b"p", b"forgotten"
+_HEADER_FIELDS = b"format", b"generation", b"version", b"edits", b"leases", b"ready"
 _LEASES = msgspec.json.Decoder(dict[str, Lease])
 _DELETIONS = msgspec.json.Decoder(dict[str, Deletion])
 _METADATA = msgspec.msgpack.Decoder(StreamMetadata, dec_hook=read_doubt)
 _PROGRESS = msgspec.msgpack.Decoder(Progress, dec_hook=read_doubt)
+
+
+class _Dialled(msgspec.Struct):
+    """The one field of a `Progress` that is wanted for every stream."""
+
+    endpoint: str | None
+
+
+_DIALLED = msgspec.msgpack.Decoder(_Dialled)
 
 
 @dataclass(frozen=True)
@@ -52,11 +64,13 @@ class TableHeader:
     """Only those that have not run out."""
     is_refilling: bool = False
     now: int = 0
+    edits: int = 0
+    """The number of the last edit that was noted."""
 
 
 @dataclass(frozen=True)
 class TableContents:
-    """The whole table at one moment. Its records are decoded only when they are wanted."""
+    """The table at one moment, or some of its rows. Its records are decoded only when they are wanted."""
 
     header: TableHeader = field(default_factory=TableHeader)
     deletions: dict[str, Deletion] = field(default_factory=dict)
@@ -65,6 +79,10 @@ class TableContents:
     progress: dict[StreamName, bytes] = field(default_factory=dict)
     forgotten: dict[StreamName, Owner] = field(default_factory=dict)
     """The removals that nobody asked for. An engine that was added by hand is still dialled after one."""
+    endpoints: dict[StreamName, str] = field(default_factory=dict)
+    """The engine's endpoint for each stream whose writer dials it, once `find_endpoints` has run."""
+    names: set[StreamName] = field(default_factory=set)
+    """The streams whose rows were read. If only some were, one that is in no other field is gone."""
     _decoded: dict[StreamName, Progress] = field(default_factory=dict)
 
     def lease_of(self, name: StreamName) -> Lease | None:
@@ -76,10 +94,40 @@ class TableContents:
             self._decoded[name] = _decode(_PROGRESS, self.progress[name])
         return self._decoded.get(name)
 
-    @cached_property
-    def endpoints(self) -> dict[StreamName, str]:
-        """The engine's endpoint for each stream whose writer dials it."""
-        return {name: p.endpoint for name in self.progress if (p := self.progress_of(name)) and p.endpoint}
+    async def find_endpoints(self) -> None:
+        async for some in in_slices(self.progress.items(), 4 * SLICE_STREAMS):
+            self.endpoints.update(
+                {name: endpoint for name, raw in some if (endpoint := _decode(_DIALLED, raw).endpoint)}
+            )
+
+    def with_rows(self, later: "TableContents") -> "TableContents":
+        """Return these contents with the header and the rows of a later reading."""
+        return TableContents(
+            later.header,
+            later.deletions,
+            _merged(self.owners, later.owners, later.names),
+            _merged(self.metadata, later.metadata, later.names),
+            _merged(self.progress, later.progress, later.names),
+            _merged(self.forgotten, later.forgotten, later.names),
+            _merged(self.endpoints, later.endpoints, later.names),
+        )
+
+    def take_fields(self, fields: Iterable[tuple[bytes, bytes | None]]) -> None:
+        """Add those of the table's fields that belong to rows."""
+        try:
+            for name, value in fields:
+                if not (row := _ROW_FIELD.fullmatch(name)):
+                    continue
+                kind, stream = row["kind"], (row["pod"].decode(), int(row["rank"]))
+                self.names.add(stream)
+                if value is None:
+                    continue
+                if kind in (b"c", b"p"):
+                    (self.metadata if kind == b"c" else self.progress)[stream] = value
+                else:
+                    (self.owners if kind == b"o" else self.forgotten)[stream] = Owner.decode(value)
+        except ValueError as error:
+            raise _damaged(error) from None
 
     @cached_property
     def shared_tiers(self) -> dict[StreamName, str]:
@@ -91,6 +139,15 @@ class TableContents:
     def loads(self) -> Counter[str]:
         """How many streams each writer owns."""
         return Counter(owner.writer for owner in self.owners.values())
+
+
+def _merged(
+    earlier: dict[StreamName, _T], later: dict[StreamName, _T], read: set[StreamName]
+) -> dict[StreamName, _T]:
+    merged = earlier | later
+    for name in read.difference(later):
+        merged.pop(name, None)
+    return merged
 
 
 def milliseconds(clock: Reply) -> int:
@@ -119,7 +176,7 @@ class StreamTable:
         """Send these with a score's lookup. `read_leases` and `milliseconds` read the replies."""
 
     async def header(self) -> TableHeader:
-        fields = b"format", b"generation", b"version", b"leases", b"ready"
+        fields = _HEADER_FIELDS
         values, size, clock = await self._client.run(
             [command("HMGET", self._key, *fields), command("HLEN", self._key), self._clock]
         )
@@ -128,22 +185,24 @@ class StreamTable:
         return self._header({f: v for f, v in zip(fields, values, strict=True) if v is not None}, clock)
 
     async def contents(self) -> TableContents:
+        """Read the whole table at one moment, and then take it apart in slices."""
         flat, clock = await self._client.run([command("HGETALL", self._key), self._clock])
-        fields = dict(zip(flat[::2], flat[1::2], strict=True))
-        contents = TableContents(
-            self._header(fields, clock), _decode(_DELETIONS, fields.get(b"deletions", b"{}"))
-        )
-        try:
-            for name, value in fields.items():
-                if not (row := _ROW_FIELD.fullmatch(name)):
-                    continue
-                kind, stream = row["kind"], (row["pod"].decode(), int(row["rank"]))
-                if kind in (b"c", b"p"):
-                    (contents.metadata if kind == b"c" else contents.progress)[stream] = value
-                else:
-                    (contents.owners if kind == b"o" else contents.forgotten)[stream] = Owner.decode(value)
-        except ValueError as error:
-            raise _damaged(error) from None
+        return await self._take_apart(flat[::2], flat[1::2], clock)
+
+    async def edited_since(self, known: TableHeader) -> TableContents | None:
+        """Read the header, and the rows with a new owner or metadata. None if the table cannot tell."""
+        if not (known.edits and known.version):
+            return None
+        (reply,) = await self._client.run([self._call("since", known.edits, known.version)])
+        return await self._take_apart(*reply) if reply else None
+
+    async def rows(self, names: Iterable[StreamName]) -> TableContents:
+        """Read some rows, each at its own moment, and no header."""
+        contents = TableContents()
+        async for some in in_slices(names):
+            fields = [kind + own for own in map(stream_id, some) for kind in _ROW_KINDS]
+            (values,) = await self._client.run([command("HMGET", self._key, *fields)])
+            contents.take_fields(zip(fields, values, strict=True))
         return contents
 
     async def deletions(self) -> dict[str, Deletion]:
@@ -204,6 +263,16 @@ class StreamTable:
     def _call(self, verb: str, *arguments: Argument) -> Command:
         return _SCRIPT(self._key, verb, secrets.token_hex(8), *arguments)
 
+    async def _take_apart(self, names: list[bytes], values: list[Reply], clock: Reply) -> TableContents:
+        fields = dict(zip(names, values, strict=True))
+        present = {name: fields[name] for name in _HEADER_FIELDS if fields.get(name) is not None}
+        contents = TableContents(
+            self._header(present or fields, clock), _decode(_DELETIONS, fields.get(b"deletions") or b"{}")
+        )
+        async for some in in_slices(fields.items(), len(_ROW_KINDS) * SLICE_STREAMS):
+            contents.take_fields(some)
+        return contents
+
     def _header(self, fields: dict[bytes, bytes], clock: Reply) -> TableHeader:
         now = milliseconds(clock)
         if not fields:
@@ -213,7 +282,8 @@ class StreamTable:
         try:
             leases = {w: lease for w, lease in _LEASES.decode(fields[b"leases"]).items() if lease.until > now}
             is_refilling = now < int(fields[b"ready"]) or any(lease.is_refilling for lease in leases.values())
-            return TableHeader(fields[b"generation"], fields[b"version"], leases, is_refilling, now)
+            edits = int(fields.get(b"edits", 0))
+            return TableHeader(fields[b"generation"], fields[b"version"], leases, is_refilling, now, edits)
         except (KeyError, ValueError, msgspec.DecodeError) as error:
             raise _damaged(error) from None
 

@@ -1,13 +1,16 @@
 """The stream table, arranged for scoring."""
 
+import copy
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import msgspec
 
 from kvindex.errors import StoreError
 from kvindex.indexer.backends.redis.freshness import LateStreams, LeaseReading
 from kvindex.indexer.backends.redis.schema import Progress, StreamMetadata, stream_id
+from kvindex.indexer.backends.redis.slices import in_slices
 from kvindex.indexer.backends.redis.table import TableContents, TableHeader, read_metadata
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import RejectReason
@@ -59,20 +62,13 @@ class _Listed:
 
 
 class StoredView(IndexView):
-    """The streams of the table at one moment. A score can keep to one view across its round trips."""
+    """The streams of the table at one moment. Its `header` is replaced when it moves on to a later one."""
 
     def __init__(
-        self,
-        settings: IndexSettings,
-        contents: TableContents,
-        asked: float,
-        digest: int | None,
-        last: "StoredView | None",
+        self, settings: IndexSettings, header: TableHeader, asked: float, digest: int | None
     ) -> None:
-        """Arrange the contents, which were `asked` for at that moment by our clock."""
+        """Make a view with no streams. The header was `asked` for at that moment by our clock."""
         super().__init__(settings)
-        self.header = header = contents.header
-        self.reading = LeaseReading(header.leases, header.now, asked)
         self.digest = digest
         self._late: LateStreams = {}
         self._disputes: Mapping[str, Doubt] = {}
@@ -80,31 +76,59 @@ class StoredView(IndexView):
         self.has_blocks = False
         self.fault = _REFILLING if header.is_refilling else None
         """Why no score may be answered, if none may."""
-        if last and header.generation is None and (last._streams or last.fault):
-            self.fault = _EMPTIED
         self._streams: dict[StreamName, _Listed] = {}
-        known = last._metadata if last else {}
-        self._metadata: dict[bytes, StreamMetadata] = {
-            raw: known.get(raw) or read_metadata(raw) for raw in contents.metadata.values()
-        }
-        for name, raw in contents.metadata.items():
-            self._add(
-                name, self._metadata[raw], contents.owners[name].writer if contents.lease_of(name) else None
-            )
+        self._metadata: dict[StreamName, tuple[bytes, StreamMetadata]] = {}
         self._vanished: dict[StreamName, tuple[StreamMetadata, int]] = {}
         """Streams that were lost with a table and have not come back, and until when to warn of them."""
-        if last:
-            self._add_vanished(contents, last)
-            for name, old in last._streams.items():
-                if old.contradiction and (new := self._streams.get(name)) and new.restarts == old.restarts:
-                    new.contradiction = old.contradiction
-                    new.sum_up()
-        for lease in header.leases.values():
-            self.stray.update(
-                {RejectReason.TOPIC: lease.bad_topics, RejectReason.LIMIT: lease.refused_streams}
-            )
-        self.stray = +self.stray
-        self.leaves_out_streams = RejectReason.LIMIT in self.stray
+        self._take_header(header, asked)
+
+    async def succeeded_by(self, contents: TableContents, asked: float, digest: int) -> "StoredView":
+        """Make a new view of the whole table, in slices. This one is left as it is."""
+        view = StoredView(self.settings, contents.header, asked, digest)
+        if contents.header.generation is None and (self._streams or self.fault):
+            view.fault = _EMPTIED
+        async for some in in_slices(contents.metadata.items()):
+            for name, raw in some:
+                known = self._metadata.get(name)
+                row = view._metadata[name] = known if known and known[0] == raw else (raw, read_metadata(raw))
+                view._add(view._listed(name, row[1], _writer_of(name, contents)))
+        await view._add_vanished(contents, self)
+        for name, old in self._streams.items():
+            if old.contradiction and (new := view._streams.get(name)) and new.restarts == old.restarts:
+                new.contradiction = old.contradiction
+                new.sum_up()
+        return view
+
+    def edited(self, edits: TableContents, asked: float, digest: int) -> "StoredView | None":
+        """Apply the rows that were edited, in place. Returns None, with nothing changed, if that will not do.
+
+        If names have changed, it comes back as another object, which tells callers to resolve them again.
+        """
+        header, last = edits.header, self.header
+        is_alike = (digest, header.leases.keys()) == (self.digest, last.leases.keys())
+        if not is_alike or header.is_refilling or self.fault or self._vanished:
+            return None
+        rows = {name: (raw, read_metadata(raw)) for name, raw in edits.metadata.items()}
+        self._take_header(header, asked)
+        has_new_names = False
+        for name in sorted(edits.names):
+            self._metadata.pop(name, None)
+            old, new = self._streams.get(name), None
+            if row := rows.get(name):
+                self._metadata[name] = row
+                new = self._listed(name, row[1], _writer_of(name, edits))
+                new.contradiction = old.contradiction if old and old.restarts == new.restarts else None
+                self._set_marks(new)
+                new.sum_up()
+            has_new_names |= (old and (old.model, old.adapters)) != (new and (new.model, new.adapters))
+            if old and new and old.model == new.model:
+                self._replace(old, new)
+                continue
+            if old:
+                self._remove(old)
+            if new:
+                self._add(new)
+        return copy.copy(self) if has_new_names else self
 
     def check(self) -> None:
         if self.fault:
@@ -125,13 +149,8 @@ class StoredView(IndexView):
         if late == self._late and disputes == self._disputes:
             return
         self._late, self._disputes = late, disputes
-        for name, stream in self._streams.items():
-            named = late.get(stream.writer or "", ())
-            is_late = named is None or (bool(named) and stream_id(name).decode() in named)
-            marks = is_late, disputes.get(stream.model or "")
-            if marks != (stream.is_late, stream.dispute):
-                stream.is_late, stream.dispute = marks
-                stream.sum_up()
+        for stream in self._streams.values():
+            self._set_marks(stream)
 
     def report(self, name: StreamName, progress: Progress) -> StreamReport:
         stream, report = self._streams[name], progress.report
@@ -140,7 +159,24 @@ class StoredView(IndexView):
         status = msgspec.structs.replace(report.status, state=stream.state, doubts=doubts, writer=writer)
         return msgspec.structs.replace(report, status=status, doubts=stream.doubts)
 
-    def _add_vanished(self, contents: TableContents, last: "StoredView") -> None:
+    def _take_header(self, header: TableHeader, asked: float) -> None:
+        self.header = header
+        self.reading = LeaseReading(header.leases, header.now, asked)
+        stray = Counter[RejectReason]()
+        for lease in header.leases.values():
+            stray.update({RejectReason.TOPIC: lease.bad_topics, RejectReason.LIMIT: lease.refused_streams})
+        self.stray = +stray
+        self.leaves_out_streams = RejectReason.LIMIT in self.stray
+
+    def _set_marks(self, stream: _Listed) -> None:
+        named = self._late.get(stream.writer or "", ())
+        is_late = named is None or (bool(named) and stream_id((stream.pod, stream.rank)).decode() in named)
+        marks = is_late, self._disputes.get(stream.model or "")
+        if marks != (stream.is_late, stream.dispute):
+            stream.is_late, stream.dispute = marks
+            stream.sum_up()
+
+    async def _add_vanished(self, contents: TableContents, last: "StoredView") -> None:
         now, vanished = contents.header.now, dict(last._vanished)
         if contents.header.generation != last.header.generation:
             for name, stream in last._streams.items():
@@ -148,12 +184,14 @@ class StoredView(IndexView):
                     stream.model, State.PARTIAL, (_BLOCKS_LOST,), None, (), None, (), None
                 )
                 vanished.setdefault(name, (metadata, now + _REMEMBERED_MILLISECONDS))
-        for name, (metadata, until) in vanished.items():
-            if until > now and name not in contents.owners:
-                self._vanished[name] = metadata, until
-                self._add(name, metadata, None)
+        async for some in in_slices(vanished.items()):
+            for name, (metadata, until) in some:
+                if until > now and name not in contents.owners:
+                    self._vanished[name] = metadata, until
+                    self._add(self._listed(name, metadata, None))
 
-    def _add(self, name: StreamName, metadata: StreamMetadata, writer: str | None) -> None:
+    def _listed(self, name: StreamName, metadata: StreamMetadata, writer: str | None) -> _Listed:
+        """Make a stream's entry, and note what its row says of the whole store."""
         doubts = metadata.doubts if writer else (*metadata.doubts, Doubt(DoubtKind.UNWRITTEN))
         self.has_blocks |= metadata.shards is not None
         layout = metadata.layout
@@ -165,14 +203,42 @@ class StoredView(IndexView):
             State.PARTIAL if metadata.state is State.LIVE and doubts != metadata.doubts else metadata.state
         )
         doubts = (*doubts, metadata.drift) if metadata.drift else doubts
-        stream = _Listed(
+        return _Listed(
             *name, metadata.model, layout, state, doubts, metadata.adapters, metadata.restarts, writer
         )
-        self._streams[name] = stream
-        if metadata.model is not None and shared_tier_of(name[0]):
-            self.shared_tiers.setdefault(metadata.model, []).append(stream)
-        elif metadata.model is not None:
-            self.by_model.setdefault(metadata.model, PodTable()).add(stream)
+
+    def _add(self, stream: _Listed) -> None:
+        self._streams[stream.pod, stream.rank] = stream
+        if stream.model is not None and shared_tier_of(stream.pod):
+            self.shared_tiers.setdefault(stream.model, []).append(stream)
+        elif stream.model is not None:
+            if stream.model not in self.by_model:
+                self.by_model[stream.model] = PodTable()
+            self.by_model[stream.model].add(stream)
+
+    def _replace(self, old: _Listed, new: _Listed) -> None:
+        """Keep the old entry, since what its table has derived holds it."""
+        is_relaid = old.layout != new.layout
+        for each in fields(_Listed):
+            if is_relaid or each.name != "layout":
+                setattr(old, each.name, getattr(new, each.name))
+        if is_relaid and (table := self.by_model.get(old.model or "")):
+            table.note_new_layout()
+
+    def _remove(self, stream: _Listed) -> None:
+        del self._streams[stream.pod, stream.rank]
+        if stream.model is not None and shared_tier_of(stream.pod):
+            self.shared_tiers[stream.model].remove(stream)
+            if not self.shared_tiers[stream.model]:
+                del self.shared_tiers[stream.model]
+        elif stream.model is not None:
+            self.by_model[stream.model].remove(stream)
+            if not self.by_model[stream.model].streams:
+                del self.by_model[stream.model]
+
+
+def _writer_of(name: StreamName, contents: TableContents) -> str | None:
+    return contents.owners[name].writer if contents.lease_of(name) else None
 
 
 def _gist(header: TableHeader) -> object:
