@@ -18,6 +18,8 @@ from kvindex.errors import SettingError
 SHUTDOWN_SECONDS = 5
 PARTING_SECONDS = 1.0
 """How long a connection in use has to send a last request, since closing it might cross that on the way."""
+ACCEPTS_A_TURN = 16
+"""libuv accepts one connection from a descriptor in each turn of the loop, which is slow on a busy loop."""
 
 
 class HttpServer(uvicorn.Server):
@@ -58,7 +60,7 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self.on_tick(0)
-        await super().startup(sockets)
+        await super().startup([each.dup() for each in sockets or () for _ in range(ACCEPTS_A_TURN)])
 
     async def main_loop(self) -> None:
         """Once a second, renew the Date header and close the connections that have stalled."""
@@ -73,6 +75,8 @@ class HttpServer(uvicorn.Server):
         """Shut down, and leave no connection or task behind on the loop."""
         for server in self.servers:
             server.close()
+        for listener in sockets or ():
+            listener.close()
         deadline = time.monotonic() + PARTING_SECONDS * self.server_state.is_draining
         while time.monotonic() < deadline and any(each.is_in_use for each in self._connections()):
             await asyncio.sleep(0.01)

@@ -8,11 +8,14 @@ import time
 from contextlib import closing, suppress
 
 import pytest
+import uvloop
 import zmq
+from fastapi import FastAPI
 
 from bench.overload import clearing, prefill, reconnecting
 from bench.overload.callers import Caller
 from bench.overload.trial import Store
+from kvindex.app.api.server import ACCEPTS_A_TURN, HttpServer, listen
 from kvindex.app.sharing import LoopShare
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import OverloadedError
@@ -160,6 +163,29 @@ def test_every_route_on_a_schedulers_path_can_be_refused_and_no_other(service, m
             assert (path, reply.status_code, reply.headers["retry-after"]) == (path, 503, "1")
     for path in ("/healthz", "/readyz", "/metrics", "/v1/pods"):
         assert service.http.get(path).status_code == 200
+
+
+def test_a_crowd_of_new_connections_is_accepted_in_few_turns_of_the_loop(own):
+    accepted = []
+
+    class Hanging(asyncio.Protocol):
+        def connection_made(self, transport):
+            accepted.append(transport.close())
+
+    async def count_turns():
+        server, listener = HttpServer(FastAPI(), lambda **_: Hanging(), None), listen("127.0.0.1", 0)
+        serving = asyncio.create_task(server.serve([listener]))
+        while not server.started:
+            await asyncio.sleep(0.01)
+        callers, turns = [own(socket.create_connection(listener.getsockname())) for _ in range(320)], 0
+        while len(accepted) < len(callers):
+            await asyncio.sleep(0)
+            turns += 1
+        server.stop()
+        await serving
+        return turns
+
+    assert uvloop.run(count_turns()) < 320 / ACCEPTS_A_TURN + 5
 
 
 def test_a_socket_closes_with_thousands_of_monitor_events_unread():
