@@ -12,15 +12,22 @@ PORTION_SECONDS = 0.01
 """How long requests may keep the loop from turning. The one that has begun is finished."""
 WAIT_SECONDS = 0.25
 """As many requests may wait as were served in this time. Others are refused."""
+LONGEST_WAIT_SECONDS = 0.75
+"""A request that has waited this long is refused, however few wait."""
+REFUSALS_A_TURN = 32
+"""Further refusals are spread over the next turns, which callers who try again at once would make long."""
 STORE_PORTION = 8
 """Requests in a portion on a shared store. Their work comes with its replies, so time cannot measure it."""
 STORE_SEATS = 32
 """How many requests may wait for a shared store at once."""
 LAGGING_STORE_SEATS = 2
 """The same while this replica's own writes are late, so that the loop's turns are the writer's."""
+SEAT_SECONDS = 0.25
+"""After that, seats come back one at a time, at this interval. All at once would make it late again."""
 
 _MOST_WOKEN = 128
 _LEAST_ROOM = 16
+_SURPLUS_TURNS = 16
 _LONGEST_TURN_SECONDS = WAIT_SECONDS / 2
 """A turn counts for no more than this, so that one pause or one long request gets nobody refused."""
 _HOLD_SECONDS = 0.002
@@ -59,6 +66,7 @@ class LoopShare:
         """The requests that wait for a shared store. Whoever asks it keeps the count."""
         self._writer_lag = writer_lag
         self._seats, self._seats_expire = STORE_SEATS, -math.inf
+        self._lagged = -math.inf
         self._is_waking = is_waking
         self._clock = clock
         self._loop = asyncio.get_running_loop()
@@ -68,6 +76,13 @@ class LoopShare:
         """Whether the loop has turned since the last portion began, and nobody waits."""
         self._new: deque[asyncio.Future[bool]] = deque()
         self._begun: deque[asyncio.Future[bool]] = deque()
+        self._deadlines: dict[asyncio.Future[bool], float] = {}
+        """Of the new requests, by `_queued_seconds`."""
+        self._queued_seconds = 0.0
+        """The length of all the turns in which requests have waited."""
+        self._surplus: deque[asyncio.Future[bool]] = deque()
+        """The requests that are yet to be told that they are refused."""
+        self._num_refused_in_turn = 0
         self._room = math.inf
         self._num_to_wake = 1
         self._woken_at = self._last_turn = 0.0
@@ -93,10 +108,14 @@ class LoopShare:
         return True
 
     async def wait(self) -> None:
-        """Wait for a new request's turn. Raises OverloadedError, at once if the queue is full."""
-        if len(self._new) >= self._room or not await self._stand_in(self._new):
-            self.refused += 1
-            raise OverloadedError(_REFUSAL)
+        """Wait for a new request's turn. Raises OverloadedError, within a few turns if the queue is full."""
+        if len(self._new) < self._room:
+            if await self._stand_in(self._new):
+                return
+        elif not self._may_refuse():
+            await self._stand_in(self._surplus)
+        self.refused += 1
+        raise OverloadedError(_REFUSAL)
 
     async def resume(self) -> None:
         """Get a turn for a request that has waited for something else. It goes first, and is not refused."""
@@ -106,15 +125,41 @@ class LoopShare:
     async def _stand_in(self, queue: deque[asyncio.Future[bool]]) -> bool:
         turn: asyncio.Future[bool] = self._loop.create_future()
         queue.append(turn)
+        if queue is self._new:
+            self._deadlines[turn] = self._queued_seconds + LONGEST_WAIT_SECONDS
         self._left = 0
         await enter_task()
         return await turn
+
+    def _answer(self, turn: asyncio.Future[bool], *, may_go: bool) -> bool:
+        """Returns false if the request has been dropped meanwhile."""
+        self._deadlines.pop(turn, None)
+        if is_awaited := not turn.done():
+            turn.set_result(may_go)
+        return is_awaited
+
+    def _may_refuse(self) -> bool:
+        if not self._num_refused_in_turn:
+            self._loop.call_soon(self._refuse_surplus)
+        self._num_refused_in_turn += 1
+        return self._num_refused_in_turn <= REFUSALS_A_TURN
+
+    def _refuse_surplus(self) -> None:
+        """Refuse a turn's worth, or a share of a great many, so that they cannot pile up."""
+        count = min(len(self._surplus), max(REFUSALS_A_TURN, len(self._surplus) // _SURPLUS_TURNS))
+        for _ in range(count):
+            self._answer(self._surplus.popleft(), may_go=False)
+        self._num_refused_in_turn = REFUSALS_A_TURN if count else 0
+        if count:
+            self._loop.call_soon(self._refuse_surplus)
 
     def _most_in_portion(self) -> float:
         if self._writer_lag is None:
             return math.inf
         if (now := self._clock()) > self._seats_expire:
-            self._seats = LAGGING_STORE_SEATS if self._writer_lag() > _LAGGING_SECONDS else STORE_SEATS
+            if self._writer_lag() > _LAGGING_SECONDS:
+                self._lagged = now
+            self._seats = int(min(STORE_SEATS, LAGGING_STORE_SEATS + (now - self._lagged) / SEAT_SECONDS))
             self._seats_expire = now + _LAG_SAMPLE_SECONDS
         return max(0, min(STORE_PORTION, self._seats - self.num_at_store))
 
@@ -135,7 +180,7 @@ class LoopShare:
             self._loop.call_soon(self._note_start)
             count = 0
             while count < most and (queue := self._begun or self._new):
-                count += _answer(queue.popleft(), may_go=True)
+                count += self._answer(queue.popleft(), may_go=True)
             if count < most:  # There is time to spare, so the next need not queue.
                 self._has_turned = True
             else:
@@ -154,18 +199,14 @@ class LoopShare:
     def _end_turn(self, num_served: int) -> None:
         now = self._clock()
         self._window_served += num_served
-        self._window_seconds += min(now - self._last_turn, _LONGEST_TURN_SECONDS)
+        self._window_seconds += (seconds := min(now - self._last_turn, _LONGEST_TURN_SECONDS))
+        self._queued_seconds += seconds
         self._last_turn = now
         if self._window_seconds > WAIT_SECONDS:
             self._room = max(_LEAST_ROOM, self._window_served * WAIT_SECONDS / self._window_seconds)
             self._window_seconds, self._window_served = 0.0, 0
             while len(self._new) > self._room:
-                _answer(self._new.pop(), may_go=False)
+                self._answer(self._new.pop(), may_go=False)
+        while self._new and self._deadlines[self._new[0]] < self._queued_seconds:
+            self._answer(self._new.popleft(), may_go=False)
         self._wake_some()
-
-
-def _answer(turn: asyncio.Future[bool], *, may_go: bool) -> bool:
-    """Returns false if the request has been dropped meanwhile."""
-    if is_awaited := not turn.done():
-        turn.set_result(may_go)
-    return is_awaited

@@ -5,7 +5,16 @@ from collections import Counter
 
 import pytest
 
-from kvindex.app.sharing import LAGGING_STORE_SEATS, PORTION_SECONDS, STORE_SEATS, WAIT_SECONDS, LoopShare
+from kvindex.app.sharing import (
+    LAGGING_STORE_SEATS,
+    LONGEST_WAIT_SECONDS,
+    PORTION_SECONDS,
+    REFUSALS_A_TURN,
+    SEAT_SECONDS,
+    STORE_SEATS,
+    WAIT_SECONDS,
+    LoopShare,
+)
 from kvindex.errors import OverloadedError
 from tests.support.simulated_time import SimulatedLoop
 
@@ -134,5 +143,54 @@ def test_a_request_that_has_begun_goes_first_and_a_dropped_one_takes_no_turn():
         assert len(callers.served) <= before + 2
         await asyncio.wait(asking)
         assert callers.served[:3] == [0, 1, 3]
+
+    simulate(run)
+
+
+def test_a_few_callers_of_a_slow_store_are_refused_rather_than_kept_waiting():
+    async def run():
+        callers = Callers(lambda: 1)
+        callers.share.num_at_store = LAGGING_STORE_SEATS
+        started = callers.loop.time()
+        assert await callers.burst([0.001] * 4) == {"refused": 4}
+        assert callers.loop.time() - started == pytest.approx(LONGEST_WAIT_SECONDS, abs=0.01)
+
+    simulate(run)
+
+
+def test_callers_who_try_again_at_once_get_few_refusals_in_each_turn():
+    async def run():
+        callers, counts = Callers(), []
+
+        async def call():
+            while len(callers.served) < 1000:
+                await callers.ask(0.003)
+                await asyncio.sleep(0)
+
+        calling = asyncio.gather(*(call() for _ in range(500)))
+        while not calling.done():
+            before = callers.share.refused
+            await asyncio.sleep(0)
+            counts.append(callers.share.refused - before)
+        assert 0 < max(counts[len(counts) // 2 :]) <= 2 * REFUSALS_A_TURN
+
+    simulate(run)
+
+
+def test_seats_come_back_one_by_one_after_the_writer_has_lagged():
+    async def run():
+        lags = [1]
+        share = Callers(lambda: lags[-1]).share
+        assert share.has_turn()
+        lags.append(0)
+        await asyncio.sleep(3.5 * SEAT_SECONDS)
+        share.num_at_store = LAGGING_STORE_SEATS + 2
+        assert share.has_turn()
+        await asyncio.sleep(2 * PORTION_SECONDS)
+        share.num_at_store += 1
+        assert not share.has_turn()
+        await asyncio.sleep(STORE_SEATS * SEAT_SECONDS)
+        share.num_at_store = STORE_SEATS - 1
+        assert share.has_turn()
 
     simulate(run)
