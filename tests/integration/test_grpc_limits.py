@@ -7,10 +7,16 @@ from contextlib import ExitStack
 
 import grpc
 import pytest
+import uvloop
 
+from kvindex.app.runtime import Runtime
+from kvindex.app.settings import Settings
+from kvindex.app.sharing import LoopShare
+from kvindex.errors import OverloadedError
 from kvindex.protos import ProtoService
 from kvindex.tokenization.sidecar.protocol import LLMD
 from tests.support.model_folders import bytes_with_bos
+from tests.support.ports import free_endpoint
 from tests.support.service import RunningService, RunningSidecar, wait_for
 
 Code = grpc.StatusCode
@@ -176,3 +182,26 @@ def test_a_frozen_sidecar_is_a_503_but_one_that_is_only_slow_is_not(own, socket_
     sidecar.process.send_signal(signal.SIGCONT)
     assert service.score(prompt="hi")["prompt_tokens"] == 3
     assert "Traceback" not in service.log
+
+
+def test_a_call_by_grpc_is_refused_as_unavailable_and_the_next_is_served(monkeypatch, tmp_path):
+    async def refuse(_):
+        raise OverloadedError("no time")
+
+    async def run():
+        flags = {"port": 0, "grpc_port": 0, "zmq_bind": [free_endpoint()]}
+        settings = Settings(**flags, tokenizer=[f"m={bytes_with_bos(tmp_path)}"])
+        async with (
+            Runtime(settings) as runtime,
+            grpc.aio.insecure_channel(f"127.0.0.1:{runtime.grpc_port}") as channel,
+        ):
+            with monkeypatch.context() as overload:
+                overload.setattr(LoopShare, "has_turn", lambda _: False)
+                overload.setattr(LoopShare, "wait", refuse)
+                refused = channel.unary_unary(SCORES)(question())
+                assert await refused.code() is grpc.StatusCode.UNAVAILABLE
+                assert await refused.details() == "no time"
+                assert await channel.unary_unary(CHECK)(b"") == SERVING
+            assert await channel.unary_unary(SCORES)(question()).code() is grpc.StatusCode.OK
+
+    uvloop.run(run())

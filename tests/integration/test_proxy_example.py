@@ -11,7 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
+from kvindex.app.sharing import LoopShare
 from kvindex.app.tools.engine import SimulatedEngine
+from kvindex.errors import OverloadedError
 from tests.support.ports import free_port
 from tests.support.recorded import ROOT
 from tests.support.service import ThreadService, wait_for
@@ -161,6 +163,24 @@ def test_requests_go_on_without_kvindex(service, engines, proxy, monkeypatch):
     engines[0].render = lambda *_: httpx.Response(200, json={"token_ids": [1] * 40, "count": 40})
     service.stop()
     assert complete(proxy, [1] * 40) == (engines[0].pod, 0)
+
+
+def test_requests_go_on_while_kvindex_is_overloaded_and_are_routed_again_after(engines, proxy, monkeypatch):
+    refusals = []
+
+    async def refuse(_):
+        refusals.append(OverloadedError("no time"))
+        raise refusals[-1]
+
+    with monkeypatch.context() as overload:
+        for engine in engines:
+            ids = httpx.Response(200, json={"token_ids": [1] * 40, "count": 40})
+            overload.setattr(engine, "render", lambda *_, ids=ids: ids)
+        overload.setattr(LoopShare, "has_turn", lambda _: False)
+        overload.setattr(LoopShare, "wait", refuse)
+        pod, _ = complete(proxy, [1] * 40)
+    assert refusals
+    assert complete(proxy, [1] * 40) == (pod, 32)
 
 
 def test_an_engine_that_cannot_be_reached_is_passed_over(engines, proxy):

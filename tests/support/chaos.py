@@ -331,6 +331,9 @@ class SharedWorld(World):
         self._client = partial(SimulatedClient, server, connection)
         self._server, self._prefix, self._backup = server.client, f"chaos-{secrets.token_hex(4)}", None
         self._has_lost_data, self._closings = False, []
+        self._scorer = RedisBackend(
+            lambda: self._client(lambda: False), self._prefix, LocalIndex(IndexSettings()), None
+        )
 
     def make_backend(self, replica):
         def is_failing():
@@ -377,9 +380,8 @@ class SharedWorld(World):
             self._server.delete(*self._keys())
 
     def scorer(self):
-        return RedisBackend(
-            lambda: self._client(lambda: False), self._prefix, LocalIndex(IndexSettings()), None
-        )
+        """One scorer serves throughout, so that its view follows the table's edits."""
+        return self._scorer
 
     def must_be_live(self, engine):
         """A ledger that is lost while it has no writer is not fetched again from the engine."""
@@ -404,7 +406,7 @@ class _Faults(logging.Handler):
         self.traces = []
 
     def emit(self, record):
-        if record.exc_info:
+        if record.exc_info or record.module == "tasks":
             self.traces.append(self.format(record))
 
 

@@ -106,6 +106,7 @@ func TestAFailedScoreIsEqualForAllAndIsLoggedOnceWithoutThePrompt(t *testing.T) 
 		"401":        {answering(401, quoting), "1m", unauthorized},
 		"429":        {answering(429, quoting), "1m", unavailable},
 		"502":        {answering(502, "<p>a secret"), "1m", unavailable},
+		"overloaded": {answering(503, `{"error": {"code": "overloaded", "message": "try again"}}`), "1m", unavailable},
 		"redirect":   {redirect, "1m", refused},
 		"not JSON":   {answering(200, "a secret"), "1m", badReply},
 		"other JSON": {answering(200, "{}"), "1m", badReply},

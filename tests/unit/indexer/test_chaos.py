@@ -1,5 +1,8 @@
 from collections import Counter
 
+import pytest
+
+from kvindex.indexer.backends.redis import audit
 from tests.support.chaos import run_schedule
 
 
@@ -11,6 +14,10 @@ def test_every_stream_that_says_live_is_exact_once_it_has_settled():
     assert outcomes["merged messages"] > 1000
 
 
-def test_the_same_holds_for_two_writers_on_a_store_that_fails(valkey):
-    outcomes = sum((run_schedule(seed, valkey) for seed in range(10)), Counter())
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_same_holds_for_two_writers_on_a_store_that_fails(valkey, monkeypatch, is_large):
+    if is_large:  # Most audits are then of the streams that were written lately.
+        monkeypatch.setattr(audit, "STREAMS_AN_AUDIT", 0.2)
+    outcomes = sum((run_schedule(seed + 10 * is_large, valkey) for seed in range(10)), Counter())
     assert outcomes["live"] > 10
+    assert outcomes["doubted while starved"] > 0
