@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-_SHARED = re.compile(r"(SHARED_STORAGE|OBJECT_STORE|(?:pool|node):(?!\d+(?:@|$))[^@]+)(?:@|$)")
+_SHARED = re.compile(r"((?i:shared_storage|object_store)|(?:pool|node):(?!\d+(?:@|$))[^@]+)(?:@|$)")
 
 
 @lru_cache(maxsize=32_768)

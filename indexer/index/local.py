@@ -16,7 +16,7 @@ from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.healing import Healer
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.learned import Learned, Standing
-from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.pods import PodTable, is_common_store
 from kvindex.indexer.index.shared import SharedStream
 from kvindex.indexer.index.sharing import Sharing
 from kvindex.indexer.index.stream import Contact, Count, Head, Stream
@@ -229,6 +229,12 @@ class LocalIndex(IndexView):
     def forget(self, pod: str, rank: int) -> None:
         """Drop a stream, if it is known. Its blocks stop scoring at once."""
         if stream := self.find(pod, rank):
+            self._leave_pools(stream, stream.model, stream.layout)
+        self.hand_over(pod, rank)
+
+    def hand_over(self, pod: str, rank: int) -> None:
+        """Drop a stream that another replica follows from now on."""
+        if stream := self.find(pod, rank):
             self._drop(stream)
             self.note_room()
 
@@ -282,8 +288,18 @@ class LocalIndex(IndexView):
         if _listed_as(stream) != listed_as:
             self._unlist(stream, listed_as)
             self._list(stream)
-        elif listed_as in self.by_model and stream.layout is not old_layout:
+        if stream.layout is not old_layout and listed_as in self.by_model:
             self.by_model[listed_as].note_new_layout()
+            if not _common_stores(stream.layout):  # The engine has restarted, if it had any.
+                self._leave_pools(stream, listed_as, old_layout)
+
+    def _leave_pools(self, stream: Stream, model: str, layout: Layout | None) -> None:
+        """Tell a common store's other pods that it holds blocks which no ledger lists any more."""
+        if (tiers := _common_stores(layout)) and model in self._healers:
+            for other in self._healers[model].streams:
+                for tier in tiers & _common_stores(other.layout) if other is not stream else ():
+                    other.lose_tier(tier.upper())
+            self.by_model[model].note_new_layout()
 
     def _list(self, stream: Stream) -> None:
         if isinstance(stream, SharedStream):
@@ -323,6 +339,11 @@ class LocalIndex(IndexView):
     def _end_idle_sharing(self, model: str) -> None:
         if not self.sharing[model].tiers and model not in self._shared_elsewhere:
             self.sharing.pop(model).directory.close()
+
+
+def _common_stores(layout: Layout | None) -> set[str]:
+    sources = zip(layout.offloads, layout.tier_rules, strict=False) if layout else ()
+    return {offload.tier for offload, rule in sources if is_common_store(offload, rule)}
 
 
 def _listed_as(stream: Stream) -> str | None:

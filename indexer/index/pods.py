@@ -9,8 +9,11 @@ from typing import Protocol
 
 from kvindex.indexer.hosts import host_of
 from kvindex.indexer.index.doubts import Doubt
-from kvindex.indexer.index.layout import KeyStyle, Layout
+from kvindex.indexer.index.layout import KeyStyle, Layout, Offload, TierRule
 from kvindex.indexer.index.status import State
+
+_COMMON = "external", "obj", "shared_storage", "object_store"
+_PERHAPS_COMMON = "storage", "fs", "remote_"
 
 
 class StreamInfo(Protocol):
@@ -79,13 +82,20 @@ class Pool:
     """One attention group's holders in a store that their pods share, and that each announces a part of."""
 
     tier: str
-    form: tuple[KeyStyle, int]
-    """The key style and the block size of the pods that can read it."""
+    layout: Layout
+    """Any member's. Only pods of its key style and block size can read the store."""
+    is_common: bool
+    """False for a tier that may as well be each pod's own, such as a folder. It then only casts doubt."""
     slots: list[int] = field(default_factory=list)
     holders: int = 0
     members: set[StreamInfo] = field(default_factory=set)
     is_whole: bool = True
     """Whether every member has placed and kept all that it has announced."""
+
+
+def is_common_store(offload: Offload, rule: TierRule) -> bool:
+    """Tell whether the pods that have such a tier read each other's blocks."""
+    return rule.is_pooled or offload.tier in _COMMON
 
 
 def _dense_form(layout: Layout) -> object:
@@ -133,13 +143,19 @@ class PodTable:
 
     @cached_property
     def readers(self) -> list[tuple[Layout, list[StreamInfo]]]:
-        """The streams in sets that would read a shared tier alike, each with one member's layout."""
+        """The streams in sets that would read a shared tier alike, each with one member's layout.
+
+        A pod that has shown no block on its GPU could belong to any set, and is in each.
+        """
         alike: dict[object, tuple[Layout, list[StreamInfo]]] = {}
+        blank = []
         for stream in self.streams:
             if (layout := stream.layout) and layout.groups:
                 form = layout.style, layout.alignment, layout.uncacheable_tail
                 alike.setdefault(form, (layout, []))[1].append(stream)
-        return list(alike.values())
+            else:
+                blank.append(stream)
+        return [(layout, streams + blank) for layout, streams in alike.values()]
 
     @cached_property
     def judges_misses(self) -> bool:
@@ -158,11 +174,10 @@ class PodTable:
             if not (layout := stream.layout):
                 continue
             for offload, rule in zip(layout.offloads, layout.tier_rules, strict=False):
-                if rule.is_pooled:
-                    form = layout.style, layout.alignment
-                    pool = pools.setdefault(
-                        (form, offload.number, offload.chunk_size), Pool(offload.tier, form)
-                    )
+                is_common = is_common_store(offload, rule)
+                if is_common or offload.tier.startswith(_PERHAPS_COMMON):
+                    key = layout.style, layout.alignment, offload.tier, offload.number, offload.chunk_size
+                    pool = pools.setdefault(key, Pool(offload.tier, layout, is_common))
                     pool.slots.append(offload.slot)
                     pool.holders |= 1 << offload.slot
                     pool.members.add(stream)

@@ -349,7 +349,12 @@ class Stream:
         if loss := LOSS_BY_REJECTION.get(rejection.reason):
             self.lose(loss)
         elif rejection.medium:
-            self._ledger.lose_tier(rejection.medium)
+            self.lose_tier(rejection.medium)
+
+    def lose_tier(self, medium: str) -> None:
+        """Note that a tier below the GPU may hold what we do not know of."""
+        self._ledger.lose_tier(medium)
+        self._touch()
 
     def count_rejection(self, rejection: Rejection) -> None:
         rejected = self._history.rejected

@@ -80,7 +80,7 @@ class Scorer:
             if shared and not (query.bypasses_cache or query.skips_shared):
                 chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
                 adding = SharedHits(query, tokens, self._weights)
-                yield from adding.add(shared, table.readers, hits, chunk_size, windows)
+                yield from adding.add(shared, table, hits, chunk_size, windows)
             _add_rows(candidates, hits, query, ranking)
             if unknown:
                 ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)

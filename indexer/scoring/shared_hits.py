@@ -1,6 +1,6 @@
 """What a store that many pods read adds to each pod's own hit."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from math import gcd, lcm
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +10,8 @@ from kvindex.indexer.hosts import host_of
 from kvindex.indexer.index.directory import shared_keys
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import KeyStyle, Layout
-from kvindex.indexer.index.pods import KeyGroup, StreamInfo
+from kvindex.indexer.index.ledger.tier_spec import ENOUGH_CHUNKS
+from kvindex.indexer.index.pods import KeyGroup, PodTable, StreamInfo
 from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans
 from kvindex.indexer.scoring.prefix_rules import LOWEST_TIER
 from kvindex.indexer.scoring.spans import Spans, end_of_span_at, union
@@ -28,8 +29,12 @@ class _Held(NamedTuple):
     tier: str
     spans: Spans
     chunk_size: int
+    is_chunk_guessed: bool
+    """Whether the chunk may be smaller, since too few of the prompt's blocks show it."""
     doubts: tuple[Doubt, ...]
     """Why it may have more or less than that."""
+    has_only_orphans: bool
+    """Whether its one doubt is of hashes that no pod has named."""
     node: str | None
     """The one node whose pods can read it, if there is one."""
 
@@ -48,18 +53,21 @@ class SharedHits:
     def add(
         self,
         tiers: Sequence[StreamInfo],
-        readers: Iterable[tuple[Layout, Sequence[StreamInfo]]],
+        table: PodTable,
         hits: dict[StreamInfo, Worth],
         chunk_size: int | None,
         windows: Windows | None,
     ) -> Generator[list[Keys], list[Runs], None]:
-        """Add to `hits`. `readers` are the pods, in sets that read a store alike. It yields as lookups do."""
-        for layout, streams in readers:
+        """Add to `hits`. It yields as lookups do."""
+        if not table.readers:  # No pod has shown a block, so a prompt's keys are not known.
+            doubts = tuple(unproven_reader(shared_tier_of(tier.pod) or "") for tier in tiers)
+            hits.update({stream: with_doubts(hits.get(stream, NOTHING), doubts) for stream in table.streams})
+        for layout, streams in table.readers:
             spans = yield from self._look_up(tiers, layout.style, layout.alignment, windows)
             held = [_held_by(tier, spans, layout.alignment, chunk_size) for tier in tiers]
+            nodes = {each.node for each in held if each.node}
             held = [each for each in held if each.spans or each.doubts]
             held.sort(key=lambda each: -self._weights[each.tier])
-            nodes = {each.node for each in held if each.node}
             made: dict[tuple[int, str | None], tuple[Worth, Worth]] = {}
             for stream in streams if held else ():
                 own = hits.get(stream, NOTHING)
@@ -98,14 +106,37 @@ class SharedHits:
             name = LOWEST_TIER if self._query.rule is Rule.TIER_BY_TIER else best.tier
             tiers[name] = tiers.get(name, 0) + further - end
             score += self._weights[name] * (further - end) / num_tokens
-            doubts += (Doubt(DoubtKind.SHARED_READER, repr(best.tier)), *best.doubts)
+            doubts += (unproven_reader(best.tier), *best.doubts)
             end = further
-        for each in held:
-            if layout.reusable(num_tokens, num_tokens) > end:
-                doubts += each.doubts
-                if each not in readable and not node and end_of_span_at(each.spans, end) > end:
-                    doubts += (Doubt(DoubtKind.SHARED_READER, repr(each.tier)),)
+        for each in readable if node else held:
+            doubts += self._could_add(each, layout, end, each in readable)
         return own if doubts == own[3] else (score, end, tiers, tuple(dict.fromkeys(doubts)))
+
+    def _could_add(self, held: _Held, layout: Layout, end: int, is_readable: bool) -> tuple[Doubt, ...]:
+        """Say why a tier could take a hit further than `end`."""
+        num_tokens = len(self._tokens)
+        doubts: tuple[Doubt, ...] = ()
+        # A store also gives the block of a prompt's last token. A GPU that has it has named its hash.
+        most = layout.reusable(num_tokens, num_tokens)
+        if not held.has_only_orphans:
+            most = max(most, num_tokens - num_tokens % layout.alignment)
+        if most > end:
+            doubts += held.doubts
+        if left := max(0, end_of_span_at(held.spans, end) - end):
+            if not is_readable:
+                doubts += (unproven_reader(held.tier),)
+            elif held.is_chunk_guessed and held.chunk_size % left == 0:
+                doubts += (Doubt(DoubtKind.UNKNOWN_TIER_CHUNK, repr(held.tier)),)
+        return doubts
+
+
+def unproven_reader(tier: str) -> Doubt:
+    """Return the doubt of a pod that may or may not read a shared tier."""
+    return Doubt(DoubtKind.SHARED_READER, repr(tier))
+
+
+def with_doubts(worth: Worth, doubts: tuple[Doubt, ...]) -> Worth:
+    return *worth[:3], worth[3] + doubts
 
 
 def _held_by(stream: StreamInfo, spans: Mapping[int, Spans], size: int, chunk_size: int | None) -> _Held:
@@ -118,7 +149,10 @@ def _held_by(stream: StreamInfo, spans: Mapping[int, Spans], size: int, chunk_si
         stretches = zip(starts, ends, strict=True)
         blocks = union([start // chunk * chunk, end // chunk * chunk] for start, end in stretches)
     doubts = tuple(Doubt(DoubtKind.SHARED_TIER, f"{tier!r}, {doubt}") for doubt in stream.doubts)
-    return _Held(tier, blocks, chunk, doubts, tier[5:] if tier.startswith("node:") else None)
+    is_guessed = not chunk_size and chunk > size and len(ends) < ENOUGH_CHUNKS
+    has_only_orphans = all(doubt.kind is DoubtKind.ORPHANS for doubt in stream.doubts)
+    node = tier.removeprefix("node:") if tier.startswith("node:") else None
+    return _Held(tier, blocks, chunk, is_guessed, doubts, has_only_orphans, node)
 
 
 def _node_of(pod: str, nodes: set[str]) -> str | None:

@@ -136,7 +136,7 @@ class StreamLease:
 
     def _stand_down(self) -> None:
         self.role, self.mirror, self.unwritten_since = Role.STANDBY, None, None
-        self._index.forget(*self._name)
+        self._index.hand_over(*self._name)
 
     async def _acquire(self, ingestor: Ingestor, last_fence: int) -> tuple[Owner, TableContents, bool] | None:
         """Wait to own the stream. Returns the table as it was, and whether no message passed unheard."""

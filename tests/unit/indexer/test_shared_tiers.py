@@ -11,7 +11,7 @@ from kvindex.indexer.index import directory, local, shared
 from kvindex.indexer.scoring.types import Rule
 from tests.support.local_fleet import LocalFleet
 from tests.support.storage import NAME, TOPIC, deleted, kept, storage_payload
-from tests.support.wire import CLEARED, HASHES, PROMPT, B, blocks, removed, stored
+from tests.support.wire import CLEARED, HASHES, PROMPT, B, blocks, removed, stored, tokenless
 
 OTHER = stored([90], [1, 2, 3, 4])
 
@@ -86,7 +86,8 @@ def test_a_doubt_of_the_store_touches_only_what_it_could_change(fleet, fault):
     if fault == "away":
         fleet.set_contact(NAME, "down")
     assert (fleet.row().exact, fleet.row(pod="b").exact, fleet.row(pod="b").state) == (True, False, "live")
-    assert fleet.row(PROMPT[:B], pod="b").exact
+    assert fleet.row(PROMPT[: B - 1], pod="b").exact
+    assert fleet.row(PROMPT[:-1]).exact == (fault == "unplaced")  # A store would give the last block too.
     assert "in the shared tier 'shared_storage'" in fleet.warnings()["approximate"]
 
 
@@ -135,6 +136,44 @@ def test_a_chunk_is_announced_by_its_last_block(fleet):
     assert fleet.row().cached_tokens == 12  # Less than a chunk is not loaded.
 
 
+@pytest.mark.parametrize(("chunk", "expected"), [(None, (12, False)), (B, (16, False)), (2 * B, (12, True))])
+def test_a_lone_block_does_not_settle_the_chunk(new_fleet, chunk, expected):
+    fleet = new_fleet({"offload_chunk_tokens": chunk})
+    two_pods(fleet).send(kept(HASHES[3]))
+    fleet.send(removed(HASHES[3]))
+    assert (fleet.row().cached_tokens, fleet.row().exact) == expected
+
+
+def test_a_pod_that_has_shown_no_block_reads_the_store_too(fleet):
+    two_pods(fleet).send(kept(*HASHES))
+    fleet.send(CLEARED, pod="new")
+    assert (fleet.row(pod="new").tiers, fleet.row(pod="new").exact) == ({"shared_storage": 16}, False)
+    assert fleet.explain()["new"] == (16, "no_events")
+    assert fleet.row([5] * 9, pod="new").exact
+    fleet.remove("a")
+    fleet.remove("b")
+    assert not fleet.row(pod="new").exact
+
+
+def test_a_block_that_came_before_its_parent_is_named_with_it(fleet):
+    fleet.send(blocks(2, 4))
+    fleet.send(OTHER, pod="b")
+    Storage(fleet, "kv@shared_storage@m").send(deleted(*HASHES), kept(*HASHES, medium="shared_storage"))
+    fleet.send(blocks(0, 2))
+    assert fleet.cached() == {"a": 16, "b": 16}
+
+
+def test_each_rank_reads_a_salted_or_adapted_prompt_under_its_own_name(fleet):
+    fleet.send(stored(extra_keys=[["pepper"], None, None, None]))
+    fleet.send(stored([21, 22], lora_name="x", extra_keys=[["x"], ["x"]]))
+    for rank in (0, 1):
+        fleet.send(OTHER, pod="b", rank=rank)
+    Storage(fleet).send(kept(*HASHES, 21, 22))
+    for asked, expected in [({"salt": "pepper"}, 16), ({"lora": "x"}, 8), ({}, 0)]:
+        rows = fleet.rank(pods=["b"], **asked).pods
+        assert [(row.cached_tokens, row.exact) for row in rows] == [(expected, not expected)] * 2
+
+
 def test_a_given_chunk_size_shows_a_hole(new_fleet):
     fleet = new_fleet({"offload_chunk_tokens": 8})
     two_pods(fleet).send(kept(HASHES[3]))
@@ -148,6 +187,9 @@ def test_a_nodes_store_counts_only_for_pods_that_go_by_its_name(fleet):
     Storage(fleet, "kv@node:n1@m").send(kept(*HASHES))
     assert fleet.cached() == {"node:8000": 16, "n1:8000": 16}
     assert not fleet.row(pod="b").exact
+    fleet.send(OTHER, pod="n2:8000")
+    Storage(fleet, "kv@node:n2@m").send(kept(90))
+    assert fleet.row(pod="n2:8000").exact
     Storage(fleet, "kv@pool:east@m").send(kept(*HASHES[:2]))
     assert fleet.row(pod="b").tiers == {"pool:east": 8}
 
@@ -212,6 +254,39 @@ def test_a_mooncake_pods_lost_history_is_a_doubt_of_the_others_misses(fleet):
     mooncake_fleet(fleet)
     fleet.send(OTHER, pod="b", seq=5)
     assert [fleet.row().exact, *(fleet.row([5] * 9, pod=pod).exact for pod in "ac")] == [True, False, True]
+
+
+def test_a_mooncake_pod_that_restarts_leaves_its_blocks_in_the_store(fleet):
+    mooncake_fleet(fleet)
+    fleet.send(CLEARED, pod="new")
+    assert (fleet.row(pod="new").exact, fleet.row([5] * 9, pod="new").exact) == (False, True)
+    fleet.send(OTHER, pod="b", seq=0)
+    assert (fleet.row().exact, fleet.row([5] * 9).exact) == (True, False)
+
+
+def test_a_mooncake_pod_that_has_gone_leaves_its_blocks_in_the_store(fleet):
+    mooncake_fleet(fleet)
+    fleet.remove("b")
+    fleet.send()
+    assert (fleet.row().exact, fleet.row([5] * 9).exact) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        *(({"medium": medium}, (16, False)) for medium in ("EXTERNAL", "OBJ", "SHARED_STORAGE")),
+        *(({"medium": medium}, (0, False)) for medium in ("STORAGE", "FS")),
+        ({"medium": "CPU", "locality": "REMOTE"}, (0, False)),
+        *(({"medium": medium}, (0, True)) for medium in ("CPU", "DISK")),
+    ],
+    ids=str,
+)
+def test_what_one_pod_writes_to_a_tier_that_others_may_read(fleet, fields, expected):
+    fleet.send(stored(), *(tokenless(block, **fields) for block in HASHES))
+    fleet.send(OTHER, tokenless(90, **fields), pod="b")
+    row = fleet.row(pod="b")
+    assert (row.cached_tokens, row.exact) == expected
+    assert (fleet.row().exact, fleet.row([5] * 9, pod="b").exact) == (True, True)
 
 
 def as_a_pod(fleet, monkeypatch):

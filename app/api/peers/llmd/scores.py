@@ -38,9 +38,10 @@ class BlockScorer:
         rows = [row for row in ranking.pods if row.cached_tokens]
         streams = find_candidates(pool, [row.pod for row in rows])[0] if pool else []
         layouts = {(name, stream.rank): stream.layout for name, stream in streams}
+        usual = pool.readers[0][0] if pool and pool.readers else None  # For a hit on a shared tier alone.
         scores: dict[str, float] = {}
         for row in rows:
-            if layout := layouts.get((row.pod, row.dp_rank)):
+            if layout := layouts.get((row.pod, row.dp_rank)) or usual:
                 weighted_tokens = row.score * (ranking.prompt_tokens or 0)
                 scores.setdefault(row.pod, round(weighted_tokens / _block_size(layout), 9))
         return scores
