@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.status import State, StreamReport
 
 _SLICE = 500
@@ -32,7 +33,11 @@ def _one(attribute: str) -> _Samples:
     return lambda report: (("", read(report)),)
 
 
-_FAMILIES = (
+def _states(report: StreamReport) -> list[tuple[str, float]]:
+    return [(state, state == report.status.state) for state in _STATES]
+
+
+_OF_PODS = (
     _Family("stream_messages_total", "Batches applied", _one("messages")),
     _Family("stream_redeliveries_total", "Batches that came again", _one("redeliveries")),
     _Family("stream_gaps_total", "Jumps in the sequence", _one("status.gaps")),
@@ -43,12 +48,7 @@ _FAMILIES = (
     _Family("stream_lag_seconds", "Age of the last batch when read", _one("lag_seconds")),
     _Family("stream_orphans", "Blocks with no known place", _one("status.orphans")),
     _Family("tokenizer_drift", "1 if the engine tokenizes differently", _one("drifts")),
-    _Family(
-        "stream_state",
-        "1 for the current state",
-        lambda report: [(state, state == report.status.state) for state in _STATES],
-        "state",
-    ),
+    _Family("stream_state", "1 for the current state", _states, "state"),
     _Family("stream_blocks", "Blocks that can score", lambda report: report.status.blocks.items(), "tier"),
     _Family(
         "stream_rejected_total",
@@ -65,16 +65,35 @@ _FAMILIES = (
 )
 
 
+_OF_SHARED_TIERS = (
+    _Family("shared_tier_messages_total", "Batches applied", _one("messages")),
+    _Family("shared_tier_gaps_total", "Jumps in a publisher's sequence", _one("status.gaps")),
+    _Family("shared_tier_rejected_total", "Skipped events", lambda report: report.rejected.items(), "reason"),
+    _Family(
+        "shared_tier_blocks", "Blocks that can score", lambda report: report.status.blocks.items(), "tier"
+    ),
+    _Family("shared_tier_orphans", "Hashes that no pod has named", _one("status.orphans")),
+    _Family("shared_tier_state", "1 for the current state", _states, "state"),
+)
+
+
 def write_stream_metrics(reports: Sequence[StreamReport]) -> Iterator[bytes]:
     """Yield the text in pieces, each of which takes about a millisecond."""
+    tiers = [report for report in reports if shared_tier_of(report.status.pod)]
+    pods = [report for report in reports if not shared_tier_of(report.status.pod)] if tiers else reports
+    yield from _write(_OF_PODS, pods, "pod")
+    yield from _write(_OF_SHARED_TIERS, tiers, "name")
+
+
+def _write(families: Iterable[_Family], reports: Sequence[StreamReport], noun: str) -> Iterator[bytes]:
     slices = [reports[start : start + _SLICE] for start in range(0, len(reports), _SLICE)]
     labels: list[list[str]] = []
-    for name, description, samples, label in _FAMILIES:
+    for name, description, samples, label in families:
         kind = "counter" if name.endswith("_total") else "gauge"
         lines = [f"# HELP kvindex_{name} {description}\n# TYPE kvindex_{name} {kind}\n"]
         for number, some in enumerate(slices):
             if number == len(labels):
-                labels.append(list(map(_labels, some)))
+                labels.append([_labels(report, noun) for report in some])
             lines += [
                 f'kvindex_{name}{{{stream},{label}="{own.translate(_ESCAPES)}"}} {float(value)}\n'
                 if label
@@ -88,7 +107,7 @@ def write_stream_metrics(reports: Sequence[StreamReport]) -> Iterator[bytes]:
             yield lines[0].encode()
 
 
-def _labels(report: StreamReport) -> str:
+def _labels(report: StreamReport, noun: str) -> str:
     status = report.status
-    model, pod = status.model.translate(_ESCAPES), status.pod.translate(_ESCAPES)
-    return f'dp_rank="{status.dp_rank}",model="{model}",pod="{pod}"'
+    model, name = status.model.translate(_ESCAPES), status.pod.translate(_ESCAPES)
+    return f'dp_rank="{status.dp_rank}",model="{model}",{noun}="{name}"'

@@ -29,6 +29,11 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "Some history of {{ $labels.pod }} is missing"}
+      - alert: KvindexSharedTierPartial
+        expr: max by (job, name) (kvindex_shared_tier_state{state="live"}) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Some history of the shared tier {{ $labels.name }} is missing"}
       - alert: KvindexReplayFailing
         expr: max by (job, pod) (increase(kvindex_stream_failed_replays_total[10m])) > 2
         labels: {severity: warning}

@@ -24,6 +24,7 @@ FAULTS = {
     "KvindexNoWriter": {'kvindex_warnings_total{code="no_writer"}': RISING},
     "KvindexPodDown": {'kvindex_stream_state{state="down"}': ONE},
     "KvindexPodPartial": {'kvindex_stream_state{state="partial"}': ONE},
+    "KvindexSharedTierPartial": {'kvindex_shared_tier_state{state="live"}': f"0+0x{MINUTES}"},
     "KvindexReplayFailing": {"kvindex_stream_failed_replays_total": RISING},
     "KvindexEventsRejected": {"kvindex_stream_rejected_total": RISING},
     "KvindexStrayMessages": {"kvindex_stray_messages_total": RISING},

@@ -64,7 +64,8 @@ def test_the_service_counts_a_store_and_never_takes_it_for_a_pod(exits):
         wait_for_tiers(service, "b", {"shared_storage": 4 * num_blocks})
     assert [row["pod"] for row in service.pods()] == ["a", "b"]
     assert [(row["pod"], row["state"], row["doubts"]) for row in tiers_of(service)] == [(NAME, "live", [])]
-    assert f'pod="{NAME}",tier="shared_storage"}} 4.0' in service.http.get("/metrics").text
+    assert service.metric("kvindex_shared_tier_blocks") == 4
+    assert f'pod="{NAME}"' not in service.http.get("/metrics").text
     assert not findings(service)
     scores = service.http.post("/score_completions", json={"token_ids": PROMPT, "model": "m"})
     assert scores.json() == {"a": 4, "b": 2}

@@ -7,6 +7,7 @@ from kvindex.app.engines import Engines
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
 from kvindex.indexer.backends.memory import IndexBackend
+from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.status import StreamReport
 
@@ -81,7 +82,7 @@ class SourceCheck:
         ]:
             findings.append(_NEVER_CONNECTED.about(silent))
         findings += self._of_discovery()
-        if not reports and not findings:
+        if not findings and all(shared_tier_of(report.status.pod) for report in reports):
             findings.append(self._without_streams())
         return [*findings, *self._of_room()]
 
