@@ -1,7 +1,6 @@
 """What no event shows: it is learned from configs, engines, requests and feedback, on both stores."""
 
 import json
-import secrets
 
 import pytest
 
@@ -10,7 +9,8 @@ from tests.integration.test_capture_scores import play
 from tests.support.mock_engines import MockSglang, MockVllm
 from tests.support.model_folders import bytes_with_bos, load
 from tests.support.recorded import lines_of
-from tests.support.service import ThreadService, wait_for
+from tests.support.served_fleet import ServedFleet
+from tests.support.service import wait_for
 from tests.support.wire import CLEARED, HASHES, PROMPT, B, as_sglang, blocks, removed, stored
 
 FULL = {"vllm_xargs": {"kv_cache_report_mode": "full"}}
@@ -18,48 +18,6 @@ OTHER = list(range(500, 517))
 DENSE = {"model_type": "llama", "num_hidden_layers": 2}
 MAMBA = DENSE | {"layer_types": ["linear_attention", "full_attention"]}
 WINDOW = DENSE | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
-
-
-class Fleet:
-    """One service, or an ingest replica and a scorer. Only the scorer has the model's files."""
-
-    def __init__(self, own, store, flags, scorer_flags):
-        if store:
-            shared = f"--store={store}", f"--store-prefix={secrets.token_hex(4)}", *flags
-            self.ingest = own(ThreadService(*shared, "--role=ingest"))
-            self.scorer = own(ThreadService(*shared, *scorer_flags, "--role=score"))
-        else:
-            self.ingest = self.scorer = own(ThreadService(*flags, *scorer_flags))
-        self._publishers = {}
-
-    def send(self, *events, pod="a"):
-        if pod not in self._publishers:
-            self._publishers[pod] = self.ingest.publisher(f"kv@{pod}@m")
-        self.scorer.wait_for_pod(pod, last_seq=self._publishers[pod].publish(events))
-
-    def restart(self, pod="a"):
-        self._publishers[pod].next_seq = 0
-
-    def row(self, ids=PROMPT, pod="a", **fields):
-        (row,) = self.scorer.score(**{"model": "m"} | fields, token_ids=ids, pods=[pod])["pods"]
-        return row["cached_tokens"], row["exact"]
-
-    def comes_to(self, *expected, **asked):
-        return wait_for(lambda: self.row(**asked) == expected, str(expected), 20)
-
-    def report(self, predicted, cached, pod="a", prompt_tokens=17):
-        body = {"predicted_cached_tokens": predicted, "prompt_tokens": prompt_tokens, "cached_tokens": cached}
-        self.scorer.http.post("/v1/feedback", json=body | {"pod": pod}).raise_for_status()
-
-    def tell_the_truth(self, cached, pod="a"):
-        """Report on each answer as a router would, until it is right and exact."""
-
-        def is_learned():
-            answer = self.row(pod=pod)
-            self.report(answer[0], cached, pod)
-            return answer == (cached, True)
-
-        wait_for(is_learned, "the engine's answer", 20)
 
 
 @pytest.fixture(params=["memory", "split"])
@@ -70,7 +28,7 @@ def start(request, own, tmp_path):
         if config:
             bytes_with_bos(tmp_path / "model")
             (tmp_path / "model" / "config.json").write_text(json.dumps(config))
-        return Fleet(own, store, flags, [f"--tokenizer=m={tmp_path / 'model'}"] * bool(config))
+        return ServedFleet(own, store, flags, [f"--tokenizer=m={tmp_path / 'model'}"] * bool(config))
 
     return started
 
@@ -191,7 +149,7 @@ def test_sglangs_hits_on_a_hybrid_model_are_not_exact(start, config):
 
 def test_a_folders_config_counts_from_the_first_request(own, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(MAMBA), encoding="utf-8-sig")
-    fleet = Fleet(own, None, [f"--tokenizer=m={tmp_path}"], [])
+    fleet = ServedFleet(own, None, [f"--tokenizer=m={tmp_path}"], [])
     fleet.send(as_sglang(stored()))
     assert fleet.row() == (16, False)
 
@@ -263,11 +221,11 @@ def test_a_callers_salt_is_kept_apart_from_those_of_sglangs_media(start, own, sm
 
 def test_a_snapshot_keeps_what_was_learned(own, tmp_path):
     flags = [f"--snapshot={tmp_path / 'snapshot'}"]
-    first = Fleet(own, None, flags, [])
+    first = ServedFleet(own, None, flags, [])
     first.send(stored())
     first.tell_the_truth(12)
     first.ingest.stop()
-    assert Fleet(own, None, flags, []).row()[0] == 12
+    assert ServedFleet(own, None, flags, []).row()[0] == 12
 
 
 def test_the_next_writer_keeps_what_was_learned(redis_fleet):
