@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import NewType
 
 from kvindex.indexer.events.types import GPU, SGLANG_HOST, Stored
+from kvindex.indexer.index.ledger.tier_spec import LMCACHE
 
 PrefixState = NewType("PrefixState", bytes)
 """A whole prefix. Its first 31 bits replace the prefix's last token, and the rest stay secret.
@@ -19,6 +20,7 @@ It ends with the state in which its chain began, which is its salt's root or a m
 
 _STATE_BYTES = 20
 _ROOT_BYTES = 16
+_MOST_STARTS = 16
 
 
 class Secret:
@@ -39,7 +41,8 @@ class Secret:
         return PrefixState(self.digest(b"unknown", engine_hash.to_bytes(8), _ROOT_BYTES))
 
     def engine_hash(self, engine_hash: int) -> int:
-        return int.from_bytes(self.digest(b"hash", engine_hash.to_bytes(8), 8))
+        """Replace a hash. 0 stays, as some publishers mean by it that there is no parent."""
+        return engine_hash and int.from_bytes(self.digest(b"hash", engine_hash.to_bytes(8), 8))
 
     def label(self, text: str, adapter: str | None, root: PrefixState) -> str:
         """Replace a salt or a media id, which events do not always tell apart. A leading `adapter:` stays."""
@@ -65,6 +68,35 @@ def stand_ins(states: Iterable[PrefixState]) -> list[int]:
     return [int.from_bytes(state[:4]) >> 1 for state in states]
 
 
+class GpuBlocks:
+    """The places at which the GPUs stored each block of tokens, by which to find a chunk of LMCache's.
+
+    Its event has no salt, and may have no parent. Its hashes are not the GPU's.
+    """
+
+    def __init__(self) -> None:
+        self.sizes: set[int] = set()
+        self.has_salts = False
+        self._starts: dict[int, tuple[PrefixState, ...]] = {}
+        self._ends: set[PrefixState] = set()
+
+    def note(self, store: Stored, number: int, before: PrefixState, after: PrefixState) -> None:
+        if store.form.medium == GPU:
+            size = store.form.block_size
+            self.sizes.add(size)
+            self.has_salts |= bool(store.salt)
+            block = hash(store.tokens[number * size : (number + 1) * size].tobytes())
+            others = [start for start in self._starts.get(block, ()) if start != before]
+            self._starts[block] = (before, *others[: _MOST_STARTS - 1])
+            self._ends.add(after)
+
+    def before(self, chunk: Stored) -> PrefixState | None:
+        """Return the latest state after which a GPU has stored all of a chunk's tokens."""
+        blocks = [hash(chunk.tokens[:size].tobytes()) for size in self.sizes]
+        starts = (start for block in blocks for start in self._starts.get(block, ()))
+        return next((start for start in starts if chain(start, chunk.tokens)[-1] in self._ends), None)
+
+
 class Prefixes:
     """The secret state of the prefix that each engine hash ends.
 
@@ -79,6 +111,7 @@ class Prefixes:
         self._disputed: dict[tuple[str, int], PrefixState] = {}
         """Where a pod means another prefix by a hash than the first to use it did."""
         self._made_up: dict[int, PrefixState] = {}
+        self._on_gpu = GpuBlocks()
         self._waiting: defaultdict[int, list[tuple[str, Stored]]] = defaultdict(list)
 
     def study(self, pod: str, stores: Sequence[Stored]) -> None:
@@ -120,7 +153,7 @@ class Prefixes:
 
     def _study_one(self, pod: str, store: Stored) -> list[PrefixState]:
         """The states from the first known place on."""
-        state = self._root(pod, store) if store.parent is None else self._find(pod, store.parent)
+        state = self._known_start(pod, store)
         if state is None:
             self._waiting[store.hashes[0] if store.parent is None else store.parent].append((pod, store))
         size, states = store.form.block_size, []
@@ -129,6 +162,7 @@ class Prefixes:
                 state = self._find(pod, engine_hash)
             else:
                 states += chain(state, store.tokens[number * size : (number + 1) * size])
+                self._on_gpu.note(store, number, state, states[-1])
                 self._learn(pod, engine_hash, state := states[-1])
         return states
 
@@ -137,6 +171,7 @@ class Prefixes:
         size, states = store.form.block_size, []
         for number, engine_hash in enumerate(store.hashes):
             states += chain(state, store.tokens[number * size : (number + 1) * size])
+            self._on_gpu.note(store, number, state, states[-1])
             state = states[-1]
             if engine_hash in self._made_up:
                 state, is_made_up = self._made_up[engine_hash], True
@@ -150,12 +185,25 @@ class Prefixes:
 
     def _start(self, pod: str, store: Stored) -> tuple[PrefixState, bool]:
         """The state before a store, and whether it is made up."""
-        if (parent := store.parent) is None:
-            root = self._root(pod, store)
-            return (root, False) if root else (self._secret.after_unknown(store.hashes[0]), True)
-        if known := self._find(pod, parent):
+        if known := self._known_start(pod, store):
             return known, False
+        if not (parent := store.parent) or self._is_lmcaches(store):
+            return self._secret.after_unknown(store.hashes[0]), True
         return self._made_up.setdefault(parent, self._secret.after_unknown(parent)), True
+
+    def _is_lmcaches(self, store: Stored) -> bool:
+        is_chunk = len(store.hashes) == 1 and store.form.block_size not in self._on_gpu.sizes
+        return is_chunk and store.form.publisher in LMCACHE
+
+    def _known_start(self, pod: str, store: Stored) -> PrefixState | None:
+        parent = store.parent
+        if self._is_lmcaches(store):
+            # Prompts of every salt have the same parent.
+            named = self._find(pod, parent) if parent and not self._on_gpu.has_salts else None
+            return named or self._on_gpu.before(store)
+        if parent is None or (parent == 0 and store.form.medium == GPU and not self._find(pod, 0)):
+            return self._root(pod, store)
+        return self._find(pod, parent)
 
     def _root(self, pod: str, store: Stored) -> PrefixState | None:
         """The state before a store that has no parent. None if its salt is not known.

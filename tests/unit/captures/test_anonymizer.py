@@ -178,6 +178,17 @@ def test_salted_prompts_keep_their_answers_in_one_pass(tmp_path, name):
     assert outcome(out)[1] == outcome(path)[1]
 
 
+@pytest.mark.parametrize("is_on_gpu", [True, False])
+def test_lmcaches_chunk_of_a_salted_prompt_shares_no_stand_in_with_a_plain_one(tmp_path, is_on_gpu):
+    tokens = PROMPT[:16]
+    on_gpu = stored(tokens=tokens if is_on_gpu else [7] * 16, extra_keys=[["a"], None, None, None])
+    lines = [query(0, 0), message(1, 0, on_gpu, stored([99], tokens, size=16, medium="CPU"))]
+    _, asked, told, _ = contents(anonymized(write(tmp_path / "c", META, *lines), tmp_path))
+    salted, chunk = (event["token_ids"] for event in msgspec.msgpack.decode(told["payload"])[1])
+    assert (chunk == salted) is is_on_gpu
+    assert not {*chunk} & {*asked["token_ids"]}
+
+
 def test_a_repeated_token_gets_another_id_at_each_place_and_in_each_run(tmp_path):
     path = write(tmp_path / "c", META, query(1, 0, token_ids=[5] * 100))
     ids = [each for name in "ab" for each in contents(anonymized(path, tmp_path, name))[1]["token_ids"]]
