@@ -41,6 +41,9 @@ class LocalFleet:
         deliver()
         return deliver
 
+    def receive(self, origin, seq, payload):
+        self.call(self._receive, origin, seq, payload)
+
     def rank(self, tokens=PROMPT, model="m", lora=None, media=(), **fields):
         media = [MediaItem(*item) for item in media]
         return self._rank(Query(self._target(model, lora), array("I", tokens), media=media, **fields))

@@ -129,7 +129,9 @@ def test_every_recorded_querys_explanation_ends_where_the_engines_hit_did(path, 
 
     monkeypatch.setattr(Scorer, "rank", explain_and_rank)
     for checked in replay.Replay([path]).run():
-        assert checked.engine_tokens in [row.ends_at for row in rows] or path.parent.name == "lossy"
+        # Not every answer of another publisher can be known. Its own test says which.
+        hit = checked.predicted_tokens if path.parent.name == "publishers" else checked.engine_tokens
+        assert hit in [row.ends_at for row in rows] or path.parent.name == "lossy"
         causes.extend(row.cause for row in rows)
     assert ("never_seen" in causes, "lost_history" in causes) == (True, False)
     assert "missing_window" not in causes or "hybrid" in path.name
