@@ -17,6 +17,7 @@ from tests.support.picks import LASTING_CLAIMS, count, new_ids, pick, wait_for_c
 from tests.support.prose import chat, prose
 from tests.support.recorded import ROOT
 from tests.support.service import RunningService, wait_for
+from tests.support.storage import kept, storage_payload
 
 
 def claimed_pods(fleet, **body):
@@ -264,3 +265,19 @@ def test_the_demo_keeps_each_conversation_on_one_pod():
     assert len(turns) == 9
     assert len({(words[1], words[4]) for words in map(str.split, turns)}) == 3
     assert last.endswith("1 score counted as unreachable")
+
+
+def test_a_shared_tier_is_never_picked_and_a_copy_on_the_gpu_beats_it(own, start_picker):
+    fleet = own(Fleet(["decode"] * 3))
+    picker, storage = start_picker(fleet), fleet.service.publisher(f"kv@SHARED_STORAGE@{MODEL}")
+    storage.next_seq = 1
+    for number, (name, pod) in enumerate(fleet.pods.items(), 1):
+        ids = list(range(1000 * number, 1000 * number + 321))
+        _, events = pod.engine.serve(ids)
+        pod.publish(events)
+        storage.publish_payload(storage_payload(kept(*events[0]["block_hashes"])))
+        wait_for(
+            lambda ids=ids: len(fleet.service.score(model=MODEL, token_ids=ids)["pods"]) == 3, "the store"
+        )
+        assert pick(picker, ids) == name
+    assert count(picker, "scores") == 3
