@@ -4,6 +4,7 @@ A shared store holds these records as they stand, so a field may only be added, 
 A reader refuses a tuple that is longer than its own, so what is new of a group or an offload goes beside it.
 """
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
@@ -205,10 +206,20 @@ class Layout:
         return replace(self, tier_rules=tuple(rules))
 
     @cached_property
+    def slot_list(self) -> list[int]:
+        """The slots of the groups, then of the offloads, and then of implied blocks."""
+        slots = [holder.slot for holders in (self.groups, self.offloads) for holder in holders]
+        return slots if self.implied is None else [*slots, self.implied]
+
+    @cached_property
     def slots(self) -> int:
         """The set of all the stream's holders."""
-        slots = sum(1 << holder.slot for holders in (self.groups, self.offloads) for holder in holders)
-        return slots if self.implied is None else slots | 1 << self.implied
+        return sum(1 << slot for slot in self.slot_list)
+
+    @cached_property
+    def rules(self) -> str:
+        """A text that layouts share if they differ only in their slots. It is quick to hash and compare."""
+        return sys.intern(repr(self.with_slots(dict.fromkeys(self.slot_list, 0))))
 
     def reusable(self, tokens: int, prompt_tokens: int) -> int:
         """Return the hit that a prompt's first `tokens` can give: whole blocks, and never its tail."""

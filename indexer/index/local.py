@@ -285,6 +285,8 @@ class LocalIndex(IndexView):
         self.table.sweep()
 
     def _relist(self, stream: Stream, listed_as: str | None, old_layout: Layout | None) -> None:
+        if stream.layout is old_layout and stream.model == listed_as:
+            return
         if _listed_as(stream) != listed_as:
             self._unlist(stream, listed_as)
             self._list(stream)

@@ -6,6 +6,7 @@ from operator import attrgetter
 from kvindex.errors import QueryError
 from kvindex.indexer.buffers import Keys, Tokens
 from kvindex.indexer.index.doubts import Doubt
+from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
 from kvindex.indexer.index.status import State
@@ -142,21 +143,28 @@ class Scorer:
         num_tokens: int,
         is_lmcache_blind: bool,
     ) -> dict[StreamInfo, Worth]:
+        """Apply the rule once for all pods that have the same rules and hold the same stretches."""
         hits: dict[StreamInfo, Worth] = {}
-        weights, rule = self._weights, _RULES[query.rule]
+        known: dict[tuple[object, ...], Worth] = {}
+        held = {slot: tuple(edges) for slot, edges in spans.items()}.get
         for _, stream in candidates:
             if layout := stream.layout:
-                if is_lmcache_blind:
-                    layout = layout.with_blind_lmcache
-                if layout.unseen and rule is find_hit:
-                    cached, tiers, doubts = find_hit_with(layout.unseen, layout, spans, num_tokens, weights)
-                else:
-                    cached, tiers, doubts = rule(layout, spans, num_tokens, weights)
-                score = 0.0
-                for tier, count in tiers.items():
-                    score += weights[tier] * count
-                hits[stream] = score / num_tokens, cached, tiers, doubts
+                if (worth := known.get(case := (layout.rules, *map(held, layout.slot_list)))) is None:
+                    layout = layout.with_blind_lmcache if is_lmcache_blind else layout
+                    worth = known[case] = self._worth(layout, spans, query.rule, num_tokens)
+                hits[stream] = worth
         return hits
+
+    def _worth(self, layout: Layout, spans: dict[int, Spans], rule: Rule, num_tokens: int) -> Worth:
+        weights = self._weights
+        if layout.unseen and rule is Rule.ENGINE:
+            cached, tiers, doubts = find_hit_with(layout.unseen, layout, spans, num_tokens, weights)
+        else:
+            cached, tiers, doubts = _RULES[rule](layout, spans, num_tokens, weights)
+        score = 0.0
+        for tier, count in tiers.items():
+            score += weights[tier] * count
+        return score / num_tokens, cached, tiers, doubts
 
 
 def _add_rows(

@@ -257,10 +257,8 @@ class Ledger:
             self.tables.add(holder, hashes, array("Q", (keys[i] for i in lacking)))
         else:
             self.tables.add(holder, event.hashes, keys)
-        if self.tables.waiting.by_parent or len(self._holders) > 1:
-            self._name(event.hashes, keys)
-        scheme = self.spec.scheme
-        if len(self._holders) == 1 and scheme and fits(event, scheme):
+        self._name(event.hashes, keys)
+        if len(self._holders) == 1 and (scheme := self.spec.scheme) and fits(event, scheme):
             self._usual = _Usual(
                 event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
             )
@@ -273,14 +271,15 @@ class Ledger:
             return Rejection(RejectReason.TIER, f"a store of {medium!r}: there are too many tiers", medium)
         if not self._table.has_room(len(event.hashes)):
             return Rejection(RejectReason.TIER, self._table.full().detail, medium)
-        if self.spec.tier(medium).publisher not in LMCACHE:
+        tier = self.spec.tier(medium)
+        if tier.publisher not in LMCACHE:
             keys = self._keys_for(event)
         elif event.form.block_size == self.spec.chunk_size(holder.place):
             keys = self._lmcache_keys(event)
         else:  # The short end of a prompt, which only a prompt of just that length can use.
             self._tiers.lose(medium)
             return None
-        self._tiers.add(holder, event.hashes, keys)
+        self._tiers.add(holder, tier, event.hashes, keys)
         self._name(event.hashes, keys)
         return None
 
@@ -393,7 +392,13 @@ class Ledger:
 
     def _name(self, hashes: EngineHashes, keys: Keys) -> None:
         """Pass new keys on to every holder's orphans, and to the stores that waited for them."""
-        tables, news = self.tables, [(hashes, keys)]
+        tables = self.tables
+        if not tables.waiting.by_parent:
+            for holder in self._holders.values():
+                if holder.blocks.unnamed:
+                    tables.name(holder, hashes, keys)
+            return
+        news = [(hashes, keys)]
         while news:
             hashes, keys = news.pop()
             for holder in self._holders.values():

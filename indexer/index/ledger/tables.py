@@ -147,14 +147,20 @@ class LedgerTables:
         return any(engine_hash in holder.blocks for holder in self.holders.values())
 
     def known_key(self, engine_hash: int) -> int:
-        for table in self._tables():
+        for holder in self.holders.values():
+            if key := holder.blocks.get(engine_hash):
+                return key
+        for table in self._departed.tables if self._departed else ():
             if key := table.get(engine_hash):
                 return key
         return 0
 
     def known_keys(self, hashes: EngineHashes) -> Keys:
         keys = no_keys(len(hashes))
-        for table in self._tables():
+        for holder in self.holders.values():
+            if not holder.blocks.fill(hashes, keys):
+                return keys
+        for table in self._departed.tables if self._departed else ():
             if not table.fill(hashes, keys):
                 break
         return keys

@@ -13,7 +13,7 @@ from kvindex.indexer.index.layout import Loading
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
 from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
-from kvindex.indexer.index.ledger.tier_spec import CLEARED, TierSpec
+from kvindex.indexer.index.ledger.tier_spec import CLEARED, LMCACHE, TierSpec
 from kvindex.indexer.index.table import BlockTable
 
 MAX_TIER_HOLDERS = 192
@@ -85,11 +85,10 @@ class Tiers:
         if event.dense and (event.parent is None or len(event.hashes) > 1):
             self._runs.append((event.hashes[:_RUN_BLOCKS], event.parent is None, event.form.group))
 
-    def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
-        tier = self._spec.tier(holder.place[0])
+    def add(self, holder: Holder, tier: TierSpec, hashes: EngineHashes, keys: Keys) -> None:
         if tier.keeps_silent:
             self._ages_of(holder).note(hashes, self.now)
-        elif tier.loading is Loading.LMCACHE:  # It has a chunk once, however often it is stored.
+        elif tier.publisher in LMCACHE:  # It has a chunk once, however often it is stored.
             self._tables.name(holder, hashes, keys)
             is_new = [engine_hash not in holder.blocks for engine_hash in hashes]
             hashes, keys = (
