@@ -86,8 +86,7 @@ class Scorer:
             if unknown:
                 ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)
                 ranking.warnings.append(caveats.no_such_pods(view, table, target.model, unknown))
-            adapter = target.adapter
-            if adapter and not hits and not any(adapter in stream.adapters for stream in table.streams):
+            if (adapter := target.adapter) and not _knows_adapter(table, hits, adapter):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
         if query.pods is not None:
             ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
@@ -186,6 +185,11 @@ def _add_rows(
             rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), state, not (own or doubts)))
     if doubted:
         ranking.warnings += caveats.about_doubts(doubted)
+
+
+def _knows_adapter(table: PodTable, hits: dict[StreamInfo, Worth], adapter: str) -> bool:
+    has_hit = any(cached for _, cached, _, _ in hits.values())
+    return has_hit or any(adapter in stream.adapters for stream in table.streams)
 
 
 def _choose(

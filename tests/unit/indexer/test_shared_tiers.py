@@ -361,3 +361,8 @@ def test_scores_agree_with_a_plain_model(new_fleet, seed):
             assert (row.cached_tokens, row.tiers.get("gpu", 0), row.exact) == (end * B, own * B, is_exact)
             seen[end > own] += 1
     assert min(seen[True], seen[False]) > 20
+
+
+def test_a_tiers_doubt_does_not_hide_an_unknown_adapter(fleet):
+    two_pods(fleet).send(kept(777))
+    assert list(fleet.warnings(lora="x")) == ["approximate", "unknown_adapter"]
