@@ -327,9 +327,9 @@ class Ledger:
         return holder
 
     def _publisher_of(self, event: Stored) -> Publisher:
-        """Tell a store's publisher. One that has LMCache's shape but the GPU's own hashes is vLLM's."""
+        """Tell a store's publisher. LMCache has one hash an event, which is never the GPU's."""
         form = event.form
-        if form.publisher is Publisher.LMCACHE and form.block_size == self.spec.block_size:
+        if form.publisher is Publisher.LMCACHE:
             on_gpu = [holder.blocks for holder in self._holders.values() if holder.place[0] == GPU]
             if len(event.hashes) > 1 or any(h in blocks for h in event.hashes for blocks in on_gpu):
                 return Publisher.OFFLOADING

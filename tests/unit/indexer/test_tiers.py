@@ -86,6 +86,11 @@ def test_lmcache_may_have_a_first_salted_or_adapted_prompt_under_its_tokens(flee
     assert (answer(fleet, 300, **fields), answer(fleet, 200, **fields)) == ((0, False), (0, True))
 
 
+def test_an_unknown_adapter_is_named_beside_lmcaches_doubt(fleet):
+    fleet.send(gpu(0, 48), chunk(0))
+    assert fleet.warnings(LONG, lora="sql").keys() == {"unknown_adapter", "approximate"}
+
+
 def test_lmcaches_short_last_chunk_does_not_change_its_chunk_size(fleet):
     fleet.send(gpu(0, 48), chunk(0, "cpu"), stored([77], LONG[256:296], 9000, 40, medium="cpu"))
     assert (answer(fleet, 296), answer(fleet, 49)) == ((256, False), (48, True))
