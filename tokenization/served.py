@@ -35,6 +35,8 @@ class Served(NamedTuple):
     """The folder or hub id from which the engine has the model."""
     max_model_len: int | None = None
     has_reasoning_parser: bool | None = None
+    has_storage: bool = False
+    """Whether it is an SGLang with a storage backend."""
 
     @property
     def release(self) -> tuple[int, int]:

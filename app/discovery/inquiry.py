@@ -93,6 +93,7 @@ class _ServerInfo(msgspec.Struct):
     tokenizer_path: str | None = None
     model_path: str | None = None
     reasoning_parser: str | UnsetType | None = UNSET
+    hicache_storage_backend: str | None = None
 
 
 _Publishers = Annotated[dict[Annotated[int, Meta(ge=0, le=MAX_RANK)], Sockets], Meta(max_length=MAX_RANKS)]
@@ -124,10 +125,10 @@ async def inquire(client: EngineClient, known: EngineReport) -> tuple[EngineRepo
 async def ask_of_speculation(client: EngineClient, served: Served) -> Learned:
     """Find out whether an engine drafts tokens, and whether that can cost a hit its last block.
 
-    vLLM has counters of drafts only if it drafts.
+    vLLM has counters of drafts only if it drafts. SGLang has already told what bears on its hits.
     """
     if served.kind != "vllm":
-        return Learned(keeps_last_block=served.kind == "sglang")
+        return Learned(keeps_last_block=served.kind == "sglang", has_storage=served.has_storage)
     keeps = served.release >= _KEEPS_LAST_BLOCK_SINCE
     metrics = await client.glance("/metrics", TIMEOUT_SECONDS, MAX_METRICS_BYTES)
     return Learned(keeps_last_block=keeps, speculates=_DRAFTS_METRIC in metrics if metrics else None)
@@ -173,6 +174,7 @@ def _read_server_info(info: _ServerInfo, served: Served) -> tuple[dict[int, Sock
         # Its cards repeat the served name as their root.
         source=_as_name(info.tokenizer_path or info.model_path),
         has_reasoning_parser=None if info.reasoning_parser is UNSET else bool(info.reasoning_parser),
+        has_storage=bool(info.hicache_storage_backend),
     )
     if (events := info.kv_events) is UNSET:
         return None, served

@@ -66,6 +66,7 @@ class DoubtKind(Enum):
     SHARED_TIER = "in the shared tier {}"
     # What no event shows.
     HIDDEN_STATE = "SGLang's events do not show the model's {} state, so it may reuse less"
+    HIDDEN_STORAGE = "SGLang's events do not show its storage backend, so it may reuse more"
     NAMESPACES = "the pod may hold these blocks under an extra_key, which SGLang's events do not show"
     EARLY_REPORTS = "requests ask for full reports, and earlier ones may have been taken for copies"
     MAY_DROP_LAST_BLOCK = "the engine seems to speculate, and may give up a hit's last block"

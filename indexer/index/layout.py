@@ -111,11 +111,13 @@ class Unseen(NamedTuple):
     """What is known to bear on a stream's hits, although its events do not show it."""
 
     doubts: tuple[Doubt, ...]
-    """Why a hit may be too long. A miss is certain."""
+    """Why a hit may be too long."""
     replayed_tokens: int = 0
     """The engine drops a hit that is no longer than this."""
     has_drafter: bool = False
     """Whether a window group may be a drafter's, which needs fewer blocks than the model's own."""
+    has_storage: bool = False
+    """Whether the engine can load from a tier that it does not publish, so that no miss is certain."""
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,8 @@ class Layout:
     def judges_misses(self) -> bool:
         """Whether a prompt of which it holds no block can still have a hit or a doubt."""
         is_chunked = {reach.attention for reach in self.reaches} == {Attention.CHUNKED}
-        return is_chunked or any(rule.if_short for rule in self.tier_rules)
+        has_storage = self.unseen is not None and self.unseen.has_storage
+        return is_chunked or has_storage or any(rule.if_short for rule in self.tier_rules)
 
     @cached_property
     def has_lmcache(self) -> bool:

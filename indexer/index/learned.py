@@ -28,6 +28,8 @@ class Learned(msgspec.Struct, frozen=True, omit_defaults=True):
     speculates: bool | None = None
     keeps_last_block: bool | None = None
     """Whether it is of a kind and version that never gives up a hit's last block."""
+    has_storage: bool | None = None
+    """Whether it is an SGLang with a storage backend, for which it publishes nothing."""
     # From requests.
     full_reports: bool | None = None
     extra_keys: bool | None = None
@@ -69,7 +71,7 @@ def with_unseen(layout: Layout, learned: Learned, has_repeats: bool) -> Layout:
             doubts.append(Doubt(DoubtKind.HIDDEN_STATE, "Mamba" if learned.has_mamba else "sliding-window"))
         if learned.extra_keys or has_repeats:  # Its tree holds a prefix twice only under two keys.
             doubts.append(Doubt(DoubtKind.NAMESPACES))
-        unseen = Unseen(tuple(doubts))
+        unseen = Unseen(tuple(doubts), has_storage=bool(learned.has_storage))
     else:
         if learned.full_reports and has_repeats:
             doubts.append(Doubt(DoubtKind.EARLY_REPORTS))

@@ -9,6 +9,7 @@ from kvindex.indexer.scoring.hit_rule import Hit, find_hit
 from kvindex.indexer.scoring.spans import Spans
 
 _DRAFTER = Doubt(DoubtKind.DRAFTER_WINDOW)
+_STORAGE = Doubt(DoubtKind.HIDDEN_STORAGE)
 _LOADED_WINDOW = Doubt(DoubtKind.UNKNOWN_HYBRID_RULE, "bounded replay and offloading")
 
 
@@ -30,4 +31,6 @@ def find_hit_with(
         whole = {group.slot: [0, num_tokens] for group in layout.windows}
         if find_hit(layout, ChainMap(whole, spans), num_tokens, weights).tokens > tokens:
             doubts += (_DRAFTER,)
+    if unseen.has_storage and tokens < layout.reusable(num_tokens, num_tokens):
+        doubts += (_STORAGE,)
     return Hit(tokens, tiers, doubts + unseen.doubts if tokens else doubts)

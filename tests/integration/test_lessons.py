@@ -104,6 +104,19 @@ def test_an_engine_tells_of_its_speculation(start, own, version, drafts, is_give
     assert fleet.comes_to(*expected, pod=engine.pod)
 
 
+@pytest.mark.parametrize("backend", ["mooncake", None])
+def test_sglang_tells_of_its_storage_which_could_lengthen_a_short_hit(start, own, smol_folder, backend):
+    engine = own(MockSglang(load(smol_folder)))
+    engine.info["hicache_storage_backend"] = backend
+    fleet = start(f"--engine={engine.url}")
+    engine.publisher.wait_for_subscriber()
+    seq = engine.publisher.publish([as_sglang(stored())])
+    fleet.scorer.wait_for_pod(engine.pod, last_seq=seq, state="live")
+    wait_for(lambda: fleet.row(OTHER, engine.pod) == (0, not backend), "the miss")
+    assert fleet.row(PROMPT + OTHER, engine.pod) == (16, not backend)
+    assert fleet.row(PROMPT, engine.pod) == (16, True)
+
+
 @pytest.mark.parametrize(
     ("path", "fields"),
     [
