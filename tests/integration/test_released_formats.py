@@ -19,18 +19,12 @@ def is_settled(item):
     return item == ["approximate", "hybrid-offload"] or "a hybrid model with offloading has" in str(item)
 
 
-def is_admitted(item):
-    """0.1.0 did not know that LMCache gives a request with a salt or an adapter the chunks of any other."""
-    return "tier's events leave out salts" in str(item)
-
-
 def assert_same(answered, expected, where="answers"):
     """Replies may have gained fields, but none may have gone or changed."""
     if where.endswith("[hybrid-offload].exact"):
         return
     if where.endswith((".doubts", ".warnings", ".findings")):
         answered, expected = ([x for x in items if not is_settled(x)] for items in (answered, expected))
-        answered = [x for x in answered if not is_admitted(x)]
     if isinstance(expected, dict) and not where.endswith((".blocks", ".tiers")):
         for name, value in expected.items():
             assert name in answered, where
