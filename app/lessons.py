@@ -36,14 +36,14 @@ class Lessons:
     """Owns the lessons that also hold for streams yet to start, and those that other replicas must hear."""
 
     def __init__(self, standing: Standing, teach: Callable[[str, str | None, Learned], None]) -> None:
-        """Take the index's own table of standing facts, to keep it up."""
+        """`standing` is the index's table of facts for new streams, which this keeps up to date."""
         self.has_news = asyncio.Event()
         self._standing = standing
         self._teach = teach
         self._until: dict[Lesson, float] = {}
         self._unshared: dict[Lesson, float] = {}
         self._told: dict[Lesson, float] = {}
-        """When each of our own was last given."""
+        """When this replica last gave each lesson."""
 
     def give(self, lesson: Lesson, seconds: float = 0) -> None:
         """Teach every replica's streams, and those that start within `seconds`. A repeat is cheap."""

@@ -45,7 +45,7 @@ class Directory:
         self._uncopied: dict[Stream, None] = {}
         """The ledgers that the young generation lacks."""
         self._newcomers: dict[Stream, None] = {}
-        """Those that the old one lacks too."""
+        """The ledgers that both generations lack."""
         self._most_blocks = LEAST_GENERATION_BLOCKS
         for stream in streams:
             self.join(stream)

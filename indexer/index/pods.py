@@ -83,7 +83,7 @@ class Pool:
 
     tier: str
     layout: Layout
-    """Any member's. Only pods of its key style and block size can read the store."""
+    """Any member's layout. Only pods of its key style and block size can read the store."""
     is_common: bool
     """False for a tier that may as well be each pod's own, such as a folder. It then only casts doubt."""
     slots: list[int] = field(default_factory=list)

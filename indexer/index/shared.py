@@ -52,7 +52,7 @@ class SharedStream(Stream):
         super().__init__(head, settings, table, changed, {})
         self._all_tiers = all_tiers
         self.directory = Directory(())
-        """The model's, once the index has listed the stream."""
+        """The model's directory. It is an empty one until the index has listed the stream."""
         self._publishers = head.publishers
         tables = self._ledger.tables
         self._unplaced = tables.open(_UNPLACED)
@@ -90,11 +90,11 @@ class SharedStream(Stream):
         return EngineHashes(self._unplaced.blocks.dump()[0])
 
     def arrival(self, model: str, seq: int, timestamp: float, payload: bytes) -> Arrival:
-        """A number means nothing without its publisher, so `receive` judges it."""
+        """Take every message for the next. `receive` checks its number against its own publisher's."""
         return Arrival.NEXT
 
     def restart(self, model: str) -> None:
-        """The store keeps its blocks when a publisher restarts."""
+        """Do nothing, since the store keeps its blocks when a publisher restarts."""
 
     def receive(self, origin: Origin, model: str, seq: int, batch: Batch, payload: bytes) -> list[Event]:
         self._origin = origin

@@ -27,7 +27,7 @@ class Sharing:
                 tier.place(hashes, keys_in(stream, hashes))
 
     def after(self, stream: Stream) -> None:
-        """Call after a pod's ledger has changed."""
+        """Pass on to the directory and the tiers what a pod's ledger has just named."""
         for names in self.directory.take_news(stream):
             for tier in self.tiers:
                 tier.place(*names)

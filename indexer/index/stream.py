@@ -81,7 +81,7 @@ class History(msgspec.Struct, array_like=True):
     dropped_while_waiting: int = 0
     was_down: bool = False
     learned: Learned = NOTHING
-    """Of the engine's present life."""
+    """What has been learned of the engine since it last started."""
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -327,7 +327,7 @@ class Stream:
         self._touch()
 
     def take_standing(self) -> None:
-        """Go by its own facts and by those that stand for its model and its pod."""
+        """Add to its own facts those that hold for every new stream of its model or its pod."""
         learned = self._history.learned
         for pod in (None, self.pod):
             learned = merged(learned, self._standing.get((self._model, pod), NOTHING))

@@ -15,7 +15,7 @@ class Rivals:
     def __init__(self, index: LocalIndex) -> None:
         self._index = index
         self._open: dict[StreamName, dict[Connection, bool]] = {}
-        """With whether each has repeated a message of another."""
+        """Each stream's connections, and whether each has repeated a message of another."""
         self._names: dict[Connection, set[StreamName]] = {}
 
     def note_change(self, name: StreamName, last: Connection, new: Connection, is_repeat: bool) -> None:

@@ -121,7 +121,8 @@ class Scorer:
         windows: Windows | None,
     ) -> Generator[list[Keys], list[Runs], dict[StreamInfo, Worth]]:
         """Find the hits of pods of any layout."""
-        pools, model = () if query.skips_shared else table.pools, query.target.model or ""
+        model = query.target.model or ""
+        pools = () if query.skips_shared else table.pools
         for pool in pools:
             wanted |= pool.holders
         spans = yield from find_spans(table.key_groups, model, query, tokens, wanted, windows)

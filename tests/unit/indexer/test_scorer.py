@@ -1,9 +1,12 @@
 """Ways in which indexers have misanswered a query."""
 
+import random
+
 import pytest
 
 from kvindex.errors import QueryError
-from tests.support.wire import PROMPT, blocks, stored, tokenless
+from tests.support.local_fleet import LocalFleet
+from tests.support.wire import HASHES, PROMPT, blocks, removed, stored, tokenless
 
 
 def test_the_last_token_is_always_computed(fleet):
@@ -103,3 +106,18 @@ def test_an_adapter_name_that_two_models_share_needs_lora(fleet):
 def test_media_must_lie_inside_the_prompt_and_apart(fleet, media):
     with pytest.raises(QueryError, match="mm_items"):
         fleet.rank(media=media)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_pod_scores_among_others_as_it_does_alone(seed):
+    rng, fleet = random.Random(seed), LocalFleet()
+    pods = [str(number) for number in range(60)]
+    for pod in pods:
+        window = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": rng.choice([4, 8])}
+        fleet.send(stored(group_idx=0), stored(group_idx=1, **window), pod=pod)
+        if medium := rng.choice([None, "CPU", "DISK"]):
+            fleet.send(*(tokenless(*HASHES, medium=medium, group_idx=group) for group in (0, 1)), pod=pod)
+        fleet.send(removed(rng.choice(HASHES), group_idx=rng.randrange(2)), pod=pod)
+    together = {row.pod: row for row in fleet.rank(pods=pods).pods}
+    assert together == {pod: fleet.row(pod=pod) for pod in pods}
+    assert len({(row.cached_tokens, row.score) for row in together.values()}) > 3

@@ -366,3 +366,13 @@ def test_scores_agree_with_a_plain_model(new_fleet, seed):
 def test_a_tiers_doubt_does_not_hide_an_unknown_adapter(fleet):
     two_pods(fleet).send(kept(777))
     assert list(fleet.warnings(lora="x")) == ["approximate", "unknown_adapter"]
+
+
+def test_a_takeover_of_mooncakes_pods_costs_no_exactness(redis_fleet):
+    fleet = redis_fleet()
+    mooncake_fleet(fleet)
+    fleet.hand_over()
+    fleet.until(lambda: len(fleet.index.streams()) == 3)
+    for pod in "ab":
+        fleet.send(pod=pod)
+    assert (fleet.row(pod="b").cached_tokens, fleet.row([5] * 9).exact) == (16, True)
