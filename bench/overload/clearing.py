@@ -24,6 +24,7 @@ def run(
             Elsewhere(watch_pod, service.url, engines.pods[0], _PROMPT) as watcher,
             Elsewhere(route_without_pause, service.url, num_callers) as callers,
         ):
+            started = time.monotonic()
             reached = engines.run(rate, seconds, BLOCK_TOKENS)
             cleared = time.monotonic()
             engines.clear(0)
@@ -44,8 +45,13 @@ def run(
         "the first answer without it", f"{gone[0]:+.2f} s" if gone else "after the callers had ended"
     )
     yield Figure("the hit at the end", f"{last['cached_tokens']} tokens", not last["cached_tokens"])
+    # Doubting every answer would pass the first check, and be of no use to a router.
+    exact = [each.is_exact for each in seen if each.asked > started]
     yield Figure(
-        "answers for that pod that were exact", f"{sum(each.is_exact for each in seen)} of {len(seen)}"
+        "answers for that pod under load that were exact",
+        f"{sum(exact)} of {len(exact)}",
+        0 < sum(exact) == len(exact),
+        is_timed=True,
     )
     others = calls.outcomes.keys() - {"served", "overloaded"}
     yield Figure("picks served", calls.describe("served"), calls.outcomes["served"] > 0)

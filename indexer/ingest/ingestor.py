@@ -60,6 +60,8 @@ _PAUSE_SECONDS = 0.5
 _SWEEP_REST_SECONDS = 0.002
 """A score by text takes several turns of the loop, and should not wait for a slice at each."""
 _CHORE_ITEMS = 16
+_STORM_CHANGES, _STORM_SLICE_SECONDS = 64, 0.01
+"""A slice with this many connection changes ends early, since each gives a store's writer more work still."""
 _T = TypeVar("_T")
 _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
 
@@ -169,7 +171,8 @@ class Ingestor:
         """Take deliveries for a moment, and sweep the block table if there is time left."""
         clock, table = self._clock, self._index.table
         waited = 0 if self._left_off is None else time.thread_time() - self._left_off
-        deadline = clock() + min(max(SHARE * waited, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
+        started, num_changes = clock(), 0
+        deadline = started + min(max(SHARE * waited, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
         has_more, chores = True, self._chores
         while has_more and clock() < deadline:
             try:
@@ -177,6 +180,8 @@ class Ingestor:
                     chores.popleft()()
                 if has_more := (delivery := self._transport.receive()) is not None:
                     self._take(delivery)
+                if type(delivery) is ConnectionChange and (num_changes := num_changes + 1) == _STORM_CHANGES:
+                    deadline = min(deadline, started + _STORM_SLICE_SECONDS)
             except Exception:  # One message or stream must not end ingest for every pod.
                 logger.exception("a message could not be read, or a connection checked")
             has_more = has_more or bool(chores)

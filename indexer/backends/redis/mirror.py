@@ -117,13 +117,13 @@ class StreamMirror:
         """Write what has changed. After a BehindError, the caller must check its lease and try again."""
         session, tables = self._session, stream.ledger.tables
         if self._has_all_changes(stream):
-            async with session.flush_turns:
+            async with session.flush_turn():
                 if self._journal and self._has_all_changes(stream):
                     await self._write_changes(stream, self._journal)
                     return
         if self._are_slots_lost and self._metadata:
             await self._publish(_marked_stale(self._metadata), self._progress)
-        async with session.rewrite_turns if tables.saved_size > _SMALL_BYTES else session.flush_turns:
+        async with session.rewrite_turns if tables.saved_size > _SMALL_BYTES else session.flush_turn():
             self._slots.release(is_rewrite=self._are_slots_lost)
             saved = save_stream(stream)
             changes = {place: [(True, keys)] for place, keys in saved.keys.items()}

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, Final, TypeVar
@@ -27,6 +27,9 @@ TASK_NAME = "writer"
 _T = TypeVar("_T")
 _TAKEOVERS_A_LOOK = 16
 _TRIP_BYTES = 64 * 1024
+_MOST_FLUSHES = 512
+"""A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
+_FLUSHES_BEGUN_TOGETHER = 64
 
 
 class _Trip:
@@ -71,7 +74,8 @@ class WriterSession:
         self.store_clock: Final = StoreClock()
         self.writer: Final = secrets.token_hex(8)
         # Waiting for a turn is what batches a stream's changes when there are many.
-        self.flush_turns: Final = asyncio.Semaphore(128)
+        self._flush_turns = asyncio.Semaphore(_MOST_FLUSHES)
+        self._flush_starts = asyncio.Semaphore(_FLUSHES_BEGUN_TOGETHER)
         self.rewrite_turns: Final = asyncio.Semaphore(2)
         self.bulk_turns: Final = asyncio.Semaphore(2)
         self._trip_turns = asyncio.Semaphore(8)
@@ -114,6 +118,14 @@ class WriterSession:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    @asynccontextmanager
+    async def flush_turn(self) -> AsyncIterator[None]:
+        """Enclose a flush. Only a few begin in one turn of the loop, so that it stays short."""
+        async with self._flush_turns:
+            await self._flush_starts.acquire()
+            asyncio.get_running_loop().call_soon(self._flush_starts.release)
+            yield
 
     async def try_once(self, *calls: Command) -> list[Reply]:
         """Run calls, or raise StoreError. The wait for a turn does not count against the timeout.
