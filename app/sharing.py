@@ -3,10 +3,14 @@
 import asyncio
 import math
 import time
+import types
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Generator
+from functools import partial
+from typing import Any, TypeVar
 
 from kvindex.errors import OverloadedError
+from kvindex.indexer.ingest.ingestor import SHARE
 
 PORTION_SECONDS = 0.01
 """How long requests may keep the loop from turning. The one that has begun is finished."""
@@ -25,6 +29,7 @@ LAGGING_STORE_SEATS = 2
 SEAT_SECONDS = 0.25
 """After that, seats come back one at a time, at this interval. All at once would make it late again."""
 
+_T = TypeVar("_T")
 _MOST_WOKEN = 128
 _LEAST_ROOM = 16
 _SURPLUS_TURNS = 16
@@ -67,6 +72,9 @@ class LoopShare:
         self._writer_lag = writer_lag
         self._seats, self._seats_expire = STORE_SEATS, -math.inf
         self._lagged = -math.inf
+        self._is_lagging = False
+        self._owed_until = -math.inf
+        """The moment until which the loop is the late writer's, for the time that requests have taken."""
         self._is_waking = is_waking
         self._clock = clock
         self._loop = asyncio.get_running_loop()
@@ -122,6 +130,30 @@ class LoopShare:
         if not self.has_turn():
             await self._stand_in(self._begun)
 
+    def metered(self, answer: Awaitable[_T]) -> Awaitable[_T]:
+        """Wrap the work of a request. While the writer is late, it is owed SHARE times as long."""
+        return self._metering(answer) if self._is_lagging else answer
+
+    @types.coroutine
+    def _metering(self, answer: Awaitable[_T]) -> Generator[Any, Any, _T]:
+        steps = answer.__await__()
+        go_on = partial(steps.send, None)
+        while True:
+            started = self._clock()
+            try:
+                awaited = go_on()
+            except StopIteration as end:
+                result: _T = end.value
+                return result
+            finally:
+                now = self._clock()
+                owed = max(self._owed_until, started) + (1 + SHARE) * (now - started)
+                self._owed_until = min(owed, now + WAIT_SECONDS)
+            try:
+                go_on = partial(steps.send, (yield awaited))
+            except BaseException as error:
+                go_on = partial(steps.throw, error)
+
     async def _stand_in(self, queue: deque[asyncio.Future[bool]]) -> bool:
         turn: asyncio.Future[bool] = self._loop.create_future()
         queue.append(turn)
@@ -157,10 +189,13 @@ class LoopShare:
         if self._writer_lag is None:
             return math.inf
         if (now := self._clock()) > self._seats_expire:
-            if self._writer_lag() > _LAGGING_SECONDS:
+            self._is_lagging = self._writer_lag() > _LAGGING_SECONDS
+            if self._is_lagging:
                 self._lagged = now
             self._seats = int(min(STORE_SEATS, LAGGING_STORE_SEATS + (now - self._lagged) / SEAT_SECONDS))
             self._seats_expire = now + _LAG_SAMPLE_SECONDS
+        if self._is_lagging and now < self._owed_until - PORTION_SECONDS:
+            return 0
         return max(0, min(STORE_PORTION, self._seats - self.num_at_store))
 
     def _begin_queue(self) -> None:

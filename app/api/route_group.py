@@ -61,7 +61,7 @@ class HotRoute:
                 parsed = await asyncio.to_thread(self.parse, body, headers)
                 await self.share.resume()
             stages.end("parse")
-            reply = await self.answer(parsed, stages)
+            reply = await self.share.metered(self.answer(parsed, stages))
         except Exception as error:
             reply = self.refuse(error)
         except asyncio.CancelledError:

@@ -1,5 +1,6 @@
 """The cost of a shared store's table follows what has changed, and the answers are as if all were read."""
 
+import asyncio
 import random
 from array import array
 
@@ -7,8 +8,10 @@ import pytest
 
 from kvindex import tasks
 from kvindex.indexer.backends.redis import audit
+from kvindex.indexer.backends.redis import table as table_module
 from kvindex.indexer.backends.redis.backend import RedisBackend
 from kvindex.indexer.backends.redis.schema import KeyNames
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS
 from kvindex.indexer.backends.redis.table import StreamTable
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.scoring.types import Query, Target
@@ -99,6 +102,32 @@ def test_a_large_writer_audits_few_streams_until_one_shows_a_loss(
     valkey.client.delete(names.shards[3], names.ledger(("pod-0", 0)))
     fleet.until(lambda: fleet.backend.leases.slots.num_rewrites >= 40)
     fleet.until(lambda: valkey.client.exists(names.ledger(("pod-0", 0))))
+
+
+def test_the_reports_of_a_large_fleet_are_decoded_a_slice_in_each_turn(redis_fleet, valkey, monkeypatch):
+    fleet = redis_fleet()
+    fleet.send(stored())
+    key, counts, decode = KeyNames(fleet.prefix).table, [0], table_module._decode
+    row = {kind: valkey.client.hget(key, f"{kind}0@a") for kind in "cp"} | {"o": "1 nobody"}
+    valkey.client.hset(key, mapping={f"{kind}{rank}@b": row[kind] for kind in row for rank in range(4000)})
+
+    def counting(*arguments):
+        counts[-1] += 1
+        return decode(*arguments)
+
+    async def report():
+        reporting = asyncio.create_task(fleet.scorer.reports())
+        while not reporting.done():
+            counts.append(0)
+            await asyncio.sleep(0)
+        return reporting.result()
+
+    fleet.run(fleet.replicator.aclose())
+    fleet._watching.cancel()
+    monkeypatch.setattr(table_module, "_decode", counting)
+    assert len(fleet.run(report())) == 4001
+    assert sum(counts) > 8000
+    assert max(counts) <= 2 * SLICE_STREAMS
 
 
 def test_a_writers_task_that_fails_is_logged_and_counted(redis_fleet, caplog):

@@ -194,3 +194,45 @@ def test_seats_come_back_one_by_one_after_the_writer_has_lagged():
         assert share.has_turn()
 
     simulate(run)
+
+
+@pytest.mark.parametrize(("lag", "least", "most"), [(0, 0.9, 1), (1, 0.2, 0.3)])
+def test_costly_requests_leave_a_late_writer_most_of_the_loop(lag, least, most):
+    async def run():
+        callers, cost = Callers(lambda: lag), 0.015
+        started = callers.loop.time()
+
+        async def pick():
+            callers.share.num_at_store += 1
+            await asyncio.sleep(0.001)
+            callers.share.num_at_store -= 1
+            callers.work(cost)
+            return "picked"
+
+        async def call():
+            for _ in range(50):
+                assert await callers.ask(1e-6) == "served"
+                assert await callers.share.metered(pick()) == "picked"
+
+        await asyncio.gather(*(call() for _ in range(4)))
+        assert least < 200 * cost / (callers.loop.time() - started) <= most
+
+    simulate(run)
+
+
+def test_a_metered_request_is_cancelled_and_fails_as_any_other():
+    async def run():
+        callers = Callers(lambda: 1)
+        await callers.ask(1e-6)
+
+        async def wait():
+            async with asyncio.timeout(1):
+                await asyncio.sleep(2)
+
+        with pytest.raises(TimeoutError):
+            await callers.share.metered(wait())
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.5):
+                await callers.share.metered(asyncio.sleep(2))
+
+    simulate(run)

@@ -105,7 +105,7 @@ class GrpcApi:
                 self._access.check_key(headers)
             if not self._share.has_turn():
                 await self._share.wait()
-            scores, warnings = await self._score(context, stages)
+            scores, warnings = await self._share.metered(self._score(context, stages))
             status = 200
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
             return _INDEXER.messages.GetPodScoresResponse(
