@@ -126,6 +126,14 @@ _UNPLACED = Finding(
     "Follow every pod that writes to the store, under the model name of the tier's topic, and leave "
     "VLLM_KV_EVENTS_USE_INT_BLOCK_HASHES at 1.",
 )
+_TIER_UNPLACED = Finding(
+    "approximate",
+    Severity.WARNING,
+    "Some blocks of these pods' offload tiers have no known place in a prompt, so a score that such a tier "
+    "could raise is not exact.",
+    "Follow each engine from its start, since the GPU's events give those places. This ends when the tier "
+    "evicts the blocks, or the engine restarts.",
+)
 _PASSING = {
     *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
     *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL, DoubtKind.REPLICAS_DIFFER),
@@ -183,6 +191,8 @@ def _of_doubts(report: StreamReport, doubts: set[DoubtKind], replay_fails_now: b
         else:
             yield _LATE_JOIN if DoubtKind.LATE_JOIN in doubts else _GAPS
     elif not any(loss in doubts and reason in report.rejected for reason, loss in LOSS_BY_REJECTION.items()):
+        if report.status.orphans and not doubts:  # Those of the GPU are a doubt of the stream's.
+            yield _TIER_UNPLACED
         for doubt in report.doubts:
             if doubt.kind not in _PASSING:
                 yield Finding(
