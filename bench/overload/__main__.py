@@ -9,6 +9,7 @@ from bench.overload.trial import Figure, Store
 from tests.support.redis_servers import Server
 
 TRIALS: dict[str, Callable[[Store], Iterable[Figure]]] = {
+    "ordinary": clearing.run_ordinary,
     "clearing": clearing.run,
     "crowd": clearing.run_with_crowd,
     "prefill": prefill.run,

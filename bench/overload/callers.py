@@ -82,6 +82,8 @@ class Calls(NamedTuple):
     seconds: dict[str, list[float]]
     """How long each call took, by outcome."""
     duration: float
+    num_doubted: int
+    """The served calls in whose reply some row was not exact."""
 
     def describe(self, outcome: str) -> str:
         times = sorted(self.seconds.get(outcome, ()))
@@ -95,9 +97,10 @@ def route_without_pause(goes_on: Callable[[], bool], url: str, num_callers: int)
     """Route new prompts on that many connections. A caller that is refused tries again at once."""
     seconds: dict[str, list[float]] = {}
     rng, start = random.Random(1), msgspec.json.encode({"model": MODEL, "token_ids": SYSTEM_PROMPT})[:-2]
-    rest = b",7" * 768
+    rest, num_doubted = b",7" * 768, 0
 
     async def call(caller: Caller) -> None:
+        nonlocal num_doubted
         while goes_on():
             sent = time.monotonic()
             status, reply = await caller.ask(
@@ -105,6 +108,7 @@ def route_without_pause(goes_on: Callable[[], bool], url: str, num_callers: int)
             )
             outcome = "served" if status == 200 else msgspec.json.decode(reply)["error"]["code"]
             seconds.setdefault(outcome, []).append(time.monotonic() - sent)
+            num_doubted += b'"exact":false' in reply
         caller.close()
 
     async def call_all() -> float:
@@ -114,7 +118,8 @@ def route_without_pause(goes_on: Callable[[], bool], url: str, num_callers: int)
         return time.monotonic() - started
 
     duration = uvloop.run(call_all())
-    return Calls(Counter({outcome: len(times) for outcome, times in seconds.items()}), seconds, duration)
+    outcomes = Counter({outcome: len(times) for outcome, times in seconds.items()})
+    return Calls(outcomes, seconds, duration, num_doubted)
 
 
 class Sighting(NamedTuple):

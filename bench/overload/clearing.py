@@ -12,7 +12,13 @@ _PROMPT = list(range(5000, 5000 + 8 * BLOCK_TOKENS + 1))
 
 
 def run(
-    store: Store, num_pods: int = 1000, rate: float = 2000, num_callers: int = 16, seconds: float = 10
+    store: Store,
+    num_pods: int = 1000,
+    rate: float = 2000,
+    num_callers: int = 16,
+    seconds: float = 10,
+    *,
+    is_ordinary: bool = False,
 ) -> Iterator[Figure]:
     """The clear comes after `seconds`, and is watched for half as long again."""
     with RunningService(f"--store={store.url}") as service, Engines(service.endpoint, num_pods) as engines:
@@ -55,9 +61,21 @@ def run(
     )
     others = calls.outcomes.keys() - {"served", "overloaded"}
     yield Figure("picks served", calls.describe("served"), calls.outcomes["served"] > 0)
-    yield Figure("picks refused", calls.describe("overloaded"))
+    yield Figure(
+        "picks with a row that was not exact",
+        f"{calls.num_doubted:,} of {calls.outcomes['served']:,}",
+        not calls.num_doubted if is_ordinary else None,
+        is_timed=True,
+    )
+    is_unrefused = not calls.outcomes["overloaded"]
+    yield Figure("picks refused", calls.describe("overloaded"), is_unrefused if is_ordinary else None, True)
     yield Figure("other errors", ", ".join(others) or "none", not others)
 
 
 def run_with_crowd(store: Store) -> Iterator[Figure]:
     return run(store, num_callers=512)
+
+
+def run_ordinary(store: Store) -> Iterator[Figure]:
+    """A load that the service can bear, so that nothing may be refused or doubted."""
+    return run(store, rate=500, num_callers=2, is_ordinary=True)
