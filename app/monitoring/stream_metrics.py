@@ -79,8 +79,12 @@ _OF_SHARED_TIERS = (
 
 def write_stream_metrics(reports: Sequence[StreamReport]) -> Iterator[bytes]:
     """Yield the text in pieces, each of which takes about a millisecond."""
-    tiers = [report for report in reports if shared_tier_of(report.status.pod)]
-    pods = [report for report in reports if not shared_tier_of(report.status.pod)] if tiers else reports
+    pods: list[StreamReport] = []
+    tiers: list[StreamReport] = []
+    for start in range(0, len(reports), _SLICE):
+        for report in reports[start : start + _SLICE]:
+            (tiers if shared_tier_of(report.status.pod) else pods).append(report)
+        yield b""
     yield from _write(_OF_PODS, pods, "pod")
     yield from _write(_OF_SHARED_TIERS, tiers, "name")
 

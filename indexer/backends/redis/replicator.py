@@ -13,6 +13,7 @@ from kvindex.indexer.backends.redis.audit import Auditor
 from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import Lease
 from kvindex.indexer.backends.redis.session import TASK_NAME
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
 from kvindex.indexer.backends.redis.slots import Stamps
 from kvindex.indexer.backends.redis.table import TableContents
 from kvindex.indexer.events.types import RejectReason
@@ -195,7 +196,7 @@ class Replicator:
         # Whoever deleted a pod may have lost the store before it could do this.
         await self._session.table.erase_ledgers(
             (name, owner.fence)
-            for name, owner in contents.owners.items()
+            for name, owner in (contents.owners.items() if deleted else ())
             if name[0] in deleted and not owner.writer
         )
         await self._tidy(contents)
@@ -205,20 +206,20 @@ class Replicator:
     async def _tidy(self, contents: TableContents) -> None:
         """Remove the streams that nobody takes over, and the notes of old removals."""
         session, now = self._session, self._session.clock()
-        unwritten = (
-            (name for name in contents.progress if not contents.lease_of(name)) if session.is_calm else ()
-        )
+        live, ended = contents.header.leases, contents.header.now - 1000 * TOMBSTONE_SECONDS
+        unwritten, calls = [], []
+        async for some in in_slices(contents.owners.items(), 4 * SLICE_STREAMS):
+            for name, owner in some:
+                if owner.writer not in live and name in contents.progress and session.is_calm:
+                    unwritten.append(name)
+                if not owner.writer and owner.fence < ended:
+                    calls.append(session.table.erase(name, owner))
+                elif owner.writer == session.writer and name not in self._leases.by_name:
+                    calls.append(session.table.acquire(name, owner, _NOBODY))  # The table was set back.
+        if calls:
+            await session.client.run(calls)
         self._unwritten = {name: self._unwritten.get(name, now) for name in unwritten}
         for name, since in self._unwritten.items():
             if now - since > self._forget_seconds:
                 logger.warning("pod %s rank %d is forgotten, since no replica has taken it over", *name)
                 await session.table.remove(name)
-        ended = contents.header.now - 1000 * TOMBSTONE_SECONDS
-        calls = []
-        for name, owner in contents.owners.items():
-            if not owner.writer and owner.fence < ended:
-                calls.append(session.table.erase(name, owner))
-            elif owner.writer == session.writer and name not in self._leases.by_name:
-                calls.append(session.table.acquire(name, owner, _NOBODY))  # The table was set back.
-        if calls:
-            await session.client.run(calls)
