@@ -1,10 +1,8 @@
 """Puts a comparison into words and tables: for the terminal, for JSON, and as one HTML page."""
 
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 
-import jinja2
-
+from kvindex.app.tools.pages import page
 from kvindex.app.tools.simulator import plots
 from kvindex.app.tools.simulator.comparison import Comparison, Served
 from kvindex.app.tools.simulator.policies import POLICIES
@@ -78,9 +76,8 @@ def _counted(number: int, noun: str) -> str:
 
 def render_page(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) -> str:
     """Return an HTML page that needs no other file and runs no script."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string((files(__package__) / "report.html").read_text("utf-8"))
-    return template.render(
+    return page.render(
+        "simulator/report.html",
         file=comparison.trace.file,
         headline=headline(comparison),
         headings=HEADINGS,
