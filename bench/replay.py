@@ -17,8 +17,8 @@ import msgspec
 from bench import workloads
 from bench.meter import Meter, spread
 from bench.workloads import Workload
-from kvindex.app.tools.captures.capture import MessageLine, Meta
-from kvindex.app.tools.captures.writer import CaptureWriter
+from kvindex.app.captures.capture import MessageLine, Meta
+from kvindex.app.captures.writer import CaptureWriter
 from tests.support.service import RunningService, wait_for
 
 LEAST_SPEED = 0.5

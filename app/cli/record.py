@@ -15,7 +15,7 @@ from kvindex.app.cli.config import add_setting_flags, gather_settings
 from kvindex.app.cli.terminal import ProgressBar, printable, warn
 from kvindex.app.process import on_stop_signals, prepare_process
 from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.anonymizer import anonymize_files
+from kvindex.app.tools.captures.anonymized import anonymize_files
 from kvindex.app.tools.captures.recorder import Recording, recording
 from kvindex.errors import SettingError
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from kvindex.app.tools.captures.capture import MessageLine, QueryLine, read_capture
-from kvindex.app.tools.captures.lines import read_lines
+from kvindex.app.captures.capture import MessageLine, QueryLine, read_capture
+from kvindex.app.captures.lines import read_lines
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo

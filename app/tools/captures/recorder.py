@@ -9,9 +9,8 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.anonymizer import Anonymizer
-from kvindex.app.tools.captures.capture import (
+from kvindex.app.captures.anonymizer import Anonymizer
+from kvindex.app.captures.capture import (
     DroppedLine,
     MessageLine,
     Meta,
@@ -19,7 +18,8 @@ from kvindex.app.tools.captures.capture import (
     StreamLine,
     TimedLine,
 )
-from kvindex.app.tools.captures.writer import CaptureWriter
+from kvindex.app.captures.writer import CaptureWriter
+from kvindex.app.settings import Settings
 from kvindex.errors import CaptureError
 from kvindex.indexer.events.topics import MAX_TOPIC_BYTES, Origin, read_topic
 from kvindex.indexer.events.types import Event, Rejection, RejectReason

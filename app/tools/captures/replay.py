@@ -10,7 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from kvindex.app.tools.captures.capture import DroppedLine, MessageLine, QueryLine, RejectedLine, StreamLine
+from kvindex.app.captures.capture import (
+    DroppedLine,
+    MessageLine,
+    PickLine,
+    QueryLine,
+    RejectedLine,
+    StreamLine,
+)
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, QueryError
 from kvindex.indexer.events.decode import decode_batch
@@ -107,6 +114,8 @@ class Replay:
         for _, source, line, record in self.timeline.entries(until):
             if isinstance(record, MessageLine):
                 self._take(record)
+            elif isinstance(record, PickLine):
+                continue
             elif not isinstance(record, QueryLine):
                 self._settle()
                 self._note(record)

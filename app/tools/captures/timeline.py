@@ -9,8 +9,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from kvindex.app.tools.captures.capture import EndLine, Meta, TimedLine, read_capture
-from kvindex.app.tools.captures.lines import Opener
+from kvindex.app.captures.capture import EndLine, Meta, TimedLine, read_capture
+from kvindex.app.captures.lines import Opener
 from kvindex.errors import CaptureError, CutOffError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES, ModelSettings, parse_model_settings
 

@@ -10,7 +10,7 @@ from collections import Counter, deque
 import httpx
 import msgspec
 
-from kvindex.app.tools.captures.capture import QueryLine, RecordedRequest
+from kvindex.app.captures.capture import QueryLine, RecordedRequest
 from kvindex.app.tools.captures.recorder import Recorder
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.app.tools.publisher import Publisher

@@ -16,12 +16,12 @@ from msgspec import Meta, Raw
 from xxhash import xxh32_intdigest
 
 from kvindex.app.bodies import ParsedBody, ScoreBody, decode_json, parse_body, too_many_tokens
+from kvindex.app.captures.lines import read_lines
 from kvindex.app.lessons import ConfigReader, Lessons
 from kvindex.app.options import Options, option
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.settings import Settings
-from kvindex.app.tools.captures.lines import read_lines
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.workload import TraceRequest
 from kvindex.errors import KvindexError, QueryError

@@ -8,11 +8,12 @@ from collections import Counter
 import msgspec
 import pytest
 
-from kvindex.app.tools.captures.anonymizer import Anonymizer, anonymize_files
-from kvindex.app.tools.captures.capture import Meta
+from kvindex.app.captures.anonymizer import Anonymizer
+from kvindex.app.captures.capture import Meta
+from kvindex.app.captures.writer import CaptureWriter
+from kvindex.app.tools.captures.anonymized import anonymize_files
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.app.tools.captures.timeline import Timeline
-from kvindex.app.tools.captures.writer import CaptureWriter
 from tests.support.capture_lines import META, message, query, write
 from tests.support.recorded import CAPTURES, capture, lines_of
 from tests.support.wire import PROMPT, as_array, as_sglang, blocks, stored

@@ -1,4 +1,4 @@
-"""The lines of capture files: engine messages and queries. docs/captures.md defines the format."""
+"""The lines of capture files: engine messages, queries and picks. docs/captures.md defines the format."""
 
 from collections.abc import Container, Iterator
 from io import FileIO
@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 
-from kvindex.app.tools.captures.lines import Opener, read_lines
+from kvindex.app.captures.lines import Opener, read_lines
 from kvindex.errors import CaptureError, CutOffError
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.scoring.types import MediaItem
@@ -78,6 +78,19 @@ class QueryLine(_Timed, tag="query"):
     dp_rank: _Count | None = None
 
 
+class PickLine(_Timed, tag="pick"):
+    """A request that was sent to a pod, with what the index then saw there. It holds no prompt."""
+
+    pod: str
+    model: str
+    prompt_tokens: _Count
+    cached_tokens: _Count
+    claimed_tokens: _Count = 0
+    dp_rank: _Count = 0
+    by_caller: bool | None = None
+    """Whether the caller chose the pod, and only claimed it."""
+
+
 class StreamLine(_Timed, tag="stream"):
     """A stream's connection came up or went down."""
 
@@ -113,14 +126,14 @@ class _Typed(msgspec.Struct):
     type: str
 
 
-TimedLine: TypeAlias = MessageLine | QueryLine | StreamLine | RejectedLine | DroppedLine
+TimedLine: TypeAlias = MessageLine | QueryLine | PickLine | StreamLine | RejectedLine | DroppedLine
 Line: TypeAlias = Meta | EndLine | TimedLine
 
 _TYPE = msgspec.json.Decoder(_Typed)
 _RECORD: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _TYPES = {kind.__struct_config__.tag for kind in get_args(Line)}
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_RECORDERS_TYPES = frozenset(["rejected", "dropped", "end"])
+_RECORDERS_TYPES = frozenset(["pick", "rejected", "dropped", "end"])
 _RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end"])
 """Version 1 let other writers use these names in ways of their own, and they change no answer."""
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)

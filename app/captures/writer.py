@@ -7,8 +7,8 @@ from pathlib import Path
 
 import msgspec
 
+from kvindex.app.captures.capture import EndLine, Meta, TimedLine, encode_line
 from kvindex.app.files import OwnedFile, writing
-from kvindex.app.tools.captures.capture import EndLine, Meta, TimedLine, encode_line
 from kvindex.errors import CaptureError
 
 _BUFFER_BYTES = 2**18

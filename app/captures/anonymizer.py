@@ -1,22 +1,15 @@
 """Replaces what a capture tells of its prompts, so that every match and every answer stays."""
 
-from collections.abc import Sequence
-from contextlib import closing
-from io import FileIO
+from collections.abc import Iterable
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import asdict, replace
 
-from kvindex.app.tools.captures.capture import MessageLine, Meta, QueryLine, TimedLine
-from kvindex.app.tools.captures.lines import Opener
-from kvindex.app.tools.captures.prefixes import Prefixes, PrefixState, Secret, chain, root_of, stand_ins
-from kvindex.app.tools.captures.timeline import Timeline
-from kvindex.app.tools.captures.writer import CaptureWriter
-from kvindex.errors import CaptureError
+from kvindex.app.captures.capture import MessageLine, QueryLine, TimedLine
+from kvindex.app.captures.prefixes import Prefixes, PrefixState, Secret, chain, root_of, stand_ins
 from kvindex.indexer.events.decode import decode_batch, decode_in_full, unwrap_event
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
@@ -56,9 +49,9 @@ class Anonymizer:
         self._prefixes = Prefixes(self._secret)
         self._adapters: set[object] = set()
 
-    def study(self, timeline: Timeline) -> None:
+    def study(self, records: Iterable[TimedLine]) -> None:
         """Read ahead through all that is to be rewritten."""
-        for *_, record in timeline.entries():
+        for record in records:
             if isinstance(record, MessageLine) and isinstance(batch := decode_batch(record.payload), Batch):
                 stores = [event for event in batch.events if isinstance(event, Stored)]
                 self._prefixes.study(_pod_of(record), stores)
@@ -100,35 +93,6 @@ class Anonymizer:
             token_ids=stand_ins(chain(root, query.token_ids)),
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
-
-
-def anonymize_files(paths: Sequence[Path], out: Path, force: bool, opener: Opener = FileIO) -> list[str]:
-    """Merge captures into one that is anonymized. Returns where any was cut off. Raises CaptureError."""
-    for path in paths:
-        if path.exists() and not path.is_file():
-            raise CaptureError(f"{path} is read twice, so it must be a regular file")
-    with closing(CaptureWriter(out, force=force, sources=paths)) as writer:
-        first, second, anonymizer = Timeline(paths, opener), Timeline(paths, opener), Anonymizer()
-        meta = _merged_meta(first)
-        anonymizer.study(first)
-        writer.start(meta)
-        for time, capture, _, record in second.entries():
-            record.t = time
-            if isinstance(record, QueryLine):
-                record.request.model = record.request.model or capture.meta.model
-            writer.write(anonymizer.rewrite(record))
-        writer.finish(is_whole=not second.cuts)
-    return second.cuts
-
-
-def _merged_meta(timeline: Timeline) -> Meta:
-    settings = timeline.model_settings()
-    if len(settings) > 1:
-        raise CaptureError("one capture holds the settings of one model, and these files have several")
-    models = set(settings) or {capture.meta.model for capture in timeline.captures if capture.meta.model}
-    model = models.pop() if len(models) == 1 else None
-    values = msgspec.to_builtins(settings[model]) if model and settings else None
-    return Meta(model=model, started=timeline.started, settings=values, anonymized=True)
 
 
 def _pod_of(message: MessageLine) -> str:
