@@ -17,6 +17,7 @@ from kvindex.errors import FieldError, NotJsonError, QueryError, TooLargeError
 from kvindex.indexer import core
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
+from kvindex.indexer.routing.claims import MAX_HOLD_SECONDS
 from kvindex.indexer.routing.picker import Amount, Load
 from kvindex.indexer.scoring.types import MediaItem
 from kvindex.tokenization.backend import Api
@@ -71,6 +72,10 @@ class ScoreBody(EngineFields, gc=False):
         return api in (Api.COMPLETIONS, Api.EMBEDDINGS) and self.messages == NULL
 
 
+_HOLD = "The caller will end this claim. It counts as a running request until then, or for this long at most."
+_HoldSeconds = Annotated[float, Meta(gt=0, le=MAX_HOLD_SECONDS, description=_HOLD)]
+
+
 class ClaimBody(ScoreBody, kw_only=True):
     """A score's body, and the pod to which that request has been sent."""
 
@@ -78,12 +83,14 @@ class ClaimBody(ScoreBody, kw_only=True):
 
     pod: PodName
     dp_rank: Annotated[int, Meta(ge=0)] | None = None
+    hold_seconds: _HoldSeconds | None = None
 
 
 class RouteBody(ScoreBody):
     """A score's body, and the pods' loads as far as they are known. A bare number is `requests`."""
 
     loads: Annotated[dict[PodName, Amount | Load], Meta(max_length=MAX_CANDIDATES)] | None = None
+    hold_seconds: _HoldSeconds | None = None
 
 
 Body = TypeVar("Body", bound=ScoreBody)

@@ -24,12 +24,13 @@ from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.explaining.sums import ExplanationSum
 from kvindex.indexer.explaining.types import Explanation, PodExplanation
 from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.routing.claims import CLAIM_ID
 from kvindex.indexer.routing.picker import Load
 from kvindex.indexer.routing.router import Choice, Router
 from kvindex.indexer.scoring.caveats import about_doubt
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.sums import RankingSum
-from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, Rule, Share, Target, WarningCode
+from kvindex.indexer.scoring.types import Caveat, Query, Ranking, Rule, Share, Target, WarningCode
 from kvindex.tokenization.backend import Api, ModelInfo
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.truncation import AS_MANY_AS_FIT
@@ -73,36 +74,52 @@ class QueryService:
     async def score(self, body: ParsedBody[ScoreBody], stages: Stages) -> tuple[Sequence[Query], Ranking]:
         """Rank the pods by what they hold and what they have claimed. There is a query for each prompt."""
         query, shares, ranking = await self._look_up(body, stages, self._rank)
-        if self._router.book.by_stream and not shares:
+        if self._router.book.prefilling and not shares:
             self._router.show_claims(self._backend.view, query, ranking, time.monotonic())
         self._count_and_cut(ranking, body.fields.limit)
         return shares[0].queries if shares else (query,), ranking
 
     async def route(
         self, body: ParsedBody[RouteBody], stages: Stages
-    ) -> tuple[Sequence[Query], Ranking, PodScore]:
+    ) -> tuple[Sequence[Query], Ranking, Choice]:
         """Rank the pods, pick one and claim it. The pick's row is from before its claim."""
         fields, backend = body.fields, self._backend
         select = _every_pod if fields.pods is None else None
         query, shares, ranking = await self._look_up(body, stages, self._rank, select)
         given = (fields.loads or {}).items()
         loads = {pod: load if isinstance(load, Load) else Load(load) for pod, load in given}
-        row, claims = self._router.route(backend.view, query, ranking, loads, time.monotonic(), shares)
+        now, hold = time.monotonic(), fields.hold_seconds
+        choice = self._router.route(backend.view, query, ranking, loads, now, shares, hold)
         try:
-            await backend.share(claims, self._settings.claim_seconds)
+            await backend.share(choice.claim, choice.seconds)
         except StoreError as error:
             message = f"other replicas will not see this claim: {error}"
             ranking.warnings.append(Caveat(WarningCode.CLAIM_NOT_SHARED, message))
+        except asyncio.CancelledError:
+            backend.claims.withdraw(choice.claim.id)
+            raise
         self._count_and_cut(ranking, fields.limit)
-        return shares[0].queries if shares else (query,), ranking, row
+        return shares[0].queries if shares else (query,), ranking, choice
 
     async def claim(self, body: ParsedBody[ClaimBody], stages: Stages) -> Choice:
         """Claim the prompt for the pod that the caller has sent it to."""
         fields, backend = body.fields, self._backend
         query, shares, ranking = await self._look_up(body, stages, self._rank, lambda _: [fields.pod])
-        choice = self._router.claim(backend.view, query, ranking, fields.dp_rank, time.monotonic(), shares)
-        await backend.share(choice.claims, self._settings.claim_seconds)
+        now, hold = time.monotonic(), fields.hold_seconds
+        choice = self._router.claim(backend.view, query, ranking, fields.dp_rank, now, shares, hold)
+        try:
+            await backend.share(choice.claim, choice.seconds)
+        except StoreError:
+            backend.claims.withdraw(choice.claim.id)
+            raise
         return choice
+
+    async def release(self, claim_id: str) -> None:
+        """End a claim, since its request is over. An id that is unknown or has ended is no error."""
+        if CLAIM_ID.fullmatch(claim_id):
+            if self._is_shared:
+                await enter_task()
+            await self._backend.end_claim(claim_id)
 
     async def explain(self, body: ParsedBody[ScoreBody], stages: Stages) -> Explanation:
         """Tell for each pod where its match ends, and why."""

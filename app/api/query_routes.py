@@ -6,6 +6,7 @@ from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import msgspec
+from fastapi import Response
 
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Answer, Headers, Parser, RouteGroup
@@ -28,7 +29,6 @@ from kvindex.app.queries import QueryService
 from kvindex.app.settings import Settings
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.explaining.types import Explanation
-from kvindex.indexer.routing.claims import KEY_BYTES, STEP
 from kvindex.indexer.scoring.types import Caveat, MediaItem, Query, Ranking
 from kvindex.tokenization.backend import Api
 
@@ -56,6 +56,7 @@ class RouteReply(ScoreReply, kw_only=True):
     dp_rank: int
     cached_tokens: int
     claimed_tokens: int
+    claim_id: str
 
 
 class ClaimReply(msgspec.Struct):
@@ -65,6 +66,13 @@ class ClaimReply(msgspec.Struct):
     dp_rank: int
     claimed_tokens: int
     expires_in: float
+    claim_id: str
+
+
+class ReleaseReply(msgspec.Struct):
+    """The claim that is now over, whether or not it was known."""
+
+    claim_id: str
 
 
 class FeedbackReply(msgspec.Struct):
@@ -117,7 +125,7 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
 
     @prompt_route("/v1/route", "Pick a pod by its cache and its load, and claim it", RouteBody, RouteReply)
     async def route(body: ParsedBody[RouteBody], stages: Stages) -> Reply:
-        prompts, ranking, row = await queries.route(body, stages)
+        prompts, ranking, (row, claim, _) = await queries.route(body, stages)
         echo = await _echo(prompts) if body.fields.return_token_ids else {}
         reply = RouteReply(
             *msgspec.structs.astuple(ranking),
@@ -126,14 +134,19 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
             dp_rank=row.dp_rank,
             cached_tokens=row.cached_tokens,
             claimed_tokens=row.claimed_tokens,
+            claim_id=claim.id,
         )
         return Reply(200, _encode(reply))
 
     @prompt_route("/v1/claims", "Say that a request has been sent to a pod", ClaimBody, ClaimReply)
     async def claim(body: ParsedBody[ClaimBody], stages: Stages) -> Reply:
-        row, claims = await queries.claim(body, stages)
-        num_tokens = sum(len(claim.prefix_keys) for claim in claims) // KEY_BYTES * STEP
-        return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, num_tokens, settings.claim_seconds)))
+        row, claim, seconds = await queries.claim(body, stages)
+        return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, claim.num_tokens, seconds, claim.id)))
+
+    @group.route("DELETE", "/v1/claims/{claim_id}", "Say that a claim's request is over", reply=ReleaseReply)
+    async def release(claim_id: str) -> Response:
+        await queries.release(claim_id)
+        return Reply(200, _encode(ReleaseReply(claim_id))).as_response()
 
     @prompt_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
     async def tokenize(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:

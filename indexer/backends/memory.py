@@ -1,7 +1,8 @@
 """The interface of an index backend, and the backend that answers from this process's memory."""
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+import time
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Protocol
 
 from kvindex.indexer.explaining.explainer import explain
@@ -10,7 +11,8 @@ from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.view import IndexView
-from kvindex.indexer.routing.claims import Claim, ClaimBook
+from kvindex.indexer.routing.book import ClaimBook
+from kvindex.indexer.routing.claims import Claim
 from kvindex.indexer.scoring.lookup import run_in_memory
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Query, Ranking
@@ -50,9 +52,14 @@ class IndexBackend(Protocol):
     async def run(self) -> None:
         """Watch the store until cancelled."""
 
-    async def rank(self, query: Query) -> Ranking: ...
+    async def rank(self, query: Query) -> Ranking:
+        """Rank the pods, and end the claims' prefills that the index shows to be over."""
+
     async def explain(self, query: Query) -> Explanation: ...
-    async def share(self, claims: Sequence[Claim], seconds: float) -> None: ...
+    async def share(self, claim: Claim, seconds: float) -> None: ...
+    async def end_claim(self, claim_id: str) -> None:
+        """End a claim on every replica. After a StoreError it has ended here, and the others hear later."""
+
     def contradict(self, pod: str, doubt: Doubt | None) -> None:
         """Give this replica's answers for a pod a doubt, or None, until the pod restarts."""
 
@@ -93,14 +100,19 @@ class MemoryBackend:
 
     async def rank(self, query: Query) -> Ranking:
         self._before_reading()
+        if self.claims.prefilling and (check := self.claims.begin_check(time.monotonic())):
+            self.claims.end_check(check, self.index.table.runs(check.keys), self.index)
         return self.scorer.rank(self.index, query)
 
     async def explain(self, query: Query) -> Explanation:
         self._before_reading()
         return run_in_memory(explain(self.index, query, self.index, None), self.index.table)
 
-    async def share(self, claims: Sequence[Claim], seconds: float) -> None:
+    async def share(self, claim: Claim, seconds: float) -> None:
         pass
+
+    async def end_claim(self, claim_id: str) -> None:
+        self.claims.end(claim_id)
 
     def contradict(self, pod: str, doubt: Doubt | None) -> None:
         for stream in self.index.streams_of(pod):

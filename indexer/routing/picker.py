@@ -3,17 +3,24 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import inf
-from typing import Annotated, TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
-from xxhash import xxh3_64_intdigest
+import numpy as np
+from numpy.typing import NDArray
 
 from kvindex.indexer.index.status import State
-from kvindex.indexer.routing.claims import KEY_BYTES, STEP, ClaimBook, Claimed
+from kvindex.indexer.routing.claims import KEY_BYTES, STEP
 from kvindex.indexer.routing.credit import Candidate
+from kvindex.indexer.routing.loads import Column, LoadTable
+from kvindex.indexer.routing.prefix_tree import Match
 from kvindex.indexer.scoring.types import PodScore
 
+STARVED_ROUNDS = 4
+"""A pod is starved once it has been passed over for this many picks for each candidate."""
+_MIXER = 0x5851F42D4C957F2D
+
+_Figures: TypeAlias = NDArray[np.float64]
 Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
@@ -37,9 +44,29 @@ class RouteSettings:
     claim_seconds: float = 4.0
     max_imbalance: float = 64.0
     """How many requests a pod may have over the idlest. A long prefix's saving would outweigh hundreds."""
+    memory_weight: float = 0.02
+    """How many queued tokens one token of a running prompt counts as."""
 
 
-_NO_LOAD, _NO_CLAIMS = Load(), Claimed()
+class Prompt(NamedTuple):
+    """The prompt of a pick. A batch has only its length."""
+
+    num_tokens: int
+    prefix_keys: bytes
+    matches: Sequence[Match]
+    """What it shares with live claims."""
+
+
+class Standings(NamedTuple):
+    """The candidates of a pick, as columns."""
+
+    rows: Column
+    """In the table of loads."""
+    cached_tokens: _Figures
+    saved_tokens: _Figures
+    """Cached tokens at their tiers' weights, and claimed ones."""
+    requests: _Figures
+    queued_tokens: _Figures
 
 
 def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
@@ -47,52 +74,93 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
     return max(0.0, prompt_tokens * (1 - row.score) - row.claimed_tokens)
 
 
-def cost(to_compute: float, queued_tokens: float, requests: float, settings: RouteSettings) -> float:
-    """Return the cost of sending a request to a pod, in tokens."""
-    return settings.affinity * to_compute + queued_tokens + settings.request_tokens * requests
-
-
-def pick(
-    candidates: Sequence[Candidate],
-    prompt_tokens: int,
-    prefix_keys: bytes,
-    loads: Mapping[str, Load],
-    book: ClaimBook,
-    settings: RouteSettings,
-) -> Candidate:
-    """The cheapest candidate. `loads` goes by the rows' names, and a pod's ranks share its load evenly.
+def usable(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """Return the candidates that may be picked.
 
     A pod that is down has no load and would draw every request, so it is picked only if all are down.
     One that no writer follows may be down unseen, so it is picked only if no pod is known to be up.
     """
-    ranks = Counter(candidate.row.pod for candidate in candidates)
-
-    def work_of(candidate: Candidate) -> tuple[float, float]:
-        """Its queued tokens and its requests."""
-        pod = candidate.row.pod
-        load, claimed = loads.get(pod, _NO_LOAD), book.by_stream.get(candidate.name, _NO_CLAIMS)
-        queued = claimed.prefill_tokens if load.prefill_tokens is None else load.prefill_tokens / ranks[pod]
-        # A burst outruns any report, so claims count even where there is one.
-        return queued, max(load.requests / ranks[pod], len(claimed.prefixes))
-
-    usable = [candidate for candidate in candidates if candidate.row.state is not State.DOWN] or candidates
-    if any(not each.is_abandoned and each.row.state is not State.UNKNOWN for each in usable):
-        usable = [candidate for candidate in usable if not candidate.is_abandoned]
-    work = [work_of(candidate) for candidate in usable]
-    most = min(requests for _, requests in work) + settings.max_imbalance
-    costs = [
-        cost(prefill_tokens(candidate.row, prompt_tokens), queued, requests, settings)
-        if requests <= most
-        else inf
-        for candidate, (queued, requests) in zip(usable, work, strict=True)
-    ]
-    least = min(costs)
-    tied = [candidate for candidate, own in zip(usable, costs, strict=True) if own == least]
-    return tied[0] if len(tied) == 1 else _break_tie(tied, prefix_keys)
+    up = [candidate for candidate in candidates if candidate.row.state is not State.DOWN] or candidates
+    if any(not each.is_abandoned and each.row.state is not State.UNKNOWN for each in up):
+        return [candidate for candidate in up if not candidate.is_abandoned]
+    return up
 
 
-def _break_tie(tied: Sequence[Candidate], prefix_keys: bytes) -> Candidate:
-    """Choose by the prompt's first new key, so that replicas that race agree and other prompts spread."""
-    start = max(c.row.cached_tokens + c.row.claimed_tokens for c in tied) // STEP * KEY_BYTES
-    key = prefix_keys[start : start + KEY_BYTES] or prefix_keys[-KEY_BYTES:]
-    return min(tied, key=lambda c: xxh3_64_intdigest(b"%s%d@%s" % (key, c.name[1], c.name[0].encode())))
+def standings_of(
+    candidates: Sequence[Candidate], prompt_tokens: int, reported: Mapping[str, Load], loads: LoadTable
+) -> Standings:
+    """Begin a pick. `reported` goes by the rows' names, and a pod's ranks share its load evenly."""
+    rows = loads.begin_pick([candidate.name for candidate in candidates])
+    scores = [candidate.row for candidate in candidates]
+    cached = np.array([row.cached_tokens for row in scores], float)
+    saved = prompt_tokens - np.array([prefill_tokens(row, prompt_tokens) for row in scores])
+    requests, queued = loads.requests[rows].astype(float), loads.prefill_tokens[rows].astype(float)
+    ranks = Counter(row.pod for row in scores) if reported else {}
+    for place, row in enumerate(scores if reported else ()):
+        if load := reported.get(row.pod):
+            # A burst outruns any report, so claims count even where there is one.
+            requests[place] = max(requests[place], load.requests / ranks[row.pod])
+            if load.prefill_tokens is not None:
+                queued[place] = load.prefill_tokens / ranks[row.pod]
+    return Standings(rows, cached, saved, requests, queued)
+
+
+def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: RouteSettings) -> int:
+    """Return the place of the cheapest candidate. Costs are in queued tokens."""
+    rows, _, _, requests, queued = standings
+    saved = _with_free_start(standings, prompt, loads)
+    costs = _miss_costs(saved, float(standings.cached_tokens.max()), prompt, settings.affinity)
+    costs += queued + settings.request_tokens * requests
+    costs += settings.memory_weight * _running_tokens(rows, prompt, loads)
+    costs[requests > requests.min() + settings.max_imbalance] = np.inf
+    tied = np.flatnonzero(costs == costs.min())
+    if len(tied) == 1:
+        return int(tied[0])
+    # The prompt's first new key decides, so that replicas that race agree and other prompts spread.
+    start = int(standings.saved_tokens[tied].max() + 0.5) // STEP * KEY_BYTES
+    key = prompt.prefix_keys[start : start + KEY_BYTES] or prompt.prefix_keys[-KEY_BYTES:]
+    return int(tied[((loads.name_hashes[rows[tied]] ^ int.from_bytes(key, signed=True)) * _MIXER).argmin()])
+
+
+def _miss_costs(saved: _Figures, most_cached: float, prompt: Prompt, affinity: float) -> _Figures:
+    """Price the tokens that each candidate lacks.
+
+    A token costs its own request 1, and the fleet `affinity - 1`. If some pod has it cached and k running
+    requests share it, a second copy will serve others too, so this request bears 1 / (1 + k) of the latter.
+    """
+    ends, totals = [0.0], [0.0]
+    for stretch, end in prompt.matches if affinity > 1 else ():
+        if length := min(end, most_cached) - ends[-1]:
+            totals.append(totals[-1] + length * (1 + (affinity - 1) / (1 + stretch.num_prompts)))
+            ends.append(ends[-1] + length)
+    if len(ends) == 1:
+        return affinity * (prompt.num_tokens - saved)
+    totals.append(totals[-1] + affinity * (prompt.num_tokens - ends[-1]))
+    return totals[-1] - np.interp(saved, [*ends, prompt.num_tokens], totals)
+
+
+def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> _Figures:
+    """Return the saved tokens, where a starved pod with little load is taken to hold the common prefix.
+
+    That is the part of the prompt that most other pods hold, or that one holds and two running requests
+    share. Otherwise a new pod would stay empty at any load too light to outweigh a system prompt.
+    """
+    rows, cached, saved, requests, _ = standings
+    is_starved = loads.passed_over[rows] > STARVED_ROUNDS * len(rows)
+    if not is_starved.any():
+        return saved
+    others = np.sort(cached[~is_starved])
+    held = others[(len(others) - 1) // 2] if len(others) > 1 else 0
+    shared = max((end for stretch, end in prompt.matches if stretch.num_prompts > 1), default=0)
+    common = max(held, min(shared, cached.max()))
+    return np.where(is_starved & (requests < requests.mean()), np.maximum(saved, common), saved)
+
+
+def _running_tokens(rows: Column, prompt: Prompt, loads: LoadTable) -> Column:
+    """Return the tokens that each candidate's running prompts would keep in its cache, with this one."""
+    running = loads.running_tokens + prompt.num_tokens
+    start = 0
+    for stretch, end in prompt.matches:
+        running[np.fromiter(stretch.running, np.int64, len(stretch.running))] -= end - start
+        start = end
+    return running[rows]

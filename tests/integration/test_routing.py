@@ -1,60 +1,21 @@
 """Claims, picks, feedback and packed ids, over HTTP: on one memory replica, and across two on Valkey."""
 
 import json
-import secrets
 from array import array
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, cycle
+from itertools import cycle
+from unittest.mock import ANY
 
 import pytest
 import redis
 
 from tests.support.redis_servers import Cluster, Server
-from tests.support.service import ThreadService, wait_for
-from tests.support.wire import CLEARED, stored
+from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
+from tests.support.service import wait_for
+from tests.support.wire import CLEARED
 
-PODS = ["10.0.0.1:8000", "10.0.0.2:8000", "10.0.0.3:8000", "10.0.0.4:8000"]
-A, B, *_ = PODS
 PACKED = {"Content-Type": "application/vnd.kvindex.packed"}
-_ids = count(1000)
-
-
-def new_prompt(length):
-    return [next(_ids) for _ in range(length)]
-
-
-class Fleet:
-    """`first` hears the engines. `second` is another replica on a shared store, and else the same one."""
-
-    def __init__(self, own, store=None, *flags):
-        flags = ["--claim-seconds=600", *flags]
-        self.prefix = f"t{secrets.token_hex(4)}"
-        if store:
-            flags += [f"--store={store.url}", f"--store-prefix={self.prefix}"]
-        self.first = own(ThreadService(*flags))
-        self.second = own(ThreadService(*flags, "--role=score")) if store else self.first
-        self.engines = {pod: self.first.publisher(f"kv@{pod}@m") for pod in PODS}
-        for pod in PODS:
-            self.hold(pod, new_prompt(16))
-
-    def hold(self, pod, prompt, size=16):
-        hashes = [next(_ids) for _ in range(len(prompt) // size)]
-        self.send(pod, stored(hashes, prompt[: size * len(hashes)], size=size))
-
-    def send(self, pod, event):
-        self.second.wait_for_pod(pod, last_seq=self.engines[pod].publish([event]))
-
-    def claim(self, pod, prompt, **fields):
-        return self.first.http.post("/v1/claims", json={"pod": pod, "token_ids": prompt, **fields})
-
-    def route(self, prompt, replica=None, **fields):
-        reply = (replica or self.second).http.post("/v1/route", json={"token_ids": prompt, **fields})
-        return reply.raise_for_status().json()
-
-    def credit(self, prompt, **fields):
-        rows = self.second.score(token_ids=prompt, **fields)["pods"]
-        return {row["pod"]: (row["cached_tokens"], row.get("claimed_tokens", 0)) for row in rows}
 
 
 @pytest.fixture(params=["memory", "valkey"])
@@ -66,12 +27,8 @@ def start(request, own):
 def test_a_claim_shows_apart_until_its_event_comes(start):
     fleet, prompt = start(), new_prompt(1024)
     fleet.hold(A, prompt[:160])
-    assert fleet.claim(A, prompt).json() == {
-        "pod": A,
-        "dp_rank": 0,
-        "claimed_tokens": 1024,
-        "expires_in": 600,
-    }
+    claim = fleet.claim(A, prompt).json()
+    assert claim == {"pod": A, "dp_rank": 0, "claimed_tokens": 1024, "expires_in": 600, "claim_id": ANY}
     fleet.claim("10.0.0.2", prompt[:520]).raise_for_status()
     assert fleet.credit(prompt) == {A: (160, 848), B: (0, 512)}
     assert [row["score"] for row in fleet.second.score(token_ids=prompt)["pods"]] == [160 / 1024, 0]
@@ -120,7 +77,7 @@ def test_claims_are_bounded(start, valkey):
     assert [bool(fleet.credit(prompt)) for prompt in prompts] == [False] * 22 + [True] * 8
     assert fleet.first.metric("kvindex_claims_dropped_total") == 22
     with redis.Redis(port=valkey.port) as client:
-        assert client.hlen(f"{fleet.prefix}:{{table}}:claims") <= 8 + 5
+        wait_for(lambda: len(fleet.stored_claims(client)) <= 8, "the store to drop them too")
 
 
 def test_a_burst_with_one_new_prefix_lands_together_until_load_says_otherwise(start):
@@ -213,7 +170,7 @@ def test_claims_are_shared_on_a_cluster_and_after_the_store_loses_them(own):
             for prompt in prompts:
                 fleet.claim(A, prompt).raise_for_status()
             assert [fleet.credit(prompt) for prompt in prompts] == [{A: (0, 16)}] * length
-            assert client.delete(f"{fleet.prefix}:{{table}}:claims") == 1
+            assert client.delete(fleet.claims_key) == 1
 
 
 def test_a_full_store_refuses_a_claim_and_a_pick_says_so(own):
@@ -268,6 +225,8 @@ def test_bad_input_is_refused_with_its_cause(own):
         ("/v1/claims", {"token_ids": [1], "pod": A, "dp_rank": 3}, "unknown_pod", "rank 3"),
         ("/v1/route", {"token_ids": [1], "loads": {A: -1}}, "bad_request", "loads"),
         ("/v1/route", {"token_ids": [1], "loads": {A: {"request": 1}}}, "bad_request", "`request`"),
+        ("/v1/route", {"token_ids": [1], "hold_seconds": 3601}, "bad_request", "3600"),
+        ("/v1/claims", {"token_ids": [1], "pod": A, "hold_seconds": 0}, "bad_request", "hold_seconds"),
         ("/v1/route", {"token_ids": [1], "pods": []}, "no_pod", "names none"),
         ("/v1/feedback", report | {"pod": "nobody"}, "unknown_pod", A),
         ("/v1/feedback", report | {"cached_tokens": 6}, "bad_request", "cached_tokens"),

@@ -9,8 +9,8 @@ from kvindex.app.tools.simulator.cache import BlockPool
 from kvindex.app.tools.simulator.workload import Batch, TraceRequest
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.routing.claims import ClaimBook
-from kvindex.indexer.routing.picker import Load, RouteSettings, cost
+from kvindex.indexer.routing.book import ClaimBook
+from kvindex.indexer.routing.picker import Load, RouteSettings
 from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.sums import RankingSum
@@ -129,8 +129,9 @@ class ApproximateCost(Approximate):
     """Uses the approximate index with the cost and loads of route, but no claims or bound on imbalance."""
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
+        affinity, weight = self._settings.affinity, self._settings.request_tokens
         terms = zip(to_compute, in_flight.prefill_tokens, in_flight.requests, strict=True)
-        return [cost(tokens, queued, requests, self._settings) for tokens, queued, requests in terms]
+        return [affinity * tokens + queued + weight * requests for tokens, queued, requests in terms]
 
 
 class _EventPolicy(Policy):
@@ -166,7 +167,10 @@ class RoutePolicy(_EventPolicy):
         self._router = Router(ClaimBook(DEFAULT_MAX_CLAIM_BYTES), settings)
 
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
-        index, ranked = self.events.index, [self.events.rank(job.request) for job in batch.jobs]
+        index, book = self.events.index, self._router.book
+        if check := book.begin_check(now):
+            book.end_check(check, index.table.runs(check.keys), index)
+        ranked = [self.events.rank(job.request) for job in batch.jobs]
         (query, ranking), shares = ranked[0], list[Share]()
         if len(ranked) > 1:
             rankings = RankingSum()
@@ -175,8 +179,8 @@ class RoutePolicy(_EventPolicy):
                 rankings.add(part[1], batch.prompt_tokens)
             ranking = rankings.total(_MODEL, batch.prompt_tokens, keeps_zeros=True)
             shares = [Share([each for each, _ in ranked], self.events.names)]
-        row, claims = self._router.route(index, query, ranking, self._loads(in_flight), now, shares)
-        return Pick(self.events.number_of[row.pod], sum(claim.prefill_tokens for claim in claims))
+        row, claim, _ = self._router.route(index, query, ranking, self._loads(in_flight), now, shares)
+        return Pick(self.events.number_of[row.pod], sum(prompt.prefill_tokens for prompt in claim.prompts))
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
         return dict(zip(self.events.names, map(Load, *in_flight), strict=True))

@@ -33,7 +33,8 @@ from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import StreamReport
 from kvindex.indexer.index.view import IndexView
-from kvindex.indexer.routing.claims import Claim, ClaimBook
+from kvindex.indexer.routing.book import ClaimBook
+from kvindex.indexer.routing.claims import Claim
 from kvindex.indexer.scoring.lookup import Runs, Windows
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Query, Ranking
@@ -80,7 +81,7 @@ class RedisBackend:
         # Scores have a client of their own, so that they never queue behind writes.
         self._reading, self._writing = connect(), connect()
         self.index = index
-        self.claims = ClaimBook(index.settings.max_claim_bytes)
+        self.claims = ClaimBook(index.settings.max_claim_bytes, notes_lapses=True)
         self.leases = (
             LeaseTable(WriterSession(self._writing, names, lease_seconds, clock), index)
             if lease_seconds
@@ -107,6 +108,7 @@ class RedisBackend:
     async def start(self) -> None:
         try:
             await self._check_formats()
+            await self._claim_log.take_first_claims()
             await self._refresh()
         except StoreError as error:
             if isinstance(error, StoreRefusedError):
@@ -129,6 +131,8 @@ class RedisBackend:
                 if fault:
                     logger.info("scores are answered again")
                 fault = None
+                with suppress(StoreError):  # A store that is full still answers scores.
+                    await self._claim_log.tidy()
             await asyncio.sleep(POLL_SECONDS)
 
     async def rank(self, query: Query) -> Ranking:
@@ -137,8 +141,11 @@ class RedisBackend:
     async def explain(self, query: Query) -> Explanation:
         return await self._answer(partial(explain, self.index, query))
 
-    async def share(self, claims: Sequence[Claim], seconds: float) -> None:
-        await self._claim_log.append(claims, seconds)
+    async def share(self, claim: Claim, seconds: float) -> None:
+        await self._claim_log.append(claim, seconds)
+
+    async def end_claim(self, claim_id: str) -> None:
+        await self._claim_log.end(claim_id)
 
     def contradict(self, pod: str, doubt: Doubt | None) -> None:
         self.view.contradict(pod, doubt)
@@ -241,7 +248,10 @@ class RedisBackend:
             # It needs no key, but its rows were made before the store was heard. So they are made again.
             asked, steps = [], _after_a_pause(lookup(view, WINDOWS))
             next(steps)
-        first = found = await self._ask(asked, view, header)
+        check = self.claims.begin_check(time.monotonic())
+        first = found = await self._ask([*asked, check.keys] if check else asked, view, header)
+        if check:
+            self.claims.end_check(check, found.answers.pop(), view)
         while True:
             # Scores share the view, so the marks are set anew before each step that may make the rows.
             self._mark(view, self._reading_for(view, first))

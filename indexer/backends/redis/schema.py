@@ -36,7 +36,9 @@ class KeyNames:
             raise SettingError("--store-prefix must be 1 to 128 letters, digits and characters of _.:/-")
         self._prefix = prefix.encode()
         self.table = b"%s:{table}" % self._prefix
-        self.claims = b"%s:{table}:claims" % self._prefix
+        self.claims = b"%s:{table}:claims:2" % self._prefix
+        self.first_claims = b"%s:{table}:claims" % self._prefix
+        """The claims of release 0.1.0, which could not be ended."""
         self.replicas = b"%s:{table}:replicas" % self._prefix
         self.shards = [b"%s:{%d}:shard" % (self._prefix, _tag(shard)) for shard in range(SHARDS)]
 

@@ -1,0 +1,149 @@
+"""Claims that last as long as their requests, and the picks that they lead to, on both stores."""
+
+import random
+import re
+from collections import Counter, deque
+
+import pytest
+import redis
+
+from tests.support.redis_servers import Server
+from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
+from tests.support.service import ThreadService, wait_for
+from tests.support.wire import CLEARED
+
+
+@pytest.fixture(params=["memory", "valkey"])
+def start(request, own):
+    store = request.getfixturevalue("valkey") if request.param == "valkey" else None
+    return lambda *flags: Fleet(own, store, *flags)
+
+
+def test_a_held_claim_outlasts_the_usual_time_and_ends_on_any_replica(start):
+    fleet, prompt = start("--claim-seconds=0.001"), new_prompt(100)
+    claim = fleet.claim(A, prompt, hold_seconds=600).json()
+    assert claim["expires_in"] == 600
+    assert re.fullmatch(r"[\w-]{22}", claim["claim_id"])
+    assert fleet.credit(prompt) == {A: (0, 96)}
+    for _ in range(2):
+        assert fleet.release(claim).json() == {"claim_id": claim["claim_id"]}
+        assert fleet.credit(prompt) == {}
+        assert fleet.first.score(token_ids=prompt)["pods"] == []
+    for unknown in ("nothing", "A" * 22, "format", "%00"):
+        fleet.release({"claim_id": unknown})
+
+
+def test_a_caller_that_dies_leaks_nothing_past_its_hold(start, valkey):
+    fleet = start()
+    fleet.route(new_prompt(100), hold_seconds=0.2)
+    for replica in (fleet.first, fleet.second):
+        wait_for(lambda replica=replica: not replica.metric("kvindex_claims"), "the hold to end")
+    with redis.Redis(port=valkey.port) as client:
+        wait_for(lambda: not fleet.stored_claims(client), "the store to drop it")
+
+
+def test_finished_requests_are_no_load(start):
+    fleet, prefix = start(), new_prompt(64)
+    fleet.hold(A, prefix)
+    for _ in range(40):
+        reply = fleet.route(prefix + new_prompt(2000), hold_seconds=600, loads=dict.fromkeys(PODS, 0))
+        assert reply["pod"] == A
+        fleet.release(reply, fleet.first)
+
+
+def test_a_prefill_is_load_until_its_blocks_are_in_the_index(start):
+    fleet, prefix, long = start(), new_prompt(512), new_prompt(8000)
+    fleet.hold(A, prefix)
+    fleet.claim(A, long, hold_seconds=600).raise_for_status()
+
+    def pick(**fields):
+        reply = fleet.route(prefix + new_prompt(9), pods=[A, B], **fields)
+        fleet.release(reply)
+        return reply["pod"]
+
+    assert pick() == B
+    assert pick(loads={A: {"requests": 1, "prefill_tokens": 3000}}) == A, "a report takes the place of ours"
+    fleet.hold(B, long)
+    assert fleet.second.metric("kvindex_pending_prefill_tokens") == 8000
+    fleet.hold(A, long)
+    assert pick() == A
+    assert fleet.second.metric("kvindex_pending_prefill_tokens") == 0
+    assert fleet.second.metric("kvindex_claims") == 1
+    fleet.send(A, CLEARED)
+    assert A not in fleet.credit(long)
+
+
+def test_a_pod_with_long_prompts_running_costs_more(start):
+    fleet = start()
+    for pod, length in ((A, 40_000), (B, 400)):
+        fleet.hold(pod, prompt := new_prompt(length))
+        fleet.claim(pod, prompt, hold_seconds=600).raise_for_status()
+    for _ in range(6):
+        reply = fleet.route(new_prompt(100), pods=[A, B])
+        assert reply["pod"] == B
+        fleet.release(reply)
+
+
+@pytest.mark.parametrize(("running", "system_tokens"), [(3, 2048), (4, 16_384), (12, 2048), (256, 2048)])
+def test_new_pods_get_their_share_of_a_popular_prefix(own, running, system_tokens):
+    fleet, system, rng = Fleet(own), new_prompt(system_tokens), random.Random(running)
+    fleet.engines["new"] = fleet.first.publisher("kv@new@m")
+    fleet.hold("new", new_prompt(16))
+    warm, picks, live = set(PODS[:3]), Counter(), deque()
+    for pod in warm:
+        fleet.hold(pod, system)
+    for _ in range(running + 200):
+        if len(live) == running:
+            live.rotate(rng.randrange(2))
+            fleet.release(live.popleft())
+        live.append(reply := fleet.route(system + new_prompt(8), hold_seconds=600, limit=0))
+        picks[reply["pod"]] += 1
+        if reply["pod"] not in warm:
+            warm.add(reply["pod"])
+            fleet.hold(reply["pod"], system)
+    assert min(picks[PODS[3]], picks["new"]) >= picks.total() / 5 / 2, picks
+
+
+def test_a_lone_conversation_is_never_moved_to_feed_an_idle_pod(own):
+    fleet, history = Fleet(own), new_prompt(4096)
+    fleet.hold(A, history)
+    fleet.claim(A, history, hold_seconds=600).raise_for_status()
+    for _ in range(60):
+        reply = fleet.route(history + new_prompt(8), hold_seconds=600)
+        assert reply["pod"] == A
+        fleet.release(reply)
+
+
+def test_a_replica_that_starts_late_or_misses_many_changes_has_the_same_claims(own, valkey):
+    fleet, kept, ended = Fleet(own, valkey), new_prompt(40), new_prompt(40)
+    fleet.claim(A, kept, hold_seconds=600).raise_for_status()
+    claim = fleet.claim(B, ended, hold_seconds=600).json()
+    late = own(ThreadService(*fleet.flags, "--role=score"))
+    assert [row["pod"] for row in late.score(token_ids=ended)["pods"]] == [B]
+    with redis.Redis(port=valkey.port) as client, client.pipeline() as ring_goes_round:
+        ring_goes_round.hdel(fleet.claims_key, claim["claim_id"])
+        ring_goes_round.hincrby(fleet.claims_key, "next", 20_000).execute()
+    assert late.score(token_ids=ended)["pods"] == []
+    assert [row["pod"] for row in late.score(token_ids=kept)["pods"]] == [A]
+
+
+def test_a_claim_outlasts_the_loss_of_the_store_and_can_still_be_ended(own, valkey):
+    fleet, prompt = Fleet(own, valkey), new_prompt(40)
+    claim = fleet.claim(A, prompt, hold_seconds=600).json()
+    with redis.Redis(port=valkey.port) as client:
+        client.delete(fleet.claims_key)
+    assert fleet.first.score(token_ids=prompt)["pods"][0]["claimed_tokens"] == 32
+    fleet.release(claim, fleet.second)
+    assert fleet.first.score(token_ids=prompt)["pods"] == []
+
+
+def test_an_end_that_the_store_refused_reaches_it_later(own):
+    store = own(Server())
+    fleet, prompt = Fleet(own, store), new_prompt(40)
+    claim = fleet.claim(A, prompt, hold_seconds=600).json()
+    with redis.Redis(port=store.port) as client:
+        client.execute_command("ACL", "SETUSER", "default", "-evalsha", "-eval")
+        assert fleet.first.http.delete(f"/v1/claims/{claim['claim_id']}").status_code == 503
+        client.execute_command("ACL", "SETUSER", "default", "+@all")
+        wait_for(lambda: not fleet.stored_claims(client), "the end to be sent again")
+    assert fleet.credit(prompt) == {}
