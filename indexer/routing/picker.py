@@ -114,12 +114,22 @@ def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: Route
     costs += settings.memory_weight * _running_tokens(rows, prompt, loads)
     costs[requests > requests.min() + settings.max_imbalance] = np.inf
     tied = np.flatnonzero(costs == costs.min())
-    if len(tied) == 1:
-        return int(tied[0])
-    # The prompt's first new key decides, so that replicas that race agree and other prompts spread.
-    start = int(standings.saved_tokens[tied].max() + 0.5) // STEP * KEY_BYTES
-    key = prompt.prefix_keys[start : start + KEY_BYTES] or prompt.prefix_keys[-KEY_BYTES:]
-    return int(tied[((loads.name_hashes[rows[tied]] ^ int.from_bytes(key, signed=True)) * _MIXER).argmin()])
+    return int(tied[0] if len(tied) == 1 else tied[_break_tie(standings, tied, prompt, loads)])
+
+
+def _break_tie(standings: Standings, tied: Column, prompt: Prompt, loads: LoadTable) -> int:
+    """Choose by the prompt's first new key, so that replicas that race agree and other prompts spread.
+
+    A starved pod goes first. If the prompt has no new key, the pod that has waited longest does.
+    """
+    rows = standings.rows[tied]
+    start = round(standings.saved_tokens[tied].max()) // STEP * KEY_BYTES
+    key, passed_over = prompt.prefix_keys[start : start + KEY_BYTES], loads.passed_over[rows]
+    is_starved = passed_over > STARVED_ROUNDS * len(standings.rows)
+    if not key:
+        return int(passed_over.argmax())
+    order = (loads.name_hashes[rows] ^ int.from_bytes(key, signed=True)) * _MIXER
+    return int(np.lexsort((order, ~is_starved))[0] if is_starved.any() else order.argmin())
 
 
 def _miss_costs(saved: _Figures, most_cached: float, prompt: Prompt, affinity: float) -> _Figures:

@@ -75,7 +75,7 @@ class Client:
         self.reader, self.writer, self.close = reader, writer, writer.close
 
     async def reply(self):
-        """Its status, its headers but the date, and its body."""
+        """Its status, its headers but the date, and its body but a claim's id."""
         status, *lines = (await self.reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = dict(line.split(": ", 1) for line in lines)
         del headers["date"]
@@ -85,7 +85,7 @@ class Client:
             body += (await self.reader.readexactly(size + 2))[:size]
             if not size:
                 break
-        return int(status.split()[1]), headers, body
+        return int(status.split()[1]), headers, re.sub(rb'"claim_id":"[\w-]+"', b'"claim_id":""', body)
 
     async def ask(self, request):
         self.writer.write(request)

@@ -18,6 +18,8 @@ from kvindex.indexer.routing.claims import CLAIM_ID, Claim, ClaimedPrompt, new_c
 _SCRIPT = Script("claims")
 _PAGE = 64
 _ENDS_AT_ONCE = 1024
+_ENDED = b"0" * 16
+"""What a change has in place of a replica, if it ends a claim."""
 
 _T = TypeVar("_T")
 
@@ -125,12 +127,14 @@ class ClaimLog:
         return bool(self._next < stop)
 
     async def _read_all(self, now: int, *, is_whole: bool) -> None:
-        """Read every claim. Unless the store has lost data, one that it lacks has ended."""
+        """Read every claim and end. Unless the store has lost data, one that it lacks has ended too."""
         unseen, started = set(self._book.live), time.monotonic()
         async for field, entry in self._scan(self._key):
             if CLAIM_ID.fullmatch(claim_id := field.decode("latin-1")):
                 self._note(claim_id, entry, now + round(1000 * (time.monotonic() - started)))
                 unseen.discard(claim_id)
+            elif field.isdigit() and entry.startswith(_ENDED):
+                self._book.end(entry.removeprefix(_ENDED).decode())
         for claim_id in unseen if is_whole else ():
             self._book.end(claim_id)
 

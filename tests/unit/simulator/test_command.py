@@ -214,7 +214,7 @@ def test_a_batch_goes_to_one_pod_which_all_its_prompts_choose(simulate):
         (MOONCAKE | {"timestamp": None}, "every line needs one"),
         ({"timestamp": 1, "prompt": [1, -2]}, "integers in [0, 2^32)"),
         ({"timestamp": 1, "prompt": "text"}, "--model"),
-        ({"timestamp": 1, "prompt": [[1], []]}, "empty"),
+        ({"timestamp": 1, "prompt": [[1], []]}, "no tokens"),
         ({"timestamp": 1, "model": "m", "input": "a", "previous_response_id": "r"}, "previous_response_id"),
         (IDS | {"mm_items": [{"id": "i", "offset": 33, "length": 1}]}, "mm_items"),
     ],
