@@ -12,14 +12,15 @@ import logging
 import os
 import random
 import re
-from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
 import httpx
 import uvicorn
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
+from starlette.types import Receive, Scope, Send
 
 Json = dict[str, Any]
 
@@ -30,13 +31,26 @@ APIS = {
     "/v1/messages": "messages",
     "/v1/embeddings": "embeddings",
 }
+TRACE_HEADERS = "traceparent", "tracestate", "baggage"
 PASSED_HEADERS = "authorization", "content-type", "x-api-key", "x-request-id", "anthropic-", "openai-"
-OWN_FIELDS = {"token_ids", "mm_items", "lora", "limit", "return_token_ids"}
+OWN_HEADERS = (
+    b"connection",
+    b"keep-alive",
+    b"transfer-encoding",
+    b"content-length",
+    b"content-encoding",
+    b"date",
+    b"server",
+)
+"""The engine's values for these would be wrong for our own reply."""
+OWN_FIELDS = {"token_ids", "mm_items", "lora", "limit", "return_token_ids", "routing_group"}
 """They mean something to kvindex and not to an engine, so a client's values for them are left out."""
 REQUEST_WARNINGS = {"approximate", "tokenizer_unverified", "tokenizer_drift"}
 """With one of these, the request itself may be why a row is not exact."""
 CLIENT_TOOLS = None, "function", "custom", "namespace"
 MAX_HOMES = 100_000
+HOLD_SECONDS = 600
+"""How long a request counts as running, if this proxy dies before it can say that it has ended."""
 
 
 def engine(text: str) -> tuple[str, str]:
@@ -76,34 +90,142 @@ urls = dict(options.engines)
 running = dict.fromkeys(urls, 0)
 homes: dict[str, str] = {}
 """The pod of each recent answer of the Responses API. Only that engine has its history."""
-reports: set[asyncio.Task[None]] = set()
+first_ranks: dict[str, int] = {}
+background: set[asyncio.Task[None]] = set()
 logger = logging.getLogger("uvicorn.error")
 app = FastAPI(openapi_url=None)
 
 
-async def serve(request: Request) -> Response:
-    body, api = await request.body(), APIS.get(request.url.path)
-    fields = read_object(body)
-    home = homes.get(str(fields.get("previous_response_id")))
-    pods = [home] if home else list(urls)
-    while pods:
-        route = await pick(api, fields, pods) if api and not home else None
-        pod = route["pod"] if route else min(pods, key=running.__getitem__)
-        sent = forwarded(request, body, pod, route)
-        running[pod] += 1
+class Forwarding(Response):
+    """The answer to a request, which an engine gives. If the client leaves, the engine is hung up on."""
+
+    def __init__(self, request: Request, content: bytes) -> None:
+        super().__init__()
+        self.request, self.content, self.fields = request, content, read_object(content)
+        self.api = APIS.get(request.url.path)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work, leaving = asyncio.create_task(self.forward(send)), asyncio.ensure_future(receive())
+        await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+        work.cancel()
+        leaving.cancel()
+        with suppress(asyncio.CancelledError):
+            await work
+
+    async def forward(self, send: Send) -> None:
+        home = homes.get(str(self.fields.get("previous_response_id")))
+        pods, failure = [home] if home else list(urls), "no engine can be reached"
+        while pods:
+            picking = asyncio.create_task(self.pick([] if home else pods))
+            try:
+                route = await asyncio.shield(picking)
+                pod = route["pod"] if route else min(pods, key=running.__getitem__)
+                with counted(pod):
+                    try:
+                        answer = await engines.send(await self.for_engine(pod, route), stream=True)
+                    except (httpx.ConnectError, httpx.ConnectTimeout):
+                        pods.remove(pod)  # It never got the request, so another may.
+                    except httpx.HTTPError as error:
+                        pods, failure = [], f"{pod} did not answer: {error!r}"
+                    else:
+                        return await self.relay(answer, pod, route, send)
+            finally:
+                in_background(end_claim(picking))
+        refusal = JSONResponse({"error": {"message": failure}}, 502)
+        return await refusal(self.request.scope, self.request.receive, send)
+
+    async def pick(self, pods: list[str]) -> Json | None:
+        """None if kvindex cannot say. That never fails a request: the least busy pod gets it."""
+        if not (self.api and pods):
+            return None
+        question = {name: value for name, value in self.fields.items() if name not in OWN_FIELDS}
+        # The loads also count the requests that kvindex did not route.
+        question |= {"pods": pods, "loads": {pod: running[pod] for pod in pods}, "hold_seconds": HOLD_SECONDS}
         try:
-            answer = await engines.send(sent, stream=True)
-        except httpx.HTTPError as error:
-            running[pod] -= 1
-            if not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                return JSONResponse({"error": {"message": f"{pod} did not answer: {error!r}"}}, 502)
-            pods.remove(pod)  # It never got the request, so another may.
-        else:
-            is_reported = route and random.random() < options.feedback and is_fair(api, fields, route)
-            chunks = relay(answer, api, pod, route if is_reported else None)
-            kind = answer.headers.get("content-type")
-            return StreamingResponse(chunks, answer.status_code, {"X-Routed-To": pod}, kind)
-    return JSONResponse({"error": {"message": "no engine can be reached"}}, 502)
+            reply = await kvindex.post(
+                "/v1/route",
+                params={"api": self.api},
+                content=json.dumps(question),
+                headers=self.headers_like(TRACE_HEADERS),
+            )
+            route: Json = reply.raise_for_status().json()
+        except (ValueError, RecursionError, httpx.HTTPError) as error:
+            # Not the error's text, which quotes the URL and so any password in it.
+            is_refusal = isinstance(error, httpx.HTTPStatusError)
+            logger.warning(
+                "routing by load alone: %s", reply.status_code if is_refusal else type(error).__name__
+            )
+            return None
+        return route
+
+    def headers_like(self, prefixes: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
+        return [pair for pair in self.request.headers.raw if pair[0].decode().startswith(prefixes)]
+
+    async def for_engine(self, pod: str, route: Json | None) -> httpx.Request:
+        request, headers = self.request, self.headers_like(PASSED_HEADERS + TRACE_HEADERS)
+        # Only a hit is pinned to its rank. The engine spreads the rest, also over ranks that kvindex lacks.
+        if route and route["cached_tokens"] + route["claimed_tokens"]:
+            rank = route["dp_rank"] - await self.first_rank(pod, route)
+            headers.append((b"X-data-parallel-rank", b"%d" % rank))
+        url = httpx.URL(urls[pod] + request.url.path, query=request.scope["query_string"] or None)
+        return engines.build_request(request.method, url, content=self.content, headers=headers)
+
+    async def first_rank(self, pod: str, route: Json) -> int:
+        """Events give a rank's number among all servers, but a server counts its own ranks from 0."""
+        known: list[int] = [row["dp_rank"] for row in route["pods"] if row["pod"] == pod]
+        if min(known) and pod not in first_ranks:
+            with suppress(ValueError, TypeError, httpx.HTTPError):
+                url, key = f"{urls[pod]}/kv_event_sources", self.headers_like(("authorization",))
+                reply = await engines.get(url, headers=key, timeout=options.timeout)
+                first_ranks[pod] = min(map(int, reply.raise_for_status().json()))
+        return min(first_ranks.get(pod, min(known) if len(known) > 1 else 0), *known)
+
+    async def relay(self, answer: httpx.Response, pod: str, route: Json | None, send: Send) -> None:
+        """Pass the answer on as it comes, and perhaps report on it afterwards."""
+        if route and not (random.random() < options.feedback and is_fair(self.api, self.fields, route)):
+            route = None
+        kept, seeks_id = bytearray(), self.api == "responses"
+        headers = [pair for pair in answer.headers.raw if pair[0].lower() not in OWN_HEADERS]
+        headers.append((b"x-routed-to", pod.encode()))
+        try:
+            async with aclosing(answer):
+                await send({"type": "http.response.start", "status": answer.status_code, "headers": headers})
+                async for chunk in answer.aiter_bytes():
+                    if route or seeks_id:
+                        kept += chunk
+                    if seeks_id and (found := re.search(rb'"id":\s*"([^"]+)"', kept)):
+                        homes[found[1].decode()], seeks_id = pod, False
+                        if len(homes) > MAX_HOMES:
+                            del homes[next(iter(homes))]
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            await send({"type": "http.response.body"})
+        finally:
+            if route:  # A client may hang up as soon as it has the last event.
+                in_background(report(self.api, route, bytes(kept)))
+
+
+async def serve(request: Request) -> Response:
+    return Forwarding(request, await request.body())
+
+
+@contextmanager
+def counted(pod: str) -> Iterator[None]:
+    running[pod] += 1
+    try:
+        yield
+    finally:
+        running[pod] -= 1
+
+
+def in_background(work: Coroutine[None, None, None]) -> None:
+    background.add(task := asyncio.create_task(work))
+    task.add_done_callback(background.discard)
+
+
+async def end_claim(picking: "asyncio.Task[Json | None]") -> None:
+    if route := await picking:
+        with suppress(httpx.HTTPError):
+            await kvindex.delete(f"/v1/claims/{route['claim_id']}", timeout=10)
 
 
 def read_object(text: bytes) -> Json:
@@ -113,54 +235,6 @@ def read_object(text: bytes) -> Json:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
-
-
-def forwarded(request: Request, body: bytes, pod: str, route: Json | None) -> httpx.Request:
-    headers = [pair for pair in request.headers.raw if pair[0].decode().startswith(PASSED_HEADERS)]
-    # Only a hit is pinned to its rank. The engine spreads the rest, also over ranks that kvindex has not met.
-    if route and route["cached_tokens"] + route["claimed_tokens"]:
-        headers.append((b"X-data-parallel-rank", b"%d" % route["dp_rank"]))
-    url = httpx.URL(urls[pod] + request.url.path, query=request.scope["query_string"] or None)
-    return engines.build_request(request.method, url, content=body, headers=headers)
-
-
-async def pick(api: str, fields: Json, pods: list[str]) -> Json | None:
-    """None if kvindex cannot say. That never fails a request: the least busy pod gets it."""
-    question = {name: value for name, value in fields.items() if name not in OWN_FIELDS}
-    question |= {"pods": pods, "loads": {pod: running[pod] for pod in pods}}
-    try:
-        reply = await kvindex.post("/v1/route", params={"api": api}, content=json.dumps(question))
-        route: Json = reply.raise_for_status().json()
-    except (ValueError, RecursionError, httpx.HTTPError) as error:
-        # Not the error's text, which quotes the URL and so any password in it.
-        cause = (
-            error.response.status_code if isinstance(error, httpx.HTTPStatusError) else type(error).__name__
-        )
-        logger.warning("routing by load alone: %s", cause)
-        return None
-    return route
-
-
-async def relay(
-    answer: httpx.Response, api: str | None, pod: str, route: Json | None
-) -> AsyncIterator[bytes]:
-    """Pass the answer on as it comes. With a route, report on it afterwards."""
-    kept, seeks_id = bytearray(), api == "responses"
-    try:
-        async with aclosing(answer):
-            async for chunk in answer.aiter_bytes():
-                if route or seeks_id:
-                    kept += chunk
-                if seeks_id and (found := re.search(rb'"id":\s*"([^"]+)"', kept)):
-                    homes[found[1].decode()], seeks_id = pod, False
-                    if len(homes) > MAX_HOMES:
-                        del homes[next(iter(homes))]
-                yield chunk
-    finally:
-        running[pod] -= 1
-        if route:  # In a task of its own, since a client may hang up as soon as it has the last event.
-            reports.add(task := asyncio.create_task(report(api, route, bytes(kept))))
-            task.add_done_callback(reports.discard)
 
 
 def is_fair(api: str | None, fields: Json, route: Json) -> bool:

@@ -2,11 +2,13 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from string import ascii_letters
 
 import httpx
 import pytest
@@ -55,11 +57,14 @@ def answers(engine, api, total, cached):
 
 class Engine(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(200, b'{"data": []}')
+        told = self.server.ranks if self.path == "/kv_event_sources" else {"data": []}
+        self.reply(200 if told else 404, json.dumps(told).encode())
 
     def do_POST(self):
         engine, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         engine.seen.append((self.path, self.headers))
+        if mishap := json.loads(body).get("user") if body.startswith(b'{"user"') else None:
+            return self.misbehave(mishap)
         api = next(api for api, path in PATHS.items() if self.path.startswith(path))
         rendered = engine.render(api, body)
         if rendered.is_error:
@@ -75,6 +80,14 @@ class Engine(BaseHTTPRequestHandler):
         engine.may_finish.wait(30)
         return self.wfile.write(f"data: {json.dumps(events[1])}\n\ndata: [DONE]\n\n".encode())
 
+    def misbehave(self, mishap):
+        if mishap == "is busy":
+            self.wfile.write(b"HTTP/1.0 429 Busy\r\nRetry-After: 7\r\nX-Request-Id: r1\r\n\r\n{}")
+        if mishap.endswith("in the stream"):
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nYes\r\n")
+        if mishap.startswith("waits"):
+            self.server.hang_ups.append(self.rfile.read(1))
+
     def reply(self, status, content):
         self.send_response(status)
         self.end_headers()
@@ -83,7 +96,7 @@ class Engine(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def service(smol_folder):
-    with ThreadService(f"--tokenizer=m={smol_folder}") as running:
+    with ThreadService(f"--tokenizer=m={smol_folder}", "--claim-seconds=0.001") as running:
         yield running
 
 
@@ -94,6 +107,7 @@ def engines(service, own):
     for number, server in enumerate(servers):
         server.pod, server.cache = f"127.0.0.1:{server.server_port}", SimulatedEngine(4096)
         server.service, server.may_finish, server.seen, server.is_sglang = service, may_finish, [], False
+        server.hang_ups, server.ranks = [], None
         server.render = lambda api, body: service.http.post(f"/v1/tokenize?api={api}", content=body)
         server.publisher = service.publisher(f"kv@{server.pod}@m")
         first = server.cache.serve([100 + number] * 20)
@@ -137,16 +151,17 @@ def verdicts(service, count):
 
 
 def test_each_next_turn_goes_where_its_conversation_is_and_is_reported(service, proxy):
-    chats = [[n] * 2048 for n in range(6)]
+    chats = [[n] * 2048 for n in range(24)]
     homes = [complete(proxy, chat)[0] for chat in chats]
+    wait_for(lambda: not service.metric("kvindex_claims"), "the claims to end")
     assert len(set(homes)) == 2
     assert [complete(proxy, [*chat, 9, 9]) for chat in chats] == [(home, 2048) for home in homes]
-    assert verdicts(service, 12) == {"agrees": 12}
+    assert verdicts(service, 48) == {"agrees": 48}
     for source in ("kvindex", "engine"):
         lines = [
             line for line in service.http.get("/metrics").text.splitlines() if f'source="{source}"' in line
         ]
-        assert sum(float(line.split()[-1]) for line in lines) == 6 * 2048
+        assert sum(float(line.split()[-1]) for line in lines) == 24 * 2048
 
 
 def test_a_stream_is_passed_on_before_it_ends(service, engines, proxy):
@@ -228,6 +243,7 @@ def test_a_pod_that_feedback_has_contradicted_is_still_reported_on(service, engi
 
 def test_the_clients_headers_and_query_reach_the_engine(engines, proxy):
     headers = {"x-api-key": "k", "anthropic-version": "2023-06-01", "authorization": "Bearer k"}
+    headers |= {"x-request-id": "r1", "traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "tracestate": "a=b"}
     proxy.post("/v1/messages?beta=true", json=BODIES["messages"], headers=headers).raise_for_status()
     [(path, seen)] = engines[0].seen + engines[1].seen
     assert (path, {name: seen[name] for name in headers}) == ("/v1/messages?beta=true", headers)
@@ -241,9 +257,63 @@ def test_what_kvindex_cannot_score_reaches_an_engine_as_it_came(proxy):
 
 
 def test_a_stored_conversation_stays_on_its_engine(proxy):
-    firsts = [proxy.post("/v1/responses", json={"input": letter + TEXT}) for letter in "abcdefghijkl"]
+    firsts = [
+        proxy.post("/v1/responses", json={"instructions": letter, "input": TEXT}) for letter in ascii_letters
+    ]
     homes = {reply.json()["id"]: reply.headers["X-Routed-To"] for reply in firsts}
     assert len(homes) == 2
     for name, home in homes.items():
         reply = proxy.post("/v1/responses", json={"input": "More.", "previous_response_id": name})
         assert reply.headers["X-Routed-To"] == home
+
+
+def test_the_engines_headers_reach_the_client(proxy):
+    reply = proxy.post("/v1/completions", json={"user": "is busy", "prompt": [1] * 40})
+    assert (reply.status_code, reply.headers["Retry-After"], reply.headers["X-Request-Id"]) == (
+        429,
+        "7",
+        "r1",
+    )
+
+
+@pytest.mark.parametrize("mishap", ["waits before the headers", "waits in the stream"])
+def test_a_client_that_leaves_ends_its_request_and_its_claim(service, engines, proxy, mishap):
+    body = json.dumps({"user": mishap, "prompt": [1] * 40})
+    with socket.create_connection(("127.0.0.1", proxy.base_url.port)) as client:
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_for(lambda: engines[0].seen + engines[1].seen, "the request to reach an engine")
+        if mishap.endswith("in the stream"):
+            assert client.recv(12) == b"HTTP/1.1 200"
+        assert service.metric("kvindex_claims") == 1
+    wait_for(lambda: engines[0].hang_ups + engines[1].hang_ups == [b""], "the engine to be hung up on")
+    wait_for(lambda: not service.metric("kvindex_claims"), "the claim to end")
+
+
+def test_an_engine_that_fails_ends_its_claim(service, proxy):
+    assert proxy.post("/v1/completions", json={"user": "fails", "prompt": [1] * 40}).status_code == 502
+    with pytest.raises(httpx.RemoteProtocolError):
+        proxy.post("/v1/completions", json={"user": "fails in the stream", "prompt": [1] * 40})
+    wait_for(lambda: not service.metric("kvindex_claims"), "the claims to end")
+
+
+@pytest.mark.parametrize(
+    ("told", "heard", "hit", "sent"),
+    [
+        (range(8, 16), [10], 10, "2"),
+        (None, range(8, 16), 8, "0"),
+        (range(4), [2, 3], 3, "3"),
+        (None, [1], 1, "1"),
+    ],
+)
+def test_a_hit_is_sent_to_its_rank_as_its_server_counts(service, engines, proxy, told, heard, hit, sent):
+    engine, prompt = engines[0], list(range(64))
+    engine.ranks = told and {rank: {} for rank in told}
+    service.http.delete(f"/v1/pods/{engine.pod}").raise_for_status()
+    for rank in heard:
+        events = SimulatedEngine(64).serve(prompt if rank == hit else [rank] * 20).events
+        seq = service.publisher(f"kv@{engine.pod}@m", rank=rank).publish(events)
+        service.wait_for_pod(engine.pod, dp_rank=rank, last_seq=seq)
+    proxy.post("/v1/completions", json={"user": "is busy", "prompt": prompt})
+    assert engine.seen[0][1]["X-data-parallel-rank"] == sent

@@ -18,6 +18,11 @@ def pick(picker, prompt, path=None, **fields):
         return exchange.pod
 
 
+def keep_running(own, picker, prompt, **fields):
+    """The pod for a request that has not ended, so that its claims last."""
+    return own(picker.gateway.route({"model": MODEL, "prompt": prompt, **fields})).pod
+
+
 def count(picker, call, outcome="ok"):
     return picker.metric(f"kvindex_plugin_{call}_total", outcome=outcome)
 

@@ -40,7 +40,7 @@ type holding struct {
 	ranksDiffer bool
 }
 
-// Advice is what kvindex said about one request. It never changes. The zero value knows nothing,
+// Advice is what kvindex said about one request. Only its holds change. The zero value knows nothing,
 // and so scores all endpoints equally.
 type Advice struct {
 	// asked is the prompt as it came, and prompt is the same by its ids, if they are known.
@@ -51,6 +51,7 @@ type Advice struct {
 	holdings        map[Endpoint]holding
 	// scores is nil in shadow mode.
 	scores map[Endpoint]float64
+	holds  *holds
 }
 
 // Score is in [0, 1].

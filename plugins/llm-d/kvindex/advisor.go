@@ -21,7 +21,12 @@ const (
 
 	// Claims have workers of their own, so that they never wait behind feedback.
 	claimWorkers    = 16
+	releaseWorkers  = 16
 	feedbackWorkers = 2
+
+	// These include the wait in the queue. A late claim has missed its burst, but a late release still counts.
+	sendTimeout    = 2 * time.Second
+	releaseTimeout = time.Minute
 
 	// recomputedTokens is what a pod that holds the whole prompt still computes, at the usual block size.
 	recomputedTokens = 16
@@ -35,19 +40,20 @@ type Usage struct {
 
 // Advisor is safe for concurrent use.
 type Advisor struct {
-	settings         Settings
-	timeout          time.Duration
-	client           *client
-	breaker          *gobreaker.CircuitBreaker[ranking]
-	claims, feedback *outbox
-	metrics          *metrics
+	settings                   Settings
+	timeout, hold              time.Duration
+	client                     *client
+	breaker                    *gobreaker.CircuitBreaker[ranking]
+	claims, releases, feedback *outbox
+	metrics                    *metrics
 }
 
 // NewAdvisor checks the settings, but does not need kvindex to be up. Its workers stop with ctx.
 func NewAdvisor(ctx context.Context, settings Settings, registry prometheus.Registerer, log logr.Logger) (*Advisor, error) {
 	timeout, timeoutErr := settings.timeout()
+	hold, holdErr := settings.hold()
 	client, clientErr := newClient(settings)
-	if err := errors.Join(clientErr, timeoutErr); err != nil {
+	if err := errors.Join(clientErr, timeoutErr, holdErr); err != nil {
 		return nil, err
 	}
 	if settings.FeedbackRate < 0 || settings.FeedbackRate > 1 {
@@ -61,10 +67,12 @@ func NewAdvisor(ctx context.Context, settings Settings, registry prometheus.Regi
 	return &Advisor{
 		settings: settings,
 		timeout:  timeout,
+		hold:     hold,
 		client:   client,
 		breaker:  newBreaker(),
-		claims:   newOutbox(ctx, claimWorkers, metrics.claims.record),
-		feedback: newOutbox(ctx, feedbackWorkers, metrics.feedback.record),
+		claims:   newOutbox(ctx, claimWorkers, sendTimeout, metrics.claims.record),
+		releases: newOutbox(ctx, releaseWorkers, releaseTimeout, metrics.releases.record),
+		feedback: newOutbox(ctx, feedbackWorkers, sendTimeout, metrics.feedback.record),
 		metrics:  metrics,
 	}, nil
 }
@@ -94,6 +102,7 @@ func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoin
 		return Advice{}
 	}
 	advice := Advice{
+		holds:           &holds{},
 		asked:           prompt,
 		prompt:          prompt,
 		mayDoubtRequest: ranked.mayDoubtRequest(),
@@ -113,7 +122,7 @@ func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoin
 func (a *Advisor) Unsupported() { a.metrics.scores.record(errUnsupported) }
 
 // Routed takes the endpoints that will hold the prompt, starting with the one that computes it,
-// and claims them in the background.
+// and claims them in the background. Call Ended when the request is over.
 func (a *Advisor) Routed(advice Advice, holders []Endpoint) {
 	if advice.promptTokens == 0 || len(holders) == 0 {
 		return
@@ -122,10 +131,41 @@ func (a *Advisor) Routed(advice Advice, holders []Endpoint) {
 	if !a.isClaiming() {
 		return
 	}
-	for _, endpoint := range holders {
-		if held, found := advice.holdings[endpoint]; found && advice.promptTokens-held.CachedTokens > recomputedTokens {
-			a.claims.send(func(ctx context.Context) error { return a.client.claim(ctx, advice.prompt, held.Pod, held.Rank) })
+	for i, endpoint := range holders {
+		own := &advice.holds.answering
+		if i < len(holders)-1 {
+			own = &advice.holds.prefilling
 		}
+		if held, found := advice.holdings[endpoint]; found && advice.promptTokens-held.CachedTokens > recomputedTokens {
+			a.claims.send(func(ctx context.Context) error {
+				id, err := a.client.claim(ctx, advice.prompt, held.Pod, held.Rank, a.hold)
+				if own.confirm(id) {
+					a.release(id)
+				}
+				return err
+			})
+		}
+	}
+}
+
+// Prefilled ends the claim on a pod that only computed the prompt. It may be called any number of times.
+func (a *Advisor) Prefilled(advice Advice) {
+	if advice.holds != nil {
+		a.release(advice.holds.prefilling.end())
+	}
+}
+
+// Ended ends a request's claims, whether it has finished, has failed or was left by its client.
+func (a *Advisor) Ended(advice Advice) {
+	if advice.holds != nil {
+		a.Prefilled(advice)
+		a.release(advice.holds.answering.end())
+	}
+}
+
+func (a *Advisor) release(id string) {
+	if id != "" {
+		a.releases.send(func(ctx context.Context) error { return a.client.release(ctx, id) })
 	}
 }
 

@@ -33,7 +33,7 @@ func TestIDsArePackedAndTheClaimRepeatsThem(t *testing.T) {
 
 	r.Routed(advice, []Endpoint{podB})
 	claim := r.nextCall(t, "/v1/claims")
-	require.JSONEq(t, `{`+shared+`, "pod": "10.0.0.2:8000", "dp_rank": 0}`, claim.fields)
+	require.JSONEq(t, `{`+shared+`, "pod": "10.0.0.2:8000", "dp_rank": 0, "hold_seconds": 60}`, claim.fields)
 	require.Equal(t, prompt.TokenIDs, claim.ids)
 	require.Len(t, prompt.Fields, 7, "the caller's fields were changed")
 }
@@ -51,7 +51,7 @@ func TestTextIsClaimedByTheIDsInTheReply(t *testing.T) {
 	require.Contains(t, score.fields, `[{"z":1.0,"a":2}]`, "a template prints keys and numbers as they came")
 	claim := r.nextCall(t, "/v1/claims")
 	require.Equal(t, []uint32{7, 8}, claim.ids)
-	require.JSONEq(t, `{"model": "m", "cache_salt": "s", "pod": "10.0.0.1:8000", "dp_rank": 0,
+	require.JSONEq(t, `{"model": "m", "cache_salt": "s", "pod": "10.0.0.1:8000", "dp_rank": 0, "hold_seconds": 60,
 		"mm_items": [{"id": "cat", "offset": 0, "length": 1}]}`, claim.fields)
 }
 
@@ -169,14 +169,17 @@ func TestConcurrentRequestsMakeEveryCall(t *testing.T) {
 		group.Go(func() {
 			advice := r.Advise(t.Context(), byIDs(), both)
 			r.Routed(advice, both)
+			r.Ended(advice)
 			r.Served(advice, podA, Usage{100, 32})
 		})
 	}
 	group.Wait()
-	for range 4 * requests {
+	for range 6 * requests {
 		routes[(<-r.calls).URL.Path]++
 	}
-	require.Equal(t, map[string]int{"/v1/score": requests, "/v1/claims": 2 * requests, "/v1/feedback": requests}, routes)
+	require.Equal(t, map[string]int{
+		"/v1/score": requests, "/v1/claims": 2 * requests, "/v1/claims/c1": 2 * requests, "/v1/feedback": requests,
+	}, routes)
 }
 
 func TestTheKindAndTheAdapterReachTheClaim(t *testing.T) {
@@ -186,7 +189,7 @@ func TestTheKindAndTheAdapterReachTheClaim(t *testing.T) {
 	require.Equal(t, "api=embeddings", r.nextCall(t, "/v1/score").URL.RawQuery)
 	claim := r.nextCall(t, "/v1/claims")
 	require.Equal(t, "api=embeddings", claim.URL.RawQuery)
-	require.JSONEq(t, `{"model": "m", "lora_path": "sql", "pod": "10.0.0.1:8000", "dp_rank": 0}`, claim.fields)
+	require.JSONEq(t, `{"model": "m", "lora_path": "sql", "pod": "10.0.0.1:8000", "dp_rank": 0, "hold_seconds": 60}`, claim.fields)
 }
 
 func TestOnlyAFairComparisonIsReported(t *testing.T) {
@@ -218,4 +221,26 @@ func TestOnlyAFairComparisonIsReported(t *testing.T) {
 			require.Len(t, r.feedback.waiting, c.reports)
 		})
 	}
+}
+
+func TestEachClaimIsEndedOnceEvenIfItsRequestEndsFirst(t *testing.T) {
+	r := newRig(t, answering(200, usualReply))
+	r.holdOutboxes(t)
+	advice := r.Advise(t.Context(), byIDs(), both)
+	r.nextCall(t, "/v1/score")
+	r.Routed(advice, both)
+	(<-r.claims.waiting)()
+	r.nextCall(t, "/v1/claims")
+	require.Empty(t, r.releases.waiting)
+
+	r.Prefilled(advice)
+	require.Len(t, r.releases.waiting, 1)
+	r.Ended(advice)
+	r.Ended(advice)
+	require.Len(t, r.releases.waiting, 1, "the second claim has no id yet")
+	(<-r.claims.waiting)()
+	r.nextCall(t, "/v1/claims")
+	require.Len(t, r.releases.waiting, 2)
+	(<-r.releases.waiting)()
+	require.Equal(t, http.MethodDelete, r.nextCall(t, "/v1/claims/c1").Method)
 }

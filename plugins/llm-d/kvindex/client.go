@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/url"
 	"slices"
 	"time"
 )
@@ -111,11 +112,27 @@ func (c *client) score(ctx context.Context, prompt Prompt, pods []string, return
 	return ranked, nil
 }
 
-func (c *client) claim(ctx context.Context, prompt Prompt, pod string, rank int) error {
-	request, err := prompt.encode(map[string]any{"pod": pod, "dp_rank": rank})
-	if err == nil {
-		_, err = c.post(ctx, prompt.at("/v1/claims"), request)
+// claim returns the claim's id.
+func (c *client) claim(ctx context.Context, prompt Prompt, pod string, rank int, hold time.Duration) (string, error) {
+	request, err := prompt.encode(map[string]any{"pod": pod, "dp_rank": rank, "hold_seconds": hold.Seconds()})
+	if err != nil {
+		return "", err
 	}
+	reply, err := c.post(ctx, prompt.at("/v1/claims"), request)
+	if err != nil {
+		return "", err
+	}
+	var claimed struct {
+		ID string `json:"claim_id"`
+	}
+	if json.Unmarshal(reply, &claimed) != nil {
+		return "", errBadReply
+	}
+	return claimed.ID, nil
+}
+
+func (c *client) release(ctx context.Context, id string) error {
+	_, err := c.call(ctx, http.MethodDelete, "/v1/claims/"+url.PathEscape(id), body{})
 	return err
 }
 
@@ -128,11 +145,17 @@ func (c *client) report(ctx context.Context, observed feedback) error {
 }
 
 func (c *client) post(ctx context.Context, route string, sent body) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, http.MethodPost, c.baseURL+route, bytes.NewReader(sent.content))
+	return c.call(ctx, http.MethodPost, route, sent)
+}
+
+func (c *client) call(ctx context.Context, method, route string, sent body) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.baseURL+route, bytes.NewReader(sent.content))
 	if err != nil {
 		return nil, err
 	}
-	request.Header.Set("Content-Type", sent.contentType)
+	if sent.contentType != "" {
+		request.Header.Set("Content-Type", sent.contentType)
+	}
 	if c.apiKey != "" {
 		request.Header.Set("Authorization", "Bearer "+c.apiKey)
 	}

@@ -12,15 +12,16 @@ import (
 const logInterval = time.Minute
 
 type metrics struct {
-	scores, claims, feedback *tally
-	warnings, tokens         *prometheus.CounterVec
-	seconds                  prometheus.Histogram
+	scores, claims, releases, feedback *tally
+	warnings, tokens                   *prometheus.CounterVec
+	seconds                            prometheus.Histogram
 }
 
 func newMetrics(registry prometheus.Registerer, log logr.Logger) (*metrics, error) {
 	m := &metrics{
 		scores:   newTally("scores", "Requests to score. Unless the outcome is ok, all pods scored equally.", log),
 		claims:   newTally("claims", "Claims for picked pods.", log),
+		releases: newTally("releases", "Ends of claims. A claim whose end fails lasts for its whole hold.", log),
 		feedback: newTally("feedback", "Reports of an engine's own token counts.", log),
 		warnings: newCounter("warnings", "Warnings in kvindex's scores.", "code"),
 		tokens:   newCounter("tokens", "Tokens of scored prompts: all, cached on the picked pod, and on the best.", "kind"),
@@ -32,7 +33,7 @@ func newMetrics(registry prometheus.Registerer, log logr.Logger) (*metrics, erro
 	}
 	var err error
 	for _, collector := range []prometheus.Collector{
-		m.scores.counts, m.claims.counts, m.feedback.counts, m.warnings, m.tokens, m.seconds,
+		m.scores.counts, m.claims.counts, m.releases.counts, m.feedback.counts, m.warnings, m.tokens, m.seconds,
 	} {
 		err = errors.Join(err, registry.Register(collector))
 	}

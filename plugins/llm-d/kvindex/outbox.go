@@ -5,22 +5,19 @@ import (
 	"time"
 )
 
-const (
-	outboxCapacity = 1024
-	// sendTimeout includes the wait in the queue: a claim that is later than this has missed its burst.
-	sendTimeout = 2 * time.Second
-)
+const outboxCapacity = 1024
 
 // outbox makes calls that no request waits for.
 type outbox struct {
 	waiting chan func()
 	ctx     context.Context
+	timeout time.Duration
 	record  func(error)
 }
 
 // newOutbox starts workers that run until ctx ends. record learns how each call ended.
-func newOutbox(ctx context.Context, workers int, record func(error)) *outbox {
-	box := &outbox{waiting: make(chan func(), outboxCapacity), ctx: ctx, record: record}
+func newOutbox(ctx context.Context, workers int, timeout time.Duration, record func(error)) *outbox {
+	box := &outbox{waiting: make(chan func(), outboxCapacity), ctx: ctx, timeout: timeout, record: record}
 	for range workers {
 		go box.work()
 	}
@@ -29,7 +26,7 @@ func newOutbox(ctx context.Context, workers int, record func(error)) *outbox {
 
 // send never blocks. A call that finds the queue full is dropped.
 func (o *outbox) send(call func(context.Context) error) {
-	deadline := time.Now().Add(sendTimeout)
+	deadline := time.Now().Add(o.timeout)
 	job := func() {
 		ctx, cancel := context.WithDeadline(o.ctx, deadline)
 		defer cancel()

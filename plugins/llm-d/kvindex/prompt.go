@@ -31,7 +31,7 @@ var keyFields = []string{"cache_salt", "lora_path", "extra_key"}
 var clientTools = []string{"", "function", "custom", "namespace"}
 
 // ownFields mean something to kvindex and not to an engine, so a client's values for them are left out.
-var ownFields = []string{"token_ids", "mm_items", "lora", "pods", "pod", "dp_rank", "limit", "return_token_ids"}
+var ownFields = []string{"token_ids", "mm_items", "lora", "pods", "pod", "dp_rank", "limit", "return_token_ids", "routing_group"}
 
 // MediaItem is an image or the like: the engine's hash of it, and where its placeholder tokens lie.
 type MediaItem struct {

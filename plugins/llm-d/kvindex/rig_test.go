@@ -26,7 +26,7 @@ var (
 )
 
 // Of 100 tokens, A holds 32 and has a claim on 48 more.
-const usualReply = `{"prompt_tokens": 100, "warnings": [{"code": "approximate"}], "pods": [
+const usualReply = `{"prompt_tokens": 100, "claim_id": "c1", "warnings": [{"code": "approximate"}], "pods": [
 	{"pod": "10.0.0.1:8000", "dp_rank": 0, "score": 0.32, "cached_tokens": 32, "claimed_tokens": 48, "exact": true},
 	{"pod": "10.0.0.2:8000", "dp_rank": 0, "score": 0, "cached_tokens": 0}]}`
 
@@ -68,7 +68,7 @@ func newRig(t *testing.T, answer http.HandlerFunc, changes ...func(*Settings)) *
 		answer(w, request)
 	}))
 	t.Cleanup(r.server.Close)
-	settings := Settings{URL: r.server.URL, Timeout: "1m", Claims: true, FeedbackRate: 1}
+	settings := Settings{URL: r.server.URL, Timeout: "1m", Claims: true, Hold: "1m", FeedbackRate: 1}
 	for _, change := range changes {
 		change(&settings)
 	}
@@ -104,8 +104,9 @@ func (r *rig) nextCall(t *testing.T, route string) call {
 
 // holdOutboxes leaves what is sent in the queues, where a test can count it without waiting.
 func (r *rig) holdOutboxes(t *testing.T) {
-	r.claims = newOutbox(t.Context(), 0, r.metrics.claims.record)
-	r.feedback = newOutbox(t.Context(), 0, r.metrics.feedback.record)
+	r.claims = newOutbox(t.Context(), 0, time.Minute, r.metrics.claims.record)
+	r.releases = newOutbox(t.Context(), 0, time.Minute, r.metrics.releases.record)
+	r.feedback = newOutbox(t.Context(), 0, time.Minute, r.metrics.feedback.record)
 }
 
 func counted(t *tally, ended outcome) int {

@@ -26,6 +26,8 @@ type Settings struct {
 	// Shadow asks and reports, but neither steers nor claims.
 	Shadow bool `json:"shadow"`
 	Claims bool `json:"claims"`
+	// Hold is the longest that a request counts as running, such as "10m".
+	Hold string `json:"hold"`
 	// FeedbackRate is the share of responses whose usage is reported.
 	FeedbackRate float64 `json:"feedbackRate"`
 	// RankPerPort says that the endpoint with rank index r and port P is rank r of the pod at port P-r.
@@ -34,7 +36,7 @@ type Settings struct {
 
 // DefaultSettings lack only the URL.
 func DefaultSettings() Settings {
-	return Settings{Timeout: "250ms", Claims: true, FeedbackRate: 0.05}
+	return Settings{Timeout: "250ms", Claims: true, Hold: "10m", FeedbackRate: 0.05}
 }
 
 func (s Settings) baseURL() (string, error) {
@@ -54,6 +56,14 @@ func (s Settings) timeout() (time.Duration, error) {
 		return 0, fmt.Errorf("timeout: %q is not a positive duration such as 250ms", s.Timeout)
 	}
 	return timeout, nil
+}
+
+func (s Settings) hold() (time.Duration, error) {
+	hold, err := time.ParseDuration(s.Hold)
+	if err != nil || hold <= 0 || hold > time.Hour {
+		return 0, fmt.Errorf("hold: %q is not a positive duration of at most 1h, such as 10m", s.Hold)
+	}
+	return hold, nil
 }
 
 func (s Settings) apiKey() (string, error) {

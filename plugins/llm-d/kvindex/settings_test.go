@@ -25,6 +25,7 @@ func TestBadSettingsNameTheCauseAndNoSecret(t *testing.T) {
 		"url: may not have":     func(s *Settings) { s.URL = "https://me:hunter2@127.0.0.1" },
 		`timeout: "250"`:        func(s *Settings) { s.Timeout = "250" },
 		`timeout: "0s"`:         func(s *Settings) { s.Timeout = "0s" },
+		`hold: "2h"`:            func(s *Settings) { s.Hold = "2h" },
 		"feedbackRate: 5":       func(s *Settings) { s.FeedbackRate = 5 },
 		"apiKeyFile: open":      func(s *Settings) { s.APIKeyFile = filepath.Join(t.TempDir(), "none") },
 		"is empty":              func(s *Settings) { s.APIKeyFile = fileWith(t, "\n") },
@@ -62,7 +63,7 @@ func TestTLSTrustsOnlyTheGivenAuthorityAndTheKeyFileWins(t *testing.T) {
 	t.Setenv(keyVariable, "from-environment")
 
 	for caFile, expected := range map[string]outcome{authority: succeeded, "": unreachable} {
-		settings := Settings{URL: server.URL + "/index/", Timeout: "1m", CAFile: caFile, APIKeyFile: fileWith(t, "from-file\n")}
+		settings := Settings{URL: server.URL + "/index/", Timeout: "1m", Hold: "1m", CAFile: caFile, APIKeyFile: fileWith(t, "from-file\n")}
 		advisor, err := NewAdvisor(t.Context(), settings, prometheus.NewRegistry(), logr.Discard())
 		require.NoError(t, err)
 		advisor.Advise(t.Context(), byIDs(), both)

@@ -134,13 +134,21 @@ func (p *Plugin) PreRequest(_ context.Context, request *scheduling.InferenceRequ
 	return nil
 }
 
-// ResponseBody reports on the pod that prefilled: llm-d's sidecar puts that pod's cached tokens in the usage.
+// ResponseBody ends the claims. llm-d also calls it, as the stream's end, if the request fails or its client
+// leaves. It then reports on the pod that prefilled: llm-d's sidecar puts that pod's cached tokens in the usage.
 func (p *Plugin) ResponseBody(_ context.Context, request *scheduling.InferenceRequest, response *requestcontrol.Response, _ *datalayer.EndpointMetadata) {
-	details := response.Usage.PromptTokenDetails
-	if request == nil || !response.EndOfStream || details == nil {
+	if request == nil {
 		return
 	}
-	if holders := holdersOf(request.SchedulingResult, p.prefillProfile); len(holders) > 0 {
+	if !response.EndOfStream {
+		if response.StartOfStream {
+			p.advisor.Prefilled(p.adviceFor(request))
+		}
+		return
+	}
+	p.advisor.Ended(p.adviceFor(request))
+	details := response.Usage.PromptTokenDetails
+	if holders := holdersOf(request.SchedulingResult, p.prefillProfile); details != nil && len(holders) > 0 {
 		usage := kvindex.Usage{PromptTokens: response.Usage.PromptTokens, CachedTokens: details.CachedTokens}
 		p.advisor.Served(p.adviceFor(request), holders[0], usage)
 	}

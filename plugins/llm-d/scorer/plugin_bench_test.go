@@ -39,6 +39,7 @@ func BenchmarkHooks(b *testing.B) {
 		scores := scorer.Score(b.Context(), request, candidates)
 		require.NoError(b, scorer.PreRequest(b.Context(), request, picked))
 		times = append(times, time.Since(started))
+		scorer.advisor.Ended(scorer.adviceFor(request))
 		require.Greater(b, scores[candidates[0]], 0.9)
 	}
 	slices.Sort(times)

@@ -13,7 +13,7 @@ import pytest
 from kvindex.app.tools.engine import SimulatedEngine, stored_event
 from tests.support.picker import RunningPicker, shipped_config
 from tests.support.picker_fleet import MODEL, Fleet
-from tests.support.picks import LASTING_CLAIMS, count, new_ids, pick, wait_for_count
+from tests.support.picks import LASTING_CLAIMS, count, keep_running, new_ids, pick, wait_for_count
 from tests.support.prose import chat, prose
 from tests.support.recorded import ROOT
 from tests.support.service import RunningService, wait_for
@@ -108,18 +108,18 @@ def test_each_kind_goes_to_its_holder_with_the_engines_ids(own, start_picker, sm
         assert picker.metric("kvindex_plugin_tokens_total", kind="picked") == cached
 
 
-def test_a_batch_goes_where_most_of_it_is_and_is_claimed_whole(pool, start_picker):
+def test_a_batch_goes_where_most_of_it_is_and_is_claimed_whole(pool, start_picker, own):
     picker, rng, holder = start_picker(pool), random.Random("batch"), list(pool.pods.values())[2]
     batches = [prose(rng, 900), prose(rng, 900)], [new_ids("first of two"), new_ids("second of two")]
     for number, batch in enumerate(batches, 1):
         new, held = pool.token_ids({"model": MODEL, "prompt": batch})
         holder.serve(held)
-        assert pick(picker, batch) == holder.name
+        assert keep_running(own, picker, batch) == holder.name
         wait_for_count(picker, "claims", number)
         assert claimed_pods(pool, token_ids=new) == {holder.name}
 
 
-def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker):
+def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker, own):
     picker, text = start_picker(pool, feedbackRate=1), prose(random.Random("keys"), 600)
     ids = pool.token_ids({"model": MODEL, "prompt": text})
     plain, salted, adapted, _ = pool.pods.values()
@@ -128,9 +128,9 @@ def test_salt_and_adapter_lead_to_their_own_blocks(pool, start_picker):
     salted.publish([event | {"extra_keys": [["pepper"], None, None, None]}])
     adapted.publish([event | {"lora_name": "sql", "lora_id": 1, "extra_keys": [["sql"]] * 4}])
     for prompt in (text, ids):
-        assert pick(picker, prompt) == plain.name
-        assert pick(picker, prompt, cache_salt="pepper") == salted.name
-        assert pick(picker, prompt, model="sql") == adapted.name
+        assert keep_running(own, picker, prompt) == plain.name
+        assert keep_running(own, picker, prompt, cache_salt="pepper") == salted.name
+        assert keep_running(own, picker, prompt, model="sql") == adapted.name
     wait_for_count(picker, "claims", 6)
     assert claimed_pods(pool, token_ids=ids) == {plain.name}
     assert claimed_pods(pool, token_ids=ids, cache_salt="pepper") == {salted.name}
@@ -155,6 +155,20 @@ def test_a_simultaneous_burst_with_one_new_prefix_lands_together(pool, start_pic
         assert len(set(picks)) == 1
     others = {pick(picker, system + new_ids(f"other {number}")) for number in range(100)}
     assert others == pool.pods.keys()
+
+
+@pytest.mark.parametrize("is_answered", [True, False])
+def test_a_claim_lasts_until_its_request_is_answered_or_its_client_leaves(own, start_picker, is_answered):
+    fleet, prompt = own(Fleet(["decode"], "--claim-seconds=0.001")), new_ids("held")
+    picker = start_picker(fleet)
+    with picker.gateway.route({"model": MODEL, "prompt": prompt}) as exchange:
+        wait_for_count(picker, "claims", 1)
+        assert claimed_pods(fleet, token_ids=prompt) == {exchange.pod}
+        if is_answered:
+            exchange.respond("application/json", [b"{}"])
+            wait_for_count(picker, "releases", 1)
+    wait_for_count(picker, "releases", 1)
+    assert fleet.service.metric("kvindex_claims") == 0
 
 
 def test_a_claim_draws_the_next_requests_until_load_says_otherwise(pool, start_picker):
@@ -214,8 +228,9 @@ def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
         decoder.serve(ids[:160])
         with picker.gateway.route(body) as exchange:
             assert (exchange.prefill_pod, exchange.pod) == (prefiller.name, decoder.name)
-        wait_for_count(picker, "claims", 2 * number)
-        assert claimed_pods(fleet, token_ids=ids) == {prefiller.name, decoder.name}
+            wait_for_count(picker, "claims", 2 * number)
+            assert claimed_pods(fleet, token_ids=ids) == {prefiller.name, decoder.name}
+        wait_for_count(picker, "releases", 2 * number)
     assert count(picker, "scores") == 2
 
     assert fleet.complete(picker, body) == (decoder.name, prefiller.name, len(ids), 320)
@@ -253,7 +268,7 @@ def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
         service.wait_for_pod(pod, dp_rank=rank, last_seq=last_seq)
     for rank in range(3):
         prompt = new_ids(rank) + new_ids("more")
-        assert pick(picker, prompt) == f"127.0.0.1:{first + rank}"
+        assert keep_running(own, picker, prompt) == f"127.0.0.1:{first + rank}"
         wait_for_count(picker, "claims", rank + 1)
         rows = service.score(token_ids=prompt)["pods"]
         assert [row["dp_rank"] for row in rows if row.get("claimed_tokens")] == [rank]
