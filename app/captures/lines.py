@@ -44,22 +44,24 @@ class _Unpacked(RawIOBase):
                 raise EOFError
 
 
-def read_lines(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, bytes]]:
+def read_lines(
+    path: Path, opener: Opener = FileIO, max_bytes: int | None = None
+) -> Iterator[tuple[int, bytes]]:
     """Yield each line that is not blank, with its number and its ending.
 
     Raises CaptureError. For a gzip file that ends early it is a CutOffError, after the last whole line.
     """
-    number = 0
+    number, most = 0, max_bytes or MAX_LINE_BYTES
     try:
         with BufferedReader(opener(path), _CHUNK_BYTES) as raw:
             is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
             file = BufferedReader(_Unpacked(raw), 4 * _CHUNK_BYTES) if is_gzip else raw
             for number in count(1):
-                line = file.readline(MAX_LINE_BYTES + 1)
+                line = file.readline(most + 1)
                 if not line:
                     return
-                if len(line) > MAX_LINE_BYTES:
-                    raise CaptureError(f"{path}, line {number}: longer than {MAX_LINE_BYTES} bytes")
+                if len(line) > most:
+                    raise CaptureError(f"{path}, line {number}: longer than {most} bytes")
                 if number == 1 and line.startswith((b"\xff\xfe", b"\xfe\xff")):
                     raise CaptureError(f"{path} is UTF-16; save it as UTF-8")
                 if (line := line.removeprefix(b"\xef\xbb\xbf")) and not line.isspace():

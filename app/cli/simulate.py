@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from kvindex.app.cli.config import add_flags, add_setting_flags, gather_settings, read_flags
-from kvindex.app.cli.terminal import print_table, printable
+from kvindex.app.cli.terminal import print_table, printable, warn
 from kvindex.app.files import OwnedFile, writing
 from kvindex.app.tools.simulator import report
 from kvindex.app.tools.simulator.assumptions import Assumptions
@@ -20,6 +20,7 @@ from kvindex.app.tools.simulator.comparison import Comparison, compare
 from kvindex.app.tools.simulator.policies import POLICIES, USUAL_POLICIES
 from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
 from kvindex.errors import SettingError
+from kvindex.indexer.scoring.names import listed
 
 _SETTINGS = (
     "route_affinity",
@@ -36,10 +37,11 @@ _SETTINGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "trace",
+        "traces",
+        nargs="+",
         metavar="TRACE",
         type=Path,
-        help="JSON Lines: Mooncake's format, or OpenAI and Anthropic requests",
+        help="JSON Lines or a JSON array: Mooncake's format, or a log of OpenAI and Anthropic requests",
     )
     parser.add_argument(
         "--policy",
@@ -65,10 +67,12 @@ def run(flags: argparse.Namespace) -> int:
         if flags.report:  # Before the run, which may be long.
             with writing(flags.report, SettingError):
                 file = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
-                if file.would_destroy(flags.trace):
+                if any(map(file.would_destroy, flags.traces)):
                     raise SettingError(f"--report {flags.report} would overwrite the trace itself")
-        trace = asyncio.run(read_trace(flags.trace, options, settings, assumptions))
-        name = printable(flags.trace.name)
+        trace = asyncio.run(read_trace(flags.traces, options, settings, assumptions))
+        for warning in trace.warnings:
+            warn(warning)
+        name = printable(listed([path.name for path in flags.traces]))
         comparison, runs = compare(name, trace, policies, assumptions, settings.for_routing(), _show_progress)
         if flags.report:  # First, since `| head` ends the printing.
             page = report.render_page(comparison, runs).encode()
@@ -77,7 +81,7 @@ def run(flags: argparse.Namespace) -> int:
                 file.write(page)
                 file.commit()
     if flags.json:
-        notes = {"notes": report.assumption_notes(comparison)}
+        notes = {"skipped": trace.skipped, "notes": report.assumption_notes(comparison)}
         print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes, enc_hook=dict).decode())
     else:
         _print(comparison)

@@ -136,6 +136,8 @@ class TraceFacts(msgspec.Struct, frozen=True):
     seconds: float
     """From the first arrival to the last, after any speed-up."""
     assumed_rate: float | None
+    notes: list[str]
+    """What was left out of it, or assumed."""
 
 
 class Bound(msgspec.Struct, frozen=True):
@@ -178,6 +180,7 @@ def compare(
         sum(request.output_tokens for request in requests),
         requests[-1].arrival / assumptions.speed_up,
         trace.assumed_rate,
+        trace.notes,
     )
     results = [summarize(name, served, total, assumptions.pods) for name, served in runs.items()]
     return Comparison(facts, assumptions, route, Bound(reusable / total, total - reusable), results), runs

@@ -52,6 +52,7 @@ def assumption_notes(comparison: Comparison) -> list[str]:
     timing = "as in the trace" if rate is None else f"at random, {rate:g} a second (the trace has no times)"
     faster = "" if given.speed_up == 1 else f", sped up {given.speed_up:g} times"
     return [
+        *comparison.trace.notes,
         "Time to first token (TTFT) is modelled, not measured. Spread is the busiest pod's prefill tokens "
         "over the mean. The unlimited cache is one that all pods share and that never evicts.",
         f"Requests arrive {timing}{faster}, however slow the replies are. Caches start empty.",

@@ -1,30 +1,43 @@
-"""Reads a trace file into requests, in order of arrival.
+"""Reads the files of a trace into requests, in order of arrival.
 
-A line has Mooncake's form, or is any request that the service reads, bare or as the Batch API wraps it.
+An entry has Mooncake's form, or is any request that the service reads, bare or as a gateway logs it.
 """
 
 import random
 from array import array
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import aclosing
-from datetime import UTC, datetime
+from enum import Enum, auto
 from itertools import accumulate
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
-from msgspec import Meta, Raw
+from msgspec import Meta
 from xxhash import xxh32_intdigest
 
-from kvindex.app.bodies import ParsedBody, ScoreBody, decode_json, parse_body, too_many_tokens
-from kvindex.app.captures.lines import read_lines
+from kvindex.app.bodies import ParsedBody, ScoreBody, parse_body, too_many_tokens
 from kvindex.app.lessons import ConfigReader, Lessons
 from kvindex.app.options import Options, option
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.settings import Settings
+from kvindex.app.tools.simulator.arrivals import Time, in_seconds
 from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.log_entry import LogEntry
+from kvindex.app.tools.simulator.log_files import NEEDS, TraceError, read_entries
+from kvindex.app.tools.simulator.skipped import Cause, Place, Skipped
 from kvindex.app.tools.simulator.workload import TraceRequest
-from kvindex.errors import KvindexError, QueryError
+from kvindex.errors import (
+    EngineNeededError,
+    InvalidTextError,
+    KvindexError,
+    NotJsonError,
+    NoTokenizerError,
+    QueryError,
+    TooLargeError,
+)
 from kvindex.indexer.backends.memory import MemoryBackend
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.index.local import LocalIndex
@@ -34,26 +47,18 @@ from kvindex.tokenization.backend import Api
 from kvindex.tokenization.request import parse_request
 from kvindex.tokenization.router import Tokenizers
 
-_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
-_UNIX_NOW = (1e9, 1e10)
-"""In seconds: from 2001 to 2286."""
 _Count = Annotated[int, Meta(ge=0, le=2**40)]
-_Length = Annotated[float, Meta(ge=0, le=2**40, multiple_of=1)]
-"""A data frame may write 600 as 600.0."""
-_NULL = Raw(b"null")
-_PROMPT_FIELDS = frozenset(["body", "token_ids", "prompt", "messages", "input", "previous_response_id"])
-_ROUTES = {
-    "chat/completions": Api.CHAT,
-    "completions": Api.COMPLETIONS,
-    "responses": Api.RESPONSES,
-    "messages": Api.MESSAGES,
-    "embeddings": Api.EMBEDDINGS,
+_CAUSES: dict[type[KvindexError], Cause] = {
+    NotJsonError: Cause.NOT_JSON,
+    NoTokenizerError: Cause.NO_TOKENIZER,
+    EngineNeededError: Cause.NEEDS_ENGINE,
+    TooLargeError: Cause.TOO_LONG,
+    QueryError: Cause.INVALID,
+    InvalidTextError: Cause.INVALID,
 }
-"""By the end of the path. The first that fits counts."""
-
-
-class TraceError(KvindexError):
-    """A trace that cannot be simulated."""
+"""The faults of one entry. The first that fits counts, and any other ends the command."""
+_HOPELESS_LINES = 1000
+"""If none of so many first lines can be used, the rest is not waited for."""
 
 
 class TraceOptions(Options):
@@ -63,40 +68,43 @@ class TraceOptions(Options):
     output_tokens: int = option(256, "N", "for lines that state no length", ge=1, le=2**40)
     hash_tokens: int = option(512, "N", "tokens for each of hash_ids", ge=1, le=65_536)
     time_unit: Literal["s", "ms", "us", "ns"] | None = option(
-        None, "UNIT", "of timestamps: s, ms, us or ns; else ms"
+        None, "UNIT", "of timestamps: s, ms, us or ns; else that of a Unix time, or ms"
     )
     rate: float = option(4.0, "N", "requests a second, if the trace has no timestamps", ge=0.001, le=1e9)
+    max_skipped: float = option(0.2, "SHARE", "of the lines, at most, may be left out", ge=0, le=1)
 
 
 class Trace(NamedTuple):
-    """A file's requests, in order of arrival."""
+    """The requests of some files, in order of arrival."""
 
     requests: list[TraceRequest]
     assumed_rate: float | None
-    """Requests a second, if the file has no timestamps."""
+    """Requests a second, if the files have no timestamps."""
+    skipped: dict[str, int]
+    """The lines that were left out, by cause."""
+    notes: list[str]
+    """What was left out or assumed. They hold no text of the trace."""
+    warnings: list[str]
+    """The same for the user's terminal, with the first line of each cause."""
 
 
-class _Line(msgspec.Struct):
-    """The fields of a line that are not those of a request."""
+class _Length(Enum):
+    """Where an entry's output length comes from."""
 
-    timestamp: Annotated[float, Meta(ge=0, le=1e19)] | datetime | None = None
-    input_length: _Length | None = None
-    output_length: _Length | None = None
-    hash_ids: list[int | str] | None = None
-    url: Any = None
-    path: Any = None
-    route: Any = None
-    body: Raw = msgspec.field(default_factory=_NULL.copy)
+    GIVEN = auto()
+    USAGE = auto()
+    LIMIT = auto()
+    DEFAULT = auto()
+    TYPICAL = auto()
 
-    @property
-    def api(self) -> Api | None:
-        """The kind of request, if the line names an engine's route."""
-        for given in (self.url, self.path, self.route):
-            if isinstance(given, str):
-                path = "/" + given.partition("?")[0].rstrip("/")
-                if api := next((api for end, api in _ROUTES.items() if path.endswith(f"/{end}")), None):
-                    return api
-        return None
+
+class _Read(NamedTuple):
+    """The requests of one entry, with no arrivals set."""
+
+    place: Place
+    time: Time | None
+    requests: list[TraceRequest]
+    length: _Length
 
 
 class _Body(ScoreBody):
@@ -112,18 +120,17 @@ class _TracePrompts(PromptReader):
 
     def known_model(self, target: Target) -> str:
         if not target.model:
-            raise QueryError("text needs a tokenizer, and the line names no model; give --model")
+            raise NoTokenizerError("text needs a tokenizer, and the line names no model; give --model")
         return target.model
 
 
-class _LineReader:
-    """Collects the requests of a trace's lines, and tokenizes those that hold text."""
+class _EntryReader:
+    """Collects the requests of a trace's entries, and tokenizes those that hold text."""
 
-    def __init__(self, settings: Settings, options: TraceOptions, fleet: Assumptions) -> None:
-        self.requests: list[TraceRequest] = []
-        """In the file's order, with no arrivals set."""
-        self._times: list[float | datetime | None] = []
-        self._fleet = fleet
+    def __init__(self, settings: Settings, options: TraceOptions) -> None:
+        self.entries: list[_Read] = []
+        self.skipped = Skipped()
+        self.num_lines = 0
         self._settings = settings
         text, backend = settings.for_tokenizers(), MemoryBackend(LocalIndex(settings.for_index()))
         self._view, self._tokenizers, named = backend.view, Tokenizers(text), text.named_models
@@ -137,56 +144,44 @@ class _LineReader:
         self._model = options.model or (next(iter(named)) if len(named) == 1 else None)
         self._options = options
         self._token_of_hash: dict[int | str, int] = {}
+        self._salt_labels: dict[str, str] = {}
 
-    async def read(self, text: bytes) -> None:
-        """Read one line. Raises KvindexError."""
-        line = decode_json(text, _Line, self._settings.max_nesting)
-        if line.hash_ids is not None and line.input_length is not None:
-            requests = [self._from_hashes(line.hash_ids, int(line.input_length))]
-        elif _PROMPT_FIELDS.isdisjoint(decode_json(text, dict[str, Raw], self._settings.max_nesting)):
-            raise QueryError(
-                "needs input_length and hash_ids, or one of token_ids, prompt, messages and input"
-            )
-        else:
-            requests = await self._from_body(text if line.body == _NULL else bytes(line.body), line.api)
-        if not all(request.prompt_tokens for request in requests):
-            raise QueryError("the prompt is empty")
-        if line.output_length is not None:
-            each = max(1, int(line.output_length) // len(requests))
-            requests = [request._replace(output_tokens=each) for request in requests]
-        for request in requests:
-            self._add_time(line.timestamp)
-            _check_fit(request, self._fleet)
-            self.requests.append(request)
-
-    def trace(self) -> Trace:
-        """Put the requests in order. With no timestamps they arrive at random, the same in every run."""
-        unit, rate = _PER_SECOND[self._options.time_unit or "ms"], None
-        times = [t.timestamp() if isinstance(t, datetime) else t / unit for t in self._times if t is not None]
-        if not times:
-            generator, rate = random.Random(0), self._options.rate
-            times = list(
-                accumulate(0 if r.continues_batch else generator.expovariate(rate) for r in self.requests)
-            )
-        start = min(times)
-        requests = [r._replace(arrival=time - start) for r, time in zip(self.requests, times, strict=True)]
-        return Trace(sorted(requests, key=lambda request: request.arrival), rate)
+    async def read(self, place: Place, text: bytes) -> None:
+        """Read one entry, or count it as left out. Raises KvindexError if there is no use in going on."""
+        self.num_lines += 1
+        try:
+            await self._read(place, LogEntry(text, self._settings.max_nesting))
+        except tuple(_CAUSES) as error:
+            cause = next(cause for kind, cause in _CAUSES.items() if isinstance(error, kind))
+            detail = str(error).removeprefix("body: ")
+            if cause is Cause.NEEDS_ENGINE:  # The rest advises a flag of the service.
+                detail = detail.partition(";")[0]
+            self.skipped.add(cause, place, detail)
+        if self.num_lines == _HOPELESS_LINES and self._options.max_skipped < 1:
+            self.skipped.check(self.num_lines, 1)
 
     async def aclose(self) -> None:
         await self._tokenizers.close()
 
-    def _add_time(self, time: float | datetime | None) -> None:
-        self._times.append(time.replace(tzinfo=time.tzinfo or UTC) if isinstance(time, datetime) else time)
-        if type(time) is not type(self._times[0]):
-            raise QueryError(
-                "timestamp: every line needs one, all numbers or all dates, or else none has one"
-            )
-        if not self.requests and isinstance(time, float) and not self._options.time_unit:
-            for unit in ("s", "us", "ns"):
-                if _UNIX_NOW[0] <= time / _PER_SECOND[unit] < _UNIX_NOW[1]:
-                    raise QueryError(
-                        f"timestamp: {time:.0f} looks like Unix time in {unit}; give --time-unit"
-                    )
+    async def _read(self, place: Place, entry: LogEntry) -> None:
+        hashes = entry.hash_ids()
+        if entry.has_failed():
+            return self.skipped.add(Cause.FAILED, place, "its status is an error")
+        if hashes is not None and (prompt_tokens := entry.count("input_length")) is not None:
+            requests, length = [self._from_hashes(hashes, prompt_tokens)], _Length.DEFAULT
+        elif body := entry.body():
+            requests, length = await self._from_body(body, entry)
+        else:
+            return self.skipped.add(Cause.NO_PROMPT, place, f"needs {NEEDS}")
+        if not all(request.prompt_tokens for request in requests):
+            raise QueryError("the prompt is empty")
+        if (real := entry.count("output_length")) is not None:
+            length = _Length.GIVEN
+        elif (real := entry.usage()) is not None:
+            length = _Length.USAGE
+        if real is not None:
+            requests = [each._replace(output_tokens=max(1, real // len(requests))) for each in requests]
+        return self.entries.append(_Read(place, entry.time(), requests, length))
 
     def _from_hashes(self, hashes: list[int | str], length: int) -> TraceRequest:
         if length > self._settings.max_prompt_tokens:
@@ -200,18 +195,20 @@ class _LineReader:
         ids = array("I", [known.setdefault(name, len(known)) for name in hashes])
         return TraceRequest(0.0, ids, length, self._options.output_tokens, size)
 
-    async def _from_body(self, body: bytes, api: Api | None) -> list[TraceRequest]:
-        parsed = parse_body(body, _Body, self._settings, api)
+    async def _from_body(self, body: bytes, entry: LogEntry) -> tuple[list[TraceRequest], _Length]:
+        parsed = parse_body(body, _Body, self._settings, entry.api())
         fields = parsed.fields
-        name = fields.model or (None if fields.lora in self._view.settings.adapters else self._model)
+        is_adapter = fields.lora in self._view.settings.adapters
+        name = fields.model or (None if is_adapter else self._model or entry.model())
         target = find_target(self._view, name, fields.lora, self._models)
         named = Query(target, parsed.tokens, fields.cache_salt, fields.mm_items or ())
         queries = (await self._prompts.read(parsed, named))[0].queries
-        output_tokens = _output_limit(parsed) or self._options.output_tokens
+        limit, length = _output_limit(parsed)
+        output_tokens = limit or self._options.output_tokens
         requests = list[TraceRequest]()
         for number, query in enumerate(queries):
             tokens = _with_media(query)
-            owner = len(self.requests) + number if query.bypasses_cache else None
+            owner = (self.num_lines, number) if query.bypasses_cache else None
             key = (
                 fields.extra_key[number : number + 1]
                 if isinstance(fields.extra_key, list)
@@ -219,41 +216,113 @@ class _LineReader:
             )
             parts = query.target.model or "", query.target.adapter or "", query.salt or ""
             salt = repr((*parts, owner, key) if owner is not None or any(key) else parts)
-            requests.append(TraceRequest(0.0, tokens, len(tokens), output_tokens, 1, salt, number > 0))
-        return requests
+            request = TraceRequest(0.0, tokens, len(tokens), output_tokens, 1, salt, number > 0)
+            requests.append(request._replace(model=parts[0], salt_label=self._label(query.salt)))
+        return requests, length
+
+    def _label(self, salt: str | None) -> str:
+        labels = self._salt_labels
+        return labels.setdefault(salt, f"salt {len(labels) + 1}") if salt else ""
 
 
-async def read_trace(path: Path, options: TraceOptions, settings: Settings, fleet: Assumptions) -> Trace:
+async def read_trace(
+    paths: Sequence[Path], options: TraceOptions, settings: Settings, fleet: Assumptions
+) -> Trace:
     """Read a whole trace. Raises KvindexError, which names the file, the line and the cause."""
-    async with aclosing(_LineReader(settings, options, fleet)) as reader:
-        for number, line in read_lines(path):
-            try:
-                await reader.read(line)
-            except KvindexError as error:
-                raise TraceError(f"{path}, line {number}: {str(error).removeprefix('body: ')}") from None
-    if not reader.requests:
-        raise TraceError(f"{path} holds no request")
-    return reader.trace()
+    if twice := [path for path, count in Counter(map(Path.resolve, paths)).items() if count > 1]:
+        raise TraceError(f"{twice[0]} is given twice")
+    async with aclosing(_EntryReader(settings, options)) as reader:
+        for path in paths:
+            for within, text in read_entries(path):
+                await reader.read(Place(path, within), text)
+    if not reader.num_lines:
+        raise TraceError(f"{', '.join(map(str, paths))} holds no request")
+    reader.skipped.check(reader.num_lines, options.max_skipped)
+    entries = _with_typical_lengths(reader.entries)
+    times, rate, assumed = _arrivals(entries, options)
+    kept = []
+    for entry, time in zip(entries, times, strict=True):
+        if time is None:
+            detail = "timestamp: every line needs one, all dates or Unix times, or else all from one start"
+            reader.skipped.add(Cause.NO_TIME, entry.place, detail)
+        elif misfit := next(filter(None, (_misfit(request, fleet) for request in entry.requests)), None):
+            reader.skipped.add(Cause.TOO_LONG, entry.place, misfit)
+        else:
+            kept.append((time, entry))
+    reader.skipped.check(reader.num_lines, options.max_skipped)
+    kept.sort(key=lambda pair: pair[0])
+    guesses = _length_notes([entry for _, entry in kept], options)
+    return Trace(
+        [request._replace(arrival=time - kept[0][0]) for time, entry in kept for request in entry.requests],
+        rate,
+        {cause.value: count for cause, count in reader.skipped.counts.most_common()},
+        [*reader.skipped.notes(reader.num_lines), *guesses.values(), *assumed],
+        [*reader.skipped.warnings(), *filter(None, [guesses.get(_Length.LIMIT)])],
+    )
 
 
-def _check_fit(request: TraceRequest, fleet: Assumptions) -> None:
-    if fleet.blocks_for(request.prompt_tokens + request.output_tokens) > fleet.cache_blocks:
-        raise QueryError(
-            f"{request.prompt_tokens} prompt and {request.output_tokens} output tokens do not fit in a pod's "
-            f"{fleet.cache_blocks} blocks of {fleet.block_size}; raise --cache-tokens"
-        )
+def _arrivals(
+    entries: Sequence[_Read], options: TraceOptions
+) -> tuple[Sequence[float | None], float | None, list[str]]:
+    """Return the times in seconds, any assumed rate, and notes. Random times are the same in every run."""
+    if all(entry.time is None for entry in entries):
+        generator = random.Random(0)
+        return list(accumulate(generator.expovariate(options.rate) for _ in entries)), options.rate, []
+    seconds, notes = in_seconds([entry.time for entry in entries], options.time_unit)
+    return seconds, None, notes
 
 
-def _output_limit(body: ParsedBody[_Body]) -> int | None:
+def _with_typical_lengths(entries: list[_Read]) -> list[_Read]:
+    """In a log that mostly has `usage`, give the other entries its mean, since a limit is seldom reached."""
+    real = [r.output_tokens for entry in entries if entry.length is _Length.USAGE for r in entry.requests]
+    if 2 * len(real) < sum(len(entry.requests) for entry in entries):
+        return entries
+    mean = round(sum(real) / len(real))
+
+    def typical(entry: _Read) -> _Read:
+        most = entry.requests[0].output_tokens if entry.length is _Length.LIMIT else mean
+        requests = [request._replace(output_tokens=min(mean, most)) for request in entry.requests]
+        return entry._replace(requests=requests, length=_Length.TYPICAL)
+
+    return [typical(e) if e.length in (_Length.LIMIT, _Length.DEFAULT) else e for e in entries]
+
+
+def _length_notes(entries: Sequence[_Read], options: TraceOptions) -> dict[_Length, str]:
+    counts = Counter(entry.length for entry in entries)
+    stand_ins = {
+        _Length.LIMIT: "the request's limit (max_tokens or its like) is taken. Real replies are "
+        "mostly shorter, so times may be far too long",
+        _Length.TYPICAL: "the mean of the others' usage is taken, within any max_tokens",
+        _Length.DEFAULT: f"{options.output_tokens:,} tokens are taken (--output-tokens)",
+    }
+    return {
+        length: f"No real output length is in {counts[length]:,} of {len(entries):,} lines, so {what}."
+        for length, what in stand_ins.items()
+        if counts[length]
+    }
+
+
+def _misfit(request: TraceRequest, fleet: Assumptions) -> str | None:
+    if fleet.blocks_for(request.prompt_tokens + request.output_tokens) <= fleet.cache_blocks:
+        return None
+    return (
+        f"{request.prompt_tokens} prompt and {request.output_tokens} output tokens do not fit in a pod's "
+        f"{fleet.cache_blocks} blocks of {fleet.block_size}; raise --cache-tokens"
+    )
+
+
+def _output_limit(body: ParsedBody[_Body]) -> tuple[int | None, _Length]:
     """Return the limit in the field that the request's kind has. An embedding takes one step."""
     fields, api = body.fields, body.api
     if api is None and fields.prompt_field == "input":
         api = parse_request(body.json).api
     if api is Api.EMBEDDINGS:
-        return 1
+        return 1, _Length.GIVEN
     if api is Api.RESPONSES:
-        return fields.max_output_tokens
-    return (api is not Api.MESSAGES and fields.max_completion_tokens) or fields.max_tokens or None
+        limit = fields.max_output_tokens
+    else:
+        limit = (api is not Api.MESSAGES and fields.max_completion_tokens) or fields.max_tokens or None
+    return limit, _Length.LIMIT if limit else _Length.DEFAULT
 
 
 def _with_media(query: Query) -> Tokens:

@@ -35,6 +35,10 @@ class TraceRequest(NamedTuple):
     """Only requests with the same salt share blocks."""
     continues_batch: bool = False
     """Whether it came in one request with the prompt before it, and so goes to the same pod."""
+    model: str = ""
+    """The base model, or nothing if the trace names none."""
+    salt_label: str = ""
+    """Stands for its `cache_salt` in results, which must not show that: `salt 1`, or nothing for none."""
 
     def tokens(self) -> Tokens:
         """Return the prompt's token ids.

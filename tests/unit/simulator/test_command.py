@@ -231,7 +231,6 @@ def test_bad_files_and_flags(refusal, tmp_path):
     path = tmp_path / "trace.jsonl"
     assert "No such file" in refusal(path)
     assert "holds no request" in refusal(write(path, []))
-    assert "--time-unit" in refusal(write(path, [MOONCAKE | {"timestamp": 1_700_000_000}]))
     assert "line 1: " in refusal(write(path, [{"prompt": "a"}]), f"--tokenizer=m={tmp_path}")
     path.write_bytes(gzip.compress(write(path, chats(50)).read_bytes())[:-99])
     assert "cut off" in refusal(path)
