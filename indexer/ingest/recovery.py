@@ -291,6 +291,12 @@ class Recovery:
                 held.pop()
                 continue
             arrival = index.arrival(stream, message)
+            if arrival is Arrival.RESTART and not is_unasked and self._floor == stream.position[0]:
+                # The replay was asked for after it came, so its life is the earlier one, whatever its clock.
+                while len(held) > self._num_unasked:
+                    held.pop()
+                self._catch_up(stream)
+                return
             if arrival is Arrival.RESTART:
                 index.restart(stream, message.origin.model)
                 self._continuity, arrival, has_news = _Continuity.KNOWN, index.arrival(stream, message), True

@@ -40,3 +40,29 @@ def test_a_first_message_that_outlived_its_engine_is_dropped(comes_after_the_req
     with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
         status = runner.run(run())
     assert (status.last_seq, status.blocks) == (-1, {"gpu": 0})
+
+
+def test_a_held_message_from_before_a_restart_that_set_the_clock_back_is_dropped():
+    async def run():
+        index, transport = LocalIndex(IndexSettings()), QueueTransport()
+        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), asyncio.get_running_loop().time)
+        ingestor.follow(Connect(ENDPOINT, "tcp://a:5558"))
+
+        def reply(key, _, start):
+            for seq in range(start, 3):
+                transport.put(ReplayReply(key, TOPIC, seq, msgspec.msgpack.encode([800.0 + seq, [], 0])))
+            transport.put(ReplayReply(key, TOPIC, None, b""))
+
+        transport.ask_replay = lambda *request: asyncio.get_running_loop().call_later(0.01, reply, *request)
+        transport.put(ConnectionChange(connection := Connection(ENDPOINT, is_dialled=True), True))
+        frames = [TOPIC, (1).to_bytes(8), msgspec.msgpack.encode([900.0, [stored()], 0])]
+        transport.put_live(connection, TOPIC, frames)
+        task = asyncio.create_task(ingestor.run())
+        await asyncio.sleep(0.505)
+        task.cancel()
+        return index.find("a", 0).status()
+
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+        status = runner.run(run())
+    assert (status.state, status.last_seq, status.blocks) == ("live", 2, {"gpu": 0})
+    assert status.restarts <= 1
