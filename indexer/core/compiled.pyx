@@ -31,6 +31,7 @@ NAME = "compiled"
 
 include "arrays.pxi"
 include "chain.pxi"
+include "vector_ids.pxi"
 include "json_ids.pxi"
 include "msgpack_ids.pxi"
 include "split.pxi"

@@ -42,8 +42,8 @@ cdef inline const uint8_t* read_decimal(const uint8_t* at, const uint8_t* end, u
 
 
 cdef bint read_decimals(const uint8_t* at, const uint8_t* end, uint32_t* out, Py_ssize_t count) noexcept nogil:
-    cdef Py_ssize_t i
-    for i in range(count):
+    cdef Py_ssize_t i = 0
+    while i < count:
         at = read_decimal(skip_blanks(at), end, out + i)
         if at == NULL:
             return False
@@ -52,6 +52,9 @@ cdef bint read_decimals(const uint8_t* at, const uint8_t* end, uint32_t* out, Py
             if at[0] != 44:
                 return at == end and i == count - 1
         at += 1
+        i += 1
+        if i == 1:
+            i += read_many(&at, end, out + 1)
     return False
 
 

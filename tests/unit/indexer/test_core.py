@@ -47,6 +47,22 @@ def test_json_ids_round_trip(ids, style):
         assert core.parse_json_ids(b"x" + text + b",[1]", 1, 80) == (array("I", ids), 1 + len(text))
 
 
+@pytest.mark.parametrize("separator", [",", ", "])
+def test_long_arrays_of_ids_with_one_oddity(separator):
+    """Those are read eight at a time, which must notice each oddity wherever it lies."""
+    rng = random.Random(separator)
+    oddities = "", " ", "00", "01", "-1", "1.0", "1 2", " 7", "7 ", "\n7", "/", ":", "\xb1", "0", "4294967296"
+    for _ in range(600):
+        digits = rng.choice([1, 2, 6, 7, 8, 9])
+        pieces = [str(rng.randrange(10 ** rng.randint(1, digits))) for _ in range(rng.randint(9, 1200))]
+        pieces[rng.randrange(len(pieces))] = rng.choice(oddities)
+        text = f"[{separator.join(pieces)}]"
+        assert_same("parse_json_ids", text.encode("latin-1"), 0, 2000)
+        if (place := text.find(" ", rng.randrange(len(text)))) > 0:
+            unspaced = text[:place] + rng.choice(["", "1", "0"]) + text[place + 1 :]
+            assert_same("parse_json_ids", unspaced.encode("latin-1"), 0, 2000)
+
+
 @settings(max_examples=1500)
 @given(
     st.lists(
