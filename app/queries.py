@@ -98,6 +98,7 @@ class QueryService:
         except asyncio.CancelledError:
             backend.claims.withdraw(choice.claim.id)
             raise
+        self._metrics.count_pick(ranking, choice.row)
         self._count_and_cut(ranking, fields.limit)
         return shares[0].queries if shares else (query,), ranking, choice
 
@@ -112,6 +113,7 @@ class QueryService:
         except StoreError:
             backend.claims.withdraw(choice.claim.id)
             raise
+        self._metrics.count_pick(ranking, choice.row)
         return choice
 
     async def release(self, claim_id: str) -> None:

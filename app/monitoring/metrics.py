@@ -12,7 +12,7 @@ from kvindex.app.monitoring.histogram import BOUNDS, Durations, histogram
 from kvindex.app.monitoring.stages import Stage, Stages
 from kvindex.budget import BodyBudget
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
-from kvindex.indexer.scoring.types import Ranking
+from kvindex.indexer.scoring.types import PodScore, Ranking
 
 if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 _UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain"}
 _COUNTED_AT_ONCE = 32
 _MOST_SIGHTINGS = 64
+_MOST_MODELS = 1024
+_OF_PICKS = (
+    ("kvindex_picked_prompt_tokens", "Tokens in prompts that were routed or claimed"),
+    ("kvindex_picked_cached_tokens", "Of those, cached on the pod that was picked"),
+)
 
 
 class Sightings:
@@ -47,6 +52,8 @@ class RequestMetrics:
         self.unauthorized = self.prompt_tokens = self.cached_tokens = 0
         self._requests: defaultdict[tuple[str, int], Durations] = defaultdict(Durations)
         self._uncounted: list[tuple[str, int, Stages]] = []
+        self._picked: dict[str, list[int]] = {}
+        """By model: the prompts' tokens, and those that the picked pods held."""
         self.warnings: Counter[str] = Counter()
         self.unknown_models: Sightings = Sightings()
         self.unknown_pods: Sightings = Sightings()
@@ -90,6 +97,17 @@ class RequestMetrics:
                 for name in [row.pod for row in ranking.pods if row.state == "unknown"][:_MOST_SIGHTINGS]:
                     self.unknown_pods.note(name[:MAX_NAME_LENGTH])
 
+    def count_pick(self, ranking: Ranking, pod: PodScore) -> None:
+        """Count the hit of the pod that a prompt goes to. A model that no pod serves has the name ''."""
+        model = ranking.model or ""
+        if model not in self._picked:
+            is_unknown = any(warning.code == "unknown_model" for warning in ranking.warnings)
+            model = "" if is_unknown or len(self._picked) >= _MOST_MODELS else model
+            self._picked.setdefault(model, [0, 0])
+        tokens = self._picked[model]
+        tokens[0] += ranking.prompt_tokens or 0
+        tokens[1] += pod.cached_tokens
+
     def score_counts(self) -> list[int]:
         """Count the answered requests for a ranking, by any route, in each bucket of the histogram."""
         rows = [
@@ -114,6 +132,11 @@ class RequestMetrics:
         yield CounterMetricFamily(
             "kvindex_cached_tokens", "Of those, cached on the best pod", self.cached_tokens
         )
+        for column, (name, about) in enumerate(_OF_PICKS):
+            picked = CounterMetricFamily(name, about, labels=["model"])
+            for model, tokens in self._picked.items():
+                picked.add_metric([model], tokens[column])
+            yield picked
         yield CounterMetricFamily("kvindex_unauthorized", "Requests without the key", self.unauthorized)
         yield GaugeMetricFamily("kvindex_buffered_bytes", "Request bodies in memory", self._budget.num_bytes)
         yield GaugeMetricFamily("kvindex_max_buffered_bytes", "Their budget", self._budget.max_bytes)

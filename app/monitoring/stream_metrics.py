@@ -50,6 +50,7 @@ _OF_PODS = (
     _Family("tokenizer_drift", "1 if the engine tokenizes differently", _one("drifts")),
     _Family("stream_state", "1 for the current state", _states, "state"),
     _Family("stream_blocks", "Blocks that can score", lambda report: report.status.blocks.items(), "tier"),
+    _Family("stream_evicted_total", "Blocks evicted", lambda report: report.evicted.items(), "tier"),
     _Family(
         "stream_rejected_total",
         "Skipped events and messages",

@@ -48,6 +48,8 @@ class LocalIndex(IndexView):
         super().__init__(settings)
         self.table = BlockTable(settings.max_blocks)
         self.standing: Standing = {}
+        self.applied: deque[tuple[Stream, list[Event]]] = deque(maxlen=0)
+        """The latest batches, once a reader has put a longer queue here."""
         self._healers: dict[str, Healer] = {}
         self.sharing: dict[str, Sharing] = {}
         """For each model that has a shared tier, here or on another replica."""
@@ -276,6 +278,7 @@ class LocalIndex(IndexView):
 
     def _heal_and_sweep(self, stream: Stream, events: list[Event]) -> None:
         if events and not isinstance(stream, SharedStream):
+            self.applied.append((stream, events))
             healed = self._healers[stream.model].after(stream, events)
             if healed:
                 self.by_model[stream.model].note_new_layout()

@@ -35,6 +35,19 @@ class PodStatus(msgspec.Struct, frozen=True, gc=False):
     """The replica that writes the stream to a shared store."""
 
 
+class Notice(msgspec.Struct, frozen=True, gc=False):
+    """A recent change in how a model's pods use their caches. It holds nothing of any prompt."""
+
+    kind: str
+    """A `ChangeKind`, or one of a later release."""
+    began: float
+    """In Unix time."""
+    ended: float | None = None
+    at_token: int | None = None
+    was_token: int | None = None
+    factor: float | None = None
+
+
 class StreamReport(msgspec.Struct, frozen=True, gc=False):
     """A status, and what only the metrics show. A shared store holds it, so fields may only be added."""
 
@@ -53,3 +66,7 @@ class StreamReport(msgspec.Struct, frozen=True, gc=False):
     """The engine's address, if it is we who connect."""
     doubts: tuple[Doubt, ...] = ()
     """Those that the status gives as sentences."""
+    evicted: dict[str, int] = {}
+    """Blocks by tier, since the engine started or this replica began to follow it."""
+    notices: tuple[Notice, ...] = ()
+    """Those of its model."""

@@ -20,7 +20,7 @@ from kvindex.indexer.index.learned import NOTHING, Learned, Standing, merged, se
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.ledger import MAX_HOLDERS, Ledger
 from kvindex.indexer.index.ledger.records import Adapters, Place, Record, Seen
-from kvindex.indexer.index.status import PodStatus, State, StreamReport
+from kvindex.indexer.index.status import Notice, PodStatus, State, StreamReport
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.settings import IndexSettings
 
@@ -134,6 +134,7 @@ class Stream:
         self._samples: deque[tuple[Tokens, bool]] = deque(maxlen=MAX_SAMPLES)
         self._drift: Doubt | None = None
         self._contradiction: Doubt | None = None
+        self._notices: tuple[Notice, ...] = ()
         self._contact = Contact.HEARD
         self._is_catching_up = self._is_behind = self._has_rival = False
         self._lag_seconds, self._least_lag_seconds = 0.0, math.inf
@@ -400,6 +401,12 @@ class Stream:
         self._contradiction = doubt
         self._touch()
 
+    def set_notices(self, notices: tuple[Notice, ...]) -> None:
+        """Have its report carry its model's recent changes, to whichever replica is asked."""
+        if notices != self._notices:
+            self._notices = notices
+            self._touch()
+
     def set_behind(self, is_behind: bool) -> None:
         """Note whether messages of it may have waited too long to be applied."""
         if is_behind != self._is_behind:
@@ -454,6 +461,8 @@ class Stream:
             self._lag_seconds,
             self._origin.endpoint,
             self.doubts,
+            self._ledger.evicted_by_tier(),
+            self._notices,
         )
 
     def head(self) -> Head:

@@ -169,3 +169,24 @@ def test_names_stay_text_in_the_metrics_of_many_streams(service):
     samples = families["kvindex_stream_blocks"].samples
     found = {(s.labels["pod"], s.labels["model"], s.labels["tier"]): s.value for s in samples}
     assert found == {(name, "m}", tier): count for name in names for tier, count in (("gpu", 4), ('a"\n', 1))}
+
+
+def test_a_pick_of_a_cold_pod_counts_its_own_hit_by_model(service):
+    service.wait_for_pod("warm", last_seq=service.publisher("kv@warm@m").publish([stored()]))
+    best = service.score(token_ids=PROMPT)["pods"][0]["cached_tokens"]
+    body = {"model": "m", "token_ids": PROMPT}
+    loaded = {**body, "pods": ["warm", "cold"], "loads": {"warm": 1000, "cold": 0}}
+    assert service.http.post("/v1/route", json=loaded).json()["pod"] == "cold"
+    assert service.metric('kvindex_picked_prompt_tokens_total{model="m"}') == len(PROMPT)
+    assert service.metric('kvindex_picked_cached_tokens_total{model="m"}') == 0
+    service.http.post("/v1/claims", json={**body, "pod": "warm"}).raise_for_status()
+    assert service.metric('kvindex_picked_cached_tokens_total{model="m"}') == best > 0
+    service.http.post("/v1/route", json={**loaded, "model": "made-up"})
+    assert "made-up" not in service.http.get("/metrics").text
+
+
+def test_evictions_count_blocks_that_have_gone_and_no_clear(service):
+    engine = service.publisher("kv@a@m")
+    removal = {"type": "BlockRemoved", "block_hashes": [*HASHES[-2:], 12345], "medium": "GPU"}
+    service.wait_for_pod("a", last_seq=engine.publish([stored(), removal, {"type": "AllBlocksCleared"}]))
+    assert service.metric('kvindex_stream_evicted_total{dp_rank="0",model="m",pod="a",tier="gpu"}') == 2

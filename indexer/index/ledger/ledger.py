@@ -188,6 +188,14 @@ class Ledger:
                 counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
         return dict(counts)
 
+    def evicted_by_tier(self) -> dict[str, int]:
+        counts = {"gpu": 0}
+        for place, holder in self._holders.items():
+            if holder.evicted and place != IMPLIED:
+                tier = tier_of(place[0])
+                counts[tier] = counts.get(tier, 0) + holder.evicted
+        return counts
+
     def _apply(self, events: Sequence[Event]) -> list[Rejection]:
         refused = []
         for event in events:

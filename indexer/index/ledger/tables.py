@@ -33,6 +33,8 @@ class Holder:
     place: Place
     slot: int
     blocks: core.CopyTable
+    evicted: int = 0
+    """Blocks that have lost their last copy, other than by a clear."""
 
 
 class Checkpoint(NamedTuple):
@@ -209,7 +211,9 @@ class LedgerTables:
     def drop(self, holder: Holder, hashes: EngineHashes) -> None:
         before = len(holder.blocks)
         lost = self._table.remove(holder.slot, holder.blocks.remove(hashes))
-        self._table.entries -= before - len(holder.blocks)
+        gone = before - len(holder.blocks)
+        self._table.entries -= gone
+        holder.evicted += gone
         self.evictions.note_evicted(lost, before)
         if self.journal:
             self.journal.dropped(holder.place, hashes, lost)
