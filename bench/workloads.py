@@ -3,7 +3,7 @@
 import random
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,9 @@ VOCABULARY = 128_000
 ENTRIES = 1_000_000
 PREFILL_TOKENS = 2048
 """An engine announces a long prompt one scheduler step at a time."""
+CACHE_BLOCKS = 16_384
+STEP_SECONDS = 0.004
+"""Between one warm pod's messages."""
 
 
 class Message(NamedTuple):
@@ -52,18 +55,21 @@ class Workload:
         tokens: list[int] = (np.frombuffer(self.rng.randbytes(4 * count), np.uint32) % VOCABULARY).tolist()
         return tokens
 
+    def hashes(self, tokens: Sequence[int], parent: int | None) -> list[int]:
+        size = self.block_size
+        return core.chain_keys(array("I", tokens), 0, len(tokens) // size, parent or 0, size, 0).tolist()
+
     def store(
         self, pod: str, tokens: Sequence[int], parent: int | None = None, step: int = PREFILL_TOKENS
     ) -> list[int]:
         """Announce the tokens, `step` to a message. Returns their engine hashes, which all pods share."""
-        size = self.block_size
-        hashes = core.chain_keys(array("I", tokens), 0, len(tokens) // size, parent or 0, size, 0).tolist()
+        size, hashes = self.block_size, self.hashes(tokens, parent)
         for start in range(0, len(tokens), step):
             some = hashes[start // size : (start + step) // size]
             event = stored_event(some, parent, tokens[start : start + step], size)
             if size == 1:  # SGLang's form.
                 event = {name: event[name] for name in list(event)[:7]}
-            self._send(pod, event)
+            self.send(pod, event)
             parent = some[-1]
         self.entries += len(hashes)
         self.blocks += len(hashes)
@@ -77,13 +83,94 @@ class Workload:
         return prompt
 
     def remove(self, pod: str, hashes: Sequence[int]) -> None:
-        self._send(pod, {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
+        self.send(pod, {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
         self.entries -= len(hashes)
         self.blocks += len(hashes)
 
-    def _send(self, pod: str, event: WireEvent) -> None:
+    def send(self, pod: str, *events: WireEvent) -> None:
         seq = self.last_seq[pod] = self.last_seq.get(pod, -1) + 1
-        self.messages.append(Message(pod, seq, msgspec.msgpack.encode([float(seq), [event], 0])))
+        self.messages.append(Message(pod, seq, msgspec.msgpack.encode([float(seq), events, 0])))
+
+
+@dataclass
+class _Request:
+    """A request's tokens, and the hashes of those of its blocks that are still cached."""
+
+    tokens: list[int] = field(default_factory=list)
+    hashes: list[int] = field(default_factory=list)
+
+
+class WarmFleet:
+    """Pods with full caches, whose messages are shaped as vLLM's: each evicted block is an event of its own.
+
+    Send `load.messages` first, which fill the caches, and then the steps in the order in which they were
+    made, with `STEP_SECONDS` between those of one pod.
+    """
+
+    def __init__(self, num_pods: int = 8) -> None:
+        self.load, self.pods = Workload(16), _pods(num_pods)
+        self._ended: dict[str, deque[_Request]] = {pod: deque() for pod in self.pods}
+        self._running: dict[str, deque[_Request]] = {pod: deque() for pod in self.pods}
+        self._evicted: dict[str, _Request] = {}
+        for _ in range(CACHE_BLOCKS * 16 // PREFILL_TOKENS):
+            for pod in self.pods:
+                self.load.send(pod, self._prefill(pod))
+        self.load.entries = self.load.blocks = CACHE_BLOCKS * num_pods
+
+    def prefill_steps(self, count: int) -> list[Message]:
+        """That many for each pod. Each has 128 removals, and a store of a new prompt's 128 blocks."""
+        blocks = range(PREFILL_TOKENS // 16)
+        return self._steps(count, lambda pod: [*(self._evict(pod) for _ in blocks), self._prefill(pod)])
+
+    def decode_steps(self, count: int) -> list[Message]:
+        """That many for each pod. In each, three running requests evict a block and store one."""
+        return self._steps(
+            count,
+            lambda pod: [
+                event for each in self._running[pod] for event in (self._evict(pod), self._extend(each, 16))
+            ],
+        )
+
+    def probes(self) -> list[Probe]:
+        """Prompts that are running, being evicted and gone, as they stand after all the steps so far.
+
+        Each has a token after its last block, so that no last-token rule applies.
+        """
+        return [
+            Probe([[*request.tokens, 0]], {pod: 16 * len(request.hashes)} if request.hashes else {})
+            for pod in self.pods
+            for request in (*self._running[pod], self._ended[pod][0], self._evicted.get(pod))
+            if request
+        ]
+
+    def _steps(self, count: int, events_of: Callable[[str], list[WireEvent]]) -> list[Message]:
+        steps = Workload(16, last_seq=self.load.last_seq)
+        for _ in range(count):
+            for pod in self.pods:
+                steps.send(pod, *events_of(pod))
+        return steps.messages
+
+    def _prefill(self, pod: str) -> WireEvent:
+        running = self._running[pod]
+        if len(running) == 3:
+            self._ended[pod].append(running.popleft())
+        running.append(_Request())
+        return self._extend(running[-1], PREFILL_TOKENS)
+
+    def _extend(self, request: _Request, num_tokens: int) -> WireEvent:
+        tokens, parent = self.load.tokens(num_tokens), request.hashes[-1] if request.hashes else None
+        hashes = self.load.hashes(tokens, parent)
+        request.tokens += tokens
+        request.hashes += hashes
+        return stored_event(hashes, parent, tokens, 16)
+
+    def _evict(self, pod: str) -> WireEvent:
+        """Evict the last block of the request that ended first."""
+        ended = self._ended[pod]
+        engine_hash = ended[0].hashes.pop()
+        if not ended[0].hashes:
+            self._evicted[pod] = ended.popleft()
+        return {"type": "BlockRemoved", "block_hashes": [engine_hash], "medium": "GPU", "group_idx": 0}
 
 
 def _pods(count: int) -> list[str]:

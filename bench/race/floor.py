@@ -1,19 +1,22 @@
-"""The least that a score can cost in this stack: a server that only reads packed ids and hashes them."""
+"""The least that work can cost in this stack: servers that only hash packed ids, or only receive events."""
 
 import asyncio
 import socket
 from array import array
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from multiprocessing import get_context
 from typing import cast
 
 import uvloop
+import zmq
 
 from bench.meter import Meter
 from bench.race.rounds import packed_body
 from bench.workloads import Probe
 from kvindex.app.allocator import keep_large_buffers
 from kvindex.indexer import core
+from kvindex.indexer.ingest.sockets import Context, Socket, open_socket
 
 
 class _Hasher(asyncio.Protocol):
@@ -59,3 +62,32 @@ def floors(probes: Mapping[str, Probe]) -> dict[str, float]:
         finally:
             server.kill()
             server.join()
+
+
+def _receive(endpoints: Sequence[str]) -> None:
+    def drain(subscription: Socket) -> None:
+        while len(core.receive_messages(subscription, 64, 2**40)) == 64:
+            pass
+
+    async def receive() -> None:
+        context: Context = zmq.Context()
+        for endpoint in endpoints:
+            subscription = open_socket(context, zmq.SUB, endpoint, 2**20)
+            subscription.connect(endpoint)
+            asyncio.get_running_loop().add_reader(subscription.fileno(), drain, subscription)
+            drain(subscription)
+        await asyncio.Event().wait()
+
+    uvloop.run(receive())
+
+
+@contextmanager
+def receiver(endpoints: Sequence[str]) -> Iterator[Meter]:
+    """A process that takes messages from libzmq on an event loop, and drops them."""
+    process = get_context("spawn").Process(target=_receive, args=(endpoints,), daemon=True)
+    process.start()
+    try:
+        yield Meter(process.pid or 0)
+    finally:
+        process.kill()
+        process.join()

@@ -4,14 +4,14 @@ import sys
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from statistics import mean
 from typing import TypeAlias
 
 from bench.race.contenders import Contender, Dynamo, Kvindex, running
-from bench.workloads import MODEL, Probe, Workload
+from bench.workloads import MODEL, Message, Probe, Workload
 from kvindex.app.bodies import PACKED
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
@@ -19,7 +19,12 @@ PACKED_SCORE = "score 128k, our ids packed, µs"
 SETTLE_SECONDS = 2.0
 """Both get this long to give back what their sockets' queues took. Its CPU time counts as ingest."""
 
+FLOOR = "floor"
+"""Stands beside the contenders in `Figures`."""
+
 _TURNS, _TURN_SECONDS = 6, 0.1
+_CALM_SECONDS = 0.001
+"""Several times what either server takes for a message."""
 
 Figures: TypeAlias = defaultdict[str, defaultdict[str, list[float]]]
 """Figure → contender → each round's value."""
@@ -38,9 +43,8 @@ def race(load: Workload, rounds: int) -> Figures:
     for number in range(rounds):
         with both(load, number) as contenders:
             for contender in contenders:
-                seconds, growth = fill(contender, load, marker)
+                seconds = fill(contender, load, marker)
                 figures[INGEST][contender.name].append(1e6 * seconds / load.blocks)
-                figures[MEMORY][contender.name].append(growth / load.entries)
             for name, probe in load.probes.items():
                 _score(contenders, name, probe, figures)
     return figures
@@ -55,16 +59,40 @@ def both(load: Workload, number: int) -> Iterator[list[Contender]]:
         ]
 
 
-def fill(contender: Contender, load: Workload, marker: Sequence[int]) -> tuple[float, int]:
-    """Send all events as fast as it takes them. Returns its CPU seconds, and the growth of its memory."""
-    meter = contender.meter
+def memory(load: Workload, rounds: int) -> Figures:
+    """Messages are paced, so that what is measured is each server's index, and not its queues."""
+    figures, marker = no_figures(), load.mark()
+    for number in range(rounds):
+        with both(load, number) as contenders:
+            for contender in contenders:
+                contender.holders(marker)
+                before = contender.meter.resident_bytes()
+                send_paced(contender.send, load.messages, _CALM_SECONDS)
+                contender.wait_for_all(marker)
+                time.sleep(SETTLE_SECONDS)
+                growth = contender.meter.resident_bytes() - before
+                figures[MEMORY][contender.name].append(growth / load.entries)
+    return figures
+
+
+def fill(contender: Contender, load: Workload, marker: Sequence[int]) -> float:
+    """Send all events as fast as it takes them. Returns its CPU seconds."""
     contender.holders(marker)
-    memory, seconds = meter.resident_bytes(), meter.cpu_seconds()
+    seconds = contender.meter.cpu_seconds()
     for message in load.messages:
         contender.send(message)
     contender.wait_for_all(marker)
     time.sleep(SETTLE_SECONDS)
-    return meter.cpu_seconds() - seconds, meter.resident_bytes() - memory
+    return contender.meter.cpu_seconds() - seconds
+
+
+def send_paced(send: Callable[[Message], object], messages: Sequence[Message], seconds: float) -> None:
+    """Send messages that far apart. A sender that is held up makes up for it with no burst."""
+    due = time.perf_counter()
+    for message in messages:
+        due = max(due + seconds, now := time.perf_counter())
+        time.sleep(due - now)
+        send(message)
 
 
 def _score(contenders: Sequence[Contender], name: str, probe: Probe, figures: Figures) -> None:
