@@ -25,23 +25,35 @@ class Connection:
     def __init__(self, url: str, kind: str = _JSON) -> None:
         address = urlsplit(url)
         head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: {kind}\r\n"
-        self._head = head.encode()
+        self._head, self._host = head.encode(), address.netloc
         self._socket = socket.create_connection((address.hostname, address.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._replies = self._socket.makefile("rb")
 
     def time_request(self, body: bytes) -> float:
         """Post the body, and return the seconds until the reply was read."""
-        request = b"%sContent-Length: %d\r\n\r\n%s" % (self._head, len(body), body)
-        started, length = time.perf_counter(), 0
+        request, started = self._post(body), time.perf_counter()
+        self._exchange(request)
+        return time.perf_counter() - started
+
+    def ask(self, body: bytes) -> bytes:
+        return self._exchange(self._post(body))
+
+    def delete(self, path: str) -> bytes:
+        return self._exchange(f"DELETE {path} HTTP/1.1\r\nHost: {self._host}\r\n\r\n".encode())
+
+    def _post(self, body: bytes) -> bytes:
+        return b"%sContent-Length: %d\r\n\r\n%s" % (self._head, len(body), body)
+
+    def _exchange(self, request: bytes) -> bytes:
         self._socket.sendall(request)
         if b" 200 " not in (status := self._replies.readline()):
             raise RuntimeError(f"the service answered {status!r}")
+        length = 0
         while line := self._replies.readline().strip():
             if line.lower().startswith(b"content-length:"):
                 length = int(line.partition(b":")[2])
-        self._replies.read(length)
-        return time.perf_counter() - started
+        return self._replies.read(length)
 
     def __enter__(self) -> Self:
         return self
@@ -63,6 +75,12 @@ class Meter:
     def cpu_seconds(self) -> float:
         """User and system time of all their threads."""
         return sum(time.clock_gettime(_cpu_clock(process.pid)) for process in self._processes)
+
+    def is_idle(self) -> bool:
+        """Watch them for a second, and tell whether they used under a tenth of it."""
+        before = self.cpu_seconds()
+        time.sleep(1)
+        return self.cpu_seconds() - before < 0.1
 
     def resident_bytes(self) -> int:
         return sum(process.memory_info().rss for process in self._processes)

@@ -173,7 +173,7 @@ class WarmFleet:
         return {"type": "BlockRemoved", "block_hashes": [engine_hash], "medium": "GPU", "group_idx": 0}
 
 
-def _pods(count: int) -> list[str]:
+def pod_names(count: int) -> list[str]:
     return [f"10.0.{i // 250}.{i % 250 + 1}:8000" for i in range(count)]
 
 
@@ -181,7 +181,7 @@ def shared_prompts(
     block_size: int, system_prompts: int, long_prompt: bool, entries: int = ENTRIES, num_pods: int = 8
 ) -> Workload:
     """All pods hold the same 8k-token system prompts. Conversations, each on two pods, make up the rest."""
-    load, pods = Workload(block_size), _pods(num_pods)
+    load, pods = Workload(block_size), pod_names(num_pods)
 
     def everywhere(prompts: list[list[int]]) -> Probe:
         return Probe(prompts, dict.fromkeys(pods, len(prompts[0]) - block_size))
@@ -206,7 +206,7 @@ def shared_prompts(
 
 def nothing_shared() -> Workload:
     """No block is on two pods, which costs the most memory."""
-    load, pods = Workload(16), _pods(8)
+    load, pods = Workload(16), pod_names(8)
     while load.entries < ENTRIES:
         load.store(load.rng.choice(pods), load.tokens(PREFILL_TOKENS))
     return load
@@ -215,7 +215,7 @@ def nothing_shared() -> Workload:
 def decoding() -> Workload:
     """One block a message, as an engine sends them while it generates."""
     load = Workload(16)
-    for pod in _pods(8):
+    for pod in pod_names(8):
         load.store(pod, load.tokens(16 * 12_500), step=16)
     load.messages.sort(key=lambda message: message.seq)
     return load
@@ -223,7 +223,7 @@ def decoding() -> Workload:
 
 def evicting() -> Workload:
     """8 full pods each evict their oldest prompt, from its end, for each new one that they store."""
-    load, pods = Workload(16), _pods(8)
+    load, pods = Workload(16), pod_names(8)
     held: dict[str, deque[list[int]]] = {pod: deque() for pod in pods}
     while load.blocks < 2 * ENTRIES:
         for pod in pods:
@@ -235,7 +235,7 @@ def evicting() -> Workload:
 
 def ragged_prefix() -> Workload:
     """1,000 pods store one 8k-token prompt, and each evicts it back to a depth of its own."""
-    load, pods = Workload(16), _pods(1000)
+    load, pods = Workload(16), pod_names(1000)
     prompt, expected = load.tokens(8192), {}
     for pod in pods:
         depth = load.rng.randrange(1, 512)

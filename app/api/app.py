@@ -56,7 +56,8 @@ class HttpApi:
     @property
     def droppable(self) -> set[str]:
         """The paths that only ask. Those that report something count even if the caller does not wait."""
-        return {route.path for route in self.hot_routes.values()} - {"/v1/claims", "/v1/feedback"}
+        posted = {route.path for route in self.hot_routes.values() if route.method == "POST"}
+        return posted - {"/v1/claims", "/v1/feedback"}
 
     def add_group(self, form: ErrorForm, **shared: Any) -> RouteGroup:
         self._groups.append(

@@ -6,6 +6,7 @@ to the ordinary lane. The service would answer the same without this module, onl
 """
 
 import asyncio
+import re
 from collections.abc import Mapping
 from io import BytesIO
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from kvindex.errors import OverloadedError, UnauthorizedError
 
 _MAX_DIGITS = 18
 _LENGTH = b"\r\ncontent-length: "
+_PLAIN_NAME = re.compile(rb"[\w-]{1,64}")
+_FRAMING = b"expect", b"upgrade", b"transfer-encoding"
 
 
 class _Waiting(RequestResponseCycle):
@@ -35,7 +38,10 @@ class _Waiting(RequestResponseCycle):
 
 
 class _KnownHead(NamedTuple):
-    """A head that has been parsed and admitted, as the bytes before and after its Content-Length's digits."""
+    """A head that has been parsed and admitted, as the bytes before and after the part that varies.
+
+    That is the digits of a POST's Content-Length, or the last part of a DELETE's path.
+    """
 
     before: bytes
     after: bytes
@@ -62,9 +68,10 @@ class InlineProtocol(HttpProtocol):
         self._fresh_data = b""
         """The bytes being parsed, if they start with the head that is being parsed."""
         self._known: _KnownHead | None = None
+        self._known_deletion: _KnownHead | None = None
 
     def data_received(self, data: bytes) -> None:
-        """Skip the parser if the data is one whole request, with the head of the last but for its length.
+        """Skip the parser if the data is one whole request, with the head of an earlier one but for one part.
 
         A scheduler's requests seldom differ in more, and the parser's calls cost a tenth of a short score.
         """
@@ -75,6 +82,12 @@ class InlineProtocol(HttpProtocol):
             if end > 0 and data[:end] == b"%b%d" % (before, size) and size <= route.max_body_bytes:
                 self._idle_seconds = 0
                 return self._answer(route, data[end + len(after) :], headers)
+        if self._known_deletion and self._is_between_requests and self._is_free():
+            before, after, route, headers = self._known_deletion
+            name = data[len(before) : -len(after)]
+            if data.startswith(before) and data.endswith(after) and _PLAIN_NAME.fullmatch(name):
+                self._idle_seconds = 0
+                return self._answer(route, name, headers)
         self._fresh_data = data if self._is_between_requests else b""
         super().data_received(data)
         self._fresh_data = b""
@@ -95,16 +108,26 @@ class InlineProtocol(HttpProtocol):
         self.url, self.headers, self._is_between_requests = b"", [], False
 
     def on_headers_complete(self) -> None:
-        route, headers, parser = self._routes.get(self.url), dict(self.headers), self.parser
+        headers, method = dict(self.headers), self.parser.get_method()
         data, self._fresh_data = self._fresh_data, b""
-        if route and parser.get_method() == b"POST" and self._is_free() and self._admits(route, headers):
-            self._route, self._request_headers = route, headers
-            self._keep_alive = parser.should_keep_alive() and parser.get_http_version() == "1.1"
-            head = data[: data.find(b"\r\n\r\n") + 4] if data.startswith(b"POST") else b""
-            start = head.lower().find(length := _LENGTH + headers[b"content-length"] + b"\r\n")
-            if start > 0 and self._keep_alive:
-                before, after = head[: start + len(_LENGTH)], head[start + len(length) - 2 :]
-                self._known = _KnownHead(before, after, route, headers)
+        name = self.url.rpartition(b"/")[2] if method == b"DELETE" else b""
+        route = self._routes.get(self.url.removesuffix(name))
+        if (
+            route
+            and route.method.encode() == method
+            and self._is_free()
+            and self._admits(route, headers, name)
+        ):
+            self._route, self._request_headers, self._body = route, headers, BytesIO(name) if name else None
+            self._keep_alive = self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1"
+            if self._keep_alive and data.startswith(start := b"%b %b" % (method, self.url)):
+                head = data[: data.find(b"\r\n\r\n") + 4]
+                if name:
+                    self._known_deletion = _KnownHead(start[: -len(name)], head[len(start) :], route, headers)
+                elif (at := head.lower().find(line := _LENGTH + headers[b"content-length"] + b"\r\n")) > 0:
+                    self._known = _KnownHead(
+                        head[: at + len(_LENGTH)], head[at + len(line) - 2 :], route, headers
+                    )
             return
         url, listed = self.url, self.headers
         super().on_message_begin()
@@ -149,14 +172,17 @@ class InlineProtocol(HttpProtocol):
     def _has_replied_early(self) -> bool:
         return self._is_refused or super()._has_replied_early()
 
-    def _admits(self, route: HotRoute, headers: Headers) -> bool:
+    def _admits(self, route: HotRoute, headers: Headers, name: bytes) -> bool:
         try:
-            self._access.check("POST", route.path, headers)
+            self._access.check(route.method, route.path, headers)
         except UnauthorizedError:
             return False
+        if self._head_bytes > MAX_HEAD_BYTES or any(header in headers for header in _FRAMING):
+            return False
         size = headers.get(b"content-length", b"")
-        is_plain = b"expect" not in headers and b"upgrade" not in headers and 0 < len(size) <= _MAX_DIGITS
-        return is_plain and int(size) <= route.max_body_bytes and self._head_bytes <= MAX_HEAD_BYTES
+        if route.method == "DELETE":
+            return size in (b"", b"0") and bool(_PLAIN_NAME.fullmatch(name))
+        return 0 < len(size) <= _MAX_DIGITS and int(size) <= route.max_body_bytes
 
     def _answer(self, route: HotRoute, body: bytes, headers: Headers) -> None:
         """Run the answer until it ends. If it suspends, a task takes it over, and later requests queue."""

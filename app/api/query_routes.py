@@ -6,7 +6,6 @@ from functools import partial
 from typing import Annotated, Any, ClassVar
 
 import msgspec
-from fastapi import Response
 
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Answer, Headers, Parser, RouteGroup
@@ -143,10 +142,10 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
         row, claim, seconds = await queries.claim(body, stages)
         return Reply(200, _encode(ClaimReply(row.pod, row.dp_rank, claim.num_tokens, seconds, claim.id)))
 
-    @group.route("DELETE", "/v1/claims/{claim_id}", "Say that a claim's request is over", reply=ReleaseReply)
-    async def release(claim_id: str) -> Response:
+    @group.hot_deletion("/v1/claims/", "claim_id", "Say that a claim's request is over", ReleaseReply)
+    async def release(claim_id: str, stages: Stages) -> Reply:
         await queries.release(claim_id)
-        return Reply(200, _encode(ReleaseReply(claim_id))).as_response()
+        return Reply(200, _encode(ReleaseReply(claim_id)))
 
     @prompt_route("/v1/tokenize", "The token ids that a score would use", ScoreBody, TokenizeReply)
     async def tokenize(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:

@@ -36,7 +36,10 @@ _API_PARAMETER = {
 
 @dataclass(frozen=True, slots=True)
 class HotRoute:
-    """A POST route that callers ask for each of their own requests. It is timed, and has its own parser."""
+    """A route that callers ask for each of their own requests. It is timed, and has its own parser.
+
+    A DELETE has the last part of its path for a body. It ends some load, so it is never refused for load.
+    """
 
     path: str
     parse: Parser[Any]
@@ -47,12 +50,13 @@ class HotRoute:
     share: LoopShare
     by_api: Mapping[str, "HotRoute"] = field(default_factory=dict)
     """The same route for each value of `?api=`, if it takes that."""
+    method: str = "POST"
 
     async def serve(self, body: bytes, headers: Headers, send: Callable[[Reply], None]) -> None:
         """Parse a request, answer it, send the reply and count it. Both lanes come here."""
         stages = Stages()
         try:
-            if not self.share.has_turn():
+            if not self.share.has_turn() and self.method == "POST":
                 await self.share.wait()
             if len(body) < LONG_BODY_BYTES:
                 parsed = self.parse(body, headers)
@@ -74,6 +78,8 @@ class HotRoute:
         headers, replies = dict(request.headers.raw), list[Reply]()
         try:
             body = await read_body(request, self.max_body_bytes, "--max-body-bytes")
+            for last_part in request.path_params.values():
+                body = last_part.encode()
         except (TooLargeError, OverloadedError) as error:
             self.metrics.count_request(self.path, Failure.of(error).status, headers, Stages())
             raise
@@ -139,5 +145,23 @@ class RouteGroup:
             self.hot_routes[path.encode()] = route
             self.hot_routes |= {f"{path}?api={api}".encode(): each for api, each in route.by_api.items()}
             self.route("POST", path, summary, body, reply, name=answer.__name__, **options)(route.endpoint)
+
+        return declare
+
+    def hot_deletion(self, folder: str, name: str, summary: str, reply: Any) -> Callable[[Answer[str]], None]:
+        """Return a decorator that declares a hot DELETE of the things in a folder, which go by `name`."""
+
+        def declare(answer: Answer[str]) -> None:
+            path, limits = f"{folder}{{{name}}}", (self._max_body_bytes, self._metrics, self._share)
+            route = HotRoute(
+                path, lambda part, _: part.decode(), answer, self.refuse, *limits, method="DELETE"
+            )
+            self.hot_routes[folder.encode()] = route
+            extra = {
+                "parameters": [{"name": name, "in": "path", "required": True, "schema": {"type": "string"}}]
+            }
+            self.route("DELETE", path, summary, None, reply, name=answer.__name__, openapi_extra=extra)(
+                route.endpoint
+            )
 
         return declare

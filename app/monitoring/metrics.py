@@ -17,7 +17,7 @@ from kvindex.indexer.scoring.types import PodScore, Ranking
 if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
 
-_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain"}
+_UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain", "/v1/claims/{claim_id}"}
 _COUNTED_AT_ONCE = 32
 _MOST_SIGHTINGS = 64
 _MOST_MODELS = 1024
@@ -120,7 +120,7 @@ class RequestMetrics:
     def collect(self) -> Iterator[Metric]:
         yield from self._process.collect()
         yield histogram(
-            "kvindex_request_seconds", "Time to answer a POST", ["route", "status"], self.requests.items()
+            "kvindex_request_seconds", "Time to answer a request", ["route", "status"], self.requests.items()
         )
         stages = [([name], durations) for name, durations in self._stages.items()]
         yield histogram("kvindex_stage_seconds", "Time in each stage of a score", ["stage"], stages)

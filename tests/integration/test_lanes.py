@@ -56,6 +56,17 @@ REQUESTS = [
     post("/v1/route", IDS, KEY),
     post("/v1/claims", IDS | {"pod": POD}, KEY),
     post("/v1/claims", IDS | {"pod": "absent"}, KEY),
+    *(
+        f"DELETE /v1/claims/{name} HTTP/1.1\r\nHost: a\r\n{rest}\r\n\r\n".encode() + body
+        for name, rest, body in [
+            ("A" * 22, KEY, b""),
+            ("other-_", KEY, b""),
+            ("%41?b", KEY, b""),
+            ("a", "X-Key: none", b""),
+            ("a", f"{KEY}\r\nContent-Length: 2", b"{}"),
+        ]
+    ),
+    post("/v1/claims/a", IDS, KEY),
     post("/v1/feedback", FEEDBACK, KEY),
     post("/v1/tokenize", TEXT, KEY),
     post("/v1/detokenize", {"model": "m", "token_ids": [72, 105]}, KEY),

@@ -1,4 +1,4 @@
-"""NVIDIA Dynamo's standalone indexer as a child process. `python -m tests.support.dynamo` installs it."""
+"""NVIDIA Dynamo's indexer or selection service as a child process. Running this module installs them."""
 
 import subprocess
 import sys
@@ -30,9 +30,9 @@ def install_dynamo() -> Path:
 
 
 class RunningDynamo(Closing):
-    """`flags` are those of `python -m dynamo.indexer`. It has `process`, `url` and `http`."""
+    """`flags` are those of `python -m dynamo.MODULE`. It has `process`, `url` and `http`."""
 
-    def __init__(self, *flags: str) -> None:
+    def __init__(self, *flags: str, module: str = "indexer") -> None:
         if not is_private():
             raise RuntimeError("Dynamo listens on every address, with no key: use run_in_private_network")
         port = free_port()
@@ -40,7 +40,7 @@ class RunningDynamo(Closing):
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self._log = TemporaryFile("a+")  # noqa: SIM115 - it lasts as long as the process
         self.process = subprocess.Popen(
-            [install_dynamo(), "-I", "-m", "dynamo.indexer", "--port", str(port), *flags],
+            [install_dynamo(), "-I", "-m", f"dynamo.{module}", "--port", str(port), *flags],
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
