@@ -30,7 +30,7 @@ from kvindex.indexer.routing.router import Choice, Router
 from kvindex.indexer.scoring.caveats import about_doubt
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.sums import RankingSum
-from kvindex.indexer.scoring.types import Caveat, Query, Ranking, Rule, Share, Target, WarningCode
+from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, Rule, Share, Target, WarningCode
 from kvindex.tokenization.backend import Api, ModelInfo
 from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.truncation import AS_MANY_AS_FIT
@@ -60,6 +60,7 @@ class QueryService:
         loop_share: LoopShare,
         *,
         is_anonymized: bool = False,
+        on_pick: Callable[[Ranking, PodScore, str | None, bool], None] | None = None,
     ) -> None:
         self._settings = settings
         self._backend = backend
@@ -67,6 +68,7 @@ class QueryService:
         self._prompts = prompts
         self._metrics = metrics
         self._loop_share = loop_share
+        self._on_pick = on_pick
         self._is_anonymized = is_anonymized
         self._is_shared = settings.store != MEMORY
         self._router = Router(backend.claims, settings.for_routing())
@@ -99,6 +101,8 @@ class QueryService:
             backend.claims.withdraw(choice.claim.id)
             raise
         self._metrics.count_pick(ranking, choice.row)
+        if self._on_pick:
+            self._on_pick(ranking, choice.row, query.target.model, False)
         self._count_and_cut(ranking, fields.limit)
         return shares[0].queries if shares else (query,), ranking, choice
 
@@ -114,6 +118,8 @@ class QueryService:
             backend.claims.withdraw(choice.claim.id)
             raise
         self._metrics.count_pick(ranking, choice.row)
+        if self._on_pick:
+            self._on_pick(ranking, choice.row, query.target.model, True)
         return choice
 
     async def release(self, claim_id: str) -> None:

@@ -60,6 +60,7 @@ from kvindex.tokenization.router import Tokenizers
 from kvindex.tokenization.settings import TokenizerSettings
 
 if TYPE_CHECKING:
+    from kvindex.app.captures.feed import CaptureFeed
     from kvindex.app.discovery.watch import PodWatch
     from kvindex.app.monitoring.tracing import Tracing
     from kvindex.indexer.backends.redis.broadcast import Broadcast
@@ -102,6 +103,7 @@ class Runtime:
             self.text = recorded.with_templates(self.text)
         self.discovery: PodWatch | None = None
         self._recorded = recorded
+        self._feed: CaptureFeed | None = None
         self._serves = serves
         self._budget = settings.body_budget()
         self._sources = [] if recorded else settings.sources()
@@ -172,6 +174,9 @@ class Runtime:
             )
             tls = load_certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
             metrics = RequestMetrics(self._budget, self._start_tracing())
+            if self._feed:
+                self._feed.start()
+                self._exits.push_async_callback(self._feed.aclose)
             await self._group.__aenter__()
             self._exits.push_async_callback(self._stop_tasks)
             await self._start_index()
@@ -193,7 +198,7 @@ class Runtime:
 
     def _build_index(self, of_index: IndexSettings) -> None:
         settings = self.settings
-        self.index = self._recorded.index if self._recorded else LocalIndex(of_index)
+        self.index = self._recorded.index if self._recorded else self._new_index(of_index)
         """The streams that this process applies. On a shared store, scores do not come from it."""
         ingest = settings.for_ingest()
         self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)
@@ -232,13 +237,26 @@ class Runtime:
         self._share = LoopShare(self._ingestor.is_waking, writer_lag)
         self._load = LoadMetrics(self._ingestor, self._share)
 
+    def _new_index(self, of_index: IndexSettings) -> LocalIndex:
+        given = self.settings
+        if not given.record:
+            return LocalIndex(of_index)
+        from kvindex.app.captures.feed import CaptureFeed
+        from kvindex.app.captures.recording_index import RecordingIndex
+
+        anonymize, is_leased = given.record_as == "anonymized", given.store != MEMORY
+        self._feed = CaptureFeed(
+            given.record, given.record_max_bytes, anonymize=anonymize, is_leased=is_leased
+        )
+        return RecordingIndex(of_index, self._feed.add)
+
     def _writer_lag(self) -> float:
         figures = self.backend.writer_figures
         return figures.lag_seconds if figures else 0
 
     async def _start_index(self) -> None:
         settings = self.settings
-        self.discovery = self._make_discovery()
+        self.discovery = watch_pods(settings, self._followers)
         awaited = None if settings.role == "score" else self.discovery  # A scorer's pods are in the store.
         self.readiness = Readiness(
             self.backend, self._followers, awaited, lambda: self._ingestor.is_caught_up
@@ -307,6 +325,7 @@ class Runtime:
             metrics,
             self._share,
             is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
+            on_pick=self._feed.add_pick if self._feed else None,
         )
         block_scorer = BlockScorer(queries, self.backend, metrics)
         if settings.grpc_port is not None:
@@ -372,30 +391,6 @@ class Runtime:
         if self.snapshots.failures > failures:
             raise SavedStateError(f"the last snapshot was not saved to {self.settings.snapshot}")
 
-    def _make_discovery(self) -> "PodWatch | None":
-        given = self.settings
-        if not given.k8s_selector:
-            return None
-        from kvindex.app.discovery.settings import DiscoverySettings
-        from kvindex.app.discovery.watch import PodWatch
-
-        discovery = DiscoverySettings(
-            selector=given.k8s_selector,
-            namespace=given.k8s_namespace,
-            http_port=given.k8s_http_port,
-            events_port=given.k8s_events_port,
-            replay_port=given.replay_port,
-            ranks=given.k8s_ranks,
-            model=given.k8s_model,
-        )
-        try:
-            return PodWatch(discovery, self._followers)
-        except SettingError as error:
-            if given.role != "score":
-                raise
-            logger.warning("engines are not probed: %s", error)
-            return None
-
     def _start_tracing(self) -> "Tracing | None":
         if not self.settings.otel_endpoint:
             return None
@@ -404,3 +399,28 @@ class Runtime:
         except ImportError:
             raise SettingError("--otel-endpoint needs the extra otel: pip install '.[otel]'") from None
         return self._exits.enter_context(closing(Tracing(self.settings.otel_endpoint)))
+
+
+def watch_pods(given: Settings, followers: Followers) -> "PodWatch | None":
+    """Make the watch on Kubernetes' pods, if the settings ask for one. Raises SettingError."""
+    if not given.k8s_selector:
+        return None
+    from kvindex.app.discovery.settings import DiscoverySettings
+    from kvindex.app.discovery.watch import PodWatch
+
+    discovery = DiscoverySettings(
+        selector=given.k8s_selector,
+        namespace=given.k8s_namespace,
+        http_port=given.k8s_http_port,
+        events_port=given.k8s_events_port,
+        replay_port=given.replay_port,
+        ranks=given.k8s_ranks,
+        model=given.k8s_model,
+    )
+    try:
+        return PodWatch(discovery, followers)
+    except SettingError as error:
+        if given.role != "score":
+            raise
+        logger.warning("engines are not probed: %s", error)
+        return None

@@ -95,6 +95,9 @@ class Settings(Options):
     snapshot: _Text | None = option(None, "FILE", "keep the memory index across restarts")
     snapshot_seconds: _Seconds = option(60.0, "S", "the time between two saves")
     snapshot_peer: _Several = option((), "URL", "start from the first of these replicas that answers")
+    record: _Text | None = option(None, "FOLDER", "also write events and picks there, as rotating captures")
+    record_max_bytes: int = option(2**30, "N", "size of all captures in that folder", ge=2**16, le=2**62)
+    record_as: Literal["raw", "anonymized"] = option("raw", "FORM", "raw or anonymized")
     store: str = option(MEMORY, "URL", "memory, or the URL of a Redis or Valkey", repr=False)
     store_prefix: str = option(DEFAULT_PREFIX, "PREFIX", "the start of this index's keys there")
     role: Literal["all", "ingest", "score"] = option(
@@ -161,6 +164,8 @@ class Settings(Options):
             raise SettingError("--tls-cert and --tls-key go together")
         if self.k8s_namespace and not self.k8s_selector:
             raise SettingError("--k8s-namespace needs --k8s-selector")
+        if self.record_as != "raw" and not self.record:
+            raise SettingError("--record-as needs --record")
         self.body_budget()
         self.engine_urls()
         for url in self.snapshot_peer:

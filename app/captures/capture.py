@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 import msgspec
 
-from kvindex.app.captures.lines import Opener, read_lines
+from kvindex.app.captures.lines import JOINED_CUT, Opener, read_lines
 from kvindex.errors import CaptureError, CutOffError
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.scoring.types import MediaItem
@@ -29,6 +29,10 @@ class Meta(msgspec.Struct, tag="meta"):
     anonymized: bool | None = None
     has_end: bool | None = None
     """Whether its writer closes the file with an `end` line."""
+    recording: str | None = None
+    """A name that the rotated files of one run share. If they are anonymized, so is their key."""
+    leased: bool | None = None
+    """Whether its replica had a shared store, and so recorded only the streams that it wrote there."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.chat_template, str):
@@ -116,6 +120,13 @@ class DroppedLine(_Timed, tag="dropped"):
     model: str | None = None
 
 
+class OmittedLine(_Timed, tag="omitted"):
+    """The recording has had to leave out this many lines, just before."""
+
+    messages: _Count = 0
+    picks: _Count = 0
+
+
 class EndLine(_Timed, tag="end"):
     """The line that closes a complete capture."""
 
@@ -127,15 +138,16 @@ class _Typed(msgspec.Struct):
 
 
 TimedLine: TypeAlias = MessageLine | QueryLine | PickLine | StreamLine | RejectedLine | DroppedLine
-Line: TypeAlias = Meta | EndLine | TimedLine
+Line: TypeAlias = Meta | EndLine | OmittedLine | TimedLine
 
 _TYPE = msgspec.json.Decoder(_Typed)
 _RECORD: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _TYPES = {kind.__struct_config__.tag for kind in get_args(Line)}
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_RECORDERS_TYPES = frozenset(["pick", "rejected", "dropped", "end"])
-_RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end"])
+_RECORDERS_TYPES = frozenset(["pick", "rejected", "dropped", "omitted", "end"])
+_RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end", "recording", "leased"])
 """Version 1 let other writers use these names in ways of their own, and they change no answer."""
+_META_START = b'{"type":"meta",'
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -151,18 +163,20 @@ def read_capture(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, Lin
     Raises CaptureError. If its writer did not finish it, that is a CutOffError, after the last whole record.
     """
     number, is_empty, awaits_end = 0, True, False
+    joint = 0
     for number, line in read_lines(path, opener):
         try:
             record = _RECORD.decode(line)
         except _UNREADABLE as error:
-            if awaits_end or (plain := _without_marks(line)) is None:
+            if (mended := _joined_meta(line) if awaits_end else _without_marks(line)) is None:
                 known = _TYPES if awaits_end else _TYPES - _RECORDERS_TYPES
                 _pass_unknown(f"{path}, line {number}", line, error, known)
                 continue
-            record = plain
+            record = mended
         if isinstance(record, Meta):
             if record.format != FORMAT_VERSION:
                 raise CaptureError(f"{path} has format {record.format}; this kvindex reads {FORMAT_VERSION}")
+            joint = joint or (number if awaits_end else 0)
             awaits_end = bool(record.has_end)
         elif isinstance(record, EndLine):
             awaits_end = False
@@ -172,6 +186,17 @@ def read_capture(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, Lin
         raise CaptureError(f"{path} holds no meta, message or query line")
     if awaits_end:
         raise CutOffError(f"{path}, line {number + 1}: the file is cut off")
+    if joint:
+        raise CutOffError(f"{path}, line {joint}: {JOINED_CUT}")
+
+
+def _joined_meta(line: bytes) -> Meta | None:
+    """Find the start of a file that was joined to one which ends within a line."""
+    try:
+        record = _RECORD.decode(line[max(line.rfind(_META_START), 0) :])
+    except _UNREADABLE:
+        return None
+    return record if isinstance(record, Meta) else None
 
 
 def _without_marks(line: bytes) -> Line | None:

@@ -10,18 +10,24 @@ from typing import IO, Any
 from kvindex.errors import CaptureError, CutOffError
 
 MAX_LINE_BYTES = 128 * 2**20
+JOINED_CUT = "one of the files that were joined is cut off, and the next is read too"
 Opener = Callable[[Path], RawIOBase]
 
 _CHUNK_BYTES = 2**16
 _GZIP_FRAMING = 16 + zlib.MAX_WBITS
+_OWN_HEADER = b"\x1f\x8b\x08" + bytes(5)
+"""How our writers begin a gzip file. It is too long to occur by chance."""
 
 
 class _Unpacked(RawIOBase):
     """A gzip file's content. `gzip.open` takes small steps, and needs a third more time for a capture."""
 
     def __init__(self, packed: IO[bytes]) -> None:
-        self._packed = packed
+        self.has_cut = False
+        """Whether a member has ended early, with another right behind it, as after `kill -9` and `cat`."""
+        self._pieces = _pieces(packed)
         self._member = zlib.decompressobj(_GZIP_FRAMING)
+        self._is_first = True
 
     def readable(self) -> bool:
         return True
@@ -30,18 +36,37 @@ class _Unpacked(RawIOBase):
         while True:
             member = self._member
             data = member.unused_data if member.eof else member.unconsumed_tail
-            data = data or self._packed.read(_CHUNK_BYTES)
+            if not data:
+                if not member.eof and (text := member.decompress(b"", len(buffer))):
+                    break
+                data = next(self._pieces, b"")
+                if data.startswith(_OWN_HEADER) and not (member.eof or self._is_first):
+                    member = self._member = zlib.decompressobj(_GZIP_FRAMING)
+                    self.has_cut = True
+                self._is_first = False
             if member.eof:
                 while data and not data.strip(b"\0"):  # Some tools pad the end.
-                    data = self._packed.read(_CHUNK_BYTES)
+                    data = next(self._pieces, b"")
                 if not data:
                     return 0
                 member = self._member = zlib.decompressobj(_GZIP_FRAMING)
             if text := member.decompress(data, len(buffer)):
-                buffer[: len(text)] = text
-                return len(text)
-            if not data:
+                break
+            if not data and not member.eof:
                 raise EOFError
+        buffer[: len(text)] = text
+        return len(text)
+
+
+def _pieces(packed: IO[bytes]) -> Iterator[bytes]:
+    """Read a file in pieces, such that each of our headers opens one."""
+    data = b""
+    while chunk := packed.read(_CHUNK_BYTES):
+        data += chunk
+        while (end := data.find(_OWN_HEADER, 1)) > 0 or (end := len(data) - len(_OWN_HEADER)) >= 64:
+            yield data[:end]
+            data = data[end:]
+    yield data
 
 
 def read_lines(
@@ -55,9 +80,12 @@ def read_lines(
     try:
         with BufferedReader(opener(path), _CHUNK_BYTES) as raw:
             is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
-            file = BufferedReader(_Unpacked(raw), 4 * _CHUNK_BYTES) if is_gzip else raw
+            unpacked = _Unpacked(raw)
+            file = BufferedReader(unpacked, 4 * _CHUNK_BYTES) if is_gzip else raw
             for number in count(1):
                 line = file.readline(most + 1)
+                if not line and unpacked.has_cut:
+                    raise CutOffError(f"{path}: {JOINED_CUT}")
                 if not line:
                     return
                 if len(line) > most:
@@ -68,6 +96,8 @@ def read_lines(
                     yield number, line
     except EOFError:
         raise CutOffError(f"{path}, line {number}: the file is cut off") from None
-    except (OSError, zlib.error) as error:
+    except zlib.error as error:
+        raise CaptureError(f"{path}, line {number}: {error}; if files were joined, give them apart") from None
+    except OSError as error:
         place = f"{path}, line {number}" if number else str(path)
-        raise CaptureError(f"{place}: {getattr(error, 'strerror', None) or error}") from None
+        raise CaptureError(f"{place}: {error.strerror or error}") from None

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from kvindex.app.captures.capture import EndLine, Meta, TimedLine, encode_line
+from kvindex.app.captures.capture import EndLine, Meta, OmittedLine, TimedLine, encode_line
 from kvindex.app.files import OwnedFile, writing
 from kvindex.errors import CaptureError
 
 _BUFFER_BYTES = 2**18
-_GZIP_LEVEL = 1
+GZIP_LEVEL = 1
 """Token ids and hashes hardly compress, so a higher level costs much and gains little."""
-_GZIP_FRAMING = 16 + zlib.MAX_WBITS
+GZIP_FRAMING = 16 + zlib.MAX_WBITS
 
 
 class CaptureWriter:
@@ -32,7 +32,7 @@ class CaptureWriter:
         self.path = path
         self.num_lines = 0
         self._is_live = not sources
-        self._packer = zlib.compressobj(_GZIP_LEVEL, wbits=_GZIP_FRAMING) if path.suffix == ".gz" else None
+        self._packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FRAMING) if path.suffix == ".gz" else None
         self._buffer = bytearray()
         self._fault: OSError | None = None
         self._time = 0.0
@@ -48,7 +48,7 @@ class CaptureWriter:
         self._buffer += encode_line(msgspec.structs.replace(meta, has_end=True))
         self._drain(zlib.Z_SYNC_FLUSH)
 
-    def write(self, record: TimedLine) -> None:
+    def write(self, record: TimedLine | OmittedLine) -> None:
         """Add a record. After a failure it is dropped, and only `flush` and `finish` report that."""
         self._buffer += encode_line(record)
         self._time = record.t

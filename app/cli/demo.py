@@ -39,15 +39,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=float, metavar="S", help="stop after this long (default: at Ctrl-C)")
     add("--url", help="start no service, but drive the one there; it needs a tokenizer for demo")
     add("--events", metavar="ENDPOINT", help="with --url: where that service listens for engines")
-    add("--record", metavar="FILE", type=Path, help="write the events and the requests to a new capture")
+    add(
+        "--record",
+        dest="capture",
+        metavar="FILE",
+        type=Path,
+        help="write the events and the requests to a new capture",
+    )
     add("--copy-to", metavar="ENDPOINT", help="publish there too, from the start: to `kvindex record`, say")
 
 
 def run(flags: argparse.Namespace) -> int:
     if bool(flags.url) != bool(flags.events):
         raise SettingError("--url and --events go together")
-    if flags.record and flags.record.exists():
-        raise SettingError(f"{flags.record} exists; give --record a new name")
+    if flags.capture and flags.capture.exists():
+        raise SettingError(f"{flags.capture} exists; give --record a new name")
     flags.copy_to = flags.copy_to and parse_connect(flags.copy_to).endpoint
     given = gather_settings(flags, os.environ)
     with ExitStack() as stack:
@@ -106,9 +112,9 @@ async def _drive(pods: list[SimulatedPod], flags: argparse.Namespace, url: str, 
         if flags.copy_to:
             await _publish_also(pods, flags.copy_to)
         recorder = None
-        if flags.record:
+        if flags.capture:
             settings = Settings(zmq_bind=("tcp://127.0.0.1:*",))
-            recorder, _, bound, _ = await exits.enter_async_context(recording(settings, flags.record))
+            recorder, _, bound, _ = await exits.enter_async_context(recording(settings, flags.capture))
             await _publish_also(pods, bound[0])
         print(
             f"{len(pods)} simulated engines publish KV events to it over ZMQ. Ctrl-C stops them.", flush=True

@@ -22,6 +22,8 @@ from kvindex.errors import SettingError
 logger = logging.getLogger("kvindex")
 
 _SETTINGS = (
+    *("engine", "engine_key", "k8s_selector", "k8s_namespace", "k8s_http_port", "k8s_events_port"),
+    *("k8s_ranks", "k8s_model"),
     *("zmq_bind", "connect", "replay_port", "forget_seconds", "max_blocks", "max_streams"),
     *("max_frame_bytes", "max_held_bytes", "log_level", "log_format"),
 )
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="FILE",
         type=Path,
-        help="with --anonymize: read this capture, and no engine (repeatable)",
+        help="with --anonymize: read this capture or folder, and no engine (repeatable)",
     )
     add_setting_flags(parser, only=_SETTINGS)
 
@@ -52,6 +54,7 @@ def run(flags: argparse.Namespace) -> int:
     if flags.seconds is not None and not flags.seconds > 0:
         raise SettingError("--seconds must be more than 0")
     settings = gather_settings(flags, os.environ, _SETTINGS)
+    settings.check()
     prepare_process(settings)
     uvloop.run(_record(settings, flags))
     return 0
@@ -60,8 +63,10 @@ def run(flags: argparse.Namespace) -> int:
 def _anonymize(flags: argparse.Namespace) -> None:
     if not flags.anonymize:
         raise SettingError("--from needs --anonymize")
-    if flags.zmq_bind or flags.connect or flags.seconds is not None:
-        raise SettingError("--from does not go with --zmq-bind, --connect or --seconds")
+    if flags.zmq_bind or flags.connect or flags.engine or flags.k8s_selector or flags.seconds is not None:
+        raise SettingError(
+            "--from does not go with --zmq-bind, --connect, --engine, --k8s-selector or --seconds"
+        )
     with ProgressBar("anonymizing, in two passes") as progress:
         cuts = anonymize_files(flags.captures, flags.out, flags.force, progress.open_counted)
     for cut in cuts:

@@ -51,7 +51,7 @@ class ReplayReport(msgspec.Struct, omit_defaults=True):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("files", metavar="FILE", nargs="+", type=Path, help="captures of one fleet, plain or gzip")
+    add("files", metavar="FILE", nargs="+", type=Path, help="captures of one fleet, or folders of them")
     add("--check", action="store_true", help="compare each recorded query with the engine's answer")
     add("--until", metavar="T", help="stop after this moment: seconds as in `t`, or 2026-01-31T12:00:00Z")
     add("--json", action="store_true", help="print one JSON object")
@@ -159,6 +159,10 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
     for summary in replay.summaries():
         (report.shared_tiers if shared_tier_of(summary.pod) else report.pods).append(summary)
     report.warnings = [f"{cut}; all before that is replayed" for cut in replay.timeline.cuts]
+    if (omitted := replay.timeline.omitted).messages or omitted.picks:
+        report.warnings.append(
+            f"the recording left out {omitted.messages} messages and {omitted.picks} picks"
+        )
     if check:
         if not queries:
             where = "" if until == math.inf else " before --until"
@@ -168,8 +172,11 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
 
 
 def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
-    for path in (capture.path for capture in timeline.captures if capture.meta.anonymized):
-        if len(timeline.captures) > 1:
+    anonymized = {
+        each.meta.recording or each: each.path for each in timeline.captures if each.meta.anonymized
+    }
+    for path in anonymized.values():
+        if timeline.num_recordings > 1:
             yield f"{path} was anonymized on its own, so its prompts match those of no other file"
         if is_asked:
             yield f"{path} is anonymized, so only its own token ids can match, and no text or real ids"

@@ -33,6 +33,7 @@ from tests.support.mock_engines import MockSglang, MockVllm
 from tests.support.model_folders import load
 from tests.support.ports import free_port
 from tests.support.recorded import ROOT, SMOL
+from tests.support.recorders import stop, wait_for_record
 from tests.support.service import Child, RunningService, wait_for
 from tests.support.wire import PROMPT, blocks
 
@@ -732,6 +733,18 @@ def test_sglang_is_found_opened_by_the_key_and_probed(scene, smol_folder):
     assert service.score(**chat)["pods"][0]["cached_tokens"] == (len(ids) - 1) // 4 * 4
     assert {route for route, _ in engine.posts()} >= {"/tokenize"}
     assert unselected.calls == []
+
+
+def test_record_finds_pods_as_the_service_does(scene, tmp_path):
+    engine, path = scene.exits.enter_context(MockVllm(host=A, port=scene.http_port)), tmp_path / "capture"
+    scene.add_pod("a", A)
+    flags = f"--k8s-selector={SELECTOR}", f"--k8s-http-port={scene.http_port}"
+    with Child("record", f"--out={path}", *flags) as recorder:
+        engine.publisher.wait_for_subscriber()
+        wait_for_record(path, seq=engine.cache(PROMPT))
+        scene.delete_pod("a")
+        wait_for_record(path, type="dropped", pod=engine.pod)
+        assert stop(recorder) == 0
 
 
 def test_a_found_engine_is_named_while_it_is_locked_and_followed_to_its_new_sockets(scene):

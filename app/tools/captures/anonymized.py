@@ -11,12 +11,13 @@ from kvindex.app.captures.anonymizer import Anonymizer
 from kvindex.app.captures.capture import Meta, QueryLine
 from kvindex.app.captures.lines import Opener
 from kvindex.app.captures.writer import CaptureWriter
-from kvindex.app.tools.captures.timeline import Timeline
+from kvindex.app.tools.captures.timeline import Timeline, capture_files
 from kvindex.errors import CaptureError
 
 
 def anonymize_files(paths: Sequence[Path], out: Path, force: bool, opener: Opener = FileIO) -> list[str]:
     """Merge captures into one that is anonymized. Returns where any was cut off. Raises CaptureError."""
+    paths = capture_files(paths)
     for path in paths:
         if path.exists() and not path.is_file():
             raise CaptureError(f"{path} is read twice, so it must be a regular file")
@@ -25,11 +26,14 @@ def anonymize_files(paths: Sequence[Path], out: Path, force: bool, opener: Opene
         meta = _merged_meta(first)
         anonymizer.study(record for *_, record in first.entries())
         writer.start(meta)
+        time = 0.0
         for time, capture, _, record in second.entries():
             record.t = time
             if isinstance(record, QueryLine):
                 record.request.model = record.request.model or capture.meta.model
             writer.write(anonymizer.rewrite(record))
+        if (omitted := second.omitted).messages or omitted.picks:
+            writer.write(msgspec.structs.replace(omitted, t=time))
         writer.finish(is_whole=not second.cuts)
     return second.cuts
 

@@ -4,33 +4,39 @@ import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvindex.app.captures.anonymizer import Anonymizer
 from kvindex.app.captures.capture import (
-    DroppedLine,
-    MessageLine,
     Meta,
     RejectedLine,
-    StreamLine,
     TimedLine,
 )
+from kvindex.app.captures.recording_index import RecordingIndex
 from kvindex.app.captures.writer import CaptureWriter
+from kvindex.app.discovery.follower import Followers
+from kvindex.app.discovery.models import ServedModels
+from kvindex.app.engines import Engines
+from kvindex.app.lessons import Lessons
 from kvindex.app.settings import Settings
 from kvindex.errors import CaptureError
-from kvindex.indexer.events.topics import MAX_TOPIC_BYTES, Origin, read_topic
+from kvindex.indexer.backends.memory import MemoryBackend
+from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.events.types import Event, Rejection, RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
-from kvindex.indexer.index.local import LocalIndex, Message
-from kvindex.indexer.index.stream import Contact, Stream, StreamName
+from kvindex.indexer.index.local import Message
+from kvindex.indexer.index.stream import Stream, StreamName
 from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import TURN_MESSAGES, ZmqTransport
 from kvindex.indexer.scoring.names import listed
 from kvindex.indexer.settings import IndexSettings
+from kvindex.tokenization.engine_client import EngineClient
 
 MAX_DRAIN_SECONDS = 120
 
@@ -40,14 +46,14 @@ _QUIET_TICKS = 50
 FLUSH_SECONDS = 0.25
 
 
-class Recorder(LocalIndex):
-    """An index that writes a line for each thing that is done to it, so that a replay can do the same."""
+class Recorder(RecordingIndex):
+    """The index of `record`, which also knows when all is written, and what was lost."""
 
     def __init__(self, settings: IndexSettings, sink: Callable[[TimedLine], None]) -> None:
-        super().__init__(settings)
+        super().__init__(settings, self.write)
         self.started = time.time()
         self._origin_of_time = time.monotonic()
-        self._sink = sink
+        self._timed_sink = sink
         self._written_pods: set[str] = set()
         self._pods_with_gaps: set[str] = set()
         self._dropped_from: set[str] = set()
@@ -59,7 +65,7 @@ class Recorder(LocalIndex):
 
     def write(self, line: TimedLine) -> None:
         line.t = round(time.monotonic() - self._origin_of_time, 6)
-        self._sink(line)
+        self._timed_sink(line)
 
     def last_seq(self, pod: str, rank: int = 0) -> int:
         stream = self.find(pod, rank)
@@ -97,9 +103,6 @@ class Recorder(LocalIndex):
         return lost
 
     def apply(self, message: Message) -> list[Event]:
-        line = _line(message.origin, message.seq, message.payload)
-        line.replayed = message.is_replayed or None
-        self.write(line)
         events = super().apply(message)
         if stream := self.find(message.origin.pod, message.batch.rank):
             history = stream.history
@@ -118,50 +121,20 @@ class Recorder(LocalIndex):
     ) -> list[Event]:
         return []  # Each message needs its line.
 
-    def open_stream(self, origin: Origin, rank: int) -> Stream | None:
-        if stream := super().open_stream(origin, rank):
-            self.write(StreamLine(origin.pod, "up", rank))
-        return stream
-
     def reject(
         self, origin: Origin, rejection: Rejection, seq: int | None = None, payload: bytes | None = None
     ) -> None:
-        if seq is None or payload is None:
-            self.write(RejectedLine(rejection.reason, origin.pod, origin.model, seq))
-        else:
-            self.write(_line(origin, seq, payload))
         if rejection.reason is RejectReason.FRAME_SIZE:
             self._pods_with_gaps.add(origin.pod)
-        super().reject(origin, rejection, seq)
+        super().reject(origin, rejection, seq, payload)
 
     def refuse_stream(self, pod: str) -> None:
         self._pods_with_gaps.add(pod)
         super().refuse_stream(pod)
 
-    def reject_stray(self, rejection: Rejection, frames: list[bytes] | None = None) -> None:
-        if frames:
-            topic = frames[0][:MAX_TOPIC_BYTES].decode(errors="replace")
-            self.write(MessageLine(int.from_bytes(frames[1]), frames[2], topic))
-        elif rejection.reason is not RejectReason.LIMIT:  # A refused stream has no place in the file.
-            self.write(RejectedLine(rejection.reason))
-        super().reject_stray(rejection)
-
     def note_dropped(self, pod: str, count: int) -> None:
         self._dropped_from.add(pod)
         super().note_dropped(pod, count)
-
-    def restart(self, stream: Stream, model: str) -> None:
-        self.write(DroppedLine(stream.pod, stream.rank, model))
-        super().restart(stream, model)
-
-    def forget(self, pod: str, rank: int) -> None:
-        self.write(DroppedLine(pod, rank))
-        super().forget(pod, rank)
-
-    def set_contact(self, stream: Stream, contact: Contact) -> None:
-        if (contact is Contact.DOWN) != (stream.contact is Contact.DOWN):
-            self.write(StreamLine(stream.pod, "down" if contact is Contact.DOWN else "up", stream.rank))
-        super().set_contact(stream, contact)
 
     def _note_draining(self, stream: Stream, seconds_after_stop: float) -> None:
         """Note a message that was written after the stop, and when its engine says that it was published.
@@ -176,13 +149,6 @@ class Recorder(LocalIndex):
             self._num_later += 1
         else:
             self._quiet_ticks = self._num_later = 0
-
-
-def _line(origin: Origin, seq: int, payload: bytes) -> MessageLine:
-    line = MessageLine(seq, payload, origin.topic or f"kv@{origin.pod}@{origin.model}")
-    if (named := read_topic(line.topic)) is None or named[:2] != origin[:2]:
-        line.pod, line.model = origin[:2]
-    return line
 
 
 class Recording(NamedTuple):
@@ -214,8 +180,11 @@ async def recording(
         closing(CaptureWriter(out, force=force)) as writer,
         closing(ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)) as transport,
     ):
+        of_index = settings.for_index()
+        aliases, adapters = dict(of_index.aliases), dict(of_index.adapters)  # Engines add to these.
         recorder = Recorder(
-            settings.for_index(), lambda line: writer.write(anonymizer.rewrite(line) if anonymize else line)
+            replace(of_index, aliases=aliases, adapters=adapters),
+            lambda line: writer.write(anonymizer.rewrite(line) if anonymize else line),
         )
         ingestor, bound = Ingestor(recorder, transport, Leases(), ingest), []
         for source in settings.sources():
@@ -223,9 +192,11 @@ async def recording(
                 bound.append(transport.listen(source.endpoint))
             else:
                 ingestor.follow(source)
+        finders = _finders(settings, recorder, ingestor, aliases, adapters)
         writer.start(Meta(started=recorder.started, anonymized=anonymize or None))
         flushing = asyncio.create_task(_keep_flushing(writer))
         tasks = [flushing, *map(asyncio.create_task, (ingestor.run(), transport.keep_relieving()))]
+        tasks += [asyncio.create_task(run()) for run in finders]
         is_drained = False
         try:
             writer.flush()
@@ -238,6 +209,23 @@ async def recording(
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)  # Finishing raises the fault again.
                 _finish(writer, recorder.finish(is_drained), is_drained)
+
+
+def _finders(
+    settings: Settings, index: Recorder, ingestor: Ingestor, aliases: dict[str, str], adapters: dict[str, str]
+) -> list[Callable[[], Coroutine[Any, Any, None]]]:
+    """Return the work that follows each `--engine` and Kubernetes' pods, to be started in this order."""
+    if not (settings.engine or settings.k8s_selector):
+        return []
+    from kvindex.app.runtime import watch_pods  # It brings the whole server, which is slow to import.
+
+    models = ServedModels(aliases, adapters, None, lambda *_: None, Lessons(index.standing, ingestor.teach))
+    engines = Engines(ingestor, MemoryBackend(index))
+    followers = Followers(
+        settings.engine_urls(), engines, models, partial(EngineClient, key=settings.engine_key)
+    )
+    watch = watch_pods(settings, followers)
+    return [followers.run, watch.run] if watch else [followers.run]
 
 
 def _finish(writer: CaptureWriter, lost: set[str], is_drained: bool) -> None:

@@ -9,8 +9,9 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from kvindex.app.captures.capture import EndLine, Meta, TimedLine, read_capture
+from kvindex.app.captures.capture import EndLine, Meta, OmittedLine, TimedLine, read_capture
 from kvindex.app.captures.lines import Opener
+from kvindex.app.tools.captures.replicas import OneRecordingEach
 from kvindex.errors import CaptureError, CutOffError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES, ModelSettings, parse_model_settings
 
@@ -28,6 +29,10 @@ class OpenCapture:
         records = read_capture(path, opener)
         first = next(records)
         self.meta = first[1] if isinstance(first[1], Meta) else Meta()
+        self.part = self.meta
+        """The meta line of the part that is being read, if files were joined."""
+        self.omitted = OmittedLine()
+        self.has_ended = False
         self._records = chain([first], records)
 
     def settings(self, names: Iterable[str]) -> dict[str, Any]:
@@ -44,14 +49,30 @@ class OpenCapture:
                         raise CaptureError(
                             f"{self.path}, line {line}: a second meta line names other settings"
                         )
+                    self.part = record
                     if record.started is not None and self.meta.started is not None:
                         own_offset = offset + (record.started - self.meta.started)  # Files were joined.
                 elif (time := own_offset + record.t) > until:
                     return
+                elif isinstance(record, OmittedLine):
+                    self.omitted.messages += record.messages
+                    self.omitted.picks += record.picks
                 elif not isinstance(record, EndLine):
                     yield time, self, line, record
         except CutOffError as error:
             self.cut = str(error)
+        self.has_ended = True
+
+
+def capture_files(paths: Sequence[Path]) -> list[Path]:
+    """Put its captures in the place of each folder. Raises CaptureError if it has none."""
+    files = []
+    for path in paths:
+        found = [*path.glob("[!.]*.jsonl.gz"), *path.glob("[!.]*.jsonl")] if path.is_dir() else [path]
+        if not found:
+            raise CaptureError(f"{path} is a directory in which no .jsonl.gz or .jsonl file can be found")
+        files += sorted(found)
+    return files
 
 
 class Timeline:
@@ -61,19 +82,40 @@ class Timeline:
     """
 
     def __init__(self, paths: Sequence[Path], opener: Opener = FileIO) -> None:
-        self.captures = [OpenCapture(path, opener) for path in paths]
+        self.captures = [OpenCapture(path, opener) for path in capture_files(paths)]
         starts = [capture.meta.started for capture in self.captures if capture.meta.started is not None]
-        self.started = min(starts) if len(starts) == len(paths) else None
+        self.started = min(starts) if len(starts) == len(self.captures) else None
         """The Unix time of t = 0."""
 
     @property
     def cuts(self) -> list[str]:
         return [capture.cut for capture in self.captures if capture.cut]
 
+    @property
+    def omitted(self) -> OmittedLine:
+        """All that the recordings say they have left out, as far as they have been read."""
+        counts = [capture.omitted for capture in self.captures]
+        return OmittedLine(sum(each.messages for each in counts), sum(each.picks for each in counts))
+
+    @property
+    def num_recordings(self) -> int:
+        return len({capture.meta.recording or capture for capture in self.captures})
+
     def entries(self, until: float = math.inf) -> Iterator[Entry]:
         """Return the records up to a time. They can be read once. Raises CaptureError."""
         each = [capture.entries(self._offset(capture), until) for capture in self.captures]
-        return each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
+        merged = each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
+        is_rotated = any(capture.meta.recording for capture in self.captures)
+        return self._without_repeats(merged) if is_rotated else merged
+
+    def _without_repeats(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        def has_ended(recording: str | None) -> bool:
+            return all(each.has_ended for each in self.captures if each.part.recording == recording)
+
+        streams = OneRecordingEach(has_ended)
+        for time, capture, line, record in entries:
+            for taken in streams.take(capture.part, record):
+                yield time, capture, line, taken
 
     def model_settings(self) -> dict[str, ModelSettings]:
         """Return each model's recorded settings. A file that names none agrees with any."""
