@@ -29,6 +29,8 @@ logger = logging.getLogger("kvindex")
 MAX_ADAPTERS = 4096
 MAX_SAMPLES = 16
 SAMPLE_TOKENS = 128
+CAPACITY_STEP = 1.03
+"""A capacity rises by at least this factor, so that a shared store seldom has to be told."""
 
 LOSS_BY_REJECTION = {
     RejectReason.FRAME_SIZE: DoubtKind.UNREADABLE,
@@ -82,6 +84,7 @@ class History(msgspec.Struct, array_like=True):
     was_down: bool = False
     learned: Learned = NOTHING
     """What has been learned of the engine since it last started."""
+    capacity_tokens: int = 0
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -177,6 +180,11 @@ class Stream:
     @property
     def restarts(self) -> int:
         return self._history.restarts
+
+    @property
+    def capacity_tokens(self) -> int:
+        """About how many tokens its GPU cache can hold, or 0 until it has had to evict."""
+        return self._history.capacity_tokens
 
     @property
     def ledger(self) -> Ledger:
@@ -298,6 +306,8 @@ class Stream:
             events, history.lost is not None and self.has_lost, self._cursor.timestamp
         )
         self._note(events)
+        if self._ledger.fullest_tokens > CAPACITY_STEP * history.capacity_tokens:
+            history.capacity_tokens = self._ledger.fullest_tokens
         if dropped := self._ledger.tables.waiting.take_dropped():
             history.dropped_while_waiting += dropped
             if not self.has_lost:
@@ -320,6 +330,7 @@ class Stream:
             self._adapters.clear()
         self._cursor = Cursor()
         self._history.restarts += 1
+        self._history.capacity_tokens = 0
         self._history.unreadable_seq = -1
         self._history.lost = self._drift = self._contradiction = None
         self._samples.clear()

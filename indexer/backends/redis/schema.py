@@ -131,6 +131,7 @@ class StreamMetadata(msgspec.Struct, frozen=True):
     shards: int | None
     """The digest of the shards in which the slots were opened."""
     restarts: int = 0
+    capacity_tokens: int = 0
 
 
 class Progress(msgspec.Struct, frozen=True):

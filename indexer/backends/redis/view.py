@@ -41,6 +41,7 @@ class _Listed:
     stored_doubts: tuple[Doubt, ...]
     adapters: tuple[str, ...]
     restarts: int
+    capacity_tokens: int
     writer: str | None
     """The id under which it holds its lease."""
     is_late: bool = False
@@ -203,9 +204,8 @@ class StoredView(IndexView):
             State.PARTIAL if metadata.state is State.LIVE and doubts != metadata.doubts else metadata.state
         )
         doubts = (*doubts, metadata.drift) if metadata.drift else doubts
-        return _Listed(
-            *name, metadata.model, layout, state, doubts, metadata.adapters, metadata.restarts, writer
-        )
+        adapters, restarts, capacity = metadata.adapters, metadata.restarts, metadata.capacity_tokens
+        return _Listed(*name, metadata.model, layout, state, doubts, adapters, restarts, capacity, writer)
 
     def _add(self, stream: _Listed) -> None:
         self._streams[stream.pod, stream.rank] = stream

@@ -174,7 +174,7 @@ class CacheSpec(msgspec.Struct, array_like=True):
             Offload(
                 self._group_served(place),
                 slots[place],
-                lcm(self._chunk(place, settings) or self._block_size_of(place[1]), step),
+                lcm(self._chunk(place, settings) or self.block_size_of(place[1]), step),
                 tier_of(place[0]),
                 rule == TierRule(Loading.CHUNKS),
             )
@@ -196,7 +196,7 @@ class CacheSpec(msgspec.Struct, array_like=True):
             tier_rules=rules,
         )
 
-    def _block_size_of(self, number: int) -> int:
+    def block_size_of(self, number: int) -> int:
         return self._groups[number].block_size if number in self._groups else 1
 
     def _first_full(self, default: int) -> int:
@@ -211,7 +211,7 @@ class CacheSpec(msgspec.Struct, array_like=True):
         medium, number = place[0].removeprefix(CLEARED), place[1]
         tier, size, announced = (
             self.tier(medium),
-            self._block_size_of(number),
+            self.block_size_of(number),
             self._chunk_sizes[medium, number],
         )
         if tier.loading is Loading.LMCACHE:
@@ -221,8 +221,8 @@ class CacheSpec(msgspec.Struct, array_like=True):
         # vLLM gives every group and tier as many blocks a chunk, and only full attention has them all.
         full = self._first_full(number)
         tokens = settings.offload_chunk_tokens or self.chunk_size((medium, full))
-        if tokens and (full == number or not tokens % self._block_size_of(full)):
-            return tokens * size // self._block_size_of(full)
+        if tokens and (full == number or not tokens % self.block_size_of(full)):
+            return tokens * size // self.block_size_of(full)
         if chunk := tokens or announced or tier.inferred_blocks * size:
             return chunk
         is_behind_cpu = (

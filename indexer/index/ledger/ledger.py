@@ -77,6 +77,8 @@ class Ledger:
         self.layout: Layout | None = None
         self.spec = spec
         self.tables = LedgerTables(table)
+        self.fullest_tokens = 0
+        """The most that the GPU has held just before an eviction."""
         self._model = model
         self._settings = settings
         self._facts = NOTHING
@@ -431,7 +433,12 @@ class Ledger:
     def _removed(self, event: Removed) -> None:
         if holder := self._holders.get((event.medium, event.group)):
             if event.medium == GPU:
+                held = len(holder.blocks)
                 self.tables.remove(holder, event.hashes)
+                # After a late join, what we know of is all that there is only once a part of it is evicted.
+                if len(holder.blocks) < held and self.spec.is_full(event.group):
+                    held_tokens = held * self.spec.block_size_of(event.group)
+                    self.fullest_tokens = max(self.fullest_tokens, held_tokens)
             else:
                 self._tiers.remove(holder, event)
         if (implied := self._holders.get(IMPLIED)) and event.medium == GPU and self.spec.is_full(event.group):
