@@ -16,8 +16,10 @@ from kvindex.app.cli.terminal import print_table, printable, warn
 from kvindex.app.files import OwnedFile, writing
 from kvindex.app.tools.simulator import report
 from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.catalog import POLICIES, USUAL_POLICIES
+from kvindex.app.tools.simulator.chats import WORKLOADS, Chats
 from kvindex.app.tools.simulator.comparison import Comparison, compare
-from kvindex.app.tools.simulator.policies import POLICIES, USUAL_POLICIES
+from kvindex.app.tools.simulator.peers import PEERS
 from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
 from kvindex.errors import SettingError
 from kvindex.indexer.scoring.names import listed
@@ -38,16 +40,20 @@ _SETTINGS = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "traces",
-        nargs="+",
+        nargs="*",
         metavar="TRACE",
         type=Path,
         help="JSON Lines or a JSON array: Mooncake's format, or a log of OpenAI and Anthropic requests",
     )
     parser.add_argument(
+        "--workload", metavar="NAME", help=f"built-in chats in place of a trace: {', '.join(WORKLOADS)}"
+    )
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the workload (default: 0)")
+    parser.add_argument(
         "--policy",
         action="append",
         metavar="NAME[,NAME]",
-        help=f"all, or some of {', '.join(POLICIES)} (default: the first {len(USUAL_POLICIES)})",
+        help=f"all, peers, or some of {', '.join(POLICIES)} (default: the first {len(USUAL_POLICIES)})",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--report", metavar="FILE.html", type=Path, help="also write a page with plots")
@@ -61,7 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     settings = gather_settings(flags, os.environ, _SETTINGS)
-    assumptions, options = read_flags(flags, Assumptions), read_flags(flags, TraceOptions)
+    chats = _read_workload(flags)
+    assumptions, options = _read_fleet(flags, chats), read_flags(flags, TraceOptions)
     policies = _read_policies(flags.policy or USUAL_POLICIES)
     with ExitStack() as exits:
         if flags.report:  # Before the run, which may be long.
@@ -69,10 +76,13 @@ def run(flags: argparse.Namespace) -> int:
                 file = exits.enter_context(closing(OwnedFile(flags.report, force=flags.force)))
                 if any(map(file.would_destroy, flags.traces)):
                     raise SettingError(f"--report {flags.report} would overwrite the trace itself")
-        trace = asyncio.run(read_trace(flags.traces, options, settings, assumptions))
+        if chats:
+            trace = chats.trace(flags.seed, assumptions)
+        else:
+            trace = asyncio.run(read_trace(flags.traces, options, settings, assumptions))
         for warning in trace.warnings:
             warn(warning)
-        name = printable(listed([path.name for path in flags.traces]))
+        name = flags.workload or printable(listed([path.name for path in flags.traces]))
         comparison, runs = compare(name, trace, policies, assumptions, settings.for_routing(), _show_progress)
         if flags.report:  # First, since `| head` ends the printing.
             page = report.render_page(comparison, runs).encode()
@@ -81,19 +91,37 @@ def run(flags: argparse.Namespace) -> int:
                 file.write(page)
                 file.commit()
     if flags.json:
-        notes = {"skipped": trace.skipped, "notes": report.assumption_notes(comparison)}
+        notes: dict[str, object] = {"skipped": trace.skipped, "verdict": report.verdict(comparison)}
+        notes["notes"] = report.assumption_notes(comparison)
         print(msgspec.json.encode(msgspec.structs.asdict(comparison) | notes, enc_hook=dict).decode())
     else:
         _print(comparison)
     return 0
 
 
+def _read_workload(flags: argparse.Namespace) -> Chats | None:
+    if (flags.workload is None) == (not flags.traces):
+        raise SettingError(f"give either a trace or --workload, which is one of {', '.join(WORKLOADS)}")
+    if flags.workload not in (None, *WORKLOADS):
+        raise SettingError(f"--workload cannot be {flags.workload!r}; there are {', '.join(WORKLOADS)}")
+    return WORKLOADS.get(flags.workload)
+
+
+def _read_fleet(flags: argparse.Namespace, chats: Chats | None) -> Assumptions:
+    """Read the assumptions. A workload's own stand in for the defaults."""
+    given = read_flags(flags, Assumptions).model_dump(exclude_unset=True)
+    assumptions = Assumptions.model_validate({**(chats.fleet if chats else {}), **given})
+    assumptions.check()
+    return assumptions
+
+
 def _read_policies(texts: list[str] | tuple[str, ...]) -> list[str]:
+    groups = {"all": list(POLICIES), "peers": list(PEERS)}
     names = [name.strip() for text in texts for name in text.split(",")]
     for name in names:
-        if name != "all" and name not in POLICIES:
-            raise SettingError(f"--policy cannot be {name!r}; there are {', '.join(POLICIES)} and all")
-    return list(POLICIES if "all" in names else dict.fromkeys(names))
+        if name not in groups and name not in POLICIES:
+            raise SettingError(f"--policy cannot be {name!r}; there are {', '.join(POLICIES)}, peers and all")
+    return list(dict.fromkeys(each for name in names for each in groups.get(name, [name])))
 
 
 def _show_progress(policy: str) -> None:
@@ -104,6 +132,8 @@ def _show_progress(policy: str) -> None:
 def _print(comparison: Comparison) -> None:
     print(f"{comparison.trace.file}: {report.headline(comparison)}\n")
     print_table(report.HEADINGS, report.table_rows(comparison))
+    if verdict := report.verdict(comparison):
+        print(f"\n{verdict}")
     policies = [f"{name}: {about}" for name, about in report.policy_notes(comparison).items()]
     width = min(110, max(40, shutil.get_terminal_size().columns))
     for title, notes in (("Policies", policies), ("Assumptions", report.assumption_notes(comparison))):

@@ -67,6 +67,8 @@ class Standings(NamedTuple):
     """Cached tokens at their tiers' weights, and claimed ones."""
     requests: _Figures
     queued_tokens: _Figures
+    capacity_tokens: _Figures
+    """0 where it is not known."""
 
 
 def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
@@ -102,12 +104,13 @@ def standings_of(
             requests[place] = max(requests[place], load.requests / ranks[row.pod])
             if load.prefill_tokens is not None:
                 queued[place] = load.prefill_tokens / ranks[row.pod]
-    return Standings(rows, cached, saved, requests, queued)
+    capacities = np.array([each.stream.capacity_tokens if each.stream else 0 for each in candidates], float)
+    return Standings(rows, cached, saved, requests, queued, capacities)
 
 
 def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: RouteSettings) -> int:
     """Return the place of the cheapest candidate. Costs are in queued tokens."""
-    rows, _, _, requests, queued = standings
+    rows, _, _, requests, queued, _ = standings
     saved = _with_free_start(standings, prompt, loads)
     costs = _miss_costs(saved, float(standings.cached_tokens.max()), prompt, settings.affinity)
     costs += queued + settings.request_tokens * requests
@@ -155,7 +158,7 @@ def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> 
     That is the part of the prompt that most other pods hold, or that one holds and two running requests
     share. Otherwise a new pod would stay empty at any load too light to outweigh a system prompt.
     """
-    rows, cached, saved, requests, _ = standings
+    rows, cached, saved, requests, _, _ = standings
     is_starved = loads.passed_over[rows] > STARVED_ROUNDS * len(rows)
     if not is_starved.any():
         return saved

@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from kvindex.app.options import Options, option
+from kvindex.errors import SettingError
 
 _Speed = Annotated[float, Field(ge=0.001, le=1e15)]
 
@@ -28,6 +29,24 @@ class Assumptions(Options):
     speed_up: float = option(
         1.0, "N", "how many times faster than in the trace requests arrive", ge=0.001, le=1e9
     )
+    routers: int = option(1, "N", "routers, which do not see each other's requests", ge=1, le=64)
+    late_pods: int = option(0, "N", "how many of the pods join late, empty", ge=0, le=4095)
+    join_seconds: float = option(60.0, "S", "when the late pods join", ge=0, le=1e9)
+    restart_seconds: float | None = option(None, "S", "when the first pod leaves to restart", ge=0, le=1e9)
+    away_seconds: float = option(30.0, "S", "how long its restart takes", ge=0, le=1e9)
+
+    def check(self) -> None:
+        """Raise SettingError if there would be a time with no pod."""
+        if self.late_pods >= self.pods:
+            raise SettingError(f"--late-pods must be fewer than --pods, which is {self.pods}")
+        if self.restart_seconds is not None and not self.pods_up(self.restart_seconds):
+            raise SettingError("--restart-seconds needs a second pod, to take the requests meanwhile")
+
+    def pods_up(self, now: float) -> list[int]:
+        """Return the pods that take requests at that time."""
+        left = self.restart_seconds
+        is_away = left is not None and left <= now < left + self.away_seconds
+        return list(range(is_away, self.pods - (self.late_pods if now < self.join_seconds else 0)))
 
     @property
     def cache_blocks(self) -> int:

@@ -22,6 +22,10 @@ class BlockPool:
         self._idle: OrderedDict[PrefixNode, int] = OrderedDict()
         """How many of its first blocks each still has, next to be evicted first."""
 
+    @property
+    def unused_blocks(self) -> int:
+        return self._unused
+
     def held_blocks(self, path: Sequence[PrefixNode]) -> int:
         """The length of the cached prefix. Changes nothing."""
         total = 0

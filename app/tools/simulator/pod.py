@@ -44,8 +44,16 @@ class Step(NamedTuple):
 
     end: float
     first_tokens: list[FirstToken]
-    num_finished: int
+    finished: list[Job]
     changes: list[Change]
+
+
+class Gauges(NamedTuple):
+    """What an engine's metrics say of its load."""
+
+    waiting: int
+    cache_usage: float
+    """The share of its cache that running requests hold."""
 
 
 @dataclass(slots=True)
@@ -77,6 +85,9 @@ class ModelledPod:
         """Queue a request. The pod must have been run until `now`."""
         self._clock = max(self._clock, now)
         self._waiting.append(job)
+
+    def gauges(self) -> Gauges:
+        return Gauges(len(self._waiting), 1 - self._pool.unused_blocks / self._assumptions.cache_blocks)
 
     def run_until(self, now: float) -> list[Step]:
         """Take each step that starts before `now`, since no later arrival can change it. It may end later."""
@@ -137,13 +148,14 @@ class ModelledPod:
             prefill.announced_blocks = full_blocks
         return chunk
 
-    def _finish(self) -> int:
-        before = len(self._decoding)
+    def _finish(self) -> list[Job]:
+        finished = []
         while self._decoding and self._decoding[0][0] <= self._num_steps:
             _, job = heapq.heappop(self._decoding)
             self._pool.release(job.path, self._private_blocks(job))
             self._context_tokens -= _length(job)
-        return before - len(self._decoding)
+            finished.append(job)
+        return finished
 
     def _private_blocks(self, job: Job) -> int:
         assumptions = self._assumptions

@@ -1,15 +1,19 @@
-"""The routing policies. Each sees the prompt and what a proxy can count, and never the inside of a pod."""
+"""The routing policies. Each sees the prompt, and what a proxy can count or scrape."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
+
+import msgspec
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
-from kvindex.app.tools.simulator.workload import Batch, TraceRequest
+from kvindex.app.tools.simulator.pod import Gauges
+from kvindex.app.tools.simulator.workload import Batch, Job, TraceRequest
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.routing.book import ClaimBook
+from kvindex.indexer.routing.claims import MAX_HOLD_SECONDS
 from kvindex.indexer.routing.picker import Load, RouteSettings
 from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.scorer import Scorer
@@ -37,18 +41,30 @@ class EventIndex:
         self.index.receive(Origin(self.names[pod], _MODEL), self._next_seq[pod], payload)
         self._next_seq[pod] += 1
 
-    def rank(self, request: TraceRequest) -> tuple[Query, Ranking]:
-        query = Query(_TARGET, request.tokens(), request.salt, pods=self.names)
+    def restart(self, pod: int, now: float) -> None:
+        """Hear the first message of a pod's new life."""
+        self._next_seq[pod] = 0
+        self.receive(pod, msgspec.msgpack.encode([now, [{"type": "AllBlocksCleared"}], 0]))
+
+    def rank(self, request: TraceRequest, names: Sequence[str]) -> tuple[Query, Ranking]:
+        query = Query(_TARGET, request.tokens(), request.salt, pods=names)
         return query, self._scorer.rank(self.index, query)
+
+    def cached_tokens(self, request: TraceRequest) -> dict[int, int]:
+        return {self.number_of[row.pod]: row.cached_tokens for row in self.rank(request, self.names)[1].pods}
 
 
 class InFlight(NamedTuple):
-    """What a proxy that streams the replies can count, by pod."""
+    """What one router knows of the fleet, by pod. It counts only the requests that it sent itself."""
 
     requests: list[int]
     """Sent and not finished."""
     prefill_tokens: list[int]
     """What it expected the pod to compute, for the requests that have no first token yet."""
+    up: list[int]
+    """The pods that take requests."""
+    gauges: Sequence[Callable[[], Gauges]]
+    """Each reads an engine's metrics."""
 
 
 class Pick(NamedTuple):
@@ -66,24 +82,38 @@ class Policy(ABC):
     """Where the pods' events go, if the policy reads them."""
 
     def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
+        self._assumptions = assumptions
         self._settings = settings
+
+    def another(self) -> Self:
+        """Make another router of this kind, which knows nothing of this one's requests."""
+        return type(self)(self._assumptions, self._settings)
 
     @abstractmethod
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick: ...
+
+    def see_first_token(self, job: Job, pod: int) -> None:  # noqa: B027
+        """Learn that a request which this router sent has its first token."""
+
+    def see_end(self, job: Job, pod: int) -> None:  # noqa: B027
+        """Learn that a request which this router sent has ended."""
 
 
 class RoundRobin(Policy):
     """Picks each pod in turn. It is given no loads."""
 
+    _turn = -1
+
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
-        return Pick(batch.number % len(in_flight.requests), batch.prompt_tokens)
+        self._turn += 1
+        return Pick(in_flight.up[self._turn % len(in_flight.up)], batch.prompt_tokens)
 
 
 class LeastLoaded(Policy):
     """Picks the pod with the fewest requests in flight."""
 
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
-        return Pick(_least(in_flight.requests, batch), batch.prompt_tokens)
+        return Pick(least(in_flight.requests, in_flight.up, batch), batch.prompt_tokens)
 
 
 class LeastTokens(Policy):
@@ -91,7 +121,7 @@ class LeastTokens(Policy):
 
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
         loads = list(zip(in_flight.prefill_tokens, in_flight.requests, strict=True))
-        return Pick(_least(loads, batch), batch.prompt_tokens)
+        return Pick(least(loads, in_flight.up, batch), batch.prompt_tokens)
 
 
 class Approximate(Policy):
@@ -111,14 +141,15 @@ class Approximate(Policy):
         for _, request, path in batch.jobs:
             for pod, pool in enumerate(self._pools):
                 to_compute[pod] -= request.reusable_tokens(pool.held_blocks(path), self._block_size)
-        pod = _least(self._costs(to_compute, total, in_flight), batch)
+        pod = least(self._costs(to_compute, total, in_flight), in_flight.up, batch)
         for job in batch.jobs:
             self._pools[pod].acquire(job.path, 0)
             self._pools[pod].release(job.path, 0)
         return Pick(pod, to_compute[pod])
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
-        gap = max(in_flight.requests) - min(in_flight.requests) or 1
+        loads = [in_flight.requests[pod] for pod in in_flight.up]
+        gap = max(loads) - min(loads) or 1
         return [
             PREFIX_WEIGHT * tokens / prompt_tokens + requests / gap
             for tokens, requests in zip(to_compute, in_flight.requests, strict=True)
@@ -126,7 +157,7 @@ class Approximate(Policy):
 
 
 class ApproximateCost(Approximate):
-    """Uses the approximate index with the cost and loads of route, but no claims or bound on imbalance."""
+    """Uses the approximate index with the loads and weights of route, but nothing that needs claims."""
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:
         affinity, weight = self._settings.affinity, self._settings.request_tokens
@@ -134,43 +165,54 @@ class ApproximateCost(Approximate):
         return [affinity * tokens + queued + weight * requests for tokens, queued, requests in terms]
 
 
-class _EventPolicy(Policy):
+class EventPolicy(Policy):
     """A policy that reads the pods' events."""
 
     events: EventIndex
 
-    def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
+    def __init__(
+        self, assumptions: Assumptions, settings: RouteSettings, events: EventIndex | None = None
+    ) -> None:
         super().__init__(assumptions, settings)
-        self.events = EventIndex(assumptions)
+        self.events = events or EventIndex(assumptions)
+
+    def another(self) -> Self:
+        """All routers hear the same events, so one index serves them."""
+        return type(self)(self._assumptions, self._settings, self.events)
 
 
-class Affinity(_EventPolicy):
+class Affinity(EventPolicy):
     """Picks the best /v1/score. Requests in flight only break ties."""
 
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
         to_compute = [batch.prompt_tokens] * len(self.events.names)
         for job in batch.jobs:
-            for row in self.events.rank(job.request)[1].pods:
-                to_compute[self.events.number_of[row.pod]] -= row.cached_tokens
-        pod = _least(list(zip(to_compute, in_flight.requests, strict=True)), batch)
+            for pod, cached in self.events.cached_tokens(job.request).items():
+                to_compute[pod] -= cached
+        pod = least(list(zip(to_compute, in_flight.requests, strict=True)), in_flight.up, batch)
         return Pick(pod, to_compute[pod])
 
 
-class RoutePolicy(_EventPolicy):
+class RoutePolicy(EventPolicy):
     """Asks /v1/route.
 
     It reports requests in flight, and the prefill that was predicted for those with no first token yet.
     """
 
-    def __init__(self, assumptions: Assumptions, settings: RouteSettings) -> None:
-        super().__init__(assumptions, settings)
+    _hold_seconds: float | None = None
+
+    def __init__(
+        self, assumptions: Assumptions, settings: RouteSettings, events: EventIndex | None = None
+    ) -> None:
+        super().__init__(assumptions, settings, events)
         self._router = Router(ClaimBook(DEFAULT_MAX_CLAIM_BYTES), settings)
 
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
         index, book = self.events.index, self._router.book
         if check := book.begin_check(now):
             book.end_check(check, index.table.runs(check.keys), index)
-        ranked = [self.events.rank(job.request) for job in batch.jobs]
+        names = [self.events.names[pod] for pod in in_flight.up]
+        ranked = [self.events.rank(job.request, names) for job in batch.jobs]
         (query, ranking), shares = ranked[0], list[Share]()
         if len(ranked) > 1:
             rankings = RankingSum()
@@ -178,19 +220,25 @@ class RoutePolicy(_EventPolicy):
                 self._router.show_claims(index, *part, now)
                 rankings.add(part[1], batch.prompt_tokens)
             ranking = rankings.total(_MODEL, batch.prompt_tokens, keeps_zeros=True)
-            shares = [Share([each for each, _ in ranked], self.events.names)]
-        row, claim, _ = self._router.route(index, query, ranking, self._loads(in_flight), now, shares)
+            shares = [Share([each for each, _ in ranked], names)]
+        loads = self._loads(in_flight)
+        row, claim, _ = self._router.route(index, query, ranking, loads, now, shares, self._hold_seconds)
+        self._keep(batch, claim.id)
         return Pick(self.events.number_of[row.pod], sum(prompt.prefill_tokens for prompt in claim.prompts))
 
+    def _keep(self, batch: Batch, claim_id: str) -> None:
+        """Note a claim's id. A caller that ends no claims has no use for it."""
+
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
-        return dict(zip(self.events.names, map(Load, *in_flight), strict=True))
+        requests, queued = in_flight.requests, in_flight.prefill_tokens
+        return {self.events.names[pod]: Load(requests[pod], queued[pod]) for pod in in_flight.up}
 
 
 class RouteByRequests(RoutePolicy):
     """Asks /v1/route, and reports only requests in flight."""
 
     def _loads(self, in_flight: InFlight) -> Mapping[str, Load]:
-        return dict(zip(self.events.names, map(Load, in_flight.requests), strict=True))
+        return {self.events.names[pod]: Load(in_flight.requests[pod]) for pod in in_flight.up}
 
 
 class RouteByClaims(RoutePolicy):
@@ -200,22 +248,31 @@ class RouteByClaims(RoutePolicy):
         return {}
 
 
-POLICIES: dict[str, type[Policy]] = {
-    "round-robin": RoundRobin,
-    "least-loaded": LeastLoaded,
-    "approximate": Approximate,
-    "affinity": Affinity,
-    "route": RoutePolicy,
-    "route-requests": RouteByRequests,
-    "route-claims": RouteByClaims,
-    "least-tokens": LeastTokens,
-    "approximate-cost": ApproximateCost,
-}
-USUAL_POLICIES = ("round-robin", "least-loaded", "approximate", "affinity", "route")
+class RouteHeld(RouteByClaims):
+    """Asks /v1/route, and reports no loads. It holds each claim, and ends it with its request."""
+
+    _hold_seconds = MAX_HOLD_SECONDS
+
+    def __init__(
+        self, assumptions: Assumptions, settings: RouteSettings, events: EventIndex | None = None
+    ) -> None:
+        super().__init__(assumptions, settings, events)
+        self._claims: dict[int, tuple[str, set[int]]] = {}
+        """By job: its claim, and the jobs of that claim that have not ended."""
+
+    def _keep(self, batch: Batch, claim_id: str) -> None:
+        numbers = {job.number for job in batch.jobs}
+        self._claims |= dict.fromkeys(numbers, (claim_id, numbers))
+
+    def see_end(self, job: Job, pod: int) -> None:
+        claim_id, running = self._claims.pop(job.number)
+        running.remove(job.number)
+        if not running:
+            self._router.book.end(claim_id)
 
 
-def _least(costs: Sequence[float] | Sequence[tuple[int, int]], batch: Batch) -> int:
-    """Return the pod with the least cost. Ties go to each pod in turn."""
-    least = min(costs)
-    tied = [pod for pod, own in enumerate(costs) if own == least]
+def least(costs: Sequence[float] | Sequence[tuple[int, int]], pods: Sequence[int], batch: Batch) -> int:
+    """Return the one of `pods` with the least cost. Ties go to each in turn."""
+    lowest = min(costs[pod] for pod in pods)
+    tied = [pod for pod in pods if costs[pod] == lowest]
     return tied[batch.number % len(tied)]

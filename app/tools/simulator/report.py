@@ -1,11 +1,12 @@
 """Puts a comparison into words and tables: for the terminal, for JSON, and as one HTML page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from kvindex.app.tools.pages import page
 from kvindex.app.tools.simulator import plots
+from kvindex.app.tools.simulator.assumptions import Assumptions
+from kvindex.app.tools.simulator.catalog import POLICIES
 from kvindex.app.tools.simulator.comparison import Comparison, Served
-from kvindex.app.tools.simulator.policies import POLICIES
 
 HEADINGS = ("policy", "hit rate", "prefill tokens", "spread", "TTFT p50", "p90", "p99")
 
@@ -32,6 +33,18 @@ def table_rows(comparison: Comparison) -> list[tuple[str, ...]]:
     ]
     bound = comparison.bound
     return [*rows, ("unlimited cache", f"{bound.hit_rate:.1%}", f"{bound.prefill_tokens:,}", "", "", "", "")]
+
+
+def verdict(comparison: Comparison) -> str:
+    """Say which policy has the lowest p90, and how far behind each other one is. A lone one gets nothing."""
+    p90s = {result.policy: result.ttft_seconds.p90 for result in comparison.policies}
+    lowest = min(p90s.values())
+    winners = [name for name, p90 in p90s.items() if p90 == lowest]
+    behind = [f"{name} +{p90s[name] / lowest - 1:,.1%}" for name in sorted(p90s, key=p90s.__getitem__)]
+    if len(winners) == len(p90s):
+        return f"All tie, with a p90 of {seconds(lowest)}." if len(p90s) > 1 else ""
+    wins = f"{winners[0]} wins" if len(winners) == 1 else f"{' and '.join(winners)} tie for first"
+    return f"{wins}, with a p90 of {seconds(lowest)}. Over that: {', '.join(behind[len(winners) :])}."
 
 
 def seconds(value: float) -> str:
@@ -63,12 +76,26 @@ def assumption_notes(comparison: Comparison) -> list[str]:
         "first come first served, and a token for each decoding request. That adds "
         f"{1000 / given.decode_speed:.3g} ms, and 1 ms for each {given.context_speed / 1000:,.0f} tokens of "
         "their context.",
-        f"A step's events reach the index {1000 * given.event_delay:g} ms after it ends, and none is lost. "
-        "One router sees every request, and takes no time.",
+        f"A step's events reach the index {1000 * given.event_delay:g} ms after it ends, and none is lost.",
+        *_fleet_notes(given),
         f"/v1/route has an affinity of {route.affinity:g}, counts a request as {route.request_tokens:g} "
         f"tokens, keeps claims for {route.claim_seconds:g} s, and passes over a pod with more than "
         f"{route.max_imbalance:g} requests over the idlest.",
     ]
+
+
+def _fleet_notes(given: Assumptions) -> Iterator[str]:
+    if given.routers == 1:
+        yield "One router sees every request, and takes no time."
+    else:
+        yield f"Each request goes to one of {given.routers} routers at random. They share only the events."
+    if given.late_pods:
+        yield f"The fleet lacks {_counted(given.late_pods, 'pod')} for the first {given.join_seconds:g} s."
+    if given.restart_seconds is not None:
+        yield (
+            f"At {given.restart_seconds:g} s the first pod stops taking requests, and finishes those that it "
+            f"has. It is back {given.away_seconds:g} s later, with an empty cache."
+        )
 
 
 def _counted(number: int, noun: str) -> str:
@@ -81,6 +108,7 @@ def render_page(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) ->
         "simulator/report.html",
         file=comparison.trace.file,
         headline=headline(comparison),
+        verdict=verdict(comparison),
         headings=HEADINGS,
         rows=table_rows(comparison),
         results=comparison.policies,

@@ -191,7 +191,7 @@ def test_a_batch_goes_to_one_pod_which_all_its_prompts_choose(simulate):
     prompts = [first, second, [third, second]]
     lines = [{"timestamp": 60_000 * n, "prompt": prompt} for n, prompt in enumerate(prompts)]
     for result in simulate(lines, "--pods=3", "--policy=all")["policies"]:
-        is_blind = result["policy"] in ("round-robin", "least-loaded", "least-tokens")
+        is_blind = result["policy"] in ("round-robin", "least-loaded", "least-tokens", "sglang")
         assert result["prefill_tokens"] == 4 * 1601 - (0 if is_blind else 1600), result["policy"]
         assert sorted(result["requests_by_pod"]) in ([0, 1, 3], [0, 0, 4], [1, 1, 2])
 

@@ -7,8 +7,9 @@ import pytest
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.catalog import POLICIES
 from kvindex.app.tools.simulator.comparison import run_policy, summarize
-from kvindex.app.tools.simulator.policies import POLICIES, RoundRobin
+from kvindex.app.tools.simulator.policies import RoundRobin
 from kvindex.app.tools.simulator.workload import Workload
 from kvindex.indexer.routing.picker import RouteSettings
 from tests.support.traces import branching_prompts, request
