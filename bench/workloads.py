@@ -108,7 +108,7 @@ class WarmFleet:
     """
 
     def __init__(self, num_pods: int = 8) -> None:
-        self.load, self.pods = Workload(16), _pods(num_pods)
+        self.load, self.pods = Workload(16), pod_names(num_pods)
         self._ended: dict[str, deque[_Request]] = {pod: deque() for pod in self.pods}
         self._running: dict[str, deque[_Request]] = {pod: deque() for pod in self.pods}
         self._evicted: dict[str, _Request] = {}

@@ -1,18 +1,25 @@
 """Replaces what a capture tells of its prompts, so that every match and every answer stays."""
 
-from collections.abc import Iterable
-from itertools import pairwise
+from array import array
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 from msgspec.structs import asdict, replace
 
-from kvindex.app.captures.capture import MessageLine, QueryLine, TimedLine
-from kvindex.app.captures.prefixes import Prefixes, PrefixState, Secret, chain, root_of, stand_ins
+from kvindex.app.captures.cached_hashes import CachedHashes
+from kvindex.app.captures.capture import DroppedLine, MessageLine, QueryLine, TimedLine
+from kvindex.app.captures.prefixes import Prefixes, Run, chain, root_of
+from kvindex.app.captures.secret import PrefixState, Secret
+from kvindex.indexer.buffers import EngineHashes, Keys
 from kvindex.indexer.events.decode import decode_batch, decode_in_full, unwrap_event
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
+
+SPARE_PREFIXES = 2**18
+"""So many more than are needed may gather before any is forgotten."""
 
 _NOT_MSGPACK = b"\xc1"
 _STORED_ORDER = (
@@ -47,6 +54,9 @@ class Anonymizer:
     def __init__(self) -> None:
         self._secret = Secret()
         self._prefixes = Prefixes(self._secret)
+        self._cached = CachedHashes()
+        self._num_kept = 0
+        """How many prefixes were left when some were last forgotten."""
         self._adapters: set[object] = set()
 
     def study(self, records: Iterable[TimedLine]) -> None:
@@ -54,31 +64,49 @@ class Anonymizer:
         for record in records:
             if isinstance(record, MessageLine) and isinstance(batch := decode_batch(record.payload), Batch):
                 stores = [event for event in batch.events if isinstance(event, Stored)]
-                self._prefixes.study(_pod_of(record), stores)
+                self._prefixes.study(pod := _pod_of(record), stores)
+                self._note(pod, batch.rank, record.seq, batch.events)
                 self._adapters.update(store.adapter for store in stores)
+            elif isinstance(record, DroppedLine):
+                self._cached.drop(record.pod, record.dp_rank)
         self._prefixes.end_study()
+        self._cached = CachedHashes()
 
     def rewrite(self, record: TimedLine) -> TimedLine:
         if isinstance(record, MessageLine):
-            return replace(record, payload=self._payload(record.payload, _pod_of(record)))
+            return replace(record, payload=self._payload(record.payload, _pod_of(record), record.seq))
+        if isinstance(record, DroppedLine):
+            self._cached.drop(record.pod, record.dp_rank)
         return self._query(record) if isinstance(record, QueryLine) else record
 
-    def _payload(self, payload: bytes, pod: str) -> bytes:
+    def _note(self, pod: str, rank: int, seq: int, events: Iterable[Event | Rejection]) -> None:
+        """Follow what is cached, and now and then forget the rest, so that memory follows the live blocks."""
+        self._cached.note(pod, rank, seq, events)
+        if len(self._prefixes) > self._num_kept + max(self._num_kept // 2, SPARE_PREFIXES):
+            self._prefixes.keep_only(self._cached.worth_keeping())
+            self._num_kept = len(self._prefixes)
+
+    def _payload(self, payload: bytes, pod: str, seq: int) -> bytes:
         """Write a batch anew from what the index reads of it. Any field that is not named here is left out.
 
         What was unreadable stays so, for the same reason, and nothing of it is kept.
         """
-        batch, secret = decode_in_full(payload), self._secret
+        batch, secret = decode_batch(payload), self._secret
         if not isinstance(batch, Batch):
             return _NOT_MSGPACK + secret.digest(b"payload", payload)
         wire = _WIRE.decode(payload)
-        events = list(map(_read_alone, wire.events) if batch.rejections else batch.events)
-        by_store = iter(self._prefixes.states_by_store(pod, [e for e in events if isinstance(e, Stored)]))
+        raws, events = _joined(
+            wire.events, map(_read_alone, wire.events) if batch.rejections else batch.events
+        )
+        by_store = self._prefixes.runs_by_store(pod, [e for e in events if isinstance(e, Stored)])
+        self._note(pod, batch.rank, seq, events)
+        ids, hashes = map(iter, secret.stand_ins(_links(by_store), _hashes(events)))
+        runs = iter(by_store)
         written = [
-            _stored(raw, event, next(by_store), secret)
+            _stored(raw, event, next(runs), ids, hashes, secret)
             if isinstance(event, Stored)
-            else _other(event, secret)
-            for raw, event in zip(wire.events, events, strict=True)
+            else _other(event, hashes)
+            for raw, event in zip(raws, events, strict=True)
         ]
         return msgspec.msgpack.encode([wire.timestamp, written, wire.rank])
 
@@ -90,7 +118,7 @@ class Anonymizer:
         salt = request.cache_salt and secret.label(request.cache_salt, adapter, root)
         return replace(
             query,
-            token_ids=stand_ins(chain(root, query.token_ids)),
+            token_ids=secret.stand_ins(chain(root, array("I", query.token_ids)).links, _hashes(()))[0],
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
 
@@ -107,12 +135,45 @@ def _read_alone(raw: Raw) -> Event | Rejection:
     return batch.events[0] if batch.events else batch.rejections[0]
 
 
-def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, object]:
+def _joined(
+    raws: list[Raw], events: Iterable[Event | Rejection]
+) -> tuple[list[Raw], list[Event | Rejection]]:
+    """Make one event of consecutive removals from one place. vLLM sends one for each block."""
+    kept_raws, kept, last = [], list[Event | Rejection](), None
+    for raw, event in zip(raws, events, strict=True):
+        if type(event) is not Removed:
+            last = None
+        elif last is not None and event.medium == last.medium and event.group == last.group:
+            last.hashes.extend(event.hashes)
+            continue
+        else:
+            last = event
+        kept_raws.append(raw)
+        kept.append(event)
+    return kept_raws, kept
+
+
+def _links(by_store: list[list[Run]]) -> Keys:
+    return array("Q", b"".join([run.links for runs in by_store for run in runs]))
+
+
+def _hashes(events: Iterable[Event | Rejection]) -> EngineHashes:
+    """List the events' hashes, with each store's parent after its own."""
+    hashes = EngineHashes(array("Q"))
+    for event in events:
+        if isinstance(event, Removed):
+            hashes.extend(event.hashes)
+        elif isinstance(event, Stored):
+            hashes.extend(event.hashes)
+            hashes.append(event.parent or 0)
+    return hashes
+
+
+def _other(event: Removed | Cleared | Rejection, hashes: Iterator[int]) -> dict[str, object]:
     if isinstance(event, Removed):
-        hashes = [secret.engine_hash(each) for each in event.hashes]
         return {
             "type": "BlockRemoved",
-            "block_hashes": hashes,
+            "block_hashes": [*islice(hashes, len(event.hashes))],
             "medium": event.medium,
             "group_idx": event.group,
         }
@@ -123,23 +184,25 @@ def _other(event: Removed | Cleared | Rejection, secret: Secret) -> dict[str, ob
     return {"type": "Unknown" if event.reason is RejectReason.EVENT_TYPE else "BlockStored"}
 
 
-def _stored(raw: Raw, event: Stored, states: list[PrefixState], secret: Secret) -> object:
+def _stored(
+    raw: Raw, event: Stored, runs: list[Run], ids: Iterator[int], hashes: Iterator[int], secret: Secret
+) -> object:
     """Anonymize a store. It keeps its encoding and its fields, which show what the engine publishes."""
     wire = _FIELDS.decode(unwrap_event(raw))
     pairs = zip(_STORED_ORDER, wire, strict=False) if isinstance(wire, list) else asdict(wire).items()
     given = {name: value for name, value in pairs if len(value)}
     adapter = event.adapter if isinstance(event.adapter, str) else None
     fields: dict[str, object] = {name: value for name, value in given.items() if name in _KEPT}
-    fields["block_hashes"] = [secret.engine_hash(each) for each in event.hashes]
-    fields["parent_block_hash"] = None if event.parent is None else secret.engine_hash(event.parent)
-    fields |= _token_fields(event, stand_ins(states))
+    *fields["block_hashes"], parent = islice(hashes, len(event.hashes) + 1)
+    fields["parent_block_hash"] = None if event.parent is None else parent
+    fields |= _token_fields(event, [*islice(ids, len(event.tokens))])
     if "extra_keys" in given:
         blocks = msgspec.msgpack.decode(given["extra_keys"]) if event.dense else None
-        starts = states[:: event.form.block_size or 1]
-        fields["extra_keys"] = blocks and [
-            each and _extras(each, adapter, secret, root_of(starts[number]))
-            for number, each in enumerate(blocks)
-        ]
+        if blocks and any(blocks):
+            size = event.form.block_size
+            roots = [root_of(run.start) for run in runs for _ in range(len(run.links) // size)]
+            blocks = [each and _extras(each, adapter, secret, roots[n]) for n, each in enumerate(blocks)]
+        fields["extra_keys"] = blocks
     if "cache_salt" in given and (salt := msgspec.msgpack.decode(given["cache_salt"])):
         fields["cache_salt"] = secret.label(salt, adapter, secret.root(salt))
     return [fields[name] for name in given] if isinstance(wire, list) else fields
@@ -164,7 +227,7 @@ def _extras(elements: list[Any], adapter: str | None, secret: Secret, root: Pref
         if isinstance(element, str):
             written.append(secret.label(element, adapter, root))
         elif isinstance(element, bytes):
-            written.append(secret.digest(b"embedding", root + element))
+            written.append(secret.digest(b"embedding", root.to_bytes(16) + element))
         else:
             written.append([secret.label(element[0], adapter, root), element[1]])
     return written

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from kvindex.app.captures.capture import EndLine, Meta, OmittedLine, TimedLine, encode_line
 from kvindex.app.captures.omissions import Omissions
-from kvindex.app.captures.writer import GZIP_FRAMING, GZIP_LEVEL
+from kvindex.app.captures.writer import packer_for
 
 PARTS = 32
 """A file takes at most this part of the limit, unless one line is larger."""
@@ -37,7 +37,7 @@ class _File:
         """Make the file. It gets its name only once it has a meta line, so a replay can read any."""
         self.start = start
         self.room = most_bytes - _SPARE_BYTES
-        self._packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FRAMING)
+        self._packer = packer_for(meta)
         draft = path.with_name(f".{path.name}")
         self._descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:

@@ -1,75 +1,58 @@
-"""Makes keyed stand-ins for prefixes. The key is random, and never leaves the process.
+"""The secret state of every prefix that an anonymizer may yet need.
 
 A store's tokens are chained on from its parent, so the prefix that each engine hash ends is tracked.
 """
 
-import secrets
-from collections import defaultdict
+from array import array
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b
-from typing import NewType
+from itertools import islice
+from typing import NamedTuple
 
+from kvindex.app.captures.secret import PrefixState, Secret
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Keys, Tokens
 from kvindex.indexer.events.types import GPU, SGLANG_HOST, Stored
 from kvindex.indexer.index.ledger.tier_spec import LMCACHE
 
-PrefixState = NewType("PrefixState", bytes)
-"""A whole prefix. Its first 31 bits replace the prefix's last token, and the rest stay secret.
+MAX_WAITING_TOKENS = 2**23
+"""In stores whose parents are sought further on in a capture."""
 
-It ends with the state in which its chain began, which is its salt's root or a made-up one.
-"""
-
-_STATE_BYTES = 20
-_ROOT_BYTES = 16
+_LINK = 2**64 - 1
 _MOST_STARTS = 16
+_MOST_GPU_BLOCKS = 2**18
+_MOST_UNLISTED_TOKENS = 2**20
+_STORE_TOKENS = 64
+"""A store takes about as much memory as this many tokens more."""
 
 
-class Secret:
-    """A random key, and the stand-ins that are made with it."""
+class Run(NamedTuple):
+    """Tokens that follow a prefix."""
 
-    def __init__(self) -> None:
-        self._key = secrets.token_bytes(32)
+    start: PrefixState
+    links: Keys
+    """That of the prefix up to each token."""
 
-    def digest(self, purpose: bytes, value: bytes, size: int = _STATE_BYTES) -> bytes:
-        return blake2b(value, digest_size=size, key=self._key, person=purpose).digest()
+    @property
+    def end(self) -> PrefixState:
+        return PrefixState(self.start & ~_LINK | self.links[-1])
 
-    def root(self, salt: str | None) -> PrefixState:
-        """Return the state of the empty prefix under a salt."""
-        return PrefixState(self.digest(b"root", (salt or "").encode("utf-8", "surrogatepass"), _ROOT_BYTES))
-
-    def after_unknown(self, engine_hash: int) -> PrefixState:
-        """Make up a state for a prefix of which only the engine's hash is known."""
-        return PrefixState(self.digest(b"unknown", engine_hash.to_bytes(8), _ROOT_BYTES))
-
-    def engine_hash(self, engine_hash: int) -> int:
-        """Replace a hash. 0 stays, as some publishers mean by it that there is no parent."""
-        return engine_hash and int.from_bytes(self.digest(b"hash", engine_hash.to_bytes(8), 8))
-
-    def label(self, text: str, adapter: str | None, root: PrefixState) -> str:
-        """Replace a salt or a media id, which events do not always tell apart. A leading `adapter:` stays."""
-        prefix = f"{adapter}:" if adapter and text.startswith(f"{adapter}:") else ""
-        rest = text.removeprefix(prefix).encode("utf-8", "surrogatepass")
-        return prefix + (self.digest(b"label", root + rest, 12).hex() if rest else "")
+    def states(self, step: int = 1) -> list[PrefixState]:
+        """Return the state after every `step` tokens."""
+        root = self.start & ~_LINK
+        return [root | link for link in self.links[step - 1 :: step]]  # type: ignore[misc]
 
 
 def root_of(state: PrefixState) -> PrefixState:
-    return PrefixState(state[-_ROOT_BYTES:])
+    return PrefixState(state & ~_LINK | state >> 64)
 
 
-def chain(state: PrefixState, tokens: Iterable[int]) -> list[PrefixState]:
-    """The state after each token."""
-    root = root_of(state)
-    return [
-        state := PrefixState(blake2b(state + token.to_bytes(4), digest_size=_STATE_BYTES).digest() + root)
-        for token in tokens
-    ]
-
-
-def stand_ins(states: Iterable[PrefixState]) -> list[int]:
-    return [int.from_bytes(state[:4]) >> 1 for state in states]
+def chain(state: PrefixState, tokens: Tokens) -> Run:
+    return Run(state, core.chain_keys(tokens, 0, len(tokens), state & _LINK, 1, 0))
 
 
 class GpuBlocks:
-    """The places at which the GPUs stored each block of tokens, by which to find a chunk of LMCache's.
+    """The places at which the GPUs lately stored each block of tokens, by which to find a chunk of LMCache's.
 
     Its event has no salt, and may have no parent. Its hashes are not the GPU's.
     """
@@ -78,31 +61,49 @@ class GpuBlocks:
         self.sizes: set[int] = set()
         self.has_salts = False
         self._starts: dict[int, tuple[PrefixState, ...]] = {}
-        self._ends: set[PrefixState] = set()
+        self._ends: dict[PrefixState, None] = {}
+        self._unlisted: deque[tuple[Tokens, int, Run]] = deque()
+        """Most fleets have no LMCache, so blocks are listed only when a chunk is sought."""
+        self._num_unlisted = 0
 
-    def note(self, store: Stored, number: int, before: PrefixState, after: PrefixState) -> None:
+    def note(self, store: Stored, tokens: Tokens, run: Run) -> None:
         if store.form.medium == GPU:
-            size = store.form.block_size
-            self.sizes.add(size)
+            self.sizes.add(store.form.block_size)
             self.has_salts |= bool(store.salt)
-            block = hash(store.tokens[number * size : (number + 1) * size].tobytes())
-            others = [start for start in self._starts.get(block, ()) if start != before]
-            self._starts[block] = (before, *others[: _MOST_STARTS - 1])
-            self._ends.add(after)
+            self._unlisted.append((tokens, store.form.block_size, run))
+            self._num_unlisted += len(tokens) + _STORE_TOKENS
+            while self._num_unlisted > _MOST_UNLISTED_TOKENS and len(self._unlisted) > 1:
+                self._num_unlisted -= len(self._unlisted.popleft()[0]) + _STORE_TOKENS
 
     def before(self, chunk: Stored) -> PrefixState | None:
         """Return the latest state after which a GPU has stored all of a chunk's tokens."""
+        while self._unlisted:
+            self._list(*self._unlisted.popleft())
+        self._num_unlisted = 0
         blocks = [hash(chunk.tokens[:size].tobytes()) for size in self.sizes]
         starts = (start for block in blocks for start in self._starts.get(block, ()))
-        return next((start for start in starts if chain(start, chunk.tokens)[-1] in self._ends), None)
+        return next((start for start in starts if chain(start, chunk.tokens).end in self._ends), None)
+
+    def _list(self, tokens: Tokens, size: int, run: Run) -> None:
+        before = run.start
+        for number, after in enumerate(run.states(size)):
+            block = hash(tokens[number * size : (number + 1) * size].tobytes())
+            others = [start for start in self._starts.pop(block, ()) if start != before]
+            self._starts[block] = (before, *others[: _MOST_STARTS - 1])
+            self._ends.pop(after, None)
+            self._ends[before := after] = None
+        if len(self._ends) > 2 * _MOST_GPU_BLOCKS:
+            self._ends = dict.fromkeys(islice(self._ends, _MOST_GPU_BLOCKS, None))
+            num_old = max(0, len(self._starts) - _MOST_GPU_BLOCKS)
+            self._starts = dict(islice(self._starts.items(), num_old, None))
 
 
 class Prefixes:
     """The secret state of the prefix that each engine hash ends.
 
-    It forgets nothing, since a block may be named as a parent long after its removal. A parent that was never
-    announced gets a made-up state. That state, and those that follow from it, hold for good: tokens have been
-    written with them, and a later store of the same hashes must match those.
+    A parent that was never announced, or has been forgotten, gets a made-up state. That state, and those that
+    follow from it, then hold: tokens have been written with them, and a later store of the same hashes must
+    match those.
     """
 
     def __init__(self, secret: Secret) -> None:
@@ -113,23 +114,38 @@ class Prefixes:
         self._made_up: dict[int, PrefixState] = {}
         self._on_gpu = GpuBlocks()
         self._waiting: defaultdict[int, list[tuple[str, Stored]]] = defaultdict(list)
+        self._num_waiting = 0
+        self._awaited: set[int] = set()
+        """The hashes that were named before they were announced. They are never forgotten."""
+
+    def __len__(self) -> int:
+        return len(self._known) + len(self._made_up) + len(self._disputed)
+
+    def keep_only(self, groups: Iterable[Iterable[int]]) -> None:
+        """Forget the prefixes of all other hashes."""
+        kept = self._awaited.union(*groups)
+        self._known = {name: state for name, state in self._known.items() if name in kept}
+        self._made_up = {name: state for name, state in self._made_up.items() if name in kept}
+        self._disputed = {name: state for name, state in self._disputed.items() if name[1] in kept}
 
     def study(self, pod: str, stores: Sequence[Stored]) -> None:
         """Learn from a batch in advance, so that a child before its parent needs no made-up state."""
         by_store = [self._study(pod, store) for store in stores if store.dense]
         for engine_hash in self._place_sparse(pod, stores, by_store):
-            for child in self._waiting.pop(engine_hash, ()):
+            for child in self._take_waiting(engine_hash):
                 self._study(*child)
 
     def end_study(self) -> None:
         self._waiting.clear()
 
-    def states_by_store(self, pod: str, stores: Sequence[Stored]) -> list[list[PrefixState]]:
-        """For each store of a batch, the state after each of its tokens."""
-        hashes = b"".join(store.hashes.tobytes() for store in stores)
-        batch = PrefixState(self._secret.digest(b"unplaced", hashes))
-        by_store = [self._follow(pod, store) if store.dense else _unplaced(store, batch) for store in stores]
+    def runs_by_store(self, pod: str, stores: Sequence[Stored]) -> list[list[Run]]:
+        """For each store of a batch, the runs that make up its tokens."""
+        by_store = [self._follow(pod, store) if store.dense else [] for store in stores]
         self._place_sparse(pod, stores, by_store)
+        if not all(by_store):  # Filler follows from the batch's hashes. The index only counts such tokens.
+            batch = self._secret.made_up(b"unplaced", b"".join(store.hashes.tobytes() for store in stores))
+            for store, runs in zip(stores, by_store, strict=True):
+                runs += () if runs else [chain(batch, array("I", range(len(store.tokens))))]
         return by_store
 
     def _find(self, pod: str, engine_hash: int) -> PrefixState | None:
@@ -141,38 +157,71 @@ class Prefixes:
         elif self._disputed:
             self._disputed.pop((pod, engine_hash), None)
 
-    def _study(self, pod: str, store: Stored) -> list[PrefixState]:
-        states = self._study_one(pod, store)
-        learned = [store] if states else []
+    def _learn_all(self, pod: str, hashes: Sequence[int], states: list[PrefixState]) -> None:
+        if list(map(self._known.setdefault, hashes, states)) != states or self._disputed:
+            for engine_hash, state in zip(hashes, states, strict=True):
+                self._learn(pod, engine_hash, state)
+
+    def _run(self, store: Stored, state: PrefixState, first: int, stop: int) -> Run:
+        """Chain those of a store's blocks on from a state."""
+        tokens = store.tokens[first * store.form.block_size : stop * store.form.block_size]
+        self._on_gpu.note(store, tokens, run := chain(state, tokens))
+        return run
+
+    def _take_waiting(self, engine_hash: int) -> list[tuple[str, Stored]]:
+        if children := self._waiting.pop(engine_hash, []):
+            self._awaited.add(engine_hash)
+            self._num_waiting -= sum(len(child.tokens) + _STORE_TOKENS for _, child in children)
+        return children
+
+    def _study(self, pod: str, store: Stored) -> list[Run]:
+        runs = self._study_one(pod, store)
+        learned = [store] if runs else []
         while learned and self._waiting:
             for engine_hash in learned.pop().hashes:
                 if engine_hash in self._known:
-                    children = self._waiting.pop(engine_hash, ())
+                    children = self._take_waiting(engine_hash)
                     learned += [child for its_pod, child in children if self._study_one(its_pod, child)]
-        return states
+        return runs
 
-    def _study_one(self, pod: str, store: Stored) -> list[PrefixState]:
-        """The states from the first known place on."""
-        state = self._known_start(pod, store)
-        if state is None:
-            self._waiting[store.hashes[0] if store.parent is None else store.parent].append((pod, store))
-        size, states = store.form.block_size, []
-        for number, engine_hash in enumerate(store.hashes):
-            if state is None:
-                state = self._find(pod, engine_hash)
-            else:
-                states += chain(state, store.tokens[number * size : (number + 1) * size])
-                self._on_gpu.note(store, number, state, states[-1])
-                self._learn(pod, engine_hash, state := states[-1])
-        return states
+    def _study_one(self, pod: str, store: Stored) -> list[Run]:
+        """The run from the first known place on, if there is one."""
+        state, hashes = self._known_start(pod, store), store.hashes
+        if state is None and self._num_waiting < MAX_WAITING_TOKENS:
+            self._waiting[hashes[0] if store.parent is None else store.parent].append((pod, store))
+            self._num_waiting += len(store.tokens) + _STORE_TOKENS
+        for number, engine_hash in enumerate(hashes):
+            if state is not None:
+                run = self._run(store, state, number, len(hashes))
+                self._learn_all(pod, hashes[number:], run.states(store.form.block_size))
+                return [run]
+            state = self._find(pod, engine_hash)
+        return []
 
-    def _follow(self, pod: str, store: Stored) -> list[PrefixState]:
+    def _follow(self, pod: str, store: Stored) -> list[Run]:
         state, is_made_up = self._start(pod, store)
-        size, states = store.form.block_size, []
+        size, hashes = store.form.block_size, store.hashes
+        may_meet_known = is_made_up and not self._known.keys().isdisjoint(hashes)
+        if not may_meet_known and (not self._made_up or self._made_up.keys().isdisjoint(hashes)):
+            runs = [run := self._run(store, state, 0, len(hashes))]
+            if is_made_up:
+                self._made_up.update(zip(hashes, run.states(size), strict=True))
+            else:
+                self._learn_all(pod, hashes, run.states(size))
+            state = run.end
+        else:
+            runs, state = self._follow_each(pod, store, state, is_made_up)
+        lookahead = store.tokens[size * len(hashes) :]
+        return [*runs, chain(state, lookahead)] if lookahead else runs
+
+    def _follow_each(
+        self, pod: str, store: Stored, state: PrefixState, is_made_up: bool
+    ) -> tuple[list[Run], PrefixState]:
+        """Follow a store that may pass from known states to made-up ones, or back, at any block."""
+        runs = []
         for number, engine_hash in enumerate(store.hashes):
-            states += chain(state, store.tokens[number * size : (number + 1) * size])
-            self._on_gpu.note(store, number, state, states[-1])
-            state = states[-1]
+            runs.append(run := self._run(store, state, number, number + 1))
+            state = run.end
             if engine_hash in self._made_up:
                 state, is_made_up = self._made_up[engine_hash], True
             elif not is_made_up:
@@ -181,7 +230,7 @@ class Prefixes:
                 state, is_made_up = known, False
             else:
                 self._made_up[engine_hash] = state
-        return states + chain(state, store.tokens[len(states) :])
+        return runs, state
 
     def _start(self, pod: str, store: Stored) -> tuple[PrefixState, bool]:
         """The state before a store, and whether it is made up."""
@@ -216,14 +265,11 @@ class Prefixes:
             return root_of(known)
         return self._secret.root(None) if store.form.medium == SGLANG_HOST else None
 
-    def _place_sparse(
-        self, pod: str, stores: Sequence[Stored], by_store: list[list[PrefixState]]
-    ) -> list[int]:
+    def _place_sparse(self, pod: str, stores: Sequence[Stored], by_store: list[list[Run]]) -> list[int]:
         """Place a sparse group's unknown hashes as the ledger does: one block before the next in the list."""
         sparse = [store for store in stores if store.tokens and not store.dense]
-        places = (
-            {state: (states, i) for states in by_store for i, state in enumerate(states)} if sparse else {}
-        )
+        chains = [[state for run in runs for state in run.states()] for runs in by_store] if sparse else []
+        places = {state: (states, i) for states in chains for i, state in enumerate(states)}
         placed = []
         for store in sparse:
             size, later = store.form.block_size, None
@@ -234,8 +280,3 @@ class Prefixes:
                     placed.append(engine_hash)
                 later = state
         return placed
-
-
-def _unplaced(store: Stored, batch: PrefixState) -> list[PrefixState]:
-    """Filler that follows from the batch's hashes. The index only counts such a store's tokens."""
-    return chain(batch, range(len(store.tokens)))

@@ -12,9 +12,15 @@ from kvindex.app.files import OwnedFile, writing
 from kvindex.errors import CaptureError
 
 _BUFFER_BYTES = 2**18
-GZIP_LEVEL = 1
+_GZIP_LEVEL = 1
 """Token ids and hashes hardly compress, so a higher level costs much and gains little."""
-GZIP_FRAMING = 16 + zlib.MAX_WBITS
+_GZIP_FRAMING = 16 + zlib.MAX_WBITS
+
+
+def packer_for(meta: Meta) -> "zlib._Compress":
+    """Start a gzip file. Stand-ins seldom repeat, so no time is spent on a search for repeats among them."""
+    strategy = zlib.Z_HUFFMAN_ONLY if meta.anonymized else zlib.Z_DEFAULT_STRATEGY
+    return zlib.compressobj(_GZIP_LEVEL, wbits=_GZIP_FRAMING, strategy=strategy)
 
 
 class CaptureWriter:
@@ -32,7 +38,7 @@ class CaptureWriter:
         self.path = path
         self.num_lines = 0
         self._is_live = not sources
-        self._packer = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FRAMING) if path.suffix == ".gz" else None
+        self._packer: zlib._Compress | None = None
         self._buffer = bytearray()
         self._fault: OSError | None = None
         self._time = 0.0
@@ -45,6 +51,7 @@ class CaptureWriter:
     def start(self, meta: Meta) -> None:
         with writing(self.path, CaptureError):
             self._file.open()
+        self._packer = packer_for(meta) if self.path.suffix == ".gz" else None
         self._buffer += encode_line(msgspec.structs.replace(meta, has_end=True))
         self._drain(zlib.Z_SYNC_FLUSH)
 

@@ -2,21 +2,29 @@
 
 import base64
 import json
+import os
 import random
+import subprocess
+import sys
 from collections import Counter
+from collections.abc import Sized
 
 import msgspec
+import numpy as np
 import pytest
 
+from kvindex.app.captures import anonymizer as anonymizer_module
+from kvindex.app.captures import cached_hashes, prefixes
 from kvindex.app.captures.anonymizer import Anonymizer
 from kvindex.app.captures.capture import Meta
+from kvindex.app.captures.secret import siphash
 from kvindex.app.captures.writer import CaptureWriter
 from kvindex.app.tools.captures.anonymized import anonymize_files
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.app.tools.captures.timeline import Timeline
 from tests.support.capture_lines import META, message, query, write
 from tests.support.recorded import CAPTURES, capture, lines_of
-from tests.support.wire import PROMPT, as_array, as_sglang, blocks, stored
+from tests.support.wire import PROMPT, as_array, as_sglang, blocks, removed, stored
 
 ALL = sorted(path.name.removesuffix(".jsonl.gz") for path in CAPTURES.rglob("*.jsonl.gz"))
 
@@ -231,3 +239,59 @@ def test_damaged_payloads_are_rejected_as_often_as_before(tmp_path, name):
     )
     assert before == after
     assert before[0][2]
+
+
+def test_siphash_is_that_of_cpython():
+    words = [1, 2**63, *(random.Random(seed).getrandbits(64) for seed in range(20))]
+    code = f"print(*(hash(word.to_bytes(8, 'little')) % 2**64 for word in {words}))"
+    theirs = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": "0"})
+    assert siphash((0, 0), np.array(words, np.uint64)).tolist() == list(map(int, theirs.split()))
+
+
+@pytest.fixture
+def short_memory(monkeypatch):
+    monkeypatch.setattr(anonymizer_module, "SPARE_PREFIXES", 32)
+    monkeypatch.setattr(cached_hashes, "RECENT_BLOCKS", 16)
+
+
+def churn(steps, *, removes=True):
+    """Prompts that come and go, which share no hash with PROMPT."""
+    for n in range(steps):
+        hashes = list(range(1000 + 4 * n, 1004 + 4 * n))
+        yield message(n + 2, n, stored(hashes, [n] * 16), *[removed(*hashes)] * removes, pod="b")
+
+
+@pytest.mark.usefixtures("short_memory")
+@pytest.mark.parametrize("seqs", [(0, 1), (5, 6)], ids=["parent first", "child first"])
+def test_a_parent_is_remembered_however_much_has_come_and_gone(tmp_path, seqs):
+    first, second = (blocks(0, 2), blocks(2, 4))[:: -1 if seqs[0] else 1]
+    lines = [META, message(1, seqs[0], first), *churn(200), message(300, seqs[1], second), query(301, 16)]
+    answers, *_ = outcome(anonymized(write(tmp_path / "c", *lines), tmp_path))
+    assert answers[0][0] == 16
+
+
+@pytest.mark.usefixtures("short_memory")
+@pytest.mark.parametrize("name", ["offload_described", "hybrid_swa_mixed_blocks", "lora_salt_mm"])
+def test_forgetting_what_has_gone_changes_no_answer(tmp_path, name):
+    assert outcome(anonymized(capture(name), tmp_path)) == outcome(capture(name))
+
+
+@pytest.mark.usefixtures("short_memory")
+@pytest.mark.parametrize("removes", [True, False])
+def test_memory_is_bounded_even_if_no_removal_is_announced(tmp_path, monkeypatch, removes):
+    monkeypatch.setattr(cached_hashes, "MAX_CACHED_BLOCKS", 64)
+    monkeypatch.setattr(prefixes, "_MOST_UNLISTED_TOKENS", 1000)
+    anonymizer, sizes = Anonymizer(), []
+    for *_, record in Timeline([write(tmp_path / "c", *churn(1000, removes=removes))]).entries():
+        anonymizer.rewrite(record)
+        sizes.append(size_of(anonymizer))
+    assert max(sizes[200:]) < 1.3 * max(sizes[:200])
+
+
+def size_of(value):
+    """The number of items in all its containers."""
+    if hasattr(value, "__dict__") and not isinstance(value, dict):
+        return size_of(vars(value))
+    if isinstance(value, dict):
+        return len(value) + sum(map(size_of, value.values()))
+    return len(value) if isinstance(value, Sized) else 0
