@@ -28,6 +28,7 @@ from kvindex.app.discovery.follower import Followers
 from kvindex.app.discovery.models import ServedModels
 from kvindex.app.engines import Engines
 from kvindex.app.lessons import ConfigReader, Lessons
+from kvindex.app.monitoring.changes import ChangeWatch
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.examination import Doctor
 from kvindex.app.monitoring.doctor.recency import FaultClock
@@ -111,6 +112,7 @@ class Runtime:
         aliases, adapters = dict(names.aliases), dict(names.adapters)  # Engines add to these.
         self._build_index(replace(names, aliases=aliases, adapters=adapters))
         self.faults = FaultClock(self.backend)
+        self._changes = ChangeWatch(self.index)
         self.snapshots = Snapshots(self.index, self._ingestor, settings.snapshot)
         self.tokenizers = Tokenizers(self.text)
         self.profiles = ProfileLearner(self.backend, self.text)
@@ -300,6 +302,7 @@ class Runtime:
             "rechecks": self.prompts.run,
             "allocator": partial(release_after_bursts, self.index.table),
             "faults": self.faults.run,
+            "changes": self._changes.run,
             "load": self._load.run,
         }
         if self._relay:

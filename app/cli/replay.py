@@ -1,11 +1,13 @@
 """`kvindex replay`: rebuilds an index from captures, and checks, serves or stores it."""
 
 import argparse
+import asyncio
 import math
 import os
 import sys
+from array import array
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -14,16 +16,27 @@ import uvloop
 
 from kvindex.app.cli.config import add_setting_flags, gather_settings
 from kvindex.app.cli.terminal import ProgressBar, describe_tiers, print_table, printable, warn
+from kvindex.app.files import OwnedFile, writing
 from kvindex.app.settings import MEMORY, Settings
+from kvindex.app.tools.captures.activity import Period
 from kvindex.app.tools.captures.replay import CheckedQuery, PodSummary, Replay
+from kvindex.app.tools.captures.report import (
+    HEADINGS,
+    ChangeReport,
+    clock,
+    render_page,
+    report_change,
+    table_rows,
+)
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
-from kvindex.errors import CaptureError, KvindexError, SettingError
+from kvindex.errors import CaptureError, KvindexError, QueryError, SettingError, TokenizationError
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.settings import MODEL_SETTING_NAMES
 from kvindex.tokenization.settings import TextSettings
 
 _STATE = ("pod", "rank", "model", "state", "last seq", "blocks", "gaps", "orphans", "rejected")
 _CHURN = ("pod", "rank", "messages", "stored", "removed", "clears", "restarts", "duplicated")
+_TERMINAL_PERIODS = 20
 _SETTINGS = (
     *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
     *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
@@ -38,6 +51,8 @@ class ReplayReport(msgspec.Struct, omit_defaults=True):
 
     pods: list[PodSummary]
     stray_messages: int
+    timeline: list[Period]
+    changes: list[ChangeReport]
     warnings: list[str] = []
     queries: int | None = None
     exact: int | None = None
@@ -55,6 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--check", action="store_true", help="compare each recorded query with the engine's answer")
     add("--until", metavar="T", help="stop after this moment: seconds as in `t`, or 2026-01-31T12:00:00Z")
     add("--json", action="store_true", help="print one JSON object")
+    add("--report", metavar="FILE", type=Path, help="draw the timeline and the changes as one HTML page")
     add("--serve", action="store_true", help="then answer HTTP from that state, until Ctrl-C")
     add(
         "--store",
@@ -65,7 +81,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--force",
         action="store_true",
-        help="with --store: use a prefix that holds pods, and replace those of the same names",
+        help="replace the --report file; with --store, replace pods of the same names in a used prefix",
     )
     add_setting_flags(parser, only=_SETTINGS)
 
@@ -84,19 +100,25 @@ def run(flags: argparse.Namespace) -> int:
         settings.for_tokenizers()
     if is_stored:  # A refusal should not cost a long replay.
         uvloop.run(make_room(settings, set(), may_replace=flags.force))
-    with progress:
-        report = _replay(replay, until, flags.check)
+    with ExitStack() as exits:
+        page = exits.enter_context(closing(_claim_page(flags, timeline))) if flags.report else None
+        with progress:
+            report = _replay(replay, until, flags.check)
+        report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or is_stored)
+        if not any(capture.meta.anonymized for capture in timeline.captures):
+            _add_texts(report, replay, settings)
+        if page:
+            _write_page(page, timeline, report)
     if is_stored:
         uvloop.run(make_room(settings, {pod.pod for pod in report.streams}, may_replace=flags.force))
         if not flags.serve:
             uvloop.run(fill(settings, RecordedState(replay)))
-    report.warnings += _anonymity_warnings(timeline, is_asked=flags.serve or is_stored)
     for warning in report.warnings:
         warn(warning)
     if flags.json:
         print(msgspec.json.encode(report).decode())
     else:
-        _print_report(report)
+        _print_report(report, replay.activity.periods(_TERMINAL_PERIODS))
     if flags.serve:
         sys.stdout.flush()
         run_server(settings, recorded=RecordedState(replay))
@@ -155,7 +177,8 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
         exact += comparison.predicted_tokens == comparison.engine_tokens
         if comparison.cause:
             mismatches.append(comparison)
-    report = ReplayReport([], replay.index.stray.total())
+    changes = [report_change(change, replay.timeline) for change in replay.detector.changes]
+    report = ReplayReport([], replay.index.stray.total(), replay.activity.periods(), changes)
     for summary in replay.summaries():
         (report.shared_tiers if shared_tier_of(summary.pod) else report.pods).append(summary)
     report.warnings = [f"{cut}; all before that is replayed" for cut in replay.timeline.cuts]
@@ -171,6 +194,52 @@ def _replay(replay: Replay, until: float, check: bool) -> ReplayReport:
     return report
 
 
+def _claim_page(flags: argparse.Namespace, timeline: Timeline) -> OwnedFile:
+    """Take the page's file before the replay, which may be long."""
+    with writing(flags.report, SettingError):
+        page = OwnedFile(flags.report, force=flags.force)
+        if any(page.would_destroy(capture.path) for capture in timeline.captures):
+            page.close()
+            raise SettingError(f"--report {flags.report} would overwrite a capture")
+    return page
+
+
+def _write_page(page: OwnedFile, timeline: Timeline, report: ReplayReport) -> None:
+    names = [printable(capture.path.name) for capture in timeline.captures]
+    start = timeline.date_of(report.timeline[0].t) if report.timeline else None
+    text = render_page(names, start, report.timeline, report.changes, report.warnings)
+    with writing(page.path, SettingError):
+        page.open(is_private=any(change.text_after is not None for change in report.changes))
+        page.write(text.encode(errors="replace"))
+        page.commit()
+
+
+def _add_texts(report: ReplayReport, replay: Replay, settings: Settings) -> None:
+    """Give each change of prefix the text round its token, if its model was given a tokenizer."""
+    pairs = zip(report.changes, replay.detector.changes, strict=True)
+    if not (wanted := [(shown, change.around) for shown, change in pairs if change.around]):
+        return
+    from kvindex.tokenization.router import Tokenizers  # It is slow to import.
+
+    async def decode() -> None:
+        tokenizers = Tokenizers(settings.for_tokenizers())
+        try:
+            for change, around in wanted:
+                if change.model in tokenizers.named_models or settings.tokenizer_socket:
+                    try:
+                        texts = [
+                            await tokenizers.decode(change.model, array("I", ids)) if ids else ""
+                            for ids in around
+                        ]
+                        change.text_before, change.text_after = texts
+                    except (TokenizationError, QueryError) as error:
+                        report.warnings.append(f"the text round token {change.at_token} is left out: {error}")
+        finally:
+            await tokenizers.close()
+
+    asyncio.run(decode())
+
+
 def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
     anonymized = {
         each.meta.recording or each: each.path for each in timeline.captures if each.meta.anonymized
@@ -182,7 +251,7 @@ def _anonymity_warnings(timeline: Timeline, *, is_asked: bool) -> Iterator[str]:
             yield f"{path} is anonymized, so only its own token ids can match, and no text or real ids"
 
 
-def _print_report(report: ReplayReport) -> None:
+def _print_report(report: ReplayReport, periods: list[Period]) -> None:
     print_table(_STATE, map(_state_row, report.streams))
     print()
     print_table(_CHURN, map(_churn_row, report.streams))
@@ -192,6 +261,14 @@ def _print_report(report: ReplayReport) -> None:
             print(printable(f"pod {pod.pod} rank {pod.dp_rank}: {'; '.join(notes)}"))
     if report.stray_messages:
         print(f"{report.stray_messages} messages belonged to no stream")
+    print()
+    print_table(HEADINGS, table_rows(periods))
+    print("\nChanges" if report.changes else "\nNo changes were found.")
+    for change in report.changes:
+        when = f"{clock(change.t)} ({change.time})" if change.time else clock(change.t)
+        print(printable(f"{when} {change.kind}: {change.message}"))
+        if change.text_after is not None:
+            print(printable(f"    {change.text_before!r} | {change.text_after!r}"))
     for miss in report.mismatches or ():
         print(printable(_describe(miss)))
     if report.queries is not None:

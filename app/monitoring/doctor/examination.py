@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvindex.app.monitoring.doctor.agreement import agreement_findings, relay_findings
 from kvindex.app.monitoring.doctor.callers import hit_findings, name_findings
+from kvindex.app.monitoring.doctor.changes import change_findings
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.finding import Finding, Severity
 from kvindex.app.monitoring.doctor.recency import FaultClock
@@ -83,6 +84,7 @@ class Doctor:
             findings += stream_findings(reports, self._faults, moment)
             contradicted = {r.status.pod for r in reports if any(d.kind in FEEDBACK_KINDS for d in r.doubts)}
             findings += agreement_findings(self._feedback.verdicts_after(moment, contradicted))
+            findings += change_findings(reports, since_seconds)
             findings += replica_findings(self._replicas.differences if self._replicas else ())
             findings += relay_findings(self._relay.refusal if self._relay else None)
         findings = findings or list(hit_findings(self._metrics))

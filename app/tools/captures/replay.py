@@ -18,8 +18,10 @@ from kvindex.app.captures.capture import (
     RejectedLine,
     StreamLine,
 )
+from kvindex.app.tools.captures.activity import Activity
 from kvindex.app.tools.captures.timeline import OpenCapture, Timeline
 from kvindex.errors import CaptureError, QueryError
+from kvindex.indexer.changes.detector import ChangeDetector
 from kvindex.indexer.events.decode import decode_batch
 from kvindex.indexer.events.topics import BAD_TOPIC, MAX_REMEMBERED_TOPICS, Origin, read_topic
 from kvindex.indexer.events.types import Cleared, Event, Rejection, Removed, Stored
@@ -29,6 +31,7 @@ from kvindex.indexer.index.ledger.tables import Holder
 from kvindex.indexer.index.local import LocalIndex, Message
 from kvindex.indexer.index.status import PodStatus
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
+from kvindex.indexer.ingest.sources import UNNAMED_MODEL
 from kvindex.indexer.scoring.names import find_target, match_names
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.types import Caveat, Query, bypasses_cache
@@ -103,6 +106,8 @@ class Replay:
         recorded = {settings.canonical(name): own for name, own in self.timeline.model_settings().items()}
         self.index = LocalIndex(replace(settings, models={**recorded, **settings.models}))
         self._churn: defaultdict[StreamName, _Churn] = defaultdict(_Churn)
+        self.activity = Activity()
+        self.detector = ChangeDetector(self.index)
         self._waiting: dict[str, tuple[Origin, deque[list[bytes]]]] = {}
         """By pod. Only messages whose order among other pods' cannot matter wait here."""
         self._waiting_bytes = 0
@@ -111,18 +116,28 @@ class Replay:
 
     def run(self, until: float = math.inf, *, compare: bool = True) -> Iterator[CheckedQuery]:
         """Apply every record up to that time, and answer each query from the state at its moment."""
-        for _, source, line, record in self.timeline.entries(until):
+        time = next_second = -math.inf
+        for time, source, line, record in self.timeline.entries(until):
+            if time >= next_second:  # The timeline and the changes go by the second.
+                self._advance(time)
+                next_second = time // 1 + 1
             if isinstance(record, MessageLine):
                 self._take(record)
             elif isinstance(record, PickLine):
-                continue
-            elif not isinstance(record, QueryLine):
+                sender = self._sender(record.model, record.pod, record.dp_rank)
+                self.activity.count_pick(sender, record.prompt_tokens, record.cached_tokens)
+            elif isinstance(record, QueryLine):
+                if compare:
+                    self._settle()
+                    yield self._compare(source, line, record)
+                model = record.request.model or source.meta.model
+                sender = self._sender(model, record.pod, record.dp_rank or 0)
+                self.activity.count_query(sender, len(record.token_ids), record.cached_tokens)
+            else:
                 self._settle()
                 self._note(record)
-            elif compare:
-                self._settle()
-                yield self._compare(source, line, record)
-        self._settle()
+        if time > -math.inf:
+            self._advance(time)
 
     def summaries(self) -> list[PodSummary]:
         everyone = sum(map(_slots, self.index.streams()))
@@ -139,6 +154,23 @@ class Replay:
             rejected_by_reason=dict(stream.history.rejected),
             duplicated_blocks=sum(_num_shared(self.index, holder, others) for holder in _holders(stream)),
         )
+
+    def _advance(self, time: float) -> None:
+        self._settle()
+        self.activity.advance(time)
+        self.detector.advance(time)
+
+    def _sender(self, model: str | None, pod: str, rank: int) -> tuple[str, str, int]:
+        """Name a request's model and pod as their events do. It may have asked for an adapter."""
+        if stream := self.index.find(pod, rank):
+            return stream.model, pod, rank
+        settings, name = self.index.settings, model or UNNAMED_MODEL
+        return settings.canonical(settings.adapters.get(name, name)), pod, rank
+
+    def _count(self, stream: Stream, events: list[Event]) -> None:
+        self._churn[stream.name].count(events)
+        self.activity.count_events(stream, events)
+        self.detector.observe(stream, events)
 
     def _take(self, line: MessageLine) -> None:
         origin = _read_topic(line.topic, line.pod, line.model)
@@ -176,7 +208,7 @@ class Replay:
             events = index.apply(message := Message(origin, int.from_bytes(number), batch, payload))
             if stream := index.find(origin.pod, batch.rank):
                 stream.set_contact(Contact.HEARD)
-                self._churn[stream.name].count(events + index.apply_following(message, queue))
+                self._count(stream, events + index.apply_following(message, queue))
 
     def _note(self, record: StreamLine | RejectedLine | DroppedLine) -> None:
         index = self.index
@@ -193,9 +225,11 @@ class Replay:
             origin := read_topic("", record.pod, record.model)
         ):
             index.restart(stream, origin.model)
+            self._count(stream, [])
         else:
             index.forget(record.pod, record.dp_rank)
             self._churn.pop((record.pod, record.dp_rank), None)
+            self.activity.forget((record.pod, record.dp_rank))
 
     def _compare(self, source: OpenCapture, line: int, record: QueryLine) -> CheckedQuery:
         request, rank = record.request, record.dp_rank or 0

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from io import FileIO
 from itertools import chain
 from operator import itemgetter
@@ -14,6 +15,8 @@ from kvindex.app.captures.lines import Opener
 from kvindex.app.tools.captures.replicas import OneRecordingEach
 from kvindex.errors import CaptureError, CutOffError, SettingError
 from kvindex.indexer.settings import MODEL_SETTING_NAMES, ModelSettings, parse_model_settings
+
+_LAST_DATE = 2**37
 
 Entry: TypeAlias = tuple[float, "OpenCapture", int, TimedLine]
 """A record with its time, its file and its line."""
@@ -33,6 +36,7 @@ class OpenCapture:
         """The meta line of the part that is being read, if files were joined."""
         self.omitted = OmittedLine()
         self.has_ended = False
+        self._part_offset = 0.0
         self._records = chain([first], records)
 
     def settings(self, names: Iterable[str]) -> dict[str, Any]:
@@ -41,7 +45,7 @@ class OpenCapture:
         return {name: given[name] for name in names if name in given}
 
     def entries(self, offset: float, until: float) -> Iterator[Entry]:
-        own_offset = offset
+        """Yield the records up to a time. A later call goes on from there."""
         try:
             for line, record in self._records:
                 if isinstance(record, Meta):
@@ -51,8 +55,9 @@ class OpenCapture:
                         )
                     self.part = record
                     if record.started is not None and self.meta.started is not None:
-                        own_offset = offset + (record.started - self.meta.started)  # Files were joined.
-                elif (time := own_offset + record.t) > until:
+                        self._part_offset = record.started - self.meta.started  # Files were joined.
+                elif (time := offset + self._part_offset + record.t) > until:
+                    self._records = chain([(line, record)], self._records)
                     return
                 elif isinstance(record, OmittedLine):
                     self.omitted.messages += record.messages
@@ -102,11 +107,34 @@ class Timeline:
         return len({capture.meta.recording or capture for capture in self.captures})
 
     def entries(self, until: float = math.inf) -> Iterator[Entry]:
-        """Return the records up to a time. They can be read once. Raises CaptureError."""
+        """Return the records up to a time. They can be read once.
+
+        Raises CaptureError, and SettingError if that time lies before them all.
+        """
         each = [capture.entries(self._offset(capture), until) for capture in self.captures]
         merged = each[0] if len(each) == 1 else iter(heapq.merge(*each, key=itemgetter(0)))
+        if until < math.inf:
+            merged = self._unless_too_early(merged)
         is_rotated = any(capture.meta.recording for capture in self.captures)
         return self._without_repeats(merged) if is_rotated else merged
+
+    def date_of(self, time: float) -> str | None:
+        """Spell a time as `--until` reads it, if the captures say when they started."""
+        if self.started is None or not 0 <= self.started + time < _LAST_DATE:
+            return None
+        return f"{datetime.fromtimestamp(self.started + time, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+    def _unless_too_early(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        if first := next(entries, None):
+            return chain([first], entries)
+        times = (time for time, *_ in self.entries())
+        if (start := next(times, None)) is None:
+            return entries
+        end = max(chain([start], times))
+        dates = f" ({date} to {self.date_of(end)})" if (date := self.date_of(start)) else ""
+        raise SettingError(
+            f"--until is before the capture, which runs from t = {start:.3f} to {end:.3f}{dates}"
+        )
 
     def _without_repeats(self, entries: Iterator[Entry]) -> Iterator[Entry]:
         def has_ended(recording: str | None) -> bool:

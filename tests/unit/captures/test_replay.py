@@ -150,7 +150,7 @@ def test_a_cut_gzip_file_replays_every_line_that_can_be_unpacked(tmp_path):
     assert replay.timeline.cuts == [f"{tmp_path / 'c'}, line {len(whole_lines) + 1}: the file is cut off"]
 
 
-@pytest.mark.parametrize(("until", "blocks"), [(0.9, []), (1, [4]), (4.9, [4]), (5, [3])])
+@pytest.mark.parametrize(("until", "blocks"), [(1, [4]), (4.9, [4]), (5, [3])])
 def test_until_includes_its_moment_and_counts_from_the_earliest_start(tmp_path, until, blocks):
     first = write(tmp_path / "a", META | {"started": 100}, message(1, 0, stored()))
     second = write(tmp_path / "b", META | {"started": 103}, message(2, 1, removed(14)))

@@ -1,0 +1,1 @@
+"""Finds when a fleet's use of its caches changed, and why, from its events alone."""

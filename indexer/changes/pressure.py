@@ -1,0 +1,133 @@
+"""Finds eviction pressure: a sudden and lasting rise in the blocks that pass through full caches.
+
+Evictions alone do not tell. They rise from nothing when a cache first fills, while its stores stay the same.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+PERIOD_SECONDS = 5
+_WINDOWS = {4: 2.2, 8: 1.8, 16: 1.6, 36: 1.5}
+"""In periods, each with the least factor. A rise must last for two windows, and is set against three."""
+_FAR_WINDOWS = 10
+_KEPT = (_FAR_WINDOWS + 2) * max(_WINDOWS)
+_RECENT = 12
+_LATEST = 4
+_LEAST_STEP_ERRORS = 4
+_LEAST_NEAR_ERRORS = 2.5
+_PLAIN_FACTOR = 5
+"""A rise as great as this need not stand out of the noise close by."""
+_LEAST_STEP_SHARE = 0.7
+_LEAST_STANDARD_ERRORS = 4.5
+
+
+class Rise(NamedTuple):
+    """A rise in turnover, from one number of blocks in a period to another."""
+
+    periods_ago: int
+    before: float
+    after: float
+
+
+class Turnover:
+    """The blocks that a model's average pod took in, and those it evicted, in each recent period."""
+
+    def __init__(self) -> None:
+        self._passed: list[float] = []
+        self._evicted: list[float] = []
+        self._rise: Rise | None = None
+        """One that has yet to fill the caches."""
+
+    def add(self, stored: float, evicted: float, idle_periods: int) -> None:
+        """Add a period, and the empty ones that followed it."""
+        idle = [0.0] * min(idle_periods, _KEPT)
+        self._passed += [max(stored, evicted), *idle]
+        self._evicted += [evicted, *idle]
+        del self._passed[:-_KEPT], self._evicted[:-_RECENT]
+        if self._rise:
+            self._rise = self._rise._replace(periods_ago=self._rise.periods_ago + 1 + idle_periods)
+
+    def recent(self) -> float:
+        return _mean(self._passed[-_RECENT:])
+
+    def take_rise(self) -> Rise | None:
+        """Return a rise once it is clear and has led to evictions. What came before it is forgotten."""
+        for window in _WINDOWS:
+            if len(self._passed) >= 5 * window and (found := self._find_rise(window)):
+                del self._passed[: -found.periods_ago]
+                self._rise = self._rise or found
+        rise, level = self._rise, _mean(self._passed[-2 * _LATEST :])
+        if rise and (level < (rise.before * rise.after) ** 0.5 or rise.periods_ago > _KEPT):
+            self._rise = None  # As when a pod has filled its cache after a restart.
+        elif rise and _mean(self._evicted[-_LATEST:]) >= max(level / 2, 1.4 * rise.before):
+            self._rise = None
+            return rise
+        return None
+
+    def _find_rise(self, window: int) -> Rise | None:
+        passed = self._passed
+        before, after = passed[-5 * window : -2 * window], passed[-2 * window :]
+        level = min(_mean(after[:window]), _mean(after[window:]))
+        usual = max(_mean(before), _mean(before[-window:]))
+        if level < _WINDOWS[window] * usual or 3 * sum(map(bool, before)) < len(before):
+            return None
+        noise = (_variance(before) / len(before) + _variance(after) / len(after)) ** 0.5
+        if _mean(after) - _mean(before) < _LEAST_STANDARD_ERRORS * noise:
+            return None
+        # Traffic that comes in bursts has reached this level before. The first window fills cold caches.
+        starts = range(len(passed) - 3 * window, window - 1, -window)[:_FAR_WINDOWS]
+        if any(level < 1.2 * _mean(passed[start : start + window]) for start in starts):
+            return None
+        both = before + after
+        split = _best_split(both, 2 * window, 4 * window)
+        low, high = _mean(both[:split]), _mean(both[split:])
+        # A daily swell is a slope. The roots of counts are about as noisy at any level.
+        roots = [value**0.5 for value in both]
+        step, error = _step_beside_slope(roots, split)
+        # Over a whole wave, a swell too is low and then high. Seen from close by, it is a slope again.
+        near_step, near_error = _step_beside_slope(roots[split - window : split + window], window)
+        is_sharp = near_step >= _LEAST_NEAR_ERRORS * near_error or high >= _PLAIN_FACTOR * low
+        if step < _LEAST_STEP_ERRORS * error or not is_sharp:
+            return None
+        if min(step, near_step) < _LEAST_STEP_SHARE * (high**0.5 - low**0.5):
+            return None
+        return Rise(len(both) - split, low, high)
+
+
+def _best_split(values: Sequence[float], first: int, last: int) -> int:
+    """Find where two levels fit the values best.
+
+    >>> _best_split([1, 2, 1, 7, 8, 7], 1, 5)
+    3
+    """
+    sums, count = [0, *accumulate(values)], len(values)
+    return max(
+        range(first, last + 1), key=lambda i: sums[i] ** 2 / i + (sums[-1] - sums[i]) ** 2 / (count - i)
+    )
+
+
+def _step_beside_slope(values: Sequence[float], split: int) -> tuple[float, float]:
+    """Fit a straight line with a step at `split`. Return the step and its standard error.
+
+    >>> _step_beside_slope([1, 2, 3, 14, 15, 16], 3)
+    (10.0, 0.0)
+    """
+    parts = values[:split], values[split:]
+    offsets = [i - (len(part) - 1) / 2 for part in parts for i in range(len(part))]
+    means = [_mean(part) for part in parts]
+    rest = [value - mean for part, mean in zip(parts, means, strict=True) for value in part]
+    spread, apart = sum(x * x for x in offsets), len(values) / 2
+    slope = sum(x * y for x, y in zip(offsets, rest, strict=True)) / spread
+    noise = sum((y - slope * x) ** 2 for x, y in zip(offsets, rest, strict=True)) / (len(values) - 3)
+    variance = noise * (1 / split + 1 / (len(values) - split) + apart**2 / spread)
+    return means[1] - means[0] - slope * apart, variance**0.5
+
+
+def _mean(values: Sequence[float]) -> float:
+    return sum(values) / len(values)
+
+
+def _variance(values: Sequence[float]) -> float:
+    mean = _mean(values)
+    return sum((value - mean) ** 2 for value in values) / (len(values) - 1)
