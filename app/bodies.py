@@ -33,6 +33,7 @@ MAX_PROMPTS = 2048
 """In one batch. That is the limit of OpenAI's own embeddings route."""
 
 PodName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_LENGTH)]
+_Group = Annotated[PodName, Meta(description="Only the pods of this group are candidates.")]
 IDS_SCHEMA = {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 2**32 - 1}}
 RawIds = Annotated[Raw, Meta(extra_json_schema=IDS_SCHEMA)]
 """Token ids as JSON text, which msgspec passes over."""
@@ -56,6 +57,7 @@ class ScoreBody(EngineFields, gc=False):
     pods: Annotated[list[PodName], Meta(max_length=MAX_CANDIDATES, description="Each gets a row.")] | None = (
         None
     )
+    routing_group: _Group | None = None
     limit: Annotated[int, Meta(ge=0, description="At most this many rows.")] | None = None
     return_token_ids: bool | None = None
 

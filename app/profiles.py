@@ -209,7 +209,9 @@ class ProfileLearner:
         """Find what each pod holds of the readings, past the start that they all share."""
         held: dict[str, dict[int, int]] = {}
         for number, query in enumerate(trial.queries):
-            asked = replace(query, pods=None, rule=Rule.ANY_TIER, bypasses_cache=False, doubts=(), repeats=0)
+            asked = replace(
+                query, pods=None, group=None, rule=Rule.ANY_TIER, bypasses_cache=False, doubts=(), repeats=0
+            )
             asked.skips_shared = True  # Another pod's blocks say nothing of this one's way.
             for row in (await self._backend.rank(asked)).pods:
                 if row.cached_tokens > trial.first_parting:

@@ -195,7 +195,18 @@ class PromptReader:
         bypasses, repeats = fields.bypasses_cache(api, choices), _repeats(prompts, fields.forks(api))
         targets = self._targets(fields, query.target, api, len(prompts), choices)
         return [
-            Query(target, ids, salt, media, query.pods, bypasses, tuple(doubts), query.rule, repeated)
+            Query(
+                target,
+                ids,
+                salt,
+                media,
+                query.pods,
+                bypasses,
+                tuple(doubts),
+                query.rule,
+                repeated,
+                group=query.group,
+            )
             for target, ids, repeated in zip(targets, prompts, repeats, strict=True)
         ]
 
@@ -235,9 +246,10 @@ class PromptReader:
 
     def _shares(self, readings: Sequence[Reading], parties: list[Party], query: Query) -> list[Share]:
         """Give each party's candidates its reading, with its doubt. Theirs are the caller's spellings."""
-        if query.pods is not None and len(parties) > 1:
+        if (query.pods is not None or query.group is not None) and len(parties) > 1:
             table = self._backend.view.by_model.get(query.target.model or "")
-            meant = match_names(dict.fromkeys(query.pods), table.by_pod if table else ())
+            members = table.of_group(query.group).by_pod if table else {}
+            meant = match_names(dict.fromkeys(members if query.pods is None else query.pods), members)
             spelt = [party._replace(pods=_spellings(meant, party.pods)) for party in parties]
             parties = [party for party in spelt if party.pods] or spelt[:1]
         sizes = Counter[int]()

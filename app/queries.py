@@ -150,6 +150,7 @@ class QueryService:
         await enter_task()
         fields = body.fields
         query = Query(self._find_target(fields), body.tokens, media=fields.mm_items or (), pods=fields.pods)
+        query.group = fields.routing_group
         queries = (await self._prompts.read(body, query))[0].queries
         if UNKNOWN_LENGTH in queries[0].doubts and fields.truncate_prompt_tokens == AS_MANY_AS_FIT:
             raise QueryError(f"truncate_prompt_tokens: {UNKNOWN_LENGTH}")
@@ -186,8 +187,10 @@ class QueryService:
             await enter_task()
         fields, view = body.fields, self._backend.view
         named = target or find_target(view, fields.model, fields.lora, self._tokenizers.named_models)
-        pods = select(view.by_model.get(named.model or "")) if select else fields.pods
+        group = fields.routing_group
+        pods = select(self._members(named, group)) if select else fields.pods
         query = Query(named, body.tokens, fields.cache_salt, fields.mm_items or (), pods, False, (), rule)
+        query.group = group
         is_plain = (
             body.tokens is not None and fields.is_plain and not body.rest and body.api is not _EMBEDDINGS
         )
@@ -233,7 +236,9 @@ class QueryService:
                 stages.end("tokenize")
         if not others and len(usual.queries) == 1:
             return usual.queries[0], (), None
-        candidates = _every_pod(self._backend.view.by_model.get(model)) if query.pods is None else query.pods
+        candidates = (
+            _every_pod(self._members(query.target, query.group)) if query.pods is None else query.pods
+        )
         taken = {pod for share in others for pod in share.pods}
         rest = [pod for pod in candidates or () if pod not in taken]
         return usual.queries[0], [Share(usual.queries, rest), *others], None
@@ -293,6 +298,10 @@ class QueryService:
                 yield number, replace(query, pods=share.pods), length
                 await asyncio.sleep(0)
                 await self._loop_share.resume()
+
+    def _members(self, target: Target, group: str | None) -> PodTable | None:
+        table = self._backend.view.by_model.get(target.model or "")
+        return table and table.of_group(group)
 
     def _find_target(self, fields: ScoreBody) -> Target:
         return find_target(self._backend.view, fields.model, fields.lora, self._tokenizers.named_models)

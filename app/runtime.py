@@ -150,6 +150,7 @@ class Runtime:
                 lessons,
             ),
             self.tokenizers.connect,
+            settings.engine_groups(),
         )
         self._server: HttpServer | None = None
         self._group = asyncio.TaskGroup()

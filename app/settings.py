@@ -13,6 +13,7 @@ from kvindex.app.capacity import blocks_that_fit, memory_limit
 from kvindex.app.options import Options, option
 from kvindex.budget import BodyBudget
 from kvindex.errors import SettingError, TokenizationError
+from kvindex.indexer.events.topics import MAX_NAME_LENGTH, is_name
 from kvindex.indexer.ingest.sources import Bind, Connect, parse_bind, parse_connect
 from kvindex.indexer.routing.picker import RouteSettings
 from kvindex.indexer.settings import (
@@ -66,14 +67,18 @@ class Settings(Options):
     tls_key: _Text | None = option(None, "FILE", "its private key")
 
     engine: _Several = option(
-        (), "URL", "an engine's HTTP address; it is asked for its model and sockets, followed and probed"
+        (),
+        "URL[,group=NAME]",
+        "an engine's HTTP address; it is asked for its model and sockets, followed and probed",
     )
     engine_key: str | None = option(None, "KEY", "the engines' API key", pattern="^[!-~]+$", repr=False)
     zmq_bind: _Several = option(
         (), "ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"
     )
     connect: _Several = option(
-        (), "ENDPOINT[,replay=ENDPOINT][,pod=NAME][,model=NAME]", "we connect to an engine"
+        (),
+        "ENDPOINT[,replay=ENDPOINT][,pod=NAME][,model=NAME][,rank=N][,group=NAME]",
+        "we connect to an engine",
     )
     replay_port: _Port | None = option(
         None, "PORT", "the replay socket's port on engines that connect to us or are discovered"
@@ -168,6 +173,7 @@ class Settings(Options):
             raise SettingError("--record-as needs --record")
         self.body_budget()
         self.engine_urls()
+        self.engine_groups()
         for url in self.snapshot_peer:
             _check_url("--snapshot-peer", url)
         if self.otel_endpoint:
@@ -208,6 +214,15 @@ class Settings(Options):
             if urls.setdefault(name := name_of(url), url) != url:
                 raise SettingError(f"--engine gives two URLs for the pod {name}")
         return urls
+
+    def engine_groups(self) -> dict[str, str | None]:
+        """Return the routing group of each `--engine`, by its pod's name."""
+        groups: dict[str, str | None] = {}
+        for text in self.engine:
+            name, group = name_of(_read_engine(text)), _split_engine(text)[1]
+            if groups.setdefault(name, group) != group:
+                raise SettingError(f"--engine gives two groups for the pod {name}")
+        return groups
 
     def for_index(self) -> IndexSettings:
         return IndexSettings(
@@ -287,16 +302,29 @@ def _check_url(name: str, url: str) -> None:
         raise SettingError(f"{name} is not of the form http://HOST:PORT")
 
 
+def _split_engine(text: str) -> tuple[str, str | None]:
+    """Split an `--engine` into its address and its group."""
+    url, *options = (part.strip() for part in text.split(","))
+    if not options:
+        return url, None
+    name, _, group = (part.strip() for part in options[0].partition("="))
+    if name != "group" or options[1:]:
+        raise SettingError(
+            "--engine takes one URL, and after a comma only group=NAME; repeat the flag for each engine"
+        )
+    if not is_name(group):
+        raise SettingError(f"--engine: group needs 1 to {MAX_NAME_LENGTH} printable characters")
+    return url, group
+
+
 def _read_engine(text: str) -> str:
     """Return an engine's base URL, from any of the ways in which its clients are given it.
 
     >>> [_read_engine(text) for text in ("vllm-0:8000/v1/", "HTTPS://[::1]/llm/v1/chat/completions")]
     ['http://vllm-0:8000', 'https://[::1]/llm']
     """
-    url, *options = (part.strip() for part in text.split(","))
+    url = _split_engine(text)[0]
     url = url if "://" in url else f"http://{url}"
-    if options:
-        raise SettingError("--engine takes one URL, with no comma; repeat the flag for each engine")
     shown = f"--engine {url!r:.200}"
     _check_url(shown, url)
     address = httpx.URL(url)

@@ -2,7 +2,7 @@
 
 from fastapi import Depends, Request, Response, params
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from kvindex.app.api.access import Access
 from kvindex.app.api.reading import parse_model, read_body
@@ -24,6 +24,8 @@ class EngineBody(BaseModel):
     replay: str | None = None
     pod: str | None = None
     model: str | None = None
+    rank: int = 0
+    group: str | None = Field(None, validation_alias=AliasChoices("group", "routing_group"))
 
 
 def privileged(access: Access) -> list[params.Depends]:
@@ -53,7 +55,7 @@ def add_state_routes(
         engine = parse_model(body, EngineBody)
         await engines.heed_deletions()
         try:
-            engines.add_by_hand(Connect(engine.endpoint, engine.replay, engine.pod, engine.model))
+            engines.add_by_hand(Connect(**engine.model_dump()))
         except (SettingError, ValueError) as error:
             raise QueryError(f"body: {error}") from None
         return engine

@@ -66,6 +66,7 @@ class Followers:
         engines: EngineRegistry | None,
         models: ServedModels,
         connect: Callable[[str], EngineClient],
+        given_groups: Mapping[str, str | None] | None = None,
     ) -> None:
         """Take each `--engine` by its pod's name. Without `engines`, no events are followed."""
         self.engines = engines
@@ -73,6 +74,7 @@ class Followers:
         self.connect = connect
         self.turns = asyncio.Lock()
         self._given_urls = given_urls
+        self._given_groups = given_groups or {}
         self._followers: dict[str, PodFollower] = {}
         self._tasks = asyncio.TaskGroup()
 
@@ -90,7 +92,7 @@ class Followers:
         """Follow until cancelled. It must have started before the first `want`."""
         async with self._tasks:
             for name in self._given_urls:
-                self._follower(name, None).want(given_pod(name))
+                self._follower(name, None).want(given_pod(name, self._given_groups.get(name)))
             await asyncio.Event().wait()
 
     def want(self, name: str, pod: EnginePod | None, settings: DiscoverySettings) -> None:

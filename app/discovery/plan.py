@@ -45,7 +45,7 @@ def make_plan(pod: EnginePod, report: EngineReport, settings: DiscoverySettings 
     for rank, sockets in sorted((report.ranks or {}).items()):
         if events := _reachable(sockets.endpoint, pod.host, is_replay=False):
             replay = _reachable(sockets.replay_endpoint or "", pod.host, is_replay=True)
-            plan.sources.append(Connect(events, replay, pod.name, model, rank))
+            plan.sources.append(Connect(events, replay, pod.name, model, rank, group=pod.group))
         else:
             plan.gaps.append(_out_of_reach(rank, sockets))
     return plan
@@ -127,7 +127,8 @@ def _plan_in_cluster(
             break
         if events:
             replay_endpoint = f"tcp://{host}:{replay}" if replay else None
-            plan.sources.append(Connect(f"tcp://{host}:{events}", replay_endpoint, pod.name, model))
+            endpoint = f"tcp://{host}:{events}"
+            plan.sources.append(Connect(endpoint, replay_endpoint, pod.name, model, rank, group=pod.group))
         elif rank in told:
             plan.gaps.append(_out_of_reach(rank, told[rank]))
 

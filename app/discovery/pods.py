@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lightkube.resources.core_v1 import Pod
 
 PREFIX = "kvindex/"
+GROUP_LABEL = f"{PREFIX}group"
 _MAXIMA = {"http-port": MAX_PORT, "events-port": MAX_PORT, "replay-port": MAX_PORT, "ranks": MAX_RANKS}
 
 
@@ -50,6 +51,8 @@ def _read_value(name: str, text: str) -> int | str:
         if not is_name(text):
             raise ValueError(f"it needs 1 to {MAX_NAME_LENGTH} printable characters")
         return text
+    if name == "group":
+        raise ValueError("a group is given by the label of that name")
     if name not in _MAXIMA:
         raise ValueError(f"there are only {', '.join(_MAXIMA)} and model")
     if not re.fullmatch("[0-9]{1,5}", text) or not 1 <= int(text) <= _MAXIMA[name]:
@@ -70,16 +73,18 @@ class EnginePod(NamedTuple):
     num_restarts: int
     created: float
     annotations: Annotations
+    group: str | None = None
+    """Its routing group."""
 
     @property
     def name(self) -> str:
         return f"{self.host}:{self.http_port}"
 
 
-def given_pod(name: str) -> EnginePod:
+def given_pod(name: str, group: str | None = None) -> EnginePod:
     """Make the pod of an `--engine`. Only its sockets tell whether it is up."""
     host, _, port = name.rpartition(":")
-    return EnginePod(name, "", host, int(port), True, 0, 0, Annotations())
+    return EnginePod(name, "", host, int(port), True, 0, 0, Annotations(), group)
 
 
 def read_pod(pod: "Pod", http_port: int) -> EnginePod | None:
@@ -101,6 +106,7 @@ def read_pod(pod: "Pod", http_port: int) -> EnginePod | None:
         num_restarts=sum(container.restartCount for container in status.containerStatuses or ()),
         created=meta.creationTimestamp.timestamp() if meta.creationTimestamp else 0,
         annotations=annotations,
+        group=(meta.labels or {}).get(GROUP_LABEL) or None,
     )
 
 

@@ -12,7 +12,7 @@ from kvindex.indexer.index.status import State, StreamReport
 
 _SLICE = 500
 _ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n", '"': r"\""})
-_STATES = State.LIVE, State.PARTIAL, State.DOWN
+_STATES = State.LIVE, State.PARTIAL, State.DOWN, State.UNKNOWN
 
 _Samples: TypeAlias = Callable[[StreamReport], Iterable[tuple[str, float]]]
 

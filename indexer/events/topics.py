@@ -13,6 +13,9 @@ MAX_REMEMBERED_TOPICS = 16_384
 _OWNER = re.compile(r"/owner/[0-9a-f]{64}\Z")
 """SGLang appends this for some storage backends, with other digits at each start."""
 
+WORKER_NAME = re.compile(r"dynamo/(.*)/(0|[1-9][0-9]*)/(0|[1-9][0-9]*)")
+"""The pod name of a worker of Dynamo's: its routing group, its instance id and its rank."""
+
 BAD_TOPIC = Rejection(RejectReason.TOPIC, "a message whose topic is not kv@POD@MODEL")
 
 
@@ -37,6 +40,15 @@ class Origin(NamedTuple):
 def is_name(text: str) -> bool:
     """Tell whether a name is short and printable, as it must be to reach logs and metric labels."""
     return 0 < len(text) <= MAX_NAME_LENGTH and text.isprintable()
+
+
+def group_of(pod: str, given: str | None) -> str | None:
+    """Return a pod's routing group: the one that its name spells, or else the one that it was given.
+
+    >>> group_of("dynamo/team/a/7/1", None), group_of("10.0.0.1:8000", "b")
+    ('team/a', 'b')
+    """
+    return worker[1] if (worker := WORKER_NAME.fullmatch(pod)) else given
 
 
 def read_topic(topic: str, pod: str | None = None, model: str | None = None) -> Origin | None:

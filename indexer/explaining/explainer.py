@@ -46,9 +46,10 @@ def explain(
     """Explain from any store, in the manner of `Scorer.steps`. `index` has the streams that we apply."""
     model, tokens = query.target.model or "", query.tokens
     table = view.by_model.get(model) or PodTable()
-    query = replace(query, pods=list(table.by_pod) if query.pods is None else query.pods)
+    members = table.of_group(query.group)
+    query = replace(query, pods=list(members.by_pod) if query.pods is None else query.pods)
     ranking = yield from Scorer(view.settings).steps(view, query, windows)
-    streams = {(name, stream.rank): stream for name, stream in find_candidates(table, query.pods or ())[0]}
+    streams = {(name, stream.rank): stream for name, stream in find_candidates(members, query.pods or ())[0]}
     reasons: dict[StreamName, MatchEnd] = {}
     if tokens is not None and streams:
         to_the_end = [with_fields(key_group, unbounded=EVERY_HOLDER) for key_group in table.key_groups]
@@ -79,7 +80,7 @@ def _reason_or_gap(
     if not stream or not (layout := stream.layout):
         return (
             MatchEnd(Cause.LOST_HISTORY, "; ".join(map(str, stream.doubts)).capitalize())
-            if stream and stream.doubts
+            if stream and stream.doubts and stream.state is not State.UNKNOWN
             else _NO_EVENTS
         )
     held = unbroken_tokens(layout, spans)

@@ -31,6 +31,10 @@ class DoubtKind(Enum):
     UNHEARD = "no replica was listening for a time"
     # The stream as a whole.
     DOWN = "the engine is down, so its blocks get no credit"
+    SILENT = "the engine is connected but has sent no event yet, so what it holds is not known"
+    RETURNED = (
+        "an engine has connected from the pod's host but has sent no event yet, so picks take it for empty"
+    )
     ORPHANS = "some blocks have no known place in a prompt"
     LOOKALIKES = "the engine keeps apart blocks that its events show as equal"
     CLASH = "two connected publishers have the pod's topic and rank"

@@ -44,6 +44,9 @@ class LocalIndex(IndexView):
     message is counted, never raised. One thread or event loop at a time may use it.
     """
 
+    lists_silent_pods = True
+    """Whether a pod that has answered is listed before its first message."""
+
     def __init__(self, settings: IndexSettings) -> None:
         super().__init__(settings)
         self.table = BlockTable(settings.max_blocks)
@@ -191,6 +194,19 @@ class LocalIndex(IndexView):
 
     def set_contact(self, stream: Stream, contact: Contact) -> None:
         stream.set_contact(contact)
+
+    def expect(self, stream: Stream) -> None:
+        """List a stream that has sent nothing, since its engine has answered."""
+        listed_as = _listed_as(stream)
+        stream.expect()
+        if listed_as is None:
+            self._list(stream)
+
+    def set_group(self, stream: Stream, group: str | None) -> None:
+        if group != stream.history.group and not isinstance(stream, SharedStream):
+            stream.set_group(group)
+            if table := self.by_model.get(stream.model):
+                table.note_new_layout()
 
     def set_origin(self, stream: Stream, origin: Origin) -> None:
         self._leave_endpoint(stream)
@@ -352,5 +368,5 @@ def _common_stores(layout: Layout | None) -> set[str]:
 
 
 def _listed_as(stream: Stream) -> str | None:
-    """Return the model that lists a stream. A pod needs a readable batch, so junk cannot invent a model."""
-    return stream.model if stream.history.messages or isinstance(stream, SharedStream) else None
+    """Return the model that lists a stream."""
+    return stream.model if stream.is_introduced or isinstance(stream, SharedStream) else None

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from math import lcm
-from operator import attrgetter
+from operator import attrgetter, or_
 from typing import Protocol
 
 from kvindex.indexer.hosts import host_of
@@ -23,6 +23,8 @@ class StreamInfo(Protocol):
     def pod(self) -> str: ...
     @property
     def rank(self) -> int: ...
+    @property
+    def group(self) -> str | None: ...
     @property
     def layout(self) -> Layout | None: ...
     @property
@@ -110,7 +112,9 @@ def _dense_form(layout: Layout) -> object:
 class PodTable:
     """The streams of one model: the candidates of a score."""
 
-    def __init__(self) -> None:
+    def __init__(self, whole: "PodTable | None" = None) -> None:
+        self.whole = whole
+        """The model's table, if this one has only the members of a routing group."""
         self.streams: list[StreamInfo] = []
         self.by_pod: dict[str, list[StreamInfo]] = {}
         self.pods_by_host: dict[str, set[str]] = {}
@@ -134,9 +138,25 @@ class PodTable:
         self.note_new_layout()
 
     def note_new_layout(self) -> None:
-        """Forget what was derived from the streams' layouts."""
-        for derived in ("key_groups", "dense", "judges_misses", "in_order", "readers", "pools", "lmcaches"):
+        """Forget what was derived from the streams' layouts and groups."""
+        for derived in _DERIVED:
             self.__dict__.pop(derived, None)
+
+    def of_group(self, group: str | None) -> "PodTable":
+        """Return the members of a routing group, of which an unknown one has none. None means all."""
+        return self if group is None else self.by_group.get(group) or PodTable(self)
+
+    @cached_property
+    def by_group(self) -> "dict[str, PodTable]":
+        tables: dict[str, PodTable] = {}
+        for stream in self.streams:
+            if (group := stream.group) is not None:
+                (tables.get(group) or tables.setdefault(group, PodTable(self))).add(stream)
+        return tables
+
+    @cached_property
+    def holders(self) -> int:
+        return reduce(or_, (layout.slots for stream in self.streams if (layout := stream.layout)), 0)
 
     @cached_property
     def in_order(self) -> list[tuple[str, StreamInfo]]:
@@ -202,3 +222,6 @@ class PodTable:
             if layout := stream.layout:
                 key_groups.setdefault(layout.style, KeyGroup(layout.style)).add(layout)
         return list(key_groups.values())
+
+
+_DERIVED = [name for name, each in vars(PodTable).items() if isinstance(each, cached_property)]

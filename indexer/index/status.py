@@ -33,6 +33,7 @@ class PodStatus(msgspec.Struct, frozen=True, gc=False):
     doubts: tuple[str, ...]
     writer: str | None = None
     """The replica that writes the stream to a shared store."""
+    routing_group: str | None = None
 
 
 class Notice(msgspec.Struct, frozen=True, gc=False):

@@ -12,7 +12,7 @@ import msgspec
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.cursor import Arrival, Cursor
 from kvindex.indexer.events.decode import MAX_RANK
-from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.events.topics import Origin, group_of
 from kvindex.indexer.events.types import GPU, Batch, Cleared, Event, Rejection, RejectReason, Stored
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
@@ -39,6 +39,8 @@ LOSS_BY_REJECTION = {
     RejectReason.LIMIT: DoubtKind.LIMIT_REACHED,
 }
 """The other reasons cannot hide a block: stray frames have no number, and an unknown type is no store."""
+
+_SILENT = Doubt(DoubtKind.SILENT)
 
 StreamName: TypeAlias = tuple[str, int]
 """A pod and a data-parallel rank."""
@@ -85,6 +87,10 @@ class History(msgspec.Struct, array_like=True):
     learned: Learned = NOTHING
     """What has been learned of the engine since it last started."""
     capacity_tokens: int = 0
+    is_expected: bool = False
+    """Whether its engine answered at a source that names it, which lists it before its first message."""
+    group: str | None = None
+    """The routing group that its source gives it."""
 
 
 class Head(msgspec.Struct, array_like=True):
@@ -111,8 +117,8 @@ class Head(msgspec.Struct, array_like=True):
 class Stream:
     """One pod's data-parallel rank: its cursor, its ledger and its doubts.
 
-    Only its own methods change it, and each enters it in `changed`. Those that can change its model, origin
-    or layout are for `LocalIndex` alone, which then lists it anew.
+    Only its own methods change it, and each enters it in `changed`. Those that can change its model, origin,
+    group or layout are for `LocalIndex` alone, which then lists it anew.
     """
 
     def __init__(
@@ -139,7 +145,8 @@ class Stream:
         self._contradiction: Doubt | None = None
         self._notices: tuple[Notice, ...] = ()
         self._contact = Contact.HEARD
-        self._is_catching_up = self._is_behind = self._has_rival = False
+        self._is_catching_up = self._is_behind = self._has_rival = self._may_be_back = False
+        self._group = group_of(head.pod, head.history.group)
         self._lag_seconds, self._least_lag_seconds = 0.0, math.inf
         self._settings = settings
         self._table = table
@@ -163,6 +170,22 @@ class Stream:
     def origin(self) -> Origin:
         """Where its last message came from."""
         return self._origin
+
+    @property
+    def group(self) -> str | None:
+        """Its routing group."""
+        return self._group
+
+    @property
+    def is_introduced(self) -> bool:
+        """Whether a readable batch or a source has named its model. So junk cannot invent a model."""
+        return self._history.messages > 0 or self._history.is_expected
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether only its source has told of it so far."""
+        history = self._history
+        return history.is_expected and not history.messages and history.lost is None
 
     @property
     def position(self) -> tuple[float, int]:
@@ -236,13 +259,19 @@ class Stream:
             return self._history.lost
         if self._contact is Contact.LOST:
             return Doubt(DoubtKind.DISCONNECTED)
+        if self.is_silent and self._history.suspicion:
+            return _SILENT
         if self._is_behind:
             return Doubt(DoubtKind.BEHIND)
         return Doubt(DoubtKind.REPLAYING) if self._is_catching_up else self._history.suspicion
 
     @property
     def state(self) -> State:
-        return State.DOWN if self._contact is Contact.DOWN else State.PARTIAL if self._missing else State.LIVE
+        if self._contact is Contact.DOWN:
+            return State.DOWN
+        if (missing := self._missing) is None:
+            return State.LIVE
+        return State.UNKNOWN if missing is _SILENT else State.PARTIAL
 
     @property
     def doubts(self) -> tuple[Doubt, ...]:
@@ -252,8 +281,9 @@ class Stream:
             doubts = list(ledger.layout.doubts) if ledger.layout else []
             if self._contact is Contact.DOWN:
                 doubts.append(Doubt(DoubtKind.DOWN))
+                doubts += [Doubt(DoubtKind.RETURNED)] if self._may_be_back else []
             elif missing := self._missing:
-                doubts.append(missing.as_missing_history())
+                doubts.append(missing if missing is _SILENT else missing.as_missing_history())
             if self._has_rival:
                 doubts.append(Doubt(DoubtKind.CLASH))
             if ledger.has_orphans:
@@ -399,6 +429,21 @@ class Stream:
             self._contact, self._history.was_down = contact, contact is Contact.DOWN
             self._touch()
 
+    def set_may_be_back(self, may_be_back: bool) -> None:
+        """Note whether a connection that has yet to speak may be its engine's, though it is down."""
+        if may_be_back != self._may_be_back:
+            self._may_be_back = may_be_back
+            self._touch()
+
+    def expect(self) -> None:
+        """Note that its engine has answered. It may have been publishing before, so nothing is certain."""
+        self._history.is_expected = True
+        self.suspect(_SILENT)
+
+    def set_group(self, group: str | None) -> None:
+        self._history.group, self._group = group, group_of(self.pod, group)
+        self._touch()
+
     def set_origin(self, origin: Origin) -> None:
         self._origin = origin
         self._touch()
@@ -454,6 +499,7 @@ class Stream:
             rejected=sum(self._history.rejected.values()),
             restarts=self._history.restarts,
             doubts=tuple(map(str, self.doubts)),
+            routing_group=self._group,
         )
 
     def report(self) -> StreamReport:

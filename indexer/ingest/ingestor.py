@@ -105,6 +105,17 @@ class _Dialled:
     topic: bytes | None = None
     """That of its last message since it connected."""
     on_change: Callable[[bool], None] | None = None
+    earlier_topic: bytes | None = None
+    """That of its last message on an earlier connection."""
+    has_replayed: bool = False
+    """Whether its replay socket has given any batch since it connected."""
+
+    @property
+    def expected(self) -> Origin | None:
+        """Whom it will speak for, if its source or an earlier message has named both pod and model."""
+        source = self.source
+        is_named = (source.pod and source.model) or self.earlier_topic is not None
+        return source.origin(self.earlier_topic or b"") if is_named else None
 
 
 class Ingestor:
@@ -131,6 +142,8 @@ class Ingestor:
         self._rivals = Rivals(index)
         self._budget = Budget(settings.max_held_bytes)
         self._dialled: dict[str, _Dialled] = {}
+        self._silent: dict[str, None] = {}
+        """The endpoints that have answered, and have yet to speak for any stream."""
         self._recoveries: dict[ReplayKey, Recovery] = {}
         self._hosts: dict[StreamName, str] = {}
         """Of the streams whose engines connect to us, and have a recovery."""
@@ -243,6 +256,8 @@ class Ingestor:
         if last and is_repeat is not None and not shared_tier_of(name[0]):
             self._rivals.note_change(name, last, live.connection, is_repeat)
         if self._liveness.heard(name, live.connection):
+            if message.origin.endpoint:
+                self._note_speaker(message.origin.endpoint, name)
             self._act_on_turns()
         if (stream := self._index.find(*name)) is None:
             return
@@ -274,8 +289,13 @@ class Ingestor:
 
     def _take_reply(self, reply: ReplayReply) -> None:
         recovery = self._recoveries[reply.key]
+        dialled = self._dialled[reply.key] if isinstance(reply.key, str) else None
+        if dialled and reply.seq is not None:
+            dialled.has_replayed = True
         if reply.seq is None:
             recovery.ended()
+            if dialled and not dialled.has_replayed and dialled.source.endpoint in self._silent:
+                self._note_empty(dialled.source.endpoint)
         elif origin := self._origin_of_reply(reply, recovery.stream):
             try:
                 if isinstance(batch := self._decode(origin, reply.payload), Batch):
@@ -298,13 +318,21 @@ class Ingestor:
             and (connection := self._dialled[key].connection)
         ):
             self._index.set_origin(stream, message.origin._replace(endpoint=key, host=None))
-            self._liveness.heard(name, connection)
+            if self._liveness.heard(name, connection):
+                self._note_speaker(key, name)
             self._act_on_turns()
 
     def _take_change(self, connection: Connection, is_open: bool) -> None:
         recovery = None
         if connection.is_dialled:
             dialled, recovery = self._dialled[connection.address], self._recoveries.get(connection.address)
+            if dialled.topic is not None:
+                dialled.earlier_topic = dialled.topic
+            dialled.has_replayed = False
+            if is_open:
+                self._silent[connection.address] = None
+            else:
+                self._silent.pop(connection.address, None)
             dialled.connection, dialled.topic = (connection, None) if is_open else (None, dialled.topic)
             if dialled.on_change:
                 dialled.on_change(is_open)
@@ -316,11 +344,14 @@ class Ingestor:
         self._act_on_turns()
         if recovery and is_open:
             recovery.verify()
+        if connection.is_dialled:
+            self._expect([connection.address])
 
     def _tick(self) -> None:
         """List what the passing of time may call for. With thousands of engines, it takes many slices."""
         self._chores += _in_parts(self._check_streams, self._liveness.adrift)
         self._chores += _in_parts(self._check_recoveries, list(self._recoveries))
+        self._chores += _in_parts(self._expect, list(self._silent))
 
     def _check_streams(self, names: list[StreamName]) -> None:
         for name in names:
@@ -375,6 +406,47 @@ class Ingestor:
         if dialled.topic is None and stream:
             return stream.origin._replace(rank=dialled.source.rank)
         return dialled.source.origin(dialled.topic or b"")
+
+    # Engines that have answered, and wait for their first request.
+
+    def _expect(self, endpoints: list[str]) -> None:
+        """List the pods of engines that have yet to speak, since none does until it is picked.
+
+        A replay socket is heard out first. No recovery is tied to such a stream, whose rank may be wrong.
+        """
+        for endpoint in endpoints if self._index.lists_silent_pods else ():
+            if endpoint not in self._silent or self._index.streams_at(endpoint):
+                continue
+            origin, recovery = self._dialled[endpoint].expected, self._recoveries.get(endpoint)
+            if not origin or shared_tier_of(origin.pod) or (recovery and recovery.phase is Phase.CATCHING_UP):
+                continue
+            if self._index.find(origin.pod, origin.rank) or self._leases.is_listed(endpoint):
+                continue
+            if stream := self.open_stream(origin, origin.rank):
+                self._index.expect(stream)
+
+    def _note_empty(self, endpoint: str) -> None:
+        """Note that an engine's replay socket has no batch, so that it has never stored a block."""
+        self._expect([endpoint])
+        for stream in self._index.streams_at(endpoint):
+            if stream.is_silent and stream.history.suspicion:
+                stream.suspect(None)
+
+    def _note_speaker(self, endpoint: str, name: StreamName) -> None:
+        """Note whom an engine speaks for, which may not be the stream that was expected of it."""
+        self._silent.pop(endpoint, None)
+        self._drop_expected(endpoint, name)
+        if stream := self._index.find(*name):
+            self._give_group(stream)
+
+    def _drop_expected(self, endpoint: str, spared: StreamName | None = None) -> None:
+        for stream in self._index.streams_at(endpoint):
+            if stream.is_silent and stream.name != spared:
+                self.remove_stream(stream.name)
+
+    def _give_group(self, stream: Stream) -> None:
+        if dialled := self._dialled.get(stream.origin.endpoint or ""):
+            self._index.set_group(stream, dialled.source.group)
 
     # Freshness.
 
@@ -439,6 +511,7 @@ class Ingestor:
         if stream is None and self._leases.may_open((origin.pod, rank)):
             stream = self._index.open_stream(origin, rank)
             if stream:
+                self._give_group(stream)
                 self._liveness.meet(stream)
         return stream
 
@@ -448,6 +521,7 @@ class Ingestor:
         It is our own if this replica saved it before it last stopped, so that no live message is older.
         """
         self._index.adopt(stream)
+        self._give_group(stream)
         recovery = self._recovery_for(stream.origin, stream.rank) if stream.history.messages else None
         if recovery:
             recovery.resume(stream)
@@ -455,6 +529,10 @@ class Ingestor:
         self._act_on_turns()
         if recovery and self._liveness.hears(stream):
             recovery.verify()
+        endpoint = stream.origin.endpoint or ""
+        if stream.is_silent and endpoint in self._silent and (unasked := self._recoveries.get(endpoint)):
+            unasked.interrupt()  # As a standby, this replica left the replay socket to the writer.
+            unasked.verify()
 
     def remove_stream(self, name: StreamName) -> None:
         if self._index.find(*name):
@@ -462,7 +540,9 @@ class Ingestor:
             self._leases.note_removed(name)
 
     def is_listed(self, key: ReplayKey) -> bool:
-        return isinstance(key, str) and self._leases.is_listed(key)
+        if not isinstance(key, str) or any(stream.is_silent for stream in self._index.streams_at(key)):
+            return False
+        return self._leases.is_listed(key)
 
     def set_ready(self, pod: str, is_ready: bool) -> None:
         """Note what Kubernetes says of a pod. One that is not ready keeps its blocks, but is `down`."""
@@ -538,14 +618,17 @@ class Ingestor:
                 )
             self._transport.dial(endpoint)
             dialled = self._dialled[endpoint] = _Dialled(source, is_added)
-        elif dialled.source == source:
-            dialled.on_change = on_change or dialled.on_change
+        elif dialled.source._replace(group=source.group) == source:
+            dialled.source, dialled.on_change = source, on_change or dialled.on_change
+            self._regroup(endpoint)
             return
         elif source.pod != dialled.source.pod:  # The connection stays, so that no message is missed.
             for stream in self._index.streams_at(endpoint):
                 if stream.pod != source.pod:
                     self.remove_stream(stream.name)
+        self._drop_expected(endpoint)
         dialled.source, dialled.on_change = source, on_change
+        self._regroup(endpoint)
         self._drop_recovery(endpoint)
         if source.replay:
             recovery = self._add_recovery(endpoint, source.replay)
@@ -553,6 +636,11 @@ class Ingestor:
                 recovery.resume(stream)
             if dialled.connection:
                 recovery.verify()
+
+    def _regroup(self, endpoint: str) -> None:
+        for stream in self._index.streams_at(endpoint):
+            self._give_group(stream)
+        self._leases.note_changes()
 
     def endpoints_of(self, pod: str, known_at: Collection[str] = ()) -> list[str]:
         """List where a pod's engines are dialled. Those of `known_at` count, unless they have a new name."""
@@ -583,6 +671,8 @@ class Ingestor:
 
     def _hang_up(self, endpoint: str) -> None:
         self._drop_recovery(endpoint)
+        self._silent.pop(endpoint, None)
+        self._drop_expected(endpoint)
         self._transport.hang_up(endpoint)
         if connection := self._dialled.pop(endpoint).connection:
             self._liveness.closed(connection)

@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
@@ -200,7 +201,7 @@ class LivenessTracker:
 
     def meet(self, stream: Stream, *, is_overtaken: bool = False) -> None:
         """Note a stream that has been made or restored."""
-        name, is_restored = stream.name, stream.history.messages > 0
+        name, is_restored = stream.name, stream.is_introduced
         if name not in self._heard_on:
             spare = self._end_drift(name)
             adrift = self._set_adrift(name, stream.origin.address)
@@ -240,7 +241,9 @@ class LivenessTracker:
             self._turns.append((stream, Turn.REGAINED))
         elif contact is not Contact.HEARD and name not in self._lost:
             self._lose(name)
-        contact = Contact.DOWN if stream.pod in self._unready else contact
+        is_ready = stream.pod not in self._unready
+        stream.set_may_be_back(contact is Contact.DOWN and is_ready and self._may_be_back(stream))
+        contact = contact if is_ready else Contact.DOWN
         if (contact is Contact.DOWN) != (stream.contact is Contact.DOWN):
             logger.warning("%s is %s", stream, "down" if contact is Contact.DOWN else "up again")
         self._index.set_contact(stream, contact)
@@ -293,6 +296,18 @@ class LivenessTracker:
         self._end_silence(state)
         self._pair(name, state)
         return True
+
+    def _may_be_back(self, stream: Stream) -> bool:
+        """Whether as many engines have connected from a lost stream's host as are missed there.
+
+        They came too late for its blocks to be trusted. But none will speak until it gets a request.
+        """
+        adrift = self._adrift[stream.name]
+        here = self._addresses.get(adrift.address)
+        if not here or stream.name not in here.seeking or len(here.silent) < len(here.seeking):
+            return False
+        newest = islice(reversed(here.silent), min(len(here.seeking), CROWD))
+        return all(state.noticed >= adrift.earliest for state in newest)
 
     def _lose(self, name: StreamName) -> None:
         self._lost.add(name)

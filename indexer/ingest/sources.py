@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from kvindex.errors import SettingError
 from kvindex.indexer.events.decode import MAX_RANK
-from kvindex.indexer.events.topics import MAX_NAME_LENGTH, MAX_REMEMBERED_TOPICS, Origin, is_name, read_topic
+from kvindex.indexer.events.topics import (
+    MAX_NAME_LENGTH,
+    MAX_REMEMBERED_TOPICS,
+    Origin,
+    group_of,
+    is_name,
+    read_topic,
+)
 
 UNNAMED_MODEL = "default"
 
@@ -30,6 +37,8 @@ class Connect(NamedTuple):
     """That of its batches which name none."""
     block_size: int | None = None
     """As whoever added it has said. It is only repeated to them: blocks go by their events."""
+    group: str | None = None
+    """The routing group of its pod."""
 
     def origin(self, topic: bytes) -> Origin:
         """Name the sender of a message from this engine, for which any topic will do."""
@@ -64,8 +73,12 @@ def parse_bind(text: str) -> list[Bind]:
 
 
 def parse_connect(text: str) -> Connect:
-    endpoint, options = _split(text, ("replay", "pod", "model"))
-    return checked(Connect(endpoint, options.get("replay"), options.get("pod"), options.get("model")))
+    endpoint, options = _split(text, ("replay", "pod", "model", "rank", "group"))
+    rank = options.pop("rank", "0")
+    if not re.fullmatch("[0-9]{1,9}", rank):
+        raise SettingError(f"{text!r}: rank must be a number from 0 to {MAX_RANK}")
+    replay, pod, model, group = map(options.get, ("replay", "pod", "model", "group"))
+    return checked(Connect(endpoint, replay, pod, model, int(rank), group=group))
 
 
 def checked(source: Connect) -> Connect:
@@ -75,8 +88,10 @@ def checked(source: Connect) -> Connect:
         address = _TCP.fullmatch(endpoint)
         if address and (address["host"] == "*" or address["port"] in ("*", "0")):
             raise SettingError(f"{endpoint!r}: give the engine's own host and port, not a wildcard")
-    if not all(name is None or is_name(name) for name in (source.pod, source.model)):
-        raise SettingError(f"pod and model need 1 to {MAX_NAME_LENGTH} printable characters")
+    if not all(name is None or is_name(name) for name in (source.pod, source.model, source.group)):
+        raise SettingError(f"pod, model and group need 1 to {MAX_NAME_LENGTH} printable characters")
+    if source.pod and source.group and (own := group_of(source.pod, source.group)) != source.group:
+        raise SettingError(f"the pod's name puts it in the group {own!r}, not in {source.group!r}")
     if not 0 <= source.rank <= MAX_RANK:
         raise SettingError(f"a rank must be between 0 and {MAX_RANK}")
     return source

@@ -17,6 +17,7 @@ from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.types import PodScore, Query
 
 _UNWRITTEN = Doubt(DoubtKind.UNWRITTEN)
+_RETURNED = Doubt(DoubtKind.RETURNED)
 
 
 class Candidate(NamedTuple):
@@ -31,6 +32,11 @@ class Candidate(NamedTuple):
     def is_abandoned(self) -> bool:
         """Whether no writer follows it any more, so that it may be gone."""
         return self.stream is not None and _UNWRITTEN in self.stream.doubts
+
+
+def is_down(row: PodScore, stream: StreamInfo | None) -> bool:
+    """Whether a pod is down, and no engine that may be its own has connected since."""
+    return row.state is State.DOWN and not (stream and _RETURNED in stream.doubts)
 
 
 def promises(matches: Sequence[Match], loads: LoadTable) -> dict[StreamName, int]:
@@ -54,7 +60,7 @@ def credit(
     for spelt, row in listed.items():
         stream = streams.get(spelt)
         name = (stream.pod, stream.rank) if stream else spelt
-        if name in promised and row.state is not State.DOWN:
+        if name in promised and not is_down(row, stream):
             reach = _reusable(promised[name], stream, len(query.tokens or ()))
             if reach > row.cached_tokens:
                 row = replace(row, claimed_tokens=reach - row.cached_tokens)

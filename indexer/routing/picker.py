@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from kvindex.indexer.index.status import State
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP
-from kvindex.indexer.routing.credit import Candidate
+from kvindex.indexer.routing.credit import Candidate, is_down
 from kvindex.indexer.routing.loads import Column, LoadTable
 from kvindex.indexer.routing.prefix_tree import Match
 from kvindex.indexer.scoring.types import PodScore
@@ -79,11 +79,15 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
 def usable(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
     """Return the candidates that may be picked.
 
-    A pod that is down has no load and would draw every request, so it is picked only if all are down.
+    A pod that is down has no load and would draw every request, so it is picked only if all are down,
+    and never if it has stored nothing, as when it is still starting.
     One that no writer follows may be down unseen, so it is picked only if no pod is known to be up.
     """
-    up = [candidate for candidate in candidates if candidate.row.state is not State.DOWN] or candidates
-    if any(not each.is_abandoned and each.row.state is not State.UNKNOWN for each in up):
+    up = [
+        each for each in candidates if each.row.state is not State.DOWN or not is_down(each.row, each.stream)
+    ]
+    up = up or [each for each in candidates if each.stream and each.stream.layout]
+    if any(each.stream and not each.is_abandoned for each in up):
         return [candidate for candidate in up if not candidate.is_abandoned]
     return up
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from kvindex.errors import NoPodError, UnknownPodError
 from kvindex.indexer.index.pods import PodTable
-from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.routing.book import ClaimBook
 from kvindex.indexer.routing.claims import Claim, ClaimedPrompt, last_key_of, new_claim_id, prefix_keys_of
@@ -65,10 +64,11 @@ class Router:
     ) -> Choice:
         """Claim the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
         prompt = self._prompt(query, ranking, now, shares)
-        for candidate in self._credit(view, query, prompt, ranking):
+        candidates = self._credit(view, query, prompt, ranking)
+        for candidate in candidates:
             if candidate.stream and rank in (None, candidate.row.dp_rank):
                 return self._take(view, candidate, query, prompt, now, shares, hold_seconds)
-        if ranking.pods[0].state is not State.UNKNOWN:
+        if candidates and candidates[0].stream:
             raise UnknownPodError(f"dp_rank: no event has come from rank {rank} of {ranking.pods[0].pod!r}")
         raise UnknownPodError("pod: " + ". ".join(warning.message for warning in ranking.warnings))
 
@@ -85,9 +85,13 @@ class Router:
         """Pick and claim one of the query's pods. Raises NoPodError if there are none."""
         if not ranking.pods:
             causes = [warning.message for warning in ranking.warnings]
-            raise NoPodError(". ".join(["there is no pod to pick, and `pods` names none", *causes]))
+            where = ", and `pods` names none" if query.group is None else f" in the group {query.group!r}"
+            raise NoPodError(". ".join([f"there is no pod to pick{where}", *causes]))
         prompt = self._prompt(query, ranking, now, shares)
         candidates = usable(self._credit(view, query, prompt, ranking))
+        if not candidates:
+            names = listed({row.pod for row in ranking.pods})
+            raise NoPodError(f"there is no pod to pick, since all are down or not ready: {names}")
         meant = match_names(loads, {row.pod for row in ranking.pods})
         if unused := loads.keys() - meant.keys():
             message = f"loads: ignored for {listed(unused)}, since no single candidate goes by that name"
@@ -104,7 +108,7 @@ class Router:
 
     def _credit(self, view: IndexView, query: Query, prompt: Prompt, ranking: Ranking) -> list[Candidate]:
         promised = promises(prompt.matches, self.book.loads)
-        candidates = credit(promised, _table(view, query), query, ranking.pods)
+        candidates = credit(promised, _table(view, query).of_group(query.group), query, ranking.pods)
         ranking.pods = [candidate.row for candidate in candidates]
         return candidates
 

@@ -16,6 +16,8 @@ CACHE_BYPASSED = Caveat(
 )
 _CODES = {
     DoubtKind.DOWN: WarningCode.POD_DOWN,
+    DoubtKind.RETURNED: WarningCode.POD_DOWN,
+    DoubtKind.SILENT: WarningCode.NO_EVENTS,
     DoubtKind.UNWRITTEN: WarningCode.NO_WRITER,
     DoubtKind.UNVERIFIED: WarningCode.TOKENIZER_UNVERIFIED,
     **dict.fromkeys([*DRIFT_KINDS, DoubtKind.OTHER_WAY], WarningCode.TOKENIZER_DRIFT),
@@ -71,6 +73,20 @@ def no_such_model(view: IndexView, name: str | None) -> Caveat:
 def no_such_pods(view: IndexView, table: PodTable, model: str | None, names: Sequence[str]) -> Caveat:
     message = f"no single pod that serves {model!r} goes by {listed(names)}; there are {listed(table.by_pod)}"
     return Caveat(WarningCode.UNKNOWN_POD, message + _ignored(view))
+
+
+def about_group(table: PodTable, model: str | None, group: str, outsiders: Sequence[str]) -> list[Caveat]:
+    """Warn of a routing group that has no pod, or of the named pods that are not in it."""
+    if group not in table.by_group:
+        known = f"its groups are {listed(table.by_group)}" if table.by_group else "none has a group"
+        message = f"no pod that serves {model!r} is in the routing group {group!r}; {known}"
+        return [Caveat(WarningCode.UNKNOWN_GROUP, message)]
+    if not outsiders:
+        return []
+    message = (
+        f"no single pod of the routing group {group!r} goes by {listed(outsiders)}, so they are left out"
+    )
+    return [Caveat(WarningCode.UNKNOWN_POD, message)]
 
 
 def no_such_adapter(adapter: str, model: str) -> Caveat:

@@ -68,17 +68,18 @@ def find_candidates(table: PodTable, names: Sequence[str]) -> tuple[list[tuple[s
     """Each stream that a name means, with that name, and then the names that mean none.
 
     A name matches a pod that differs only in having a port, or in having none, if only one pod fits. An
-    IPv6 address with a port may have its brackets or not.
+    IPv6 address with a port may have its brackets or not. A group's table reads names as its model's does.
     """
     found: list[tuple[str, StreamInfo]] = []
     unknown: list[str] = []
     names_on_host: Counter[str | None] | None = None
+    whole = table.whole or table
     for name in dict.fromkeys(names):
         streams = table.by_pod.get(name)
         if streams is None:
             names_on_host = names_on_host or Counter(map(host_of, set(names)))
             streams = table.by_pod.get(
-                _pod_meant(name, table.by_pod, table.pods_by_host, names_on_host) or ""
+                _pod_meant(name, whole.by_pod, whole.pods_by_host, names_on_host) or ""
             )
         if streams:
             found += [(name, stream) for stream in streams]

@@ -68,7 +68,7 @@ class Scorer:
             ranking.warnings += map(caveats.about_doubt, query.doubts)
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
-            candidates, unknown, wanted = _choose(table, query.pods)
+            candidates, unknown, wanted = _choose(table.of_group(query.group), query.pods)
             hits: dict[StreamInfo, Worth] = {}
             if query.bypasses_cache:
                 ranking.warnings.append(caveats.CACHE_BYPASSED)
@@ -83,11 +83,14 @@ class Scorer:
                 adding = SharedHits(query, tokens, self._weights)
                 yield from adding.add(shared, table, hits, chunk_size, windows)
             _add_rows(candidates, hits, query, ranking)
-            if unknown:
+            if unknown and query.group is None:
                 ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)
                 ranking.warnings.append(caveats.no_such_pods(view, table, target.model, unknown))
             if (adapter := target.adapter) and not _knows_adapter(table, hits, adapter):
                 ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
+        if query.group is not None:
+            ranking.warnings += caveats.about_group(table or PodTable(), target.name, query.group, unknown)
+            unknown = []  # Nothing shows that they are in the group.
         if query.pods is not None:
             ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
             ranking.pods.sort(key=_NAME)
@@ -198,7 +201,7 @@ def _choose(
 ) -> tuple[list[tuple[str, StreamInfo]], list[str], int]:
     """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
     if names is None:
-        return table.in_order, [], EVERY_HOLDER
+        return table.in_order, [], table.holders if table.whole else EVERY_HOLDER
     candidates, unknown = find_candidates(table, names)
     wanted = 0
     for _, stream in candidates:

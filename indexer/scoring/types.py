@@ -42,6 +42,7 @@ class WarningCode(StrEnum):
     NO_EVENTS = auto()
     UNKNOWN_MODEL = auto()
     UNKNOWN_POD = auto()
+    UNKNOWN_GROUP = auto()
     UNKNOWN_ADAPTER = auto()
     APPROXIMATE = auto()
     POD_DOWN = auto()
@@ -73,6 +74,8 @@ class Query(msgspec.Struct, gc=False):
     """Leave out the candidates that surely hold nothing."""
     skips_shared: bool = False
     """Count only what each pod has announced itself."""
+    group: str | None = None
+    """Only the pods of this routing group are candidates."""
 
 
 class Share(NamedTuple):

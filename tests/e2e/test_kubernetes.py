@@ -245,8 +245,8 @@ class Scene(Namespace):
     def pod(self, ip):
         return f"{ip}:{self.http_port}"
 
-    def source(self, ip, events=5557, replay=None, model=None):
-        return Connect(f"tcp://{ip}:{events}", replay and f"tcp://{ip}:{replay}", self.pod(ip), model)
+    def source(self, ip, events=5557, replay=None, model=None, rank=0):
+        return Connect(f"tcp://{ip}:{events}", replay and f"tcp://{ip}:{replay}", self.pod(ip), model, rank)
 
     def catch_up(self):
         """Events arrive in order, so the earlier ones have been seen once a new pod has come and gone."""
@@ -390,7 +390,9 @@ def test_each_value_comes_from_its_annotation_else_the_engine_else_its_flag(scen
     scene.engine(A, sources, cards)
     scene.add_pod("a", A, annotations={f"kvindex/{name}": value for name, value in annotations.items()})
     scene.watch(events_port=7000, replay_port=7100, ranks=3, model="flag")
-    assert scene.engines.of(scene.pod(A)) == [scene.source(A, *rank) for rank in expected]
+    assert scene.engines.of(scene.pod(A)) == [
+        scene.source(A, *each, rank) for rank, each in enumerate(expected, 4 * (case == "later ranks"))
+    ]
     assert (len(scene.engines.calls), scene.engines.ready) == (len(expected), {scene.pod(A): True})
 
 
@@ -414,7 +416,7 @@ def test_changed_annotations_drop_blocks_only_if_an_endpoint_or_the_name_goes(sc
     scene.add_pod("a", A)
     scene.watch()
     scene.set_metadata("a", annotations={"kvindex/ranks": "2", "kvindex/replay-port": "6100"})
-    until(lambda: engines.of(pod) == [scene.source(A, 5557, 6100), scene.source(A, 5558, 6101)])
+    until(lambda: engines.of(pod) == [scene.source(A, 5557, 6100), scene.source(A, 5558, 6101, rank=1)])
     assert "forget" not in engines.verbs(pod)
     scene.set_metadata("a", annotations={"kvindex/ranks": None})
     until(lambda: engines.of(pod) == [scene.source(A, 5557, 6100)])
@@ -443,7 +445,7 @@ def test_a_starting_engine_is_followed_by_the_flags_and_asked_until_it_answers(s
     engine = scene.engine(A, SAID, 503)
     until(lambda: len(engines.of(pod)) == 2)
     engine.replies["/v1/models"] = models("m")
-    until(lambda: engines.of(pod) == [scene.source(A, 6000, 6100, "m"), scene.source(A, 6001, 6101, "m")])
+    until(lambda: engines.of(pod) == [scene.source(A, 6000, 6100, "m"), scene.source(A, 6001, 6101, "m", 1)])
     assert "forget" not in engines.verbs(pod)
 
 
@@ -803,3 +805,25 @@ def test_the_service_exits_in_one_line_without_a_cluster(tmp_path):
         assert child.process.wait(60) == 2
         (line,) = child.log.splitlines()
     assert "needs a service account or a kubeconfig" in line
+
+
+def test_a_ready_pod_is_picked_before_its_first_event_in_the_group_of_its_label(scene):
+    pod, ranks = scene.pod(A), [scene.publisher(A, rank=rank) for rank in (4, 5)]
+    scene.engine(A, {each.rank: publisher(each.endpoint) for each in ranks}, models("m"))
+    service = scene.serve()
+    scene.add_pod("a", A, is_ready=False)
+    scene.set_metadata("a", labels={"kvindex/group": "red"})
+    for each in ranks:
+        service.wait_for_pod(pod, dp_rank=each.rank, state="down", routing_group="red")
+
+    def route(group):
+        body = {"token_ids": PROMPT, "routing_group": group, "hold_seconds": 60}
+        return service.http.post("/v1/route", json=body)
+
+    assert route("red").status_code == 503
+    scene.set_status("a", is_ready=True)
+    service.wait_for_pod(pod, state="unknown")
+    assert {route("red").json()["dp_rank"] for _ in range(2)} == {4, 5}
+    scene.set_metadata("a", labels={"kvindex/group": "blue"})
+    until(lambda: route("blue").is_success)
+    assert route("red").status_code == 503

@@ -54,6 +54,7 @@ def test_pods_have_the_contracts_shape(service):
         "rejected": 0,
         "restarts": 0,
         "writer": None,
+        "routing_group": None,
         "doubts": [],
     }
     assert service.pods() == [expected]

@@ -61,8 +61,9 @@ def ask(service, tmp_path_factory):
             proto["Answer"].FromString,
         )
 
-        def get_pod_scores(text=TEXT, model="m", **fields):
-            answer, ended = call.with_call(proto["Question"](text=text, model=model, **fields), timeout=60)
+        def get_pod_scores(text=TEXT, model="m", metadata=(), **fields):
+            question = proto["Question"](text=text, model=model, **fields)
+            answer, ended = call.with_call(question, timeout=60, metadata=metadata)
             warnings = {value for name, value in ended.trailing_metadata() if name == "kvindex-warning"}
             return {row.name: row.blocks for row in answer.rows}, warnings
 
@@ -138,3 +139,13 @@ def test_errors_are_one_line_of_plain_text(service, path, body, status, named):
 def test_another_method_is_refused(service):
     reply = service.http.get("/score_chat_completions")
     assert (reply.status_code, reply.text) == (405, "/score_chat_completions takes POST\n")
+
+
+def test_grpc_takes_a_routing_group_from_its_metadata(service, ask):
+    pod = "dynamo/red/1/0"
+    service.wait_for_pod(pod, last_seq=service.publisher(f"kv@{pod}@m").publish([block(0)]))
+    try:
+        assert ask(metadata=[("kvindex-routing-group", "red")]) == ({pod: 1}, set())
+        assert ask(metadata=[("kvindex-routing-group", "blue")]) == ({}, {"unknown_group"})
+    finally:
+        service.http.delete(f"/v1/pods/{pod}").raise_for_status()

@@ -8,7 +8,7 @@ const percent = (share) => `${Math.round(100 * share)}%`;
 const SHORT = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 3 });
 const short = (number) => SHORT.format(number);
 
-const STATE_TONES = { live: "good", partial: "warning", down: "error" };
+const STATE_TONES = { live: "good", unknown: "", partial: "warning", down: "error" };
 
 /** Children that are null, false or empty are left out. */
 function element(tag, className, ...children) {

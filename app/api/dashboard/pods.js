@@ -8,7 +8,7 @@ const podTable = { pods: [], rates: new Map(), column: "state", direction: -1 };
 const numBlocks = (pod) => sum(Object.values(pod.blocks));
 const byName = (a, b) => NAME_ORDER.compare(a.pod, b.pod) || a.dp_rank - b.dp_rank;
 const SORT_KEYS = {
-  state: (pod) => ["live", "partial", "down"].indexOf(pod.state),
+  state: (pod) => ["live", "unknown", "partial", "down"].indexOf(pod.state),
   blocks: numBlocks,
   rate: (pod) => podTable.rates.get(streamName(pod)) ?? -1,
   faults: (pod) => sum(Object.keys(FAULTS).map((name) => pod[name])) + pod.doubts.length,
@@ -30,7 +30,7 @@ function podRow(pod, mostBlocks, showsRank) {
   return element(
     "tr",
     "",
-    element("td", "", element("div", "name", name), element("div", "small", scope, showsRank && ` · rank ${pod.dp_rank}`)),
+    element("td", "", element("div", "name", name), element("div", "small", scope, showsRank && ` · rank ${pod.dp_rank}`, pod.routing_group && ` · group ${pod.routing_group}`)),
     element("td", "", statePill(pod.state)),
     element("td", "", !pod.isShared && tierBar(pod.blocks, mostBlocks), element("div", "small", numBlocks(pod) ? tierLegend(pod.blocks) : "empty")),
     element("td", "number optional", rate === undefined ? "–" : rate.toFixed(1)),
@@ -49,7 +49,7 @@ function drawPods() {
   const pods = podTable.pods ?? [];
   const engines = pods.filter((pod) => !pod.isShared);
   const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const matches = (pod) => words.every((word) => `${pod.pod} ${pod.model} ${pod.state}`.toLowerCase().includes(word));
+  const matches = (pod) => words.every((word) => `${pod.pod} ${pod.model} ${pod.routing_group ?? ""} ${pod.state}`.toLowerCase().includes(word));
   const matching = pods.filter(matches).sort(comparePods);
   const mostBlocks = Math.max(0, ...engines.map(numBlocks));
   const ranked = new Set(pods.filter((pod) => pod.dp_rank).map((pod) => pod.pod));

@@ -82,7 +82,7 @@ class SourceCheck:
         ]:
             findings.append(_NEVER_CONNECTED.about(silent))
         findings += self._of_discovery()
-        if not findings and all(shared_tier_of(report.status.pod) for report in reports):
+        if not findings and not any(map(_has_spoken, reports)):
             findings.append(self._without_streams())
         return [*findings, *self._of_room()]
 
@@ -118,3 +118,8 @@ class SourceCheck:
                 f"The index holds {table.entries:,} of at most {table.max_entries:,} entries.",
                 "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
             )
+
+
+def _has_spoken(report: StreamReport) -> bool:
+    """Whether a stream is a pod's, and has sent anything."""
+    return not shared_tier_of(report.status.pod) and bool(report.messages or report.rejected)

@@ -137,6 +137,7 @@ _TIER_UNPLACED = Finding(
 _PASSING = {
     *(DoubtKind.DISCONNECTED, DoubtKind.INTERRUPTED, DoubtKind.REPLAYING, DoubtKind.REPLAY_FAILED),
     *(DoubtKind.RANK_UNREADABLE, DoubtKind.BEHIND, DoubtKind.QUEUE_FULL, DoubtKind.REPLICAS_DIFFER),
+    DoubtKind.SILENT,
     *DRIFT_KINDS,
     *FEEDBACK_KINDS,
 }

@@ -49,6 +49,8 @@ FLUSH_SECONDS = 0.25
 class Recorder(RecordingIndex):
     """The index of `record`, which also knows when all is written, and what was lost."""
 
+    lists_silent_pods = False
+
     def __init__(self, settings: IndexSettings, sink: Callable[[TimedLine], None]) -> None:
         super().__init__(settings, self.write)
         self.started = time.time()

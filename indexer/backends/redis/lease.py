@@ -218,6 +218,7 @@ class StreamLease:
         head = Head.new(Origin(pod, model, progress.endpoint), rank, model)
         head.seq, head.timestamp = progress.seq, progress.timestamp
         head.history.messages = progress.report.messages
+        head.history.group = progress.report.status.routing_group
         stream = self._index.make_stream(head)
         stream.lose(DoubtKind.LEDGER_LOST)
         return stream

@@ -188,11 +188,11 @@ class StreamMirror:
         """
         self._follow(stream)
         self._are_slots_lost = self._needs_checkpoint = False
-        model, drift = stream.model if stream.history.messages else None, stream.drift
+        model, drift = stream.model if stream.is_introduced else None, stream.drift
         drift = drift if drift and drift.kind in DRIFT_KINDS else None
         doubts = tuple(doubt for doubt in stream.doubts if doubt is not drift)
         state, adapters, layout = stream.state, tuple(stream.adapters), stream.layout
-        restarts, capacity = stream.restarts, stream.capacity_tokens
+        restarts, capacity, group = stream.restarts, stream.capacity_tokens, stream.group
         (timestamp, seq), is_heard = stream.position, stream.contact is Contact.HEARD
         progress = encode_stored(Progress(stream.report(), seq, timestamp, stream.origin.endpoint, is_heard))
         local_slots = {place: holder.slot for place, holder in stream.ledger.tables.holders.items()}
@@ -215,7 +215,7 @@ class StreamMirror:
         numbers = {local: slots.by_place[place].number for place, local in local_slots.items()}
         layout, listed = layout and layout.with_slots(numbers), tuple(numbers.values())
         metadata = StreamMetadata(
-            model, state, doubts, drift, adapters, layout, listed, slots.digest, restarts, capacity
+            model, state, doubts, drift, adapters, layout, listed, slots.digest, restarts, capacity, group
         )
         await self._publish(metadata, progress)
         slots.release_unused()

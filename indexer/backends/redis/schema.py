@@ -121,7 +121,7 @@ class StreamMetadata(msgspec.Struct, frozen=True):
     """The part of a stream's row in the table that a score needs. It seldom changes."""
 
     model: str | None
-    """None until the stream has sent a readable message."""
+    """None until a readable message or its source has named it."""
     state: State
     doubts: tuple[Doubt, ...]
     drift: Doubt | None
@@ -132,6 +132,7 @@ class StreamMetadata(msgspec.Struct, frozen=True):
     """The digest of the shards in which the slots were opened."""
     restarts: int = 0
     capacity_tokens: int = 0
+    group: str | None = None
 
 
 class Progress(msgspec.Struct, frozen=True):

@@ -13,6 +13,7 @@ from kvindex.indexer.backends.redis.schema import Progress, StreamMetadata, stre
 from kvindex.indexer.backends.redis.slices import in_slices
 from kvindex.indexer.backends.redis.table import TableContents, TableHeader, read_metadata
 from kvindex.indexer.events.shared_names import shared_tier_of
+from kvindex.indexer.events.topics import group_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
@@ -44,6 +45,7 @@ class _Listed:
     capacity_tokens: int
     writer: str | None
     """The id under which it holds its lease."""
+    group: str | None
     is_late: bool = False
     dispute: Doubt | None = None
     """That of a setting on which replicas differ."""
@@ -54,6 +56,11 @@ class _Listed:
 
     def __post_init__(self) -> None:
         self.sum_up()
+
+    @property
+    def names(self) -> object:
+        """All by which a request may select it, besides its own name."""
+        return self.model, self.adapters, self.group
 
     def sum_up(self) -> None:
         """Set the state and the doubts, from the stored ones and from what this replica knows besides."""
@@ -121,7 +128,7 @@ class StoredView(IndexView):
                 new.contradiction = old.contradiction if old and old.restarts == new.restarts else None
                 self._set_marks(new)
                 new.sum_up()
-            has_new_names |= (old and (old.model, old.adapters)) != (new and (new.model, new.adapters))
+            has_new_names |= (old and old.names) != (new and new.names)
             if old and new and old.model == new.model:
                 self._replace(old, new)
                 continue
@@ -157,7 +164,9 @@ class StoredView(IndexView):
         stream, report = self._streams[name], progress.report
         doubts = tuple(map(str, stream.doubts))
         writer = self.header.leases[stream.writer].name if stream.writer else None
-        status = msgspec.structs.replace(report.status, state=stream.state, doubts=doubts, writer=writer)
+        status = msgspec.structs.replace(
+            report.status, state=stream.state, doubts=doubts, writer=writer, routing_group=stream.group
+        )
         return msgspec.structs.replace(report, status=status, doubts=stream.doubts)
 
     def _take_header(self, header: TableHeader, asked: float) -> None:
@@ -182,7 +191,7 @@ class StoredView(IndexView):
         if contents.header.generation != last.header.generation:
             for name, stream in last._streams.items():
                 metadata = StreamMetadata(
-                    stream.model, State.PARTIAL, (_BLOCKS_LOST,), None, (), None, (), None
+                    stream.model, State.PARTIAL, (_BLOCKS_LOST,), None, (), None, (), None, group=stream.group
                 )
                 vanished.setdefault(name, (metadata, now + _REMEMBERED_MILLISECONDS))
         async for some in in_slices(vanished.items()):
@@ -205,7 +214,8 @@ class StoredView(IndexView):
         )
         doubts = (*doubts, metadata.drift) if metadata.drift else doubts
         adapters, restarts, capacity = metadata.adapters, metadata.restarts, metadata.capacity_tokens
-        return _Listed(*name, metadata.model, layout, state, doubts, adapters, restarts, capacity, writer)
+        model, group = metadata.model, group_of(name[0], metadata.group)
+        return _Listed(*name, model, layout, state, doubts, adapters, restarts, capacity, writer, group)
 
     def _add(self, stream: _Listed) -> None:
         self._streams[stream.pod, stream.rank] = stream
@@ -218,11 +228,11 @@ class StoredView(IndexView):
 
     def _replace(self, old: _Listed, new: _Listed) -> None:
         """Keep the old entry, since what its table has derived holds it."""
-        is_relaid = old.layout != new.layout
+        is_relaid, is_regrouped = old.layout != new.layout, old.group != new.group
         for each in fields(_Listed):
             if is_relaid or each.name != "layout":
                 setattr(old, each.name, getattr(new, each.name))
-        if is_relaid and (table := self.by_model.get(old.model or "")):
+        if (is_relaid or is_regrouped) and (table := self.by_model.get(old.model or "")):
             table.note_new_layout()
 
     def _remove(self, stream: _Listed) -> None:

@@ -1,14 +1,12 @@
 """A worker's pod name. It holds the whole identity, so every replica and snapshot knows it."""
 
-import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from kvindex.indexer.events.topics import WORKER_NAME
 from kvindex.indexer.settings import DEFAULT_MAX_STREAMS
 
 DEFAULT_GROUP = "default"
-
-_POD = re.compile(r"dynamo/(.*)/(0|[1-9][0-9]*)/(0|[1-9][0-9]*)")
 
 
 class Listener(NamedTuple):
@@ -30,5 +28,5 @@ def listener_named(pod: str) -> Listener | None:
     >>> listener_named("dynamo/team/a/7/1"), listener_named("10.0.0.1:8000")
     (Listener(routing_group='team/a', instance_id=7, dp_rank=1), None)
     """
-    match = _POD.fullmatch(pod)
+    match = WORKER_NAME.fullmatch(pod)
     return Listener(match[1], int(match[2]), int(match[3])) if match else None

@@ -81,8 +81,8 @@ class Overlaps:
 
 
 def _members(group: str, pool: PodTable | None) -> list[str]:
-    pods = pool.by_pod if pool else ()
-    return [pod for pod in pods if (listener := listener_named(pod)) and listener.routing_group == group]
+    """List the group's workers. Dynamo's reply has no way to name its other pods."""
+    return list(filter(listener_named, pool.of_group(group).by_pod)) if pool else []
 
 
 def query_reply(rows: Iterable[PodScore]) -> QueryReply:

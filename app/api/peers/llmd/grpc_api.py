@@ -28,6 +28,8 @@ from kvindex.protos import ProtoService
 from kvindex.tokenization.work import Work, run_in
 
 _INDEXER = ProtoService("kvindex.app.api.peers.llmd", "indexer.binpb")
+_GROUP = b"kvindex-routing-group"
+"""The metadata that names a routing group, for which llm-d's message has no field."""
 _ROUTE = f"/{_INDEXER.name}/GetPodScores"
 _MAX_DETAIL = 1000
 _MAX_FIELDS = MAX_CANDIDATES + 16
@@ -105,7 +107,7 @@ class GrpcApi:
                 self._access.check_key(headers)
             if not self._share.has_turn():
                 await self._share.wait()
-            scores, warnings = await self._share.metered(self._score(context, stages))
+            scores, warnings = await self._share.metered(self._score(context, headers.get(_GROUP), stages))
             status = 200
             context.set_trailing_metadata([(WARNING_HEADER, warning.code) for warning in warnings])
             return _INDEXER.messages.GetPodScoresResponse(
@@ -118,19 +120,19 @@ class GrpcApi:
         # Out here, so that the first error's frames, which hold the message, are gone before this waits.
         return await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
 
-    async def _score(self, context: Any, stages: Stages) -> BlockScores:
+    async def _score(self, context: Any, group: bytes | None, stages: Stages) -> BlockScores:
         with Arrival(self._budget) as arrival:
-            body = await self._parse_in_turn(await arrival.read(context))
+            body = await self._parse_in_turn(await arrival.read(context), group)
             arrival.resize(len(body.json))
             stages.end("parse")
             return await self._scorer.score(body, stages)
 
-    async def _parse_in_turn(self, data: bytes) -> ParsedBody[ScoreBody]:
+    async def _parse_in_turn(self, data: bytes, group: bytes | None) -> ParsedBody[ScoreBody]:
         if len(data) <= _LONG_BYTES:
-            return self._parse(data)
-        return await run_in(self._long_lane, Work(partial(self._parse, data)))
+            return self._parse(data, group)
+        return await run_in(self._long_lane, Work(partial(self._parse, data, group)))
 
-    def _parse(self, data: bytes) -> ParsedBody[ScoreBody]:
+    def _parse(self, data: bytes, group: bytes | None) -> ParsedBody[ScoreBody]:
         """Check the request as a score's fields. They pass through JSON, which is what tokenizers read."""
         request = parse_message(_INDEXER.messages.GetPodScoresRequest, data, _MAX_FIELDS)
         check_escapes(data, self._settings.max_body_bytes)
@@ -138,6 +140,7 @@ class GrpcApi:
             "model": request.model_name,
             "prompt": request.prompt,
             "pods": list(request.pod_identifiers) or None,
+            "routing_group": None if group is None else group.decode(),
         }
         del request
         return parse_body(msgspec.json.encode(fields), ScoreBody, self._settings)
