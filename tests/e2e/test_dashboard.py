@@ -156,7 +156,7 @@ def test_names_stay_text_and_each_model_can_be_chosen(page, service):
     service.score(model=f"{MARKUP}?", token_ids=PROMPT)
     page.goto(service.url)
     expect(page.locator("#doctor .name")).to_have_text(f"{MARKUP}?")
-    expect(page.locator("tbody")).to_contain_text(f"</option>{MARKUP}")
+    expect(page.get_by_role("group", name="Pods").locator("tbody")).to_contain_text(f"</option>{MARKUP}")
     match(page, json.dumps(PROMPT))
     expect(page.locator("#matches .name")).to_contain_text(MARKUP)
     assert page.locator("img").count() == 0

@@ -20,6 +20,7 @@ def service(request):
         "1000",
         "--model-setting",
         "short:max_model_len=9",
+        "--model-setting=m:offload_chunk_tokens=4",
     )
     with RunningService(*limits, "--alias", "other-name=m", core=request.param) as running:
         seq = running.publisher("kv@10.0.0.1:8000@m").publish([stored(), tokenless(14), removed(14)])
