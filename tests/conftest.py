@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 TIMINGS = {
     "grace": "indexer.ingest.liveness.GRACE_SECONDS",
-    "flush_pause": "indexer.backends.redis.lease.PAUSE_SECONDS",
+    "flush_pause": "indexer.backends.redis.session.BEAT_SECONDS",
     "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
     "audit": "indexer.backends.redis.audit.AUDIT_SECONDS",
     "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",

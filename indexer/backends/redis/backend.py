@@ -179,6 +179,8 @@ class RedisBackend:
         for name in names:
             is_ours = leases and contents.owners[name].writer == leases.session.writer
             if is_ours or not contents.lease_of(name):
+                if leases and not is_ours:
+                    await leases.slots.salvage(name)
                 await table.remove(name, forgets=False)
         if leases:
             leases.session.forget_contents()
@@ -194,6 +196,12 @@ class RedisBackend:
             if (progress := contents.progress_of(name)) and progress.endpoint:
                 endpoints[name[0]].add(progress.endpoint)
         fences = await table.delete(endpoints, names)
+        # A stream with no writer is swept by the keys in its ledger, which a writer must read first.
+        if self.leases:
+            for name in (name for name in names if not contents.lease_of(name)):
+                await self.leases.slots.salvage(name)
+        elif contents.header.leases:
+            fences = [(name, fence) for name, fence in fences if contents.lease_of(name)]
         with suppress(StoreError):  # The deletion holds, and writers erase the ledgers too.
             await table.erase_ledgers(fences)
         return True

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Mapping
 from enum import Enum, auto
+from typing import NoReturn
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
 from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevels
@@ -27,8 +28,6 @@ from kvindex.tasks import note_failure
 logger = logging.getLogger("kvindex")
 
 MAX_BACKLOG_BYTES = 256 * 2**20
-PAUSE_SECONDS = 0.002
-"""Between two flushes of a stream, so that a burst of messages is written as one."""
 
 _MESSAGES_A_TURN = 16
 
@@ -128,9 +127,9 @@ class StreamLease:
                 await self._write(ingestor, mirror)
             except SupersededError:
                 logger.info("pod %s rank %d is no longer written by this replica", *self._name)
+                self._stand_down()
             finally:
                 mirror.close()
-            self._stand_down()
             self.level, last_fence = None, mirror.owner.fence
             await self._session.next_contents()
 
@@ -200,6 +199,7 @@ class StreamLease:
                 stream = None
         elif progress:
             mirror.note_slots_lost()
+            await self._slots.salvage(name)
         if self.role is Role.STANDBY:
             self.role = Role.CATCHING_UP
             if progress and not stream:
@@ -237,7 +237,7 @@ class StreamLease:
                     ingestor.resume(message)
             await asyncio.sleep(0)
 
-    async def _write(self, ingestor: Ingestor, mirror: StreamMirror) -> None:
+    async def _write(self, ingestor: Ingestor, mirror: StreamMirror) -> NoReturn:
         if self.level is None and (stream := self._index.find(*self._name)):
             self.level = ingestor.level_at(stream)
             if self._session.clock() - self.level > PROMPT_SECONDS:
@@ -246,6 +246,7 @@ class StreamLease:
                 )  # Our lease must say so before the stream's row can be exact.
         while True:
             await self._changed.wait()
+            await self._session.next_beat()
             self._changed.clear()
             started = self._session.clock()
             try:
@@ -262,7 +263,6 @@ class StreamLease:
                     self._copy, self.level = _Copy.PRESENT, level
                 self.unwritten_since = started if self._changed.is_set() else None
             self.flushed = self._session.clock()
-            await asyncio.sleep(PAUSE_SECONDS)
 
     async def _acquire_again(self, mirror: StreamMirror) -> None:
         """Raise our fence, unless a later writer has the stream. An earlier one means a table set back."""

@@ -30,13 +30,14 @@ if tonumber(state[1]) ~= fence or tonumber(state[2]) < step - 1 then
 end
 local oldest = tonumber(state[3])
 if tonumber(state[2]) < step then
-  redis.call('HSET', key, 'step', step)
-  if piece ~= '' then
-    redis.call('HSET', key, number, piece)
-    number = number + 1
+  if piece ~= '' and head ~= '' then
+    redis.call('HSET', key, 'step', ARGV[3], ARGV[4], piece, 'head', head, 'first', first, 'next', number + 1)
+  elseif piece ~= '' then
+    redis.call('HSET', key, 'step', ARGV[3], ARGV[4], piece)
+  else
+    redis.call('HSET', key, 'step', ARGV[3], 'head', head, 'first', first, 'next', ARGV[4])
   end
   if head ~= '' then
-    redis.call('HSET', key, 'head', head, 'first', first, 'next', number)
     local stop = math.min(tonumber(first), oldest + 256)
     if oldest < stop then
       for old = oldest, stop - 1 do

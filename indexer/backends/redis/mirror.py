@@ -6,14 +6,14 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from kvindex.errors import BehindError, SavedStateError
+from kvindex.errors import BehindError
 from kvindex.indexer.backends.redis import schema
 from kvindex.indexer.backends.redis.client import Command, Reply
 from kvindex.indexer.backends.redis.schema import LedgerHead, Owner, Progress, SlotState, StreamMetadata
-from kvindex.indexer.backends.redis.session import WriterSession, checked
+from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.slots import SlotAllocator, Slots, Stamps
-from kvindex.indexer.backends.redis.stored_ledger import StoredLedger
-from kvindex.indexer.backends.redis.table import TableContents, read_metadata
+from kvindex.indexer.backends.redis.stored_ledger import StoredLedger, read_ledger_head
+from kvindex.indexer.backends.redis.table import Row, TableContents, read_metadata
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
 from kvindex.indexer.index.ledger.journal import Journal, KeyChanges
 from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, write_pieces
@@ -74,6 +74,8 @@ class StreamMirror:
         self._are_slots_lost = self._needs_checkpoint = False
         self._needs_metadata = True
         self._journal: Journal | None = None
+        self._unconfirmed: Mapping[Place, KeyChanges] = {}
+        """The changes that are on their way to the shards."""
         self._seq = -1
 
     async def take(self) -> bytes | None:
@@ -88,10 +90,7 @@ class StreamMirror:
 
     async def restore(self, index: LocalIndex, head: bytes) -> Stream:
         """Rebuild the stream from an earlier writer's ledger, and keep its slots if they match it."""
-        try:
-            stored = msgspec.msgpack.decode(head, type=LedgerHead)
-        except msgspec.DecodeError as error:
-            raise SavedStateError(f"its head is malformed: {error}") from None
+        stored = read_ledger_head(head)
         restoration = Restoration(index, read_head(bytes(stored.stream)))
         try:
             async for piece in self._stored.read():
@@ -103,6 +102,9 @@ class StreamMirror:
         except BaseException:
             restoration.abandon()
             raise
+        if self._are_slots_lost:
+            holders = stream.ledger.tables.holders
+            self._slots.retire({place: [holder.blocks.dump()[1]] for place, holder in holders.items()})
         self._follow(stream)
         self._needs_checkpoint = restoration.has_token_ids
         return stream
@@ -111,6 +113,7 @@ class StreamMirror:
         self._are_slots_lost = True
 
     def close(self) -> None:
+        self._retire_slots()
         self._slots.release()
 
     async def flush(self, stream: Stream) -> None:
@@ -124,9 +127,10 @@ class StreamMirror:
         if self._are_slots_lost and self._metadata:
             await self._publish(_marked_stale(self._metadata), self._progress)
         async with session.rewrite_turns if tables.saved_size > _SMALL_BYTES else session.flush_turn():
+            self._retire_slots()
             self._slots.release(is_rewrite=self._are_slots_lost)
             saved = save_stream(stream)
-            changes = {place: [(True, keys)] for place, keys in saved.keys.items()}
+            changes = {place: KeyChanges.of(keys, is_gain=True) for place, keys in saved.keys.items()}
             await self._write(stream, list(changes), changes, saved.pieces, None)
 
     def confirmed(self) -> Confirmed | None:
@@ -155,6 +159,13 @@ class StreamMirror:
         """Keep the stream's further changes, since the store is level with it as it is now."""
         self._journal, self._seq = stream.ledger.tables.start_journal(), stream.position[1]
 
+    def _retire_slots(self) -> None:
+        """Give up the slots of the holders that were emptied or closed, with their keys for the sweep."""
+        if self._journal and (retired := self._journal.retired) and not self._are_slots_lost:
+            for place in retired.keys() & self._unconfirmed.keys():
+                retired[place].append(self._unconfirmed[place].keys)
+            self._slots.retire(retired)
+
     def _has_all_changes(self, stream: Stream) -> bool:
         """Whether the journal leads from the store's copy to the stream. After a restart it does not."""
         self._are_slots_lost |= bool(self._journal and self._journal.is_abandoned)
@@ -166,7 +177,8 @@ class StreamMirror:
 
     async def _write_changes(self, stream: Stream, journal: Journal) -> None:
         tables = stream.ledger.tables
-        places = [p for p in tables.holders if p in journal.emptied or p not in self._slots.by_place]
+        self._retire_slots()
+        places = [place for place in tables.holders if place not in self._slots.by_place]
         if self._needs_checkpoint or self._stored.size > _SMALL_BYTES + 1.5 * tables.saved_size:
             return await self._write(stream, places, journal.keys, save_stream(stream).pieces, None)
         records: list[Record] = [*journal.records, stream.seen(self._seq)]
@@ -197,6 +209,7 @@ class StreamMirror:
         progress = encode_stored(Progress(stream.report(), seq, timestamp, stream.origin.endpoint, is_heard))
         local_slots = {place: holder.slot for place, holder in stream.ledger.tables.holders.items()}
         stream_head, slots = msgspec.Raw(encode_stored(stream.head())), self._slots
+        self._unconfirmed = changes
         try:
             for place in new_places:
                 await slots.open(place)
@@ -205,6 +218,7 @@ class StreamMirror:
         except BehindError:
             self._are_slots_lost = True
             raise
+        self._unconfirmed = {}
         head = LedgerHead(stream_head, list(slots.by_place.values()), slots.digest)
         try:
             await self._stored.append(pieces, encode_stored(head), is_checkpoint=not logged)
@@ -224,7 +238,6 @@ class StreamMirror:
         encoded = encode_stored(metadata) if self._needs_metadata or metadata != self._metadata else b""
         stored = encoded or self._published[0]
         self._published = None if encoded else stored, None
-        call = self._session.table.publish(self._name, self.owner, progress, encoded)
-        checked(await self._session.run(call))
+        await self._session.publish(Row(self._name, self.owner, progress, encoded))
         self._metadata, self._progress, self._needs_metadata = metadata, progress, False
         self._published = stored, progress

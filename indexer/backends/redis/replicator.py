@@ -10,6 +10,7 @@ from functools import partial
 
 from kvindex.errors import StoreError, StoreRefusedError
 from kvindex.indexer.backends.redis.audit import Auditor
+from kvindex.indexer.backends.redis.client import Command
 from kvindex.indexer.backends.redis.lease import LeaseTable
 from kvindex.indexer.backends.redis.schema import Lease
 from kvindex.indexer.backends.redis.session import TASK_NAME
@@ -193,12 +194,12 @@ class Replicator:
         for name, endpoint in contents.endpoints.items():
             if self._ingestor.follows(endpoint):
                 self._leases.open(name)
-        # Whoever deleted a pod may have lost the store before it could do this.
-        await self._session.table.erase_ledgers(
-            (name, owner.fence)
-            for name, owner in (contents.owners.items() if deleted else ())
-            if name[0] in deleted and not owner.writer
-        )
+        # Whoever deleted a pod may have lost the store before it erased the ledgers, or have left that to us.
+        owners = contents.owners.items() if deleted else ()
+        fences = [(name, owner.fence) for name, owner in owners if name[0] in deleted and not owner.writer]
+        for name, _ in fences:
+            await self._leases.slots.salvage(name)
+        await self._session.table.erase_ledgers(fences)
         await self._tidy(contents)
         if stamps:
             await self._leases.slots.start_sweep(contents, stamps)
@@ -207,13 +208,13 @@ class Replicator:
         """Remove the streams that nobody takes over, and the notes of old removals."""
         session, now = self._session, self._session.clock()
         live, ended = contents.header.leases, contents.header.now - 1000 * TOMBSTONE_SECONDS
-        unwritten, calls = [], []
+        unwritten, calls = [], list[Command]()
         async for some in in_slices(contents.owners.items(), 4 * SLICE_STREAMS):
             for name, owner in some:
                 if owner.writer not in live and name in contents.progress and session.is_calm:
                     unwritten.append(name)
                 if not owner.writer and owner.fence < ended:
-                    calls.append(session.table.erase(name, owner))
+                    calls += session.table.erase(name, owner)
                 elif owner.writer == session.writer and name not in self._leases.by_name:
                     calls.append(session.table.acquire(name, owner, _NOBODY))  # The table was set back.
         if calls:
@@ -222,4 +223,5 @@ class Replicator:
         for name, since in self._unwritten.items():
             if now - since > self._forget_seconds:
                 logger.warning("pod %s rank %d is forgotten, since no replica has taken it over", *name)
+                await self._leases.slots.salvage(name)
                 await session.table.remove(name)

@@ -11,53 +11,29 @@ from itertools import islice
 from typing import Any, Final, TypeVar
 
 from kvindex.errors import BehindError, StoreError
+from kvindex.indexer.backends.redis.batches import Batcher
 from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply
 from kvindex.indexer.backends.redis.freshness import StoreClock
 from kvindex.indexer.backends.redis.schema import KeyNames
 from kvindex.indexer.backends.redis.slices import SLICE_STREAMS
-from kvindex.indexer.backends.redis.table import StreamTable, TableContents
+from kvindex.indexer.backends.redis.table import Row, StreamTable, TableContents
 from kvindex.indexer.index.stream import StreamName
 from kvindex.tasks import note_failure
 
 logger = logging.getLogger("kvindex")
 
+BEAT_SECONDS = 0.02
+"""The least time between two rounds of flushes. All streams that have changed meanwhile share the next."""
 RETRY_SECONDS = 0.1
 TASK_NAME = "writer"
 
 _T = TypeVar("_T")
 _TAKEOVERS_A_LOOK = 16
 _TRIP_BYTES = 64 * 1024
+_LEAST_ROW_BYTES = 512
 _MOST_FLUSHES = 512
 """A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
 _FLUSHES_BEGUN_TOGETHER = 64
-
-
-class _Trip:
-    """The calls of several tasks, which are sent as one pipeline. If one fails, all do."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._parts: list[tuple[Sequence[Command], asyncio.Future[list[Reply]]]] = []
-
-    def add(self, calls: Sequence[Command]) -> asyncio.Future[list[Reply]]:
-        self.size += sum(len(call.packed) for call in calls)
-        self._parts.append((calls, asyncio.get_running_loop().create_future()))
-        return self._parts[-1][1]
-
-    async def make(self, client: RedisClient) -> None:
-        """Send the calls of the tasks that still wait, and give each its replies or the error."""
-        parts = [(calls, future) for calls, future in self._parts if not future.done()]
-        try:
-            replies = iter(await client.run([call for calls, _ in parts for call in calls]) if parts else ())
-        except Exception as error:
-            for _, future in parts:
-                if not future.done():
-                    future.set_exception(error)
-        else:
-            for calls, future in parts:
-                own = list(islice(replies, len(calls)))
-                if not future.done():
-                    future.set_result(own)
 
 
 class WriterSession:
@@ -77,9 +53,10 @@ class WriterSession:
         self._flush_turns = asyncio.Semaphore(_MOST_FLUSHES)
         self._flush_starts = asyncio.Semaphore(_FLUSHES_BEGUN_TOGETHER)
         self.rewrite_turns: Final = asyncio.Semaphore(2)
-        self.bulk_turns: Final = asyncio.Semaphore(2)
-        self._trip_turns = asyncio.Semaphore(8)
-        self._boarding: _Trip | None = None
+        self._calls = Batcher(self.spawn, self._send_calls, _TRIP_BYTES)
+        self._rows = Batcher(self.spawn, self.table.publish, _TRIP_BYTES)
+        self._last_beat = -math.inf
+        self._awaiting_beat: list[asyncio.Future[None]] = []
         self._contents: TableContents | None = None
         self._fault: str | None = None
         self._num_stuck = self._takeovers_left = 0
@@ -119,6 +96,14 @@ class WriterSession:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def next_beat(self) -> asyncio.Future[None]:
+        """Wait for the next round of flushes, which after a quiet spell is at once."""
+        loop = asyncio.get_running_loop()
+        if not self._awaiting_beat:
+            loop.call_later(max(0, self._last_beat + BEAT_SECONDS - self.clock()), self._beat)
+        self._awaiting_beat.append(beat := loop.create_future())
+        return beat
+
     @asynccontextmanager
     async def flush_turn(self) -> AsyncIterator[None]:
         """Enclose a flush. Only a few begin in one turn of the loop, so that it stays short."""
@@ -132,19 +117,38 @@ class WriterSession:
 
         Calls that are made together share a round trip, so many streams need few turns of a busy loop.
         """
-        if (trip := self._boarding) is None or trip.size > _TRIP_BYTES:
-            trip = self._boarding = _Trip()
-            self.spawn(self._make(trip))
-        return await trip.add(calls)
+        return await self._calls.add(calls, sum([len(call.packed) for call in calls]))
 
     async def run(self, *calls: Command) -> list[Reply]:
         """Run calls, however long the store takes to answer."""
-        return await self._retry(partial(self.try_once, *calls), counts_as_stuck=True)
+        return await self.retry(partial(self.try_once, *calls))
+
+    async def publish(self, row: Row) -> None:
+        """Write a stream's row, however long that takes. Raises BehindError if it has another owner."""
+        size = max(_LEAST_ROW_BYTES, len(row.progress) + len(row.metadata))
+        if not await self.retry(partial(self._rows.add, row, size)):
+            raise BehindError
 
     async def remove(self, name: StreamName) -> None:
         """Remove a stream from the store, however long that takes."""
-        await self._retry(partial(self.table.remove, name), counts_as_stuck=False)
+        await self.retry(partial(self.table.remove, name), counts_as_stuck=False)
         self.forget_contents()
+
+    async def retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool = True) -> _T:
+        """Make an attempt until it raises no StoreError."""
+        is_stuck = False
+        try:
+            while True:
+                try:
+                    return await attempt()
+                except StoreError as error:
+                    self.note_fault(error)
+                    if counts_as_stuck and not is_stuck:
+                        self._num_stuck += 1
+                        is_stuck = True
+                await asyncio.sleep(RETRY_SECONDS)
+        finally:
+            self._num_stuck -= is_stuck
 
     def note_fault(self, error: StoreError) -> None:
         if self._fault is None:
@@ -197,26 +201,13 @@ class WriterSession:
         if not task.cancelled() and (error := task.exception()):
             note_failure(TASK_NAME, error)
 
-    async def _make(self, trip: _Trip) -> None:
-        async with self._trip_turns:
-            if self._boarding is trip:
-                self._boarding = None
-            await trip.make(self.client)
+    def _beat(self) -> None:
+        waiting, self._awaiting_beat, self._last_beat = self._awaiting_beat, [], self.clock()
+        _wake_in_slices(waiting)
 
-    async def _retry(self, attempt: Callable[[], Awaitable[_T]], *, counts_as_stuck: bool) -> _T:
-        is_stuck = False
-        try:
-            while True:
-                try:
-                    return await attempt()
-                except StoreError as error:
-                    self.note_fault(error)
-                    if counts_as_stuck and not is_stuck:
-                        self._num_stuck += 1
-                        is_stuck = True
-                await asyncio.sleep(RETRY_SECONDS)
-        finally:
-            self._num_stuck -= is_stuck
+    async def _send_calls(self, parts: list[Sequence[Command]]) -> list[list[Reply]]:
+        replies = iter(await self.client.run([call for calls in parts for call in calls]))
+        return [list(islice(replies, len(calls))) for calls in parts]
 
 
 def _wake_in_slices(waiting: list[asyncio.Future[None]], start: int = 0) -> None:

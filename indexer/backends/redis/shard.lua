@@ -5,8 +5,9 @@ local function stamp_field(slot)
   return string.format('token%07d', slot)
 end
 
-local function with_slot(holders, slot, is_holder)
-  local group, mask = math.floor(slot / 16), bit.lshift(1, slot % 16)
+-- `alone` is the holder set that has just the slot.
+local function with_slot(holders, alone, is_holder)
+  local group, mask = struct.unpack('<HH', alone)
   local start, stop, bits = #holders + 1, #holders + 1, 0
   for at = 1, #holders, 4 do
     local found, found_bits = struct.unpack('<HH', holders, at)
@@ -22,52 +23,69 @@ local function with_slot(holders, slot, is_holder)
   return holders:sub(1, start - 1) .. (bits > 0 and struct.pack('<HH', group, bits) or '') .. holders:sub(stop)
 end
 
--- Passes each field's holder set through `change`, once for each distinct set.
-local function rewrite(fields, values, change)
-  local changed, kept, gone, num_kept = {}, {}, {}, 0
-  for i = 1, #fields do
-    local old = values[i] or ''
-    local new = changed[old]
-    if not new then
-      new = change(old)
-      changed[old] = new
-    end
-    if new == '' then
-      if old ~= '' then
-        gone[#gone + 1] = fields[i]
-      end
-    elseif new ~= old then
-      kept[num_kept + 1], kept[num_kept + 2], num_kept = fields[i], new, num_kept + 2
-    end
-  end
+-- Sets fields, which `kept` has each before its value, and deletes those that are `gone`.
+local function store(kept, gone)
   if #gone > 0 then
     redis.call('HDEL', key, unpack(gone))
   end
-  if num_kept > 0 then
+  if #kept > 0 then
     redis.call('HSET', key, unpack(kept))
   end
 end
 
-local function apply(packed, slot, is_holder)
-  if #packed > 0 then
-    local fields, sub = {}, string.sub
-    for i = 1, #packed / 8 do
-      fields[i] = sub(packed, 8 * i - 7, 8 * i)
+-- Makes the writes of many slots, and returns the numbers of those whose stamps were not the expected ones.
+-- ARGV[2] has each write's number, its slot as a holder set, the stamp that it expects and the one that it sets.
+-- ARGV[3] has the fields of those stamps, and then the keys, in order. A key that changes again is repeated.
+-- ARGV[4] has an action for each key: twice its write's number, and 1 more for a gain.
+if verb == 'write' then
+  local num_writes, num_keys = #ARGV[2] / 46, #ARGV[4] / 2
+  local fields = {struct.unpack(string.rep('c12', num_writes) .. string.rep('c8', num_keys), ARGV[3])}
+  fields[#fields] = nil
+  local actions = {struct.unpack('<' .. string.rep('H', num_keys), ARGV[4])}
+  local values = redis.call('HMGET', key, unpack(fields))
+  local slots, refused, kept, gone, num_kept, num_gone = {}, {}, {}, {}, 0, 0
+  for i = 1, num_writes do
+    local number, alone, expected, stamp = struct.unpack('<Hc4c20c20', ARGV[2], 46 * i - 45)
+    if values[i] == expected then
+      slots[2 * number], slots[2 * number + 1] = alone, alone
+      kept[num_kept + 1], kept[num_kept + 2], num_kept = fields[i], stamp, num_kept + 2
+    elseif values[i] ~= stamp then
+      refused[#refused + 1] = number
     end
-    rewrite(fields, redis.call('HMGET', key, unpack(fields)), function(holders)
-      return with_slot(holders, slot, is_holder)
-    end)
   end
+  local results, holders = {}, nil
+  for i = num_writes + 1, num_writes + num_keys do
+    local field, action, old = fields[i], actions[i - num_writes], values[i] or ''
+    local alone = slots[action]
+    holders = holders or old
+    if alone and (holders == '' or holders == alone) then
+      holders = action % 2 == 1 and alone or ''
+    elseif alone then
+      local known = results[action] or {}
+      results[action], known[holders] = known, known[holders] or with_slot(holders, alone, action % 2 == 1)
+      holders = known[holders]
+    end
+    if fields[i + 1] ~= field then
+      if holders == '' and old ~= '' then
+        gone[num_gone + 1], num_gone = field, num_gone + 1
+      elseif holders ~= old then
+        kept[num_kept + 1], kept[num_kept + 2], num_kept = field, holders, num_kept + 2
+      end
+      holders = nil
+    end
+  end
+  store(kept, gone)
+  return refused
 end
 
-local function open(slot, stamp, identity)
+-- Makes the shard if it is new, and has it count the slots up to this one.
+local function make_room(slot, identity)
   if not format then
     redis.call('HSET', key, 'format', '1', 'id', identity, 'slots', 0)
   end
   if slot >= tonumber(redis.call('HGET', key, 'slots')) then
     redis.call('HSET', key, 'slots', slot + 1)
   end
-  redis.call('HSET', key, stamp_field(slot), stamp)
 end
 
 -- Opens the lowest free slot from ARGV[2] on. Gives up after a few, and says where to go on.
@@ -76,31 +94,46 @@ if verb == 'allot' then
   for slot = first, first + 511 do
     local found = redis.call('HGET', key, stamp_field(slot))
     if not found or found == stamp then
-      open(slot, stamp, ARGV[4])
+      make_room(slot, ARGV[4])
+      redis.call('HSET', key, stamp_field(slot), stamp)
       return {1, slot}
     end
   end
   return {0, first + 512}
 end
 
--- Returns the shard's identity, or nothing if the stamp is not the expected one. An empty stamp is none.
-if verb == 'write' then
-  local slot, expected, stamp = tonumber(ARGV[2]), ARGV[3], ARGV[4]
-  local found = redis.call('HGET', key, stamp_field(slot)) or ''
-  if found ~= stamp then
-    if found ~= expected then
-      return false
-    elseif stamp == '' then
-      redis.call('HDEL', key, stamp_field(slot))
-    elseif expected == '' then
-      open(slot, stamp, ARGV[5])
-    else
-      apply(ARGV[6], slot, false)
-      apply(ARGV[5], slot, true)
-      redis.call('HSET', key, stamp_field(slot), stamp)
+-- Replaces stamps, each given as its slot, the one expected and the new one. An empty stamp is none, so this
+-- also opens and frees slots. Returns the shard's identity for each that was as expected.
+if verb == 'swap' then
+  local fields, kept, gone, verdicts, last_opened, now = {}, {}, {}, {}, nil, {}
+  for i = 3, #ARGV, 3 do
+    fields[#fields + 1] = stamp_field(tonumber(ARGV[i]))
+  end
+  for i, found in ipairs(redis.call('HMGET', key, unpack(fields))) do
+    local field, slot, expected, stamp = fields[i], unpack(ARGV, 3 * i, 3 * i + 2)
+    found = now[field] or found or ''
+    verdicts[i] = found == stamp or found == expected
+    if found == expected then
+      now[field] = stamp
+      last_opened = expected == '' and math.max(last_opened or 0, tonumber(slot)) or last_opened
     end
   end
-  return redis.call('HGET', key, 'id')
+  for field, stamp in pairs(now) do
+    if stamp == '' then
+      gone[#gone + 1] = field
+    else
+      kept[#kept + 1], kept[#kept + 2] = field, stamp
+    end
+  end
+  if last_opened then
+    make_room(last_opened, ARGV[2])
+  end
+  store(kept, gone)
+  local identity = redis.call('HGET', key, 'id')
+  for i = 1, #fields do
+    verdicts[i] = verdicts[i] and identity
+  end
+  return verdicts
 end
 
 -- Takes slots out of the next few blocks. Returns the cursor, or nothing if a slot has changed hands.
@@ -114,7 +147,7 @@ if verb == 'sweep' then
     local group = math.floor(slot / 16)
     masks[group] = bit.bor(masks[group] or 0, bit.lshift(1, slot % 16))
   end
-  local page, fields, values = redis.call('HSCAN', key, cursor, 'COUNT', count), {}, {}
+  local page, results, kept, gone = redis.call('HSCAN', key, cursor, 'COUNT', count), {}, {}, {}
   local function without_slots(holders)
     local groups = {}
     for at = 1, #holders, 4 do
@@ -127,13 +160,19 @@ if verb == 'sweep' then
     return table.concat(groups)
   end
   for i = 1, #page[2], 2 do
-    if #page[2][i] == 8 then
-      fields[#fields + 1], values[#fields + 1] = page[2][i], page[2][i + 1]
+    local field, old = page[2][i], page[2][i + 1]
+    if #field == 8 then
+      results[old] = results[old] or without_slots(old)
+      if results[old] == '' then
+        gone[#gone + 1] = field
+      elseif results[old] ~= old then
+        kept[#kept + 1], kept[#kept + 2] = field, results[old]
+      end
     end
     -- A small hash comes whole, whatever the count, and `unpack` takes only a few thousand values.
-    if #fields == 2048 or i + 1 == #page[2] then
-      rewrite(fields, values, without_slots)
-      fields, values = {}, {}
+    if #kept + #gone >= 4096 or i + 1 == #page[2] then
+      store(kept, gone)
+      kept, gone = {}, {}
     end
   end
   return page[1]

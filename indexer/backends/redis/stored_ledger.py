@@ -6,14 +6,58 @@ import msgspec
 
 from kvindex.errors import SavedStateError, SupersededError
 from kvindex.indexer.backends.redis.client import Command, Reply, command
+from kvindex.indexer.backends.redis.schema import FORMAT, SHARDS, LedgerHead, SlotState
 from kvindex.indexer.backends.redis.session import WriterSession, checked
 from kvindex.indexer.backends.redis.table import LEDGER
-from kvindex.indexer.index.ledger.records import Piece, Record, Waits
+from kvindex.indexer.buffers import Keys
+from kvindex.indexer.index.ledger.records import (
+    Added,
+    Named,
+    Piece,
+    Place,
+    Record,
+    Waits,
+    read_piece,
+    unpack_keys,
+)
 from kvindex.indexer.index.stream import StreamName
 
 _NO_PIECE = Piece(b"", [])
 _PIECES_A_READ = 8
 _PIECE_OVERHEAD_BYTES = 64
+
+
+def read_ledger_head(head: bytes) -> LedgerHead:
+    try:
+        return msgspec.msgpack.decode(head, type=LedgerHead)
+    except (msgspec.DecodeError, ValueError) as error:
+        raise SavedStateError(f"its head is malformed: {error}") from None
+
+
+async def read_keys(session: WriterSession, name: StreamName) -> list[tuple[SlotState, list[Keys]]]:
+    """Read a stored ledger's slots, each with all the keys that its records have given it.
+
+    It takes no fence, so it finds none if the ledger changes meanwhile. Raises StoreError or SavedStateError.
+    """
+    key = session.names.ledger(name)
+    read_state = command("HMGET", key, "format", "fence", "first", "next", "head")
+    (state,) = await session.try_once(read_state)
+    if state[0] != FORMAT or None in state:
+        return []
+    keys: dict[Place, list[Keys]] = {}
+    try:
+        numbers = range(int(state[2]), int(state[3]))
+        for start in range(0, len(numbers), _PIECES_A_READ):
+            (pieces,) = await session.try_once(
+                command("HMGET", key, *numbers[start : start + _PIECES_A_READ])
+            )
+            for record in (record for piece in pieces for record in read_piece(piece or b"")):
+                if isinstance(record, Added | Named):
+                    keys.setdefault(record.place, []).append(unpack_keys(record.keys))
+    except (msgspec.DecodeError, ValueError) as error:
+        raise SavedStateError(f"a piece of it is missing or malformed: {error}") from None
+    slots = read_ledger_head(state[4]).slots if [state] == await session.try_once(read_state) else []
+    return [(slot, keys.get(slot.place, [])) for slot in slots if len(slot.writes) == SHARDS]
 
 
 class StoredLedger:

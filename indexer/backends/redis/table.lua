@@ -106,21 +106,31 @@ if verb == 'delete' then
   return fences
 end
 
+-- Writes rows, each given as its stream, owner, progress and metadata. Returns a 1 for each that is that owner's.
+if verb == 'publish' then
+  local names, fields, verdicts = {}, {}, {}
+  for i = 3, #ARGV - 3, 4 do
+    names[#names + 1] = 'o' .. ARGV[i]
+  end
+  for row, owner in ipairs(redis.call('HMGET', key, unpack(names))) do
+    local stream, expected, progress, metadata = unpack(ARGV, 4 * row - 1, 4 * row + 2)
+    verdicts[row] = owner == expected and '1' or '0'
+    if owner == expected then
+      fields[#fields + 1], fields[#fields + 2] = 'p' .. stream, progress
+      if metadata ~= '' then
+        redis.call('HSET', key, 'c' .. stream, metadata)
+        note_edit(stream)
+      end
+    end
+  end
+  if #fields > 0 then
+    redis.call('HSET', key, unpack(fields))
+  end
+  return table.concat(verdicts)
+end
+
 local stream, expected = ARGV[3], ARGV[4]
 local owner = redis.call('HGET', key, 'o' .. stream) or ''
-
-if verb == 'publish' then
-  local progress, metadata = ARGV[5], ARGV[6]
-  if owner ~= expected then
-    return false
-  end
-  redis.call('HSET', key, 'p' .. stream, progress)
-  if metadata ~= '' then
-    redis.call('HSET', key, 'c' .. stream, metadata)
-    note_edit(stream)
-  end
-  return 1
-end
 
 -- Gives the stream to a writer, or to nobody, unless its owner has changed. Returns the owner.
 if verb == 'acquire' then

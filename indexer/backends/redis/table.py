@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -51,6 +51,15 @@ class _Dialled(msgspec.Struct):
 
 
 _DIALLED = msgspec.msgpack.Decoder(_Dialled)
+
+
+class Row(NamedTuple):
+    """A stream's row, as its owner writes it. Empty metadata leaves the stored one."""
+
+    name: StreamName
+    owner: Owner
+    progress: bytes
+    metadata: bytes
 
 
 @dataclass(frozen=True)
@@ -224,12 +233,18 @@ class StreamTable:
         fence, owner = (expected.fence, expected.encode()) if expected else (0, b"")
         return self._call("acquire", stream_id(name), owner, writer, max(above, fence) + 1, metadata)
 
-    def publish(self, name: StreamName, owner: Owner, progress: bytes, metadata: bytes) -> Command:
-        """Write a stream's row, if it is still this owner's. Empty metadata leaves the stored one."""
-        return self._call("publish", stream_id(name), owner.encode(), progress, metadata)
+    async def publish(self, rows: Sequence[Row]) -> list[bool]:
+        """Write those rows that are still their owners', and say of each whether it was."""
+        arguments: list[Argument] = []
+        for name, owner, progress, metadata in rows:
+            arguments += stream_id(name), owner.encode(), progress, metadata
+        (reply,) = await self._client.run([self._call("publish", *arguments)])
+        return [each == ord("1") for each in reply or bytes(len(rows))]
 
-    def erase(self, name: StreamName, owner: Owner) -> Command:
-        return self._call("erase", stream_id(name), owner.encode())
+    def erase(self, name: StreamName, owner: Owner) -> list[Command]:
+        """Erase the note of a stream's removal, and its ledger if that is still there."""
+        ledger = LEDGER(self._names.ledger(name), "erase", owner.fence)
+        return [ledger, self._call("erase", stream_id(name), owner.encode())]
 
     async def remove(self, name: StreamName, *, forgets: bool = True) -> None:
         """End a stream's scores at once, and have its writer stand down. Raises StoreError.

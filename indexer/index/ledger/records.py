@@ -144,6 +144,9 @@ class Piece(NamedTuple):
 
 def write_pieces(records: Iterable[Record]) -> Iterator[Piece]:
     """Group records into pieces, each small enough to send and to apply without a pause."""
+    if isinstance(records, list) and records and len(whole := _ENCODER.encode(records)) <= _PIECE_BYTES:
+        yield Piece(whole, records)
+        return
     group: list[Record] = []
     encodings: list[msgspec.Raw] = []
     size = 0

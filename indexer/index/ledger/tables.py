@@ -92,6 +92,8 @@ class LedgerTables:
 
     def close(self) -> None:
         for holder in self.holders.values():
+            if self.journal:
+                self.journal.retire(holder.place, holder.blocks)
             self._table.retire(holder.slot, holder.blocks)
 
     def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
@@ -124,10 +126,10 @@ class LedgerTables:
     def empty(self, holder: Holder) -> None:
         if len(holder.blocks):
             self.evictions.has_forgotten = True
+            if self.journal:
+                self.journal.empty(holder.place, holder.blocks)
             self._table.retire(holder.slot, holder.blocks)
             holder.slot, holder.blocks = self._table.new_slot(), core.CopyTable()
-            if self.journal:
-                self.journal.empty(holder.place)
 
     def wait(self, store: Waits) -> None:
         if self.journal:
