@@ -6,13 +6,14 @@ from itertools import islice, pairwise
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from kvindex.app.captures.cached_hashes import CachedHashes
 from kvindex.app.captures.capture import DroppedLine, MessageLine, QueryLine, TimedLine
 from kvindex.app.captures.prefixes import Prefixes, Run, chain, root_of
-from kvindex.app.captures.secret import PrefixState, Secret
+from kvindex.app.captures.secret import PrefixState, Secret, TokenIds
 from kvindex.indexer.buffers import EngineHashes, Keys
 from kvindex.indexer.events.decode import decode_batch, decode_in_full, unwrap_event
 from kvindex.indexer.events.topics import read_topic
@@ -22,6 +23,7 @@ SPARE_PREFIXES = 2**18
 """So many more than are needed may gather before any is forgotten."""
 
 _NOT_MSGPACK = b"\xc1"
+_UINT32_ITEM = np.dtype([("tag", "u1"), ("value", ">u4")])
 _STORED_ORDER = (
     *("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     *("lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window"),
@@ -100,14 +102,14 @@ class Anonymizer:
         )
         by_store = self._prefixes.runs_by_store(pod, [e for e in events if isinstance(e, Stored)])
         self._note(pod, batch.rank, seq, events)
-        ids, hashes = map(iter, secret.stand_ins(_links(by_store), _hashes(events)))
-        runs = iter(by_store)
-        written = [
-            _stored(raw, event, next(runs), ids, hashes, secret)
-            if isinstance(event, Stored)
-            else _other(event, hashes)
-            for raw, event in zip(raws, events, strict=True)
-        ]
+        ids, new_hashes = secret.stand_ins(_links(by_store), _hashes(events))
+        runs, hashes, written = iter(by_store), iter(new_hashes), []
+        for raw, event in zip(raws, events, strict=True):
+            if isinstance(event, Stored):
+                own, ids = ids[: len(event.tokens)], ids[len(event.tokens) :]
+                written.append(_stored(raw, event, next(runs), own, hashes, secret))
+            else:
+                written.append(_other(event, hashes))
         return msgspec.msgpack.encode([wire.timestamp, written, wire.rank])
 
     def _query(self, query: QueryLine) -> QueryLine:
@@ -118,7 +120,9 @@ class Anonymizer:
         salt = request.cache_salt and secret.label(request.cache_salt, adapter, root)
         return replace(
             query,
-            token_ids=secret.stand_ins(chain(root, array("I", query.token_ids)).links, _hashes(()))[0],
+            token_ids=secret.stand_ins(chain(root, array("I", query.token_ids)).links, _hashes(()))[
+                0
+            ].tolist(),
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
 
@@ -185,7 +189,7 @@ def _other(event: Removed | Cleared | Rejection, hashes: Iterator[int]) -> dict[
 
 
 def _stored(
-    raw: Raw, event: Stored, runs: list[Run], ids: Iterator[int], hashes: Iterator[int], secret: Secret
+    raw: Raw, event: Stored, runs: list[Run], ids: TokenIds, hashes: Iterator[int], secret: Secret
 ) -> object:
     """Anonymize a store. It keeps its encoding and its fields, which show what the engine publishes."""
     wire = _FIELDS.decode(unwrap_event(raw))
@@ -195,7 +199,7 @@ def _stored(
     fields: dict[str, object] = {name: value for name, value in given.items() if name in _KEPT}
     *fields["block_hashes"], parent = islice(hashes, len(event.hashes) + 1)
     fields["parent_block_hash"] = None if event.parent is None else parent
-    fields |= _token_fields(event, [*islice(ids, len(event.tokens))])
+    fields |= _token_fields(event, ids)
     if "extra_keys" in given:
         blocks = msgspec.msgpack.decode(given["extra_keys"]) if event.dense else None
         if blocks and any(blocks):
@@ -208,17 +212,24 @@ def _stored(
     return [fields[name] for name in given] if isinstance(wire, list) else fields
 
 
-def _token_fields(event: Stored, ids: list[int]) -> dict[str, object]:
+def _token_fields(event: Stored, ids: TokenIds) -> dict[str, object]:
     size, lookahead = event.form.block_size, event.form.lookahead
     if event.form.pairs:
-        return {"token_ids": list(pairwise(ids))}
+        return {"token_ids": list(pairwise(ids.tolist()))}
     if not lookahead:
-        return {"token_ids": ids}
+        return {"token_ids": _packed(ids)}
     ends = range(size, size * len(event.hashes) + 1, size)
     return {
-        "token_ids": ids[:-lookahead],
-        "lookahead_token_ids": [ids[end : end + lookahead] for end in ends],
+        "token_ids": _packed(ids[:-lookahead]),
+        "lookahead_token_ids": [ids[end : end + lookahead].tolist() for end in ends],
     }
+
+
+def _packed(ids: TokenIds) -> Raw:
+    """Write ids as a msgpack array, without making a Python object of each."""
+    items = np.empty(len(ids), _UINT32_ITEM)
+    items["tag"], items["value"] = 0xCE, ids
+    return Raw(b"\xdd" + len(ids).to_bytes(4) + items.tobytes())
 
 
 def _extras(elements: list[Any], adapter: str | None, secret: Secret, root: PrefixState) -> list[object]:

@@ -123,9 +123,9 @@ class Prefixes:
 
     def keep_only(self, groups: Iterable[Iterable[int]]) -> None:
         """Forget the prefixes of all other hashes."""
-        kept = self._awaited.union(*groups)
-        self._known = {name: state for name, state in self._known.items() if name in kept}
-        self._made_up = {name: state for name, state in self._made_up.items() if name in kept}
+        groups = [self._awaited, *groups]
+        self._known, self._made_up = _only(self._known, groups), _only(self._made_up, groups)
+        kept = set[int]().union(*groups) if self._disputed else ()
         self._disputed = {name: state for name, state in self._disputed.items() if name[1] in kept}
 
     def study(self, pod: str, stores: Sequence[Stored]) -> None:
@@ -280,3 +280,10 @@ class Prefixes:
                     placed.append(engine_hash)
                 later = state
         return placed
+
+
+def _only(states: dict[int, PrefixState], groups: Iterable[Iterable[int]]) -> dict[int, PrefixState]:
+    kept: dict[int, PrefixState] = {}
+    for group in groups if states else ():
+        kept |= {name: state for name in group if (state := states.get(name))}
+    return kept

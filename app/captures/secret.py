@@ -16,6 +16,7 @@ The high 64 are that seed: its salt's root, or a made-up one.
 """
 
 _Words: TypeAlias = NDArray[np.uint64]
+TokenIds: TypeAlias = _Words
 _SIP_START = 0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573
 _SHIFTS = {bits: (np.array(bits, np.uint64), np.array(64 - bits, np.uint64)) for bits in (13, 16, 17, 21, 32)}
 
@@ -42,7 +43,7 @@ class Secret:
     def made_up(self, purpose: bytes, value: bytes) -> PrefixState:
         return PrefixState(int.from_bytes(2 * self.digest(purpose, value, 8)))
 
-    def stand_ins(self, links: Keys, hashes: EngineHashes) -> tuple[list[int], list[int]]:
+    def stand_ins(self, links: Keys, hashes: EngineHashes) -> tuple[TokenIds, list[int]]:
         """Return a token id for each link, and another hash for each of an engine's.
 
         The hash 0 stays, as some publishers mean by it that there is no parent.
@@ -50,7 +51,7 @@ class Secret:
         given = np.frombuffer(hashes, np.uint64)
         words = np.concatenate([np.frombuffer(links, np.uint64), given ^ self._hash_mask])
         hidden = siphash(self._sip_key, words)
-        return (hidden[: len(links)] >> 33).tolist(), (hidden[len(links) :] * (given != 0)).tolist()
+        return hidden[: len(links)] >> 33, (hidden[len(links) :] * (given != 0)).tolist()
 
     def label(self, text: str, adapter: str | None, root: PrefixState) -> str:
         """Replace a salt or a media id, which events do not always tell apart. A leading `adapter:` stays."""
