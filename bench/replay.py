@@ -1,10 +1,9 @@
-"""Replay against live ingest of the same messages, and replay's memory as a capture grows. Linux only."""
+"""Replay against live ingest of the same messages, and its time and memory as a capture grows. Linux only."""
 
 import argparse
 import os
 import subprocess
 import sys
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,11 +18,15 @@ from bench.meter import Meter, spread
 from bench.workloads import Workload
 from kvindex.app.captures.capture import MessageLine, Meta
 from kvindex.app.captures.writer import CaptureWriter
+from tests.support import incidents
+from tests.support.incidents import Scene
 from tests.support.service import RunningService, wait_for
 
 LEAST_SPEED = 0.5
 MOST_GROWTH = 1.05
-_LIVE_PROMPTS = 400
+MOST_TIMES = 12
+_SHORT_SECONDS = 3600
+"""Long enough to fill the detector's tree, whose size is fixed."""
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "prefill, 128 blocks a message": workloads.nothing_shared,
@@ -54,12 +57,15 @@ def write_capture(load: Workload, path: Path) -> Path:
     return path
 
 
-def replay_cost(path: Path, entries: int) -> Cost:
+def replay_cost(path: Path, entries: int | None) -> Cost:
     before = os.times()
     output = subprocess.run([sys.executable, "-c", _REPLAY, path], check=True, capture_output=True).stdout
     after = os.times()
     report, peak_kib = output.splitlines()
-    if sum(pod["blocks"]["gpu"] for pod in msgspec.json.decode(report)["pods"]) != entries:
+    if (
+        entries is not None
+        and sum(pod["blocks"]["gpu"] for pod in msgspec.json.decode(report)["pods"]) != entries
+    ):
         sys.exit(f"{path.name} replays to the wrong number of blocks")
     return Cost(sum(after[2:4]) - sum(before[2:4]), 1024 * int(peak_kib))
 
@@ -75,18 +81,6 @@ def live_seconds(load: Workload) -> float:
             lambda: {p["pod"]: p["last_seq"] for p in service.pods()} == load.last_seq, "ingest", 600, 0.25
         )
         return meter.cpu_seconds() - before
-
-
-def churning(num_prompts: int) -> Workload:
-    """8 pods store prompts of 2,048 tokens, and evict the oldest, so that the live blocks stay the same."""
-    load = Workload(16)
-    held: deque[tuple[str, list[int]]] = deque()
-    for number in range(num_prompts):
-        pod = f"pod-{number % 8}"
-        held.append((pod, load.store(pod, load.tokens(workloads.PREFILL_TOKENS))))
-        if len(held) > _LIVE_PROMPTS:
-            load.remove(*held.popleft())
-    return load
 
 
 def compare_speed(folder: Path, rounds: int) -> bool:
@@ -106,16 +100,23 @@ def compare_speed(folder: Path, rounds: int) -> bool:
     return min(speeds) >= LEAST_SPEED
 
 
-def compare_memory(folder: Path) -> bool:
-    print("\n| messages | file, MB | live blocks | peak memory, MB |\n|---|---|---|---|")
-    peaks = []
-    for num_prompts in (1200, 10_200):
-        load = churning(num_prompts)
-        path = write_capture(load, folder / "load")
-        peaks.append(replay_cost(path, load.entries).peak_bytes)
-        sizes = f"{path.stat().st_size / 1e6:.0f} | {load.entries:,} | {peaks[-1] / 1e6:.1f}"
-        print(f"| {len(load.messages):,} | {sizes} |", flush=True)
-    return peaks[1] <= MOST_GROWTH * peaks[0]
+def compare_sizes(folder: Path) -> tuple[bool, bool]:
+    """Replay a fleet with an incident for some time, and for ten times as long. Returns which bounds hold."""
+    start = replay_cost(write_capture(Workload(16), folder / "empty"), 0).cpu_seconds
+    print("\n| hours | file, MB | live blocks | CPU seconds | peak memory, MB |\n|---|---|---|---|---|")
+    costs = []
+    for seconds in (_SHORT_SECONDS, 10 * _SHORT_SECONDS):
+        scene = Scene(seconds=seconds, rate=2, stamp=seconds / 2, restart=seconds / 3, chunk_blocks=128)
+        path = incidents.write_capture(folder / "fleet", scene)
+        cost = replay_cost(path, None)
+        costs.append(cost._replace(cpu_seconds=cost.cpu_seconds - start))
+        sizes = f"{seconds / 3600:g} | {path.stat().st_size / 1e6:.0f} | {scene.pods * scene.blocks:,}"
+        print(f"| {sizes} | {costs[-1].cpu_seconds:.2f} | {cost.peak_bytes / 1e6:.1f} |", flush=True)
+    short, long = costs
+    return (
+        long.cpu_seconds <= MOST_TIMES * short.cpu_seconds,
+        long.peak_bytes <= MOST_GROWTH * short.peak_bytes,
+    )
 
 
 def main() -> int:
@@ -123,10 +124,12 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
     with TemporaryDirectory(prefix="kvindex-") as folder:
-        is_fast, is_flat = compare_speed(Path(folder), rounds), compare_memory(Path(folder))
+        is_fast = compare_speed(Path(folder), rounds)
+        is_linear, is_flat = compare_sizes(Path(folder))
     print(f"\nat least {LEAST_SPEED} of live speed: {'holds' if is_fast else 'MISSED'}")
+    print(f"at most {MOST_TIMES} times the time: {'holds' if is_linear else 'MISSED'}")
     print(f"at most {MOST_GROWTH} times the memory: {'holds' if is_flat else 'MISSED'}")
-    return 0 if is_fast and is_flat else 1
+    return 0 if is_fast and is_linear and is_flat else 1
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ _LOOKBACKS = (20, 40, 80, 160, 320, 640, 1280)
 _LEAST_SECONDS = 15
 _LEAST_BRANCHES = 6
 _MOST_WATCHED = 128
-_MOST_EXAMINED = 8
+_MOST_EXAMINED = 4
 _MOST_COMPARED = 256
 _LEAST_KIN = 3
 _LEAST_TOKENS_LOST = 32
@@ -85,8 +85,10 @@ class ChurnFinder:
             return
         self._num_seen = self._tree.num_branches
         oldest, num_examined = now - _LOOKBACKS[-1], 0
-        forks = [fork for fork in self._tree.forks.values() if fork.through.last > oldest]
-        busy = [fork for fork in forks if fork.through.total > _LEAST_BRANCHES and fork.own.total > 1]
+        forks = [
+            fork for fork in self._tree.forks.values() if fork.through.last > oldest and fork.own.total > 1
+        ]
+        busy = [fork for fork in forks if fork.through.total > _LEAST_BRANCHES]
         for old in heapq.nlargest(_MOST_WATCHED, busy, key=lambda fork: fork.through.total):
             is_due = old.depth >= _LEAST_TOKENS_LOST or not old.run.is_placed
             if is_due and now >= self._next_look.get(old, now) and (span := self._fall(old, now)):

@@ -185,8 +185,11 @@ class ChangeDetector:
         stored = evicted = held = 0
         for stream in streams:
             seen = self._seen_of(stream)
-            on_gpu = [holder for holder in stream.ledger.tables.holders.values() if holder.place[0] == GPU]
-            own_held, own_evicted = sum(len(h.blocks) for h in on_gpu), sum(h.evicted for h in on_gpu)
+            own_held = own_evicted = 0
+            for (medium, _), holder in stream.ledger.tables.holders.items():
+                if medium == GPU:
+                    own_held += len(holder.blocks)
+                    own_evicted += holder.evicted
             if seen.held is not None and own_evicted >= seen.evicted:
                 evicted += own_evicted - seen.evicted
                 stored += max(0, own_evicted - seen.evicted + own_held - seen.held)

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 PERIOD_SECONDS = 5
-_WINDOWS = {4: 2.2, 8: 1.8, 16: 1.6, 36: 1.5}
+_WINDOWS = {4: 2.2, 8: 1.8, 16: 1.6, 36: 1.5, 96: 1.5}
 """In periods, each with the least factor. A rise must last for two windows, and is set against three."""
 _FAR_WINDOWS = 10
 _KEPT = (_FAR_WINDOWS + 2) * max(_WINDOWS)

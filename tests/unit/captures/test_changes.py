@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 
 from kvindex.app.tools.captures.replay import Replay
+from kvindex.app.tools.engine import removed_event, stored_event
 from kvindex.indexer.changes.tree import PromptTree
+from tests.support.capture_lines import META, message, write
 from tests.support.commands import kvindex
 from tests.support.incidents import Scene, write_capture
 from tests.support.recorded import COMPLETE, capture
@@ -139,3 +141,19 @@ def test_a_flood_is_named_even_if_the_caches_fill_only_later(changes_of):
     (change,) = changes_of(replace(SHORT, seconds=300, blocks=7000, flood=120))
     assert change.kind == "eviction"
     assert change.t == pytest.approx(120, abs=15)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_events_that_make_no_sense_still_give_a_timeline_that_adds_up(tmp_path, core, seed):
+    rng, records, t = random.Random(seed), [], 0
+    for seq in range(3000):
+        t += rng.choice([0, 0.1, 0.5, -0.2]) + 500 * (rng.random() < 0.002)
+        hashes = [rng.randrange(rng.choice([6, 3000])) for _ in range(rng.choice([0, 1, 1, 3, 9]))]
+        size, parent = rng.choice([16, 16, 16, 0, 1, 48]), rng.choice([None, *range(t > 300, 6)])
+        tokens = rng.choices(range(3), k=max(0, size * len(hashes) + rng.choice([0, 0, 0, 1, -1])))
+        event = removed_event(hashes) if rng.random() < 0.3 else stored_event(hashes, parent, tokens, size)
+        records.append(message(t, seq, event))
+    replay = Replay([write(tmp_path / "c", META, *records)])
+    list(replay.run())
+    (pod,) = replay.summaries()
+    assert sum(period.stored_blocks for period in replay.activity.periods()) == pod.stored_blocks > 0
