@@ -86,36 +86,50 @@ class ChurnFinder:
         self._num_seen = self._tree.num_branches
         oldest, num_examined = now - _LOOKBACKS[-1], 0
         forks = [
-            fork for fork in self._tree.forks.values() if fork.through.last > oldest and fork.own.total > 1
+            fork for fork in self._tree.forks.values() if fork.turns.last > oldest and fork.own.total > 1
         ]
-        busy = [fork for fork in forks if fork.through.total > _LEAST_BRANCHES]
-        for old in heapq.nlargest(_MOST_WATCHED, busy, key=lambda fork: fork.through.total):
+        busy = [fork for fork in forks if fork.turns.total > _LEAST_BRANCHES]
+        for old in heapq.nlargest(_MOST_WATCHED, busy, key=lambda fork: fork.turns.total):
             is_due = old.depth >= _LEAST_TOKENS_LOST or not old.run.is_placed
-            if is_due and now >= self._next_look.get(old, now) and (span := self._fall(old, now)):
-                self._next_look[old] = now + (now - span.onset) / 4
-                for group in _earlier_forks(old, [fork for fork in forks if fork.own.last >= span.onset]):
-                    if churn := self._judge(old, group, busy, span):
-                        self._explained.update(dict.fromkeys(group, now) | {old: now})
-                        yield churn
-                        break
-                num_examined += 1
-                if num_examined == _MOST_EXAMINED:
-                    return
+            if not is_due or now < self._next_look.get(old, now):
+                continue
+            # Conversations that are under way may keep the old prefix, or be nearly all that there is.
+            counts = (old.through, old.turns) if old.turns.total > old.through.total else (old.through,)
+            spans = [(tally, span) for tally in counts if (span := self._fall(old, tally, now))]
+            if not spans:
+                continue
+            self._next_look[old] = now + (now - spans[-1][1].onset) / 4
+            groups = _earlier_forks(old, [fork for fork in forks if fork.own.last >= spans[-1][1].onset])
+            judged = (
+                (self._judge(old, tally, group, busy, span), group)
+                for group in groups
+                for tally, span in reversed(spans)
+            )
+            for churn, group in judged:
+                if churn:
+                    self._explained.update(dict.fromkeys(group, now) | {old: now})
+                    yield churn
+                    break
+            num_examined += 1
+            if num_examined == _MOST_EXAMINED:
+                return
 
-    def _fall(self, fork: Fork, now: float) -> _Span | None:
+    def _fall(self, fork: Fork, tally: Tally, now: float) -> _Span | None:
         """Find when the fork's rate fell, if it did."""
         earliest = self._explained.get(fork, fork.first)
         for seconds in _LOOKBACKS:
             start, middle = max(earliest, now - 5 * seconds), now - seconds
             if middle - start < _LEAST_SECONDS:
                 break
-            after = fork.through.since(middle)
-            expected = (fork.through.since(start) - after) * seconds / (middle - start)
+            after = tally.since(middle)
+            expected = (tally.since(start) - after) * seconds / (middle - start)
             if expected >= _LEAST_BRANCHES and after <= min(0.7 * expected, expected - 2.4 * expected**0.5):
-                return _likeliest_fall(fork.through, start, now)
+                return _likeliest_fall(tally, start, now)
         return None
 
-    def _judge(self, old: Fork, group: list[Fork], busy: list[Fork], span: _Span) -> Churn | None:
+    def _judge(
+        self, old: Fork, old_tally: Tally, group: list[Fork], busy: list[Fork], span: _Span
+    ) -> Churn | None:
         """Decide whether the prompts that are missing at `old` now part at the forks of `group`."""
         start = max(span.start, *(self._explained.get(fork, span.start) for fork in group))
         # Each fork may have a stray branch from long before, such as the model's very first prompt.
@@ -125,7 +139,7 @@ class ChurnFinder:
         span = _Span(start, min(firsts) if is_new and firsts else span.onset, span.now)
         if min(span.onset - start, span.now - span.onset) < _LEAST_SECONDS:
             return None
-        usual, left = span.counts([old.through])
+        usual, left = span.counts([old_tally])
         expected, found = span.counts(tallies)
         others = [fork for fork in busy if fork.first < span.onset and fork is not old and fork not in group]
         others_usual, others_left = span.counts([fork.own for fork in others])

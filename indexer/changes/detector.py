@@ -136,8 +136,11 @@ class ChangeDetector:
         tables, first = stream.ledger.tables, chain[0]
         hashes, tokens, size = first.hashes, first.tokens, first.form.block_size
         parent = (tables.known_key(first.parent) or first.parent) if first.parent else 0
-        if parent and len(chain) == len(hashes) == 1 and not tree.find(parent):
-            return  # As most steps of decoding are.
+        is_step = parent and len(chain) == len(hashes) == 1
+        if is_step and (
+            tree.extend_reply(parent, tables.known_key(hashes[0]) or hashes[0]) or not tree.find(parent)
+        ):
+            return
         if len(chain) > 1:
             hashes = EngineHashes(array("Q", b"".join([each.hashes for each in chain])))
             tokens = array("I", b"".join([each.tokens[: len(each.hashes) * size] for each in chain]))

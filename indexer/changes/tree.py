@@ -3,7 +3,7 @@
 import math
 from array import array
 from bisect import bisect_left
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ _MOST_FORKS = 1024
 _MOST_MARKS = 1024
 MARK_SECONDS = 2.0
 _MOST_ABOVE = 3
+_MOST_REPLIES = 8192
 _SAMPLES = 64
 _SAMPLE_TOKENS = 192
 _PREFILL_SECONDS = 5.0
@@ -102,6 +103,8 @@ class Fork:
         self.own = Tally()
         self.through = Tally()
         """With the branches of the forks below. Its own dry up once all its children are known."""
+        self.turns = Tally()
+        """With the later turns of their conversations too."""
 
     def prefix(self) -> Tokens:
         """Return the tokens that its prompts share."""
@@ -136,12 +139,20 @@ class PromptTree:
         self.num_branches = 0
         self._root = Run(None, 0, True, no_keys(1), array("I"), 0, is_continued=True)
         self._newer, self._older = _Generation(), _Generation()
+        self._replies: OrderedDict[int, int] = OrderedDict()
+        """For the last block of each recent reply, the origin of its prompt. Replies get no runs."""
 
     def find(self, key: int) -> Run | None:
         if number := self._newer.numbers.get(key):
             return self._newer.runs[number - 1]
         number = self._older.numbers.get(key)
         return self._older.runs[number - 1] if number else None
+
+    def extend_reply(self, parent: int, key: int) -> bool:
+        """Take in one block if it goes on with a reply. Returns whether it does."""
+        if origin := self._replies.pop(parent, 0):
+            self._replies[key] = origin
+        return bool(origin)
 
     def add(self, parent: int, keys: Keys, tokens: Tokens, block_size: int, now: float) -> None:
         """Take in a store. `parent` is the key of the block before it, or 0 if it starts a prompt."""
@@ -155,7 +166,10 @@ class PromptTree:
         parent = keys[start - 1] if start else parent
         before = self.find(parent) if parent else self._root
         if before is None:
-            self._keep(before := Run(None, 0, False, array("Q", [parent]), array("I"), 0))
+            before = Run(
+                None, 0, False, array("Q", [parent]), array("I"), 0, None, self._replies.pop(parent, 0)
+            )
+            self._keep(before)
         is_end = before.keys[-1] == parent
         depth = before.depth + before.block_size * (
             len(before.keys) if is_end else before.keys.index(parent) + 1
@@ -165,10 +179,16 @@ class PromptTree:
         own = tokens[start * block_size : stop * block_size]
         if is_end and not before.is_continued and parent not in self.forks:
             before.is_continued, branch, origin = True, before.branch, before.origin
+            if len(keys) == len(before.keys) == 1 and block_size < _SAMPLE_TOKENS:
+                self._replies[keys[0]] = origin
+                if len(self._replies) > _MOST_REPLIES:
+                    self._replies.popitem(last=False)
+                return
             if branch and now - branch.time < _PREFILL_SECONDS:
                 branch.num_tokens += num_tokens
-            if len(keys) == len(before.keys) == 1 and block_size < _SAMPLE_TOKENS:
-                return  # A reply is being decoded.
+            elif origin and len(keys) > 1 and (fork := self.forks.get(origin)):
+                branch = Branch(now, own[:0], num_tokens)
+                fork.turns.add(now)
         else:
             branch, origin = Branch(now, own[:_SAMPLE_TOKENS], num_tokens), parent
             self._count(self._fork_at(parent, before, depth, now), branch)
@@ -186,10 +206,12 @@ class PromptTree:
         fork.branches.append(branch)
         fork.own.add(branch.time)
         fork.through.add(branch.time)
+        fork.turns.add(branch.time)
         for _ in range(_MOST_ABOVE):
             if not (fork.run.origin and (above := self.forks.get(fork.run.origin))):
                 break
             above.through.add(branch.time)
+            above.turns.add(branch.time)
             fork = above
 
     def _fork_at(self, key: int, run: Run, depth: int, now: float) -> Fork:
@@ -205,7 +227,7 @@ class PromptTree:
     def _busiest(self, now: float) -> list[tuple[int, Fork]]:
         recently = now - _RECENT_SECONDS
         return sorted(
-            self.forks.items(), key=lambda item: (-item[1].through.since(recently), -item[1].through.last)
+            self.forks.items(), key=lambda item: (-item[1].turns.since(recently), -item[1].turns.last)
         )
 
     def _keep(self, run: Run) -> None:
@@ -219,7 +241,7 @@ class PromptTree:
         self._older, self._newer = self._newer, _Generation()
         kept, forks = {self._root}, {}
         for key, fork in self._busiest(now):
-            if fork.through.total > 1 and self._newer.cost < self.capacity // 2:
+            if fork.turns.total > 1 and self._newer.cost < self.capacity // 2:
                 for run in fork.run.lineage():
                     if run in kept:
                         break

@@ -27,6 +27,7 @@ FLEETS = {
     "offloading": {"offloads": True},
     "a store for each block": {"chunk_blocks": 1},
     "one tenant": {"tenants": 1, "one_offs": 0},
+    "long conversations": {"follow_ups": 0.9, "one_offs": 0},
     "not yet full": {"blocks": 2000, "swell": 0.4},
 }
 
