@@ -51,7 +51,7 @@ class Secret:
         given = np.frombuffer(hashes, np.uint64)
         words = np.concatenate([np.frombuffer(links, np.uint64), given ^ self._hash_mask])
         hidden = siphash(self._sip_key, words)
-        return hidden[: len(links)] >> 33, (hidden[len(links) :] * (given != 0)).tolist()
+        return hidden[: len(links)] >> np.uint64(33), (hidden[len(links) :] * (given != 0)).tolist()
 
     def label(self, text: str, adapter: str | None, root: PrefixState) -> str:
         """Replace a salt or a media id, which events do not always tell apart. A leading `adapter:` stays."""
