@@ -408,7 +408,7 @@ def test_pods_are_followed_and_forgotten_by_hand(serve, engine):
         each.lose([stored()])
         body = {"endpoint": each.endpoint, "replay": each.replay, "pod": "ns/a:80", "model": "m"}
         for _ in range(2):
-            assert service.http.post("/v1/pods", json=body).json() == body
+            assert service.http.post("/v1/pods", json=body).json() == body | {"rank": 0, "group": None}
         service.wait_for_pod("ns/a:80", dp_rank=each.rank, last_seq=0, state="live")
     assert service.http.delete("/v1/pods/ns/a:80").status_code == 200
     assert (service.pods(), service.score(token_ids=PROMPT)["pods"]) == ([], [])

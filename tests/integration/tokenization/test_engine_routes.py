@@ -203,7 +203,7 @@ def test_a_field_that_tokenize_is_not_told_is_a_doubt_unless_the_template_render
 
 def test_our_own_fields_do_not_reach_the_engine(own):
     engine = own(EngineServer(lambda *_: (200, {"token_ids": [1]})))
-    ours = {"pods": ["a"], "pod": "a", "loads": {"a": 1}, "limit": 1, "stream": True}
+    ours = {"pods": ["a"], "pod": "a", "loads": {"a": 1}, "limit": 1, "stream": True, "routing_group": "g"}
     theirs = {"messages": [USER], "a_field_of_next_year": 1}
     own(tokenizing("m", engine))(theirs | ours)
     assert engine.calls == [("/v1/chat/completions/render", theirs | {"model": "m"})]
