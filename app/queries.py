@@ -87,7 +87,8 @@ class QueryService:
         """Rank the pods, pick one and claim it. The pick's row is from before its claim."""
         fields, backend = body.fields, self._backend
         select = _every_pod if fields.pods is None else None
-        query, shares, ranking = await self._look_up(body, stages, self._rank, select)
+        ask = self._rank_briefly if fields.limit == 0 else self._rank
+        query, shares, ranking = await self._look_up(body, stages, ask, select)
         given = (fields.loads or {}).items()
         loads = {pod: load if isinstance(load, Load) else Load(load) for pod, load in given}
         now, hold = time.monotonic(), fields.hold_seconds
@@ -248,6 +249,10 @@ class QueryService:
             return self._add_up(query, shares)
         return self._at_store(self._backend.rank, query) if self._is_shared else self._backend.rank(query)
 
+    def _rank_briefly(self, query: Query, shares: Sequence[Share]) -> Awaitable[Ranking]:
+        query.skips_rows = not shares
+        return self._rank(query, shares)
+
     async def _at_store(self, ask: Callable[[Query], Awaitable[_Answer]], query: Query) -> _Answer:
         self._loop_share.num_at_store += 1
         try:
@@ -327,8 +332,8 @@ class QueryService:
                 row.text_before, row.text_after = texts[place]
 
 
-def _every_pod(pool: PodTable | None) -> list[str] | None:
-    return list(pool.by_pod) if pool else None
+def _every_pod(pool: PodTable | None) -> Sequence[str] | None:
+    return pool.pod_names if pool else None
 
 
 def _length(share: Share) -> int:

@@ -127,7 +127,10 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
         prompts, ranking, (row, claim, _) = await queries.route(body, stages)
         echo = await _echo(prompts) if body.fields.return_token_ids else {}
         reply = RouteReply(
-            *msgspec.structs.astuple(ranking),
+            ranking.model,
+            ranking.prompt_tokens,
+            ranking.pods,
+            ranking.warnings,
             **echo,
             pod=row.pod,
             dp_rank=row.dp_rank,

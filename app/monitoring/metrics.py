@@ -12,6 +12,7 @@ from kvindex.app.monitoring.histogram import BOUNDS, Durations, histogram
 from kvindex.app.monitoring.stages import Stage, Stages
 from kvindex.budget import BodyBudget
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
+from kvindex.indexer.scoring.scorer import BriefRanking
 from kvindex.indexer.scoring.types import PodScore, Ranking
 
 if TYPE_CHECKING:
@@ -87,7 +88,9 @@ class RequestMetrics:
 
     def count_ranking(self, ranking: Ranking) -> None:
         self.prompt_tokens += ranking.prompt_tokens or 0
-        if ranking.pods:
+        if isinstance(ranking, BriefRanking):
+            self.cached_tokens += max(length if holders else 0 for length, holders in ranking.prefixes)
+        elif ranking.pods:
             self.cached_tokens += ranking.pods[0].cached_tokens
         for warning in ranking.warnings:
             self.warnings[warning.code] += 1

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property
 from math import lcm
-from operator import attrgetter, or_
+from operator import attrgetter
 from typing import Protocol
 
 from kvindex.indexer.hosts import host_of
@@ -18,6 +18,9 @@ _PERHAPS_COMMON = "storage", "fs", "remote_"
 
 class StreamInfo(Protocol):
     """What a score needs to know of a stream. `Stream` says what each part means."""
+
+    touched: "dict[StreamInfo, None]"
+    """Its table's list of the streams whose doubts or capacity may have changed, which it enters itself."""
 
     @property
     def pod(self) -> str: ...
@@ -118,8 +121,13 @@ class PodTable:
         self.streams: list[StreamInfo] = []
         self.by_pod: dict[str, list[StreamInfo]] = {}
         self.pods_by_host: dict[str, set[str]] = {}
+        self._selections: dict[object, object] = {}
+        self._touched: dict[StreamInfo, None] = {}
+        self._conditions: dict[StreamInfo, object] = {}
 
     def add(self, stream: StreamInfo) -> None:
+        if self.whole is None:
+            stream.touched, self._touched[stream] = self._touched, None
         self.streams.append(stream)
         self.by_pod.setdefault(stream.pod, []).append(stream)
         if host := host_of(stream.pod):
@@ -127,6 +135,9 @@ class PodTable:
         self.note_new_layout()
 
     def remove(self, stream: StreamInfo) -> None:
+        stream.touched = {}
+        self._touched.pop(stream, None)
+        self._conditions.pop(stream, None)
         self.streams.remove(stream)
         self.by_pod[stream.pod].remove(stream)
         if not self.by_pod[stream.pod]:
@@ -141,6 +152,16 @@ class PodTable:
         """Forget what was derived from the streams' layouts and groups."""
         for derived in _DERIVED:
             self.__dict__.pop(derived, None)
+        self._selections.clear()
+
+    def selections(self) -> dict[object, object]:
+        """Return a memo for sets of candidates. Any change of a layout, a doubt or a capacity empties it."""
+        while self._touched:
+            stream, _ = self._touched.popitem()
+            if (condition := (stream.doubts, stream.capacity_tokens)) != self._conditions.get(stream):
+                self._conditions[stream] = condition
+                self._selections.clear()
+        return self._selections
 
     def of_group(self, group: str | None) -> "PodTable":
         """Return the members of a routing group, of which an unknown one has none. None means all."""
@@ -155,8 +176,8 @@ class PodTable:
         return tables
 
     @cached_property
-    def holders(self) -> int:
-        return reduce(or_, (layout.slots for stream in self.streams if (layout := stream.layout)), 0)
+    def pod_names(self) -> tuple[str, ...]:
+        return tuple(self.by_pod)
 
     @cached_property
     def in_order(self) -> list[tuple[str, StreamInfo]]:

@@ -20,6 +20,7 @@ from kvindex.indexer.index.learned import NOTHING, Learned, Standing, merged, se
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.ledger import MAX_HOLDERS, Ledger
 from kvindex.indexer.index.ledger.records import Adapters, Place, Record, Seen
+from kvindex.indexer.index.pods import StreamInfo
 from kvindex.indexer.index.status import Notice, PodStatus, State, StreamReport
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.settings import IndexSettings
@@ -151,6 +152,7 @@ class Stream:
         self._settings = settings
         self._table = table
         self._changed = changed
+        self.touched: dict[StreamInfo, None] = {}
         self._doubts: tuple[Doubt, ...] | None = None
         self._standing = standing
         self.take_standing()
@@ -547,7 +549,7 @@ class Stream:
         self._ledger.retune(settings_in_effect(self._settings.of_model(self._model), learned), learned)
 
     def _touch(self) -> None:
-        self._doubts = self._changed[self] = None
+        self._doubts = self._changed[self] = self.touched[self] = None
 
     def _make_way(self, model: str, seq: int, timestamp: float, payload: bytes) -> bool:
         """Prepare for a message that is not simply the next. Returns false if it has come before."""

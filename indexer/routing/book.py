@@ -25,6 +25,7 @@ class _Running:
     row: int
     last: Stretch
     prefill_tokens: int
+    is_new_to_pod: bool
 
 
 class _Entry(NamedTuple):
@@ -76,7 +77,7 @@ class ClaimBook:
             return
         row = self.loads.row_of((claim.pod, claim.rank))
         self.loads.passed_over[row] = 0
-        prompts = [self._start(claim.model, row, prompt) for prompt in claim.prompts]
+        prompts = [self._start(claim, row, prompt) for prompt in claim.prompts]
         entry = self.live[claim.id] = _Entry(now + seconds, claim.size, prompts)
         self._bytes += entry.size
         heapq.heappush(self._by_end, (entry.end, claim.id))
@@ -134,18 +135,17 @@ class ClaimBook:
     def _gpu_slots(self, view: IndexView, prompt: _Running) -> int:
         pod, rank = self.loads.names[prompt.row]
         table = view.by_model.get(prompt.model)
-        for stream in table.by_pod.get(pod, ()) if table else ():
-            if stream.rank == rank and stream.layout:
-                return sum(1 << group.slot for group in stream.layout.groups)
-        return 0
+        streams = table.by_pod.get(pod, ()) if table else ()
+        layouts = (each.layout for each in streams if each.rank == rank or prompt.is_new_to_pod)
+        return sum(1 << group.slot for layout in layouts if layout for group in layout.groups)
 
-    def _start(self, model: str, row: int, prompt: ClaimedPrompt) -> _Running:
+    def _start(self, claim: Claim, row: int, prompt: ClaimedPrompt) -> _Running:
         keys, prefill_tokens = prompt.prefix_keys, prompt.prefill_tokens
         # Replicas that race each take a new prefix for unclaimed, yet the pod computes it only once.
         if promised := _reach(self._tree.match(keys), row):
             prefill_tokens = min(prefill_tokens, len(keys) // KEY_BYTES * STEP - promised + STEP - 1)
         last, new_tokens = self._tree.add(keys, row)
-        running = _Running(model, row, last, prefill_tokens)
+        running = _Running(claim.model, row, last, prefill_tokens, claim.is_new_to_pod)
         self.prefilling[running] = prompt.last_key
         self.loads.requests[row] += 1
         self.loads.prefill_tokens[row] += prefill_tokens

@@ -41,6 +41,8 @@ class Claim(msgspec.Struct, array_like=True, frozen=True, gc=False):
     pod: str
     rank: int
     prompts: tuple[ClaimedPrompt, ...]
+    is_new_to_pod: bool = False
+    """Whether no rank had all of it. Then any rank's blocks end the prefill, as engines may pick the rank."""
 
     @property
     def size(self) -> int:

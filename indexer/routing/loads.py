@@ -21,6 +21,8 @@ class LoadTable:
 
     def __init__(self) -> None:
         self.names: dict[int, StreamName] = {}
+        self.generation = 0
+        """Goes up whenever a row is freed."""
         self._rows: dict[StreamName, int] = {}
         self._free: list[int] = []
         self._num_picks = 0
@@ -42,16 +44,17 @@ class LoadTable:
         row = self._rows.get(name)
         return self._add(name) if row is None else row
 
-    def begin_pick(self, names: Sequence[StreamName]) -> Column:
-        """Return the rows of a pick's candidates, which each count as passed over until one is claimed."""
+    def rows_of(self, names: Sequence[StreamName]) -> Column:
+        """Return the rows of some candidates. They hold for as long as `generation` stays the same."""
+        self._last_used[[self._rows[name] for name in names if name in self._rows]] = self._num_picks
+        self._make_room(sum(name not in self._rows for name in names))
+        return np.fromiter(map(self.row_of, names), np.int64, len(names))
+
+    def begin_pick(self, rows: Column) -> None:
+        """Count each candidate as passed over. The claim that follows undoes that for one."""
         self._num_picks += 1
-        if len(self._free) < len(names) and (num_new := sum(name not in self._rows for name in names)):
-            self._last_used[[self._rows[name] for name in names if name in self._rows]] = self._num_picks
-            self._make_room(num_new)
-        rows = np.fromiter(map(self.row_of, names), np.int64, len(names))
         self._last_used[rows] = self._num_picks
         self.passed_over[rows] += 1
-        return rows
 
     def _add(self, name: StreamName) -> int:
         self._make_room(1)
@@ -72,6 +75,7 @@ class LoadTable:
             if name := self.names.pop(row, None):
                 del self._rows[name]
                 self._free.append(row)
+                self.generation += 1
         if (wanted := max(2 * (len(self._rows) + count), _FIRST_ROWS)) > size:
             self._lay_out(np.pad(self._columns, ((0, 0), (0, wanted - size))))
             self._free += range(wanted - 1, size - 1, -1)

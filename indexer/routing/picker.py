@@ -1,7 +1,6 @@
 """The picker, which weighs the prefill that a pod would save against the work that it already has."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, NamedTuple, TypeAlias
 
@@ -9,9 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from kvindex.indexer.index.status import State
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP
-from kvindex.indexer.routing.credit import Candidate, is_down
 from kvindex.indexer.routing.loads import Column, LoadTable
 from kvindex.indexer.routing.prefix_tree import Match
 from kvindex.indexer.scoring.types import PodScore
@@ -20,7 +17,7 @@ STARVED_ROUNDS = 4
 """A pod is starved once it has been passed over for this many picks for each candidate."""
 _MIXER = 0x5851F42D4C957F2D
 
-_Figures: TypeAlias = NDArray[np.float64]
+Figures: TypeAlias = NDArray[np.float64]
 Amount: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1e15)]
 
 
@@ -62,54 +59,18 @@ class Standings(NamedTuple):
 
     rows: Column
     """In the table of loads."""
-    cached_tokens: _Figures
-    saved_tokens: _Figures
+    cached_tokens: Figures
+    saved_tokens: Figures
     """Cached tokens at their tiers' weights, and claimed ones."""
-    requests: _Figures
-    queued_tokens: _Figures
-    capacity_tokens: _Figures
+    requests: Figures
+    queued_tokens: Figures
+    capacity_tokens: Figures
     """0 where it is not known."""
 
 
 def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
     """What the pod would have to compute. A token on a slower tier is saved only in part."""
     return max(0.0, prompt_tokens * (1 - row.score) - row.claimed_tokens)
-
-
-def usable(candidates: Sequence[Candidate]) -> Sequence[Candidate]:
-    """Return the candidates that may be picked.
-
-    A pod that is down has no load and would draw every request, so it is picked only if all are down,
-    and never if it has stored nothing, as when it is still starting.
-    One that no writer follows may be down unseen, so it is picked only if no pod is known to be up.
-    """
-    up = [
-        each for each in candidates if each.row.state is not State.DOWN or not is_down(each.row, each.stream)
-    ]
-    up = up or [each for each in candidates if each.stream and each.stream.layout]
-    if any(each.stream and not each.is_abandoned for each in up):
-        return [candidate for candidate in up if not candidate.is_abandoned]
-    return up
-
-
-def standings_of(
-    candidates: Sequence[Candidate], prompt_tokens: int, reported: Mapping[str, Load], loads: LoadTable
-) -> Standings:
-    """Begin a pick. `reported` goes by the rows' names, and a pod's ranks share its load evenly."""
-    rows = loads.begin_pick([candidate.name for candidate in candidates])
-    scores = [candidate.row for candidate in candidates]
-    cached = np.array([row.cached_tokens for row in scores], float)
-    saved = prompt_tokens - np.array([prefill_tokens(row, prompt_tokens) for row in scores])
-    requests, queued = loads.requests[rows].astype(float), loads.prefill_tokens[rows].astype(float)
-    ranks = Counter(row.pod for row in scores) if reported else {}
-    for place, row in enumerate(scores if reported else ()):
-        if load := reported.get(row.pod):
-            # A burst outruns any report, so claims count even where there is one.
-            requests[place] = max(requests[place], load.requests / ranks[row.pod])
-            if load.prefill_tokens is not None:
-                queued[place] = load.prefill_tokens / ranks[row.pod]
-    capacities = np.array([each.stream.capacity_tokens if each.stream else 0 for each in candidates], float)
-    return Standings(rows, cached, saved, requests, queued, capacities)
 
 
 def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: RouteSettings) -> int:
@@ -139,7 +100,7 @@ def _break_tie(standings: Standings, tied: Column, prompt: Prompt, loads: LoadTa
     return int(np.lexsort((order, ~is_starved))[0] if is_starved.any() else order.argmin())
 
 
-def _miss_costs(saved: _Figures, most_cached: float, prompt: Prompt, affinity: float) -> _Figures:
+def _miss_costs(saved: Figures, most_cached: float, prompt: Prompt, affinity: float) -> Figures:
     """Price the tokens that each candidate lacks.
 
     A token costs its own request 1, and the fleet `affinity - 1`. If some pod has it cached and k running
@@ -156,7 +117,7 @@ def _miss_costs(saved: _Figures, most_cached: float, prompt: Prompt, affinity: f
     return totals[-1] - np.interp(saved, [*ends, prompt.num_tokens], totals)
 
 
-def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> _Figures:
+def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> Figures:
     """Return the saved tokens, where a starved pod with little load is taken to hold the common prefix.
 
     That is the part of the prompt that most other pods hold, or that one holds and two running requests

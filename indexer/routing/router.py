@@ -3,26 +3,21 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from kvindex.errors import NoPodError, UnknownPodError
 from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.routing.book import ClaimBook
 from kvindex.indexer.routing.claims import Claim, ClaimedPrompt, last_key_of, new_claim_id, prefix_keys_of
-from kvindex.indexer.routing.credit import Candidate, credit, promises
-from kvindex.indexer.routing.picker import (
-    Load,
-    Prompt,
-    RouteSettings,
-    pick,
-    prefill_tokens,
-    standings_of,
-    usable,
-)
+from kvindex.indexer.routing.credit import ROW_NAME, credit, promises
+from kvindex.indexer.routing.lineup import Entry, Lineup
+from kvindex.indexer.routing.picker import Load, Prompt, RouteSettings, pick, prefill_tokens
+from kvindex.indexer.scoring.candidates import Candidates, candidates_of
 from kvindex.indexer.scoring.names import listed, match_names
+from kvindex.indexer.scoring.scorer import BriefRanking
 from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, Share, WarningCode
-
-_NO_PODS = PodTable()
 
 
 class Choice(NamedTuple):
@@ -35,6 +30,15 @@ class Choice(NamedTuple):
     """How long the claim lasts, unless it is ended."""
 
 
+class _Picked(NamedTuple):
+    """The candidate to claim."""
+
+    entry: Entry
+    row: PodScore
+    most_cached: float
+    """On any rank of its pod."""
+
+
 class Router:
     """Adds claims to rankings, and picks. No method pauses, so a burst's requests see each other.
 
@@ -44,6 +48,7 @@ class Router:
     def __init__(self, book: ClaimBook, settings: RouteSettings) -> None:
         self.book = book
         self.settings = settings
+        self._lineups: WeakKeyDictionary[Candidates, Lineup] = WeakKeyDictionary()
 
     def show_claims(self, view: IndexView, query: Query, ranking: Ranking, now: float) -> None:
         self.book.expire(now)
@@ -65,11 +70,15 @@ class Router:
         """Claim the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
         prompt = self._prompt(query, ranking, now, shares)
         candidates = self._credit(view, query, prompt, ranking)
-        for candidate in candidates:
-            if candidate.stream and rank in (None, candidate.row.dp_rank):
-                return self._take(view, candidate, query, prompt, now, shares, hold_seconds)
-        if candidates and candidates[0].stream:
-            raise UnknownPodError(f"dp_rank: no event has come from rank {rank} of {ranking.pods[0].pod!r}")
+        streams = {(name, stream.rank): stream for name, stream in candidates.named}
+        for row in ranking.pods:
+            if rank in (None, row.dp_rank) and (stream := streams.get(name := (row.pod, row.dp_rank))):
+                picked = _Picked(Entry(name, stream), row, max(each.cached_tokens for each in ranking.pods))
+                return self._take(view, picked, query, prompt, now, shares, hold_seconds)
+        if streams:
+            raise UnknownPodError(
+                f"dp_rank: no event has come from rank {rank} of {candidates.named[0][0]!r}"
+            )
         raise UnknownPodError("pod: " + ". ".join(warning.message for warning in ranking.warnings))
 
     def route(
@@ -83,51 +92,70 @@ class Router:
         hold_seconds: float | None = None,
     ) -> Choice:
         """Pick and claim one of the query's pods. Raises NoPodError if there are none."""
-        if not ranking.pods:
+        prompt = self._prompt(query, ranking, now, shares)
+        if isinstance(ranking, BriefRanking):
+            lineup = self._lineup(ranking.candidates, query, ranking)
+            standings, claimed = lineup.standings_by_prefixes(ranking.prefixes, ranking.weight, prompt)
+        else:
+            lineup = self._lineup(self._credit(view, query, prompt, ranking), query, ranking)
+            rows = dict(zip(map(ROW_NAME, ranking.pods), ranking.pods, strict=True))
+            standings = lineup.standings_by_rows(rows, prompt.num_tokens)
+        if loads:
+            meant = match_names(loads, lineup.pods)
+            if unused := loads.keys() - meant.keys():
+                message = f"loads: ignored for {listed(unused)}, since no single candidate goes by that name"
+                ranking.warnings.append(Caveat(WarningCode.UNKNOWN_POD, message))
+            lineup.add_reports(standings, {pod: loads[name] for name, pod in meant.items()})
+        best = lineup.entries[place := pick(standings, prompt, self.book.loads, self.settings)]
+        if isinstance(ranking, BriefRanking):
+            row = _row(best, int(standings.cached_tokens[place]), int(claimed[place]), ranking)
+        else:
+            row = rows.get(best.spelt) or PodScore(*best.spelt, 0.0, 0, {}, State.UNKNOWN, False)
+        picked = _Picked(best, row, lineup.most_cached_on(row.pod, standings))
+        return self._take(view, picked, query, prompt, now, shares, hold_seconds)
+
+    def _lineup(self, candidates: Candidates, query: Query, ranking: Ranking) -> Lineup:
+        lineup, loads = self._lineups.get(candidates), self.book.loads
+        if lineup is None or lineup.generation != loads.generation:
+            # Nothing shows that an unknown pod is in a group.
+            lineup = self._lineups[candidates] = Lineup(candidates, loads, takes_unknown=query.group is None)
+        if not lineup.pods:
             causes = [warning.message for warning in ranking.warnings]
             where = ", and `pods` names none" if query.group is None else f" in the group {query.group!r}"
             raise NoPodError(". ".join([f"there is no pod to pick{where}", *causes]))
-        prompt = self._prompt(query, ranking, now, shares)
-        candidates = usable(self._credit(view, query, prompt, ranking))
-        if not candidates:
-            names = listed({row.pod for row in ranking.pods})
-            raise NoPodError(f"there is no pod to pick, since all are down or not ready: {names}")
-        meant = match_names(loads, {row.pod for row in ranking.pods})
-        if unused := loads.keys() - meant.keys():
-            message = f"loads: ignored for {listed(unused)}, since no single candidate goes by that name"
-            ranking.warnings.append(Caveat(WarningCode.UNKNOWN_POD, message))
-        reported = {pod: loads[name] for name, pod in meant.items()}
-        standings = standings_of(candidates, prompt.num_tokens, reported, self.book.loads)
-        best = candidates[pick(standings, prompt, self.book.loads, self.settings)]
-        return self._take(view, best, query, prompt, now, shares, hold_seconds)
+        if not lineup.entries:
+            raise NoPodError(
+                f"there is no pod to pick, since all are down or not ready: {listed(lineup.pods)}"
+            )
+        return lineup
 
     def _prompt(self, query: Query, ranking: Ranking, now: float, shares: Sequence[Share]) -> Prompt:
         self.book.expire(now)
         keys = prefix_keys_of(query)
         return Prompt(ranking.prompt_tokens or 0, keys, () if shares else self.book.match(keys))
 
-    def _credit(self, view: IndexView, query: Query, prompt: Prompt, ranking: Ranking) -> list[Candidate]:
-        promised = promises(prompt.matches, self.book.loads)
-        candidates = credit(promised, _table(view, query).of_group(query.group), query, ranking.pods)
-        ranking.pods = [candidate.row for candidate in candidates]
+    def _credit(self, view: IndexView, query: Query, prompt: Prompt, ranking: Ranking) -> Candidates:
+        candidates = candidates_of(_table(view, query), query)
+        if promised := promises(prompt.matches, self.book.loads):
+            ranking.pods = credit(promised, candidates, query, ranking.pods)
         return candidates
 
     def _take(
         self,
         view: IndexView,
-        candidate: Candidate,
+        picked: _Picked,
         query: Query,
         prompt: Prompt,
         now: float,
         shares: Sequence[Share],
         hold_seconds: float | None,
     ) -> Choice:
-        keyed = [(query, prompt.prefix_keys)]
+        (candidate, row, most_cached), keyed = picked, [(query, prompt.prefix_keys)]
         if shares:
-            share = next((share for share in shares if candidate.row.pod in share.pods), shares[0])
+            share = next((share for share in shares if row.pod in share.pods), shares[0])
             keyed = [(each, prefix_keys_of(each)) for each in share.queries]
         num_tokens = sum(len(each.tokens or ()) for each, _ in keyed)
-        per_token = prefill_tokens(candidate.row, prompt.num_tokens) / (num_tokens or 1)
+        per_token = prefill_tokens(row, prompt.num_tokens) / (num_tokens or 1)
         # A pod that has stored nothing yet is taken to be like the others.
         streams = chain([candidate.stream], _table(view, query).streams)
         layout = next((each.layout for each in streams if each and each.layout and each.layout.groups), None)
@@ -135,11 +163,19 @@ class Router:
             ClaimedPrompt(keys, round(per_token * len(each.tokens or ())), last_key_of(each, keys, layout))
             for each, keys in keyed
         )
-        claim = Claim(new_claim_id(), query.target.model or "", *candidate.name, prompts)
+        is_new = not shares and most_cached < (layout.reusable(num_tokens, num_tokens) if layout else num_tokens)
+        claim = Claim(new_claim_id(), query.target.model or "", *candidate.name, prompts, is_new)
         seconds = hold_seconds or self.settings.claim_seconds
         self.book.add(claim, now, seconds)
-        return Choice(candidate.row, claim, seconds)
+        return Choice(row, claim, seconds)
+
+
+def _row(entry: Entry, cached: int, claimed: int, ranking: BriefRanking) -> PodScore:
+    stream, tiers = entry.stream, {"gpu": cached} if cached else {}
+    state, is_exact = (stream.state, not stream.doubts) if stream else (State.UNKNOWN, False)
+    score = ranking.weight * cached / (ranking.prompt_tokens or 1)
+    return PodScore(*entry.spelt, score, cached, tiers, state, is_exact, claimed)
 
 
 def _table(view: IndexView, query: Query) -> PodTable:
-    return view.by_model.get(query.target.model or "", _NO_PODS)
+    return view.by_model.get(query.target.model or "") or PodTable()

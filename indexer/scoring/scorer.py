@@ -12,16 +12,15 @@ from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring import caveats
+from kvindex.indexer.scoring.candidates import Candidates, candidates_of
 from kvindex.indexer.scoring.hit_rule import find_hit
 from kvindex.indexer.scoring.lookup import (
-    EVERY_HOLDER,
     Runs,
     Windows,
     find_prefixes,
     find_spans,
     run_in_memory,
 )
-from kvindex.indexer.scoring.names import find_candidates
 from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_spans
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
@@ -39,6 +38,15 @@ class _TierWeights(dict[str, float]):
 
     def __missing__(self, tier: str) -> float:
         return OTHER_TIER_WEIGHT
+
+
+class BriefRanking(Ranking):
+    """The ranking of a dense fleet, with the holders of each length of prefix in place of the rows."""
+
+    candidates: Candidates
+    prefixes: list[tuple[int, int]]
+    weight: float
+    """That of the GPU."""
 
 
 class Scorer:
@@ -68,26 +76,7 @@ class Scorer:
             ranking.warnings += map(caveats.about_doubt, query.doubts)
             unknown = list(dict.fromkeys(query.pods or ()))
         else:
-            candidates, unknown, wanted = _choose(table.of_group(query.group), query.pods)
-            hits: dict[StreamInfo, Worth] = {}
-            if query.bypasses_cache:
-                ranking.warnings.append(caveats.CACHE_BYPASSED)
-            elif dense := table.dense:
-                prefixes = yield from find_prefixes(dense, target.model, query, tokens, wanted, windows)
-                hits = self._dense_hits(dense, prefixes, len(tokens))
-            else:
-                hits = yield from self._any_hits(table, candidates, wanted, query, tokens, windows)
-            shared = view.shared_tiers.get(target.model)
-            if shared and not (query.bypasses_cache or query.skips_shared):
-                chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
-                adding = SharedHits(query, tokens, self._weights)
-                yield from adding.add(shared, table, hits, chunk_size, windows)
-            _add_rows(candidates, hits, query, ranking)
-            if unknown and query.group is None:
-                ranking.warnings += map(caveats.about_doubt, () if candidates else query.doubts)
-                ranking.warnings.append(caveats.no_such_pods(view, table, target.model, unknown))
-            if (adapter := target.adapter) and not _knows_adapter(table, hits, adapter):
-                ranking.warnings.append(caveats.no_such_adapter(adapter, target.model))
+            ranking, unknown = yield from self._rank_table(view, table, query, tokens, ranking, windows)
         if query.group is not None:
             ranking.warnings += caveats.about_group(table or PodTable(), target.name, query.group, unknown)
             unknown = []  # Nothing shows that they are in the group.
@@ -98,6 +87,46 @@ class Scorer:
         if view.leaves_out_streams:
             ranking.warnings.append(caveats.streams_refused(view))
         return ranking
+
+    def _rank_table(
+        self,
+        view: IndexView,
+        table: PodTable,
+        query: Query,
+        tokens: Tokens,
+        ranking: Ranking,
+        windows: Windows | None,
+    ) -> Generator[list[Keys], list[Runs], tuple[Ranking, list[str]]]:
+        """Add the known candidates to the ranking. Also returns the names that mean none."""
+        model, chosen = query.target.model or "", candidates_of(table, query)
+        shared = None if query.skips_shared else view.shared_tiers.get(model)
+        hits: dict[StreamInfo, Worth] = {}
+        has_hit = False
+        if query.bypasses_cache:
+            ranking.warnings.append(caveats.CACHE_BYPASSED)
+        elif dense := table.dense:
+            prefixes = yield from find_prefixes(dense, model, query, tokens, chosen.holders, windows)
+            # A store may have changed the streams' doubts during the lookup, or the streams themselves.
+            is_brief = query.skips_rows and not shared and table.dense is dense
+            if is_brief and not (now := candidates_of(table, query)).may_doubt(query):
+                chosen, weight = now, self._weights["gpu"]
+                ranking = BriefRanking(ranking.model, len(tokens), [], now.warnings[:], now, prefixes, weight)
+                has_hit = any(length and holders for length, holders in prefixes)
+            else:
+                hits = self._dense_hits(dense, prefixes, len(tokens))
+        else:
+            hits = yield from self._any_hits(table, chosen.named, chosen.holders, query, tokens, windows)
+        if shared and not query.bypasses_cache:
+            chunk_size = view.settings.of_model(model).offload_chunk_tokens
+            yield from SharedHits(query, tokens, self._weights).add(shared, table, hits, chunk_size, windows)
+        if not isinstance(ranking, BriefRanking):
+            _add_rows(chosen, hits, query, ranking)
+        if chosen.unknown and query.group is None:
+            ranking.warnings += map(caveats.about_doubt, () if chosen.named else query.doubts)
+            ranking.warnings.append(caveats.no_such_pods(view, table, model, chosen.unknown))
+        if (adapter := query.target.adapter) and not (has_hit or _knows_adapter(table, hits, adapter)):
+            ranking.warnings.append(caveats.no_such_adapter(adapter, model))
+        return ranking, chosen.unknown
 
     def _dense_hits(
         self, dense: DenseGroup, prefixes: list[tuple[int, int]], num_tokens: int
@@ -170,14 +199,12 @@ class Scorer:
         return score / num_tokens, cached, tiers, doubts
 
 
-def _add_rows(
-    candidates: list[tuple[str, StreamInfo]], hits: dict[StreamInfo, Worth], query: Query, ranking: Ranking
-) -> None:
-    is_plain = not (query.salt or query.media or query.target.adapter or query.doubts or query.repeats)
+def _add_rows(candidates: Candidates, hits: dict[StreamInfo, Worth], query: Query, ranking: Ranking) -> None:
+    is_plain = not candidates.may_doubt(query)
     wants_all, rows = query.pods is not None, ranking.pods
     doubted: list[tuple[str, tuple[Doubt, ...]]] = []
     live = State.LIVE
-    for name, stream in candidates:
+    for name, stream in candidates.named:
         own = stream.doubts  # Every state but `live` has a doubt.
         state = stream.state if own else live
         score, cached, tiers, doubts = NOTHING if own and state is State.DOWN else hits.get(stream, NOTHING)
@@ -194,19 +221,6 @@ def _add_rows(
 def _knows_adapter(table: PodTable, hits: dict[StreamInfo, Worth], adapter: str) -> bool:
     has_hit = any(cached for _, cached, _, _ in hits.values())
     return has_hit or any(adapter in stream.adapters for stream in table.streams)
-
-
-def _choose(
-    table: PodTable, names: Sequence[str] | None
-) -> tuple[list[tuple[str, StreamInfo]], list[str], int]:
-    """The candidates with the names they go by, the names that mean none, and the candidates' holders."""
-    if names is None:
-        return table.in_order, [], table.holders if table.whole else EVERY_HOLDER
-    candidates, unknown = find_candidates(table, names)
-    wanted = 0
-    for _, stream in candidates:
-        wanted |= stream.layout.slots if stream.layout else 0
-    return candidates, unknown, wanted
 
 
 def _check_media(media: Sequence[MediaItem], num_tokens: int) -> None:

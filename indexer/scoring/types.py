@@ -76,6 +76,8 @@ class Query(msgspec.Struct, gc=False):
     """Count only what each pod has announced itself."""
     group: str | None = None
     """Only the pods of this routing group are candidates."""
+    skips_rows: bool = False
+    """The caller wants only a pick, so the answer may be a `BriefRanking`."""
 
 
 class Share(NamedTuple):

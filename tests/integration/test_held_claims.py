@@ -10,7 +10,7 @@ import redis
 from tests.support.redis_servers import Server
 from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
 from tests.support.service import ThreadService, wait_for
-from tests.support.wire import CLEARED
+from tests.support.wire import CLEARED, stored
 
 
 @pytest.fixture(params=["memory", "valkey"])
@@ -147,3 +147,18 @@ def test_an_end_that_the_store_refused_reaches_it_later(own):
         client.execute_command("ACL", "SETUSER", "default", "+@all")
         wait_for(lambda: not fleet.stored_claims(client), "the end to be sent again")
     assert fleet.credit(prompt) == {}
+
+
+@pytest.mark.parametrize(("was_there", "claimed"), [(False, None), (True, 992)])
+def test_a_prefill_ends_on_whichever_rank_the_engine_chose(own, was_there, claimed):
+    fleet, prompt = Fleet(own), new_prompt(1000)
+
+    def store_on_rank_1():
+        seq = fleet.first.publisher(f"kv@{A}@m", rank=1).publish([stored(new_prompt(62), prompt[:992], size=16)])
+        fleet.first.wait_for_pod(A, dp_rank=1, last_seq=seq)
+
+    steps = [lambda: fleet.claim(A, prompt, dp_rank=0, hold_seconds=600).raise_for_status(), store_on_rank_1]
+    for step in steps[:: -1 if was_there else 1]:
+        step()
+    rows = fleet.first.score(token_ids=prompt, pods=[A])["pods"]
+    assert {row["dp_rank"]: row.get("claimed_tokens") for row in rows} == {0: claimed, 1: None}

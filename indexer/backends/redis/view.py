@@ -17,7 +17,7 @@ from kvindex.indexer.events.topics import group_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.index.pods import PodTable
+from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.status import State, StreamReport
 from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
@@ -51,6 +51,7 @@ class _Listed:
     """That of a setting on which replicas differ."""
     contradiction: Doubt | None = None
     """That which comes from feedback."""
+    touched: dict[StreamInfo, None] = field(default_factory=dict)
     state: State = field(init=False)
     doubts: tuple[Doubt, ...] = field(init=False)
 
@@ -64,6 +65,7 @@ class _Listed:
 
     def sum_up(self) -> None:
         """Set the state and the doubts, from the stored ones and from what this replica knows besides."""
+        self.touched[self] = None
         own = _BEHIND if self.is_late else None, self.dispute, self.contradiction
         self.doubts = (*self.stored_doubts, *filter(None, own))
         self.state = State.PARTIAL if self.is_late and self.stored_state is State.LIVE else self.stored_state

@@ -126,7 +126,8 @@ def test_the_rows_of_pods_that_have_gone_are_used_again():
     kept = loads.row_of(("busy", 0))
     loads.requests[kept] = 1
     for number in range(60_000):
-        first, _ = loads.begin_pick([("stays", 0), (f"pod-{number // 10}", 0)])
+        first, _ = rows = loads.rows_of([("stays", 0), (f"pod-{number // 10}", 0)])
+        loads.begin_pick(rows)
     assert len(loads.requests) < 5000
     assert loads.names[kept] == ("busy", 0)
     assert loads.passed_over[first] == 60_000
