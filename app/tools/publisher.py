@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import msgspec
 import zmq
 
+_MOST_SOCKETS = 4096
+
 
 class Publisher:
     """An engine's event socket, except that it can wait for a subscriber, and blocks instead of dropping."""
@@ -17,6 +19,7 @@ class Publisher:
         self.rank = rank
         self.next_seq = 0
         context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
+        context.set(zmq.MAX_SOCKETS, _MOST_SOCKETS)  # It counts only before the context's first socket.
         self.socket = context.socket(zmq.XPUB)
         self.socket.setsockopt(zmq.LINGER, 0)
         self.socket.setsockopt(zmq.SNDHWM, 100_000)

@@ -66,7 +66,7 @@ class Lineup:
         cached: Figures = np.zeros(len(slots))
         for length, holders in prefixes:
             if length and holders & every_holder == every_holder:
-                cached = (slots >= 0) * float(length)
+                cached[slots >= 0] = length
             elif length and holders:
                 size = max(holders, every_holder).bit_length() // 8 + 1  # The last bit stays 0, for slot -1.
                 bits = np.frombuffer(holders.to_bytes(size, "little"), np.uint8)

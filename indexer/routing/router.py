@@ -163,7 +163,9 @@ class Router:
             ClaimedPrompt(keys, round(per_token * len(each.tokens or ())), last_key_of(each, keys, layout))
             for each, keys in keyed
         )
-        is_new = not shares and most_cached < (layout.reusable(num_tokens, num_tokens) if layout else num_tokens)
+        is_new = not shares and most_cached < (
+            layout.reusable(num_tokens, num_tokens) if layout else num_tokens
+        )
         claim = Claim(new_claim_id(), query.target.model or "", *candidate.name, prompts, is_new)
         seconds = hold_seconds or self.settings.claim_seconds
         self.book.add(claim, now, seconds)

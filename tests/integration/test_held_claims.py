@@ -154,7 +154,9 @@ def test_a_prefill_ends_on_whichever_rank_the_engine_chose(own, was_there, claim
     fleet, prompt = Fleet(own), new_prompt(1000)
 
     def store_on_rank_1():
-        seq = fleet.first.publisher(f"kv@{A}@m", rank=1).publish([stored(new_prompt(62), prompt[:992], size=16)])
+        seq = fleet.first.publisher(f"kv@{A}@m", rank=1).publish(
+            [stored(new_prompt(62), prompt[:992], size=16)]
+        )
         fleet.first.wait_for_pod(A, dp_rank=1, last_seq=seq)
 
     steps = [lambda: fleet.claim(A, prompt, dp_rank=0, hold_seconds=600).raise_for_status(), store_on_rank_1]

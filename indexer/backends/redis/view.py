@@ -231,6 +231,7 @@ class StoredView(IndexView):
     def _replace(self, old: _Listed, new: _Listed) -> None:
         """Keep the old entry, since what its table has derived holds it."""
         is_relaid, is_regrouped = old.layout != new.layout, old.group != new.group
+        new.touched, old.touched[old] = old.touched, None
         for each in fields(_Listed):
             if is_relaid or each.name != "layout":
                 setattr(old, each.name, getattr(new, each.name))
