@@ -10,7 +10,7 @@ from statistics import median
 
 from bench import workloads
 from bench.meter import spread
-from bench.race import exactness, floor, paced, replicas, steps
+from bench.race import exactness, floor, paced, picks, replicas, steps
 from bench.race.contenders import Dynamo, Kvindex
 from bench.race.plot import Bar, plot
 from bench.race.rounds import FLOOR, INGEST, MEMORY, PACKED_SCORE, Figures, memory, race
@@ -23,8 +23,10 @@ TARGETS = {
     ("real events", steps.DECODE): 2,
     ("1 M entries", MEMORY): 1.3,
     ("main", INGEST): 2,
-    ("main", "score 8k, µs"): 1.5,
-    ("main", "score 128k, µs"): 2,
+    **{(f"picks among {count:,} pods", picks.PICK): 2 for count in picks.FLEETS},
+    ("main", "score 1k, µs"): 2,
+    ("main", "score 8k, µs"): 3,
+    ("main", "score 128k, µs"): 5,
     ("main", PACKED_SCORE): 10,
 }
 """By workload and figure. Every other's is 1."""
@@ -45,6 +47,10 @@ def _on(
 
 RACES: dict[str, tuple[str, Callable[[int], Figures], int]] = {
     "steps": ("real events", steps.race_steps, _MAIN_ROUNDS),
+    **{
+        f"picks-{count}": (f"picks among {count:,} pods", partial(picks.race_picks, count), _OTHER_ROUNDS)
+        for count in picks.FLEETS
+    },
     "memory": ("1 M entries", _on(memory, _main), _OTHER_ROUNDS),
     "main": ("main", _on(race, _main), _MAIN_ROUNDS),
     "one-block": ("one-block events", _on(race, workloads.decoding), _OTHER_ROUNDS),

@@ -16,6 +16,7 @@ from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo
 from tests.support.service import RunningService, wait_for
 
+PICK = "a pick and its release, µs"
 FLEETS = 8, 256, 1000
 SYSTEM_TOKENS, PROMPT_TOKENS = 2048, 8192
 RUNNING_A_POD, MOST_RUNNING = 2, 400
@@ -110,7 +111,7 @@ def race_picks(num_pods: int, rounds: int) -> Figures:
             seconds = [[picker.seconds_a_pick() for picker in pickers] for _ in range(_TURNS)]
             for picker, own in zip(pickers, zip(*seconds, strict=True), strict=True):
                 _check_spread(picker, num_pods)
-                figures["a pick and its release, µs"][picker.name].append(1e6 * sum(own) / _TURNS)
+                figures[PICK][picker.name].append(1e6 * sum(own) / _TURNS)
     return figures
 
 
