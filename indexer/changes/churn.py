@@ -167,7 +167,8 @@ class ChurnFinder:
         else:
             # With only the tree's shape to go by, new work that displaces the old must be ruled out.
             is_alone = swell is not None and swell >= 0.6 and 0.3 * usual <= found - expected <= 8 * usual
-            is_churn = has_risen and has_stopped and (is_alone or (is_new and at_token > 0))
+            is_busy = usual >= 2.5 * _LEAST_BRANCHES and old.own.total > _LEAST_BRANCHES
+            is_churn = is_busy and has_risen and has_stopped and (is_alone or (is_new and at_token > 0))
         if not is_churn:
             return None
         # The old fork's last branch is before the change. The first new one is soon after, if it was kept.

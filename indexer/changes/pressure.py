@@ -16,8 +16,8 @@ _RECENT = 12
 _LATEST = 4
 _LEAST_STEP_ERRORS = 4
 _LEAST_NEAR_ERRORS = 2.5
-_PLAIN_FACTOR = 5
-"""A rise as great as this need not stand out of the noise close by."""
+_GREAT_FACTOR = 4
+"""From one window to the next, no swell grows so much."""
 _LEAST_STEP_SHARE = 0.7
 _LEAST_STANDARD_ERRORS = 4.5
 
@@ -80,17 +80,16 @@ class Turnover:
         if any(level < 1.2 * _mean(passed[start : start + window]) for start in starts):
             return None
         both = before + after
-        split = _best_split(both, 2 * window, 4 * window)
+        roots = [value**0.5 for value in both]  # These are about as noisy at any level.
+        split = _best_split(roots, 2 * window, 4 * window)
         low, high = _mean(both[:split]), _mean(both[split:])
-        # A daily swell is a slope. The roots of counts are about as noisy at any level.
-        roots = [value**0.5 for value in both]
+        # A daily swell is a slope. Over a whole wave it looks like a step, but not from close by.
         step, error = _step_beside_slope(roots, split)
-        # Over a whole wave, a swell too is low and then high. Seen from close by, it is a slope again.
         near_step, near_error = _step_beside_slope(roots[split - window : split + window], window)
-        is_sharp = near_step >= _LEAST_NEAR_ERRORS * near_error or high >= _PLAIN_FACTOR * low
-        if step < _LEAST_STEP_ERRORS * error or not is_sharp:
-            return None
-        if min(step, near_step) < _LEAST_STEP_SHARE * (high**0.5 - low**0.5):
+        share = min(step, near_step) / max(high**0.5 - low**0.5, 1e-9)
+        is_clear = step >= _LEAST_STEP_ERRORS * error and near_step >= _LEAST_NEAR_ERRORS * near_error
+        is_great = level >= _GREAT_FACTOR * usual * len(before) / sum(map(bool, before))  # Gaps mean noise.
+        if not ((is_clear and share >= _LEAST_STEP_SHARE) or (is_great and share >= _LEAST_STEP_SHARE / 2)):
             return None
         return Rise(len(both) - split, low, high)
 

@@ -158,3 +158,15 @@ def test_events_that_make_no_sense_still_give_a_timeline_that_adds_up(tmp_path, 
     list(replay.run())
     (pod,) = replay.summaries()
     assert sum(period.stored_blocks for period in replay.activity.periods()) == pod.stored_blocks > 0
+
+
+@pytest.mark.parametrize(
+    ("seed", "fleet"),
+    [
+        (122, {"rate": 5, "pods": 1, "blocks": 3000, "restart": 138, "flood": 174}),
+        (115, {"rate": 1.5, "pods": 4, "blocks": 500, "preamble": 20, "restart": 208, "flood": 258}),
+    ],
+)
+def test_a_flood_that_starts_unevenly_or_as_a_conversation_ends_is_pressure(changes_of, seed, fleet):
+    scene = Scene(seed=seed, tenants=3, one_offs=0.3, chunk_blocks=128, **fleet)
+    assert kinds(changes_of(scene)) == ["restart", "eviction"]
