@@ -17,7 +17,7 @@ GO_VERSION ?= go1.27.3
 GO = GOTOOLCHAIN=$(GO_VERSION) CGO_ENABLED=0 "$$($(PYTHON) -m tests.support.programs go)" -C plugins/llm-d
 
 .PHONY: run test test-fast test-needs lint fuzz bench bench-race bench-index bench-redis bench-tokenizers chaos soak wheel clean
-.PHONY: overload bench-replay bench-recording plugin run-plugin test-plugin bench-plugin
+.PHONY: overload bench-replay bench-recording plugin run-plugin test-plugin bench-plugin bench-picks
 
 run: $(INSTALLED)
 	$(BIN)/kvindex demo
@@ -67,7 +67,7 @@ fuzz: $(FUZZ)/installed $(FUZZ)/compiled.so
 			-artifact_prefix=$(FUZZ)/$$target- $(FUZZ)/corpus/$$target || exit; \
 	done
 
-bench: bench-race bench-index bench-replay bench-recording bench-redis bench-tokenizers bench-plugin
+bench: bench-race bench-index bench-replay bench-recording bench-redis bench-tokenizers bench-plugin bench-picks
 
 bench-race: $(INSTALLED)
 	$(BIN)/python -m bench.race --plot docs/race.svg
@@ -80,6 +80,9 @@ bench-replay: $(INSTALLED)
 
 bench-recording: $(INSTALLED)
 	$(BIN)/python -m bench.recording
+
+bench-picks: $(INSTALLED)
+	$(BIN)/python -m bench.picks $(TRACES)
 
 bench-redis: $(INSTALLED)
 	$(BIN)/python -m bench.redis_store

@@ -35,7 +35,13 @@ LISTED_SECONDS = 5.0
 
 _NOT_SET = "not set"
 _MODEL_SETTING = "model-setting"
-_ROUTING = "claim_seconds", "route_affinity", "route_request_tokens", "route_max_imbalance"
+_ROUTING = (
+    "claim_seconds",
+    "route_affinity",
+    "route_request_tokens",
+    "route_max_imbalance",
+    "route_memory_weight",
+)
 _SHAPES_TEXT = "add_bos_token", "add_eos_token", "chat_template", "engine"
 """The model settings that decide the token ids of a text."""
 

@@ -136,6 +136,9 @@ class Settings(Options):
     route_max_imbalance: _Weight = option(
         RouteSettings.max_imbalance, "N", "most requests that a pick may have over the idlest pod"
     )
+    route_memory_weight: _Weight = option(
+        RouteSettings.memory_weight, "W", "queued tokens that a running token counts as, in a full cache"
+    )
 
     max_claim_bytes: _Positive = option(DEFAULT_MAX_CLAIM_BYTES, "N", "size of all live claims")
     max_blocks: _Positive = option(
@@ -237,7 +240,11 @@ class Settings(Options):
 
     def for_routing(self) -> RouteSettings:
         return RouteSettings(
-            self.route_affinity, self.route_request_tokens, self.claim_seconds, self.route_max_imbalance
+            self.route_affinity,
+            self.route_request_tokens,
+            self.claim_seconds,
+            self.route_max_imbalance,
+            self.route_memory_weight,
         )
 
     def for_tokenizers(self) -> TokenizerSettings:

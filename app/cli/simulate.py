@@ -28,6 +28,7 @@ _SETTINGS = (
     "route_affinity",
     "route_request_tokens",
     "route_max_imbalance",
+    "route_memory_weight",
     "claim_seconds",
     "tokenizer",
     "alias",

@@ -15,6 +15,10 @@ from kvindex.indexer.scoring.types import PodScore
 
 STARVED_ROUNDS = 4
 """A pod is starved once it has been passed over for this many picks for each candidate."""
+FULL_SHARE = 0.9
+"""Running prompts fill a cache once they take this much of it, since their outputs need room too."""
+ROOMY_WEIGHT = 0.01
+"""What any token of a running prompt counts as, where one that does not fit counts as 1 more."""
 _MIXER = 0x5851F42D4C957F2D
 
 Figures: TypeAlias = NDArray[np.float64]
@@ -36,13 +40,13 @@ class RouteSettings:
 
     affinity: float = 8.0
     """How many queued tokens are worth waiting for, to save computing one."""
-    request_tokens: float = 256.0
+    request_tokens: float = 64.0
     """How many queued tokens one running request counts as."""
     claim_seconds: float = 4.0
     max_imbalance: float = 64.0
     """How many requests a pod may have over the idlest. A long prefix's saving would outweigh hundreds."""
-    memory_weight: float = 0.02
-    """How many queued tokens one token of a running prompt counts as."""
+    memory_weight: float = 2.0
+    """How many queued tokens a token of a running prompt counts as, if the cache has no room for it."""
 
 
 class Prompt(NamedTuple):
@@ -75,11 +79,11 @@ def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
 
 def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: RouteSettings) -> int:
     """Return the place of the cheapest candidate. Costs are in queued tokens."""
-    rows, _, _, requests, queued, _ = standings
+    rows, _, _, requests, queued, capacities = standings
     saved = _with_free_start(standings, prompt, loads)
     costs = _miss_costs(saved, float(standings.cached_tokens.max()), prompt, settings.affinity)
     costs += queued + settings.request_tokens * requests
-    costs += settings.memory_weight * _running_tokens(rows, prompt, loads)
+    costs += settings.memory_weight * _crowding(_running_tokens(rows, prompt, loads), capacities)
     costs[requests > requests.min() + settings.max_imbalance] = np.inf
     tied = np.flatnonzero(costs == costs.min())
     return int(tied[0] if len(tied) == 1 else tied[_break_tie(standings, tied, prompt, loads)])
@@ -132,6 +136,12 @@ def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> 
     shared = max((end for stretch, end in prompt.matches if stretch.num_prompts > 1), default=0)
     common = max(held, min(shared, cached.max()))
     return np.where(is_starved & (requests < requests.mean()), np.maximum(saved, common), saved)
+
+
+def _crowding(running: Column, capacities: Figures) -> Figures:
+    """Weigh the tokens of running prompts. A cache that has never evicted is taken to have room."""
+    excess: Figures = np.maximum(0, running - FULL_SHARE * capacities) * (capacities > 0)
+    return ROOMY_WEIGHT * running + excess
 
 
 def _running_tokens(rows: Column, prompt: Prompt, loads: LoadTable) -> Column:

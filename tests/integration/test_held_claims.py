@@ -10,7 +10,7 @@ import redis
 from tests.support.redis_servers import Server
 from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
 from tests.support.service import ThreadService, wait_for
-from tests.support.wire import CLEARED, stored
+from tests.support.wire import CLEARED, removed, stored
 
 
 @pytest.fixture(params=["memory", "valkey"])
@@ -164,3 +164,22 @@ def test_a_prefill_ends_on_whichever_rank_the_engine_chose(own, was_there, claim
         step()
     rows = fleet.first.score(token_ids=prompt, pods=[A])["pods"]
     assert {row["dp_rank"]: row.get("claimed_tokens") for row in rows} == {0: claimed, 1: None}
+
+
+def test_a_pod_whose_running_prompts_fill_its_cache_is_passed_over_even_with_the_prefix(start):
+    fleet, prefix, running = start(), new_prompt(512), new_prompt(9600)
+    fleet.hold(A, prefix)
+    fleet.hold(A, running)
+    claim = fleet.claim(A, running, hold_seconds=600).json()
+
+    def pick():
+        reply = fleet.route(prefix + new_prompt(2400), pods=[A, B], hold_seconds=600)
+        fleet.release(reply)
+        return reply["pod"]
+
+    assert pick() == A, "a cache that has never evicted has room"
+    fleet.send(A, stored([7], new_prompt(16), size=16))
+    fleet.send(A, removed(7))
+    assert pick() == B
+    fleet.release(claim)
+    assert pick() == A

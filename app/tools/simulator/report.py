@@ -79,7 +79,8 @@ def assumption_notes(comparison: Comparison) -> list[str]:
         f"A step's events reach the index {1000 * given.event_delay:g} ms after it ends, and none is lost.",
         *_fleet_notes(given),
         f"/v1/route has an affinity of {route.affinity:g}, counts a request as {route.request_tokens:g} "
-        f"tokens, keeps claims for {route.claim_seconds:g} s, and passes over a pod with more than "
+        f"tokens, has a memory weight of {route.memory_weight:g}, keeps claims that are not held for "
+        f"{route.claim_seconds:g} s, and passes over a pod with more than "
         f"{route.max_imbalance:g} requests over the idlest.",
     ]
 
