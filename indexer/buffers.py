@@ -13,8 +13,9 @@ Keys: TypeAlias = "array[int]"
 EngineHashes = NewType("EngineHashes", "array[int]")
 """The ids that one engine gave its blocks, folded to 64 bits, typecode `Q`. Never keys."""
 
-SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | None]"
-"""An event's other bytes, with the one entry that `extra_keys` repeats; its hashes, parent and tokens."""
+SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | None, int]"
+"""An event's other bytes, with the one entry that `extra_keys` repeats; its hashes, parent and tokens;
+and how many events it stands for, since removals in a row that differ only in their hashes are joined."""
 
 
 def no_keys(count: int = 0) -> Keys:

@@ -1,7 +1,9 @@
 """The least that work can cost in this stack: servers that only hash packed ids, or only receive events."""
 
 import asyncio
+import select
 import socket
+import time
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +18,8 @@ from bench.race.rounds import packed_body
 from bench.workloads import Probe
 from kvindex.app.allocator import keep_large_buffers
 from kvindex.indexer import core
-from kvindex.indexer.ingest.sockets import Context, Socket, open_socket
+from kvindex.indexer.ingest.sockets import Context, open_socket
+from kvindex.indexer.ingest.zmq_transport import REST_SECONDS
 
 
 class _Hasher(asyncio.Protocol):
@@ -65,25 +68,24 @@ def floors(probes: Mapping[str, Probe]) -> dict[str, float]:
 
 
 def _receive(endpoints: Sequence[str]) -> None:
-    def drain(subscription: Socket) -> None:
-        while len(core.receive_messages(subscription, 64, 2**40)) == 64:
-            pass
-
-    async def receive() -> None:
-        context: Context = zmq.Context()
-        for endpoint in endpoints:
-            subscription = open_socket(context, zmq.SUB, endpoint, 2**20)
-            subscription.connect(endpoint)
-            asyncio.get_running_loop().add_reader(subscription.fileno(), drain, subscription)
-            drain(subscription)
-        await asyncio.Event().wait()
-
-    uvloop.run(receive())
+    context: Context = zmq.Context()
+    signals, sockets = select.epoll(), {}
+    for endpoint in endpoints:
+        subscription = open_socket(context, zmq.SUB, endpoint, 2**20)
+        subscription.connect(endpoint)
+        subscription.get(zmq.EVENTS)
+        signals.register(subscription.fileno(), select.EPOLLIN)
+        sockets[subscription.fileno()] = subscription
+    while True:
+        for descriptor, _ in signals.poll():
+            while not core.receive_messages(sockets[descriptor], 64, 2**20)[1]:
+                pass
+        time.sleep(REST_SECONDS)
 
 
 @contextmanager
 def receiver(endpoints: Sequence[str]) -> Iterator[Meter]:
-    """A process that takes messages from libzmq on an event loop, and drops them."""
+    """A process that takes messages from libzmq as often as kvindex does, and drops them."""
     process = get_context("spawn").Process(target=_receive, args=(endpoints,), daemon=True)
     process.start()
     try:

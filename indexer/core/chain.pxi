@@ -48,9 +48,9 @@ cdef inline uint64_t xxh64(const uint8_t* at, size_t size, uint64_t seed) noexce
     return state ^ (state >> 32)
 
 
-def chain_keys(array.array tokens not None, Py_ssize_t start, Py_ssize_t count, uint64_t seed,
-               Py_ssize_t step, Py_ssize_t lookahead):
-    if tokens.ob_descr != NO_TOKENS.ob_descr:
+cpdef array.array chain_keys(array.array tokens, Py_ssize_t start, Py_ssize_t count, uint64_t seed,
+                             Py_ssize_t step, Py_ssize_t lookahead):
+    if tokens is None or tokens.ob_descr != NO_TOKENS.ob_descr:
         raise TypeError("expected an array of typecode I")
     cdef Py_ssize_t size = len(tokens), i
     if (start < 0 or count < 0 or step < 1 or lookahead < 0 or start > size or lookahead > size - start

@@ -40,6 +40,7 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
     cdef list messages = [], frames = []
     cdef size_t size, total = 0
     cdef int descriptor = -1
+    cdef bint is_empty = False
     cdef ZmqMessage frame
     LIBZMQ.open(&frame)
     try:
@@ -48,6 +49,7 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
                 if errno == EINTR:
                     continue
                 if errno == EAGAIN:
+                    is_empty = True
                     break
                 raise sys.modules["zmq"].ZMQError(errno)
             if not frames:
@@ -60,4 +62,4 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
                 frames = []
     finally:
         LIBZMQ.close(&frame)
-    return messages
+    return messages, is_empty

@@ -6,15 +6,28 @@ cdef inline bytes set_name(holders):
     return holders.to_bytes((holders.bit_length() + 7) // 8, "little")
 
 
+cdef enum:
+    CHANGES = 256
+
+cdef struct Change:  # What a set becomes when a slot joins or leaves it.
+    uint64_t era
+    Py_ssize_t slot
+    uint32_t old
+    uint32_t new
+
+
 cdef class HolderTable:
     cdef Table table
     cdef list sets
     cdef dict numbers
     cdef list unused_numbers
     cdef array.array references
+    cdef Change[2 * CHANGES] changes  # Recent ones, so that most calls make no Python integer.
+    cdef uint64_t era  # Ends when a number falls out of use.
 
     def __cinit__(self):
         open_table(&self.table, 10, NARROW)
+        self.era = 1
         self.sets = [0]
         self.numbers = {b"": 0}
         self.unused_numbers = []
@@ -40,6 +53,14 @@ cdef class HolderTable:
             self.numbers[name] = number
         return number
 
+    cdef inline Py_ssize_t changed(self, uint32_t old, Py_ssize_t slot, bint joins) except -1:
+        cdef Change* change = &self.changes[2 * ((<size_t>slot + 37 * old) % CHANGES) + joins]
+        if change.era != self.era or change.slot != slot or change.old != old:
+            bit = <object>1 << slot
+            change.new = self.number_of(self.sets[old] | bit if joins else self.sets[old] & ~bit)
+            change.era, change.slot, change.old = self.era, slot, old
+        return change.new
+
     cdef inline int move_reference(self, Py_ssize_t old, Py_ssize_t new) except -1:
         cdef uint64_t* references = <uint64_t*>self.references.data.as_voidptr
         references[new] += 1
@@ -47,15 +68,15 @@ cdef class HolderTable:
         if old and references[old] == 0:
             del self.numbers[set_name(self.sets[old])]
             self.sets[old] = 0
+            self.era += 1
             self.unused_numbers.append(old)
         return 0
 
-    def add(self, slot, array.array keys not None):
+    def add(self, Py_ssize_t slot, array.array keys not None):
         cdef Py_ssize_t count = len(keys), old = -1, new = 0, i
         cdef uint64_t* ids = words(keys)
         cdef array.array held = new_keys(0)
         cdef Cell* cell
-        bit = <object>1 << slot
         cdef uint64_t place
         cdef Walk walk
         start_walk(&self.table, &walk, ids, count)
@@ -64,7 +85,7 @@ cdef class HolderTable:
             cell = find_or_vacancy(&self.table, ids[i], place)
             if cell.value != old:
                 old = cell.value
-                new = self.number_of(self.sets[old] | bit)
+                new = self.changed(old, slot, True)
             if new == old:
                 held.append(ids[i])
                 continue
@@ -75,11 +96,10 @@ cdef class HolderTable:
             self.move_reference(old, new)
         return held
 
-    def remove(self, slot, array.array keys not None):
+    def remove(self, Py_ssize_t slot, array.array keys not None):
         cdef Py_ssize_t count = len(keys), old = -1, new = 0, i
         cdef uint64_t* ids = words(keys)
         cdef Cell* cell
-        others = ~(<object>1 << slot)
         cdef uint64_t place
         cdef Walk walk
         start_walk(&self.table, &walk, ids, count)
@@ -90,7 +110,7 @@ cdef class HolderTable:
                 continue
             if cell.value != old:
                 old = cell.value
-                new = self.number_of(self.sets[old] & others)
+                new = self.changed(old, slot, False)
             if new:
                 cell.value = new
             else:

@@ -2,9 +2,10 @@
 
 import re
 from array import array
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import accumulate, groupby, repeat
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from xxhash import xxh64_intdigest
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 NAME = "python"
 
+_GATHERED_BLOCKS = 64
 _JSON_IDS = msgspec.json.Decoder(list[int])
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -80,6 +82,81 @@ def split_batch(payload: bytes, max_events: int) -> tuple[float, int | None, lis
     return None
 
 
+def fill_templates(
+    pieces: list[SplitEvent], templates: dict[bytes, tuple[int, int, Any, Any]], stored: type, removed: type
+) -> list[Any] | None:
+    """Make the events of a split batch, of the two types given, or None unless each fits a template.
+
+    A store's template is its block size, its tokens after the last block, its form and its adapter.
+    A removal's is 0, 0, its medium and its group.
+    """
+    events = []
+    for rest, hashes, parent, tokens, _ in pieces:
+        if not hashes or rest not in templates:
+            return None
+        size, spare, first, second = templates[rest]
+        if not size:
+            events.append(removed(first, second, hashes))
+        elif tokens is not None and len(tokens) - spare == len(hashes) * size:
+            events.append(stored(first, hashes, parent, tokens, True, second, None, ()))
+        else:
+            return None
+    return events
+
+
+def gather_events(
+    events: list[Any],
+    start: int,
+    usual: dict[tuple[int, Any], tuple[Any, int, int, int]],
+    holders: Collection[Any],
+    room: int,
+    stored: type[Any],
+    removed: type[Any],
+) -> tuple[int, dict[int, EngineHashes], dict[int, tuple[EngineHashes, Keys]], list[tuple[Any, int]]]:
+    """Turn the GPU's events from `start` on into one removal and then one store a group. Changes nothing.
+
+    A store must have the `usual` form of its group and adapter, which comes with its step, its lookahead and
+    the steps in a block. It must follow a block that `holders` or an earlier store has named, and fit in
+    `room`. Gathering stops at any other event, at one whose order matters, and after a few blocks.
+    Returns where it stopped, the hashes to remove, the hashes and keys to store, and each store's seed.
+    """
+    stop, size = max(start, 0), 0
+    removals: dict[int, Any] = {}
+    stores: dict[int, Any] = {}
+    placed: list[tuple[Any, int]] = []
+    gone: set[int] = set()
+    come: dict[int, int] = {}
+    while stop < len(events) and size < _GATHERED_BLOCKS:
+        event = events[stop]
+        if type(event) is removed and event.medium == "GPU":
+            hashes, group = event.hashes, event.group
+            if come and not come.keys().isdisjoint(hashes):
+                break
+            gone.update(hashes[:_GATHERED_BLOCKS])
+            removals[group] = removals[group] + hashes if group in removals else hashes
+        elif type(event) is stored and (parent := event.parent) and parent not in gone:
+            hashes, group = event.hashes, event.form.group
+            form, step, lookahead, stride = usual.get((group, event.adapter), (None, 0, 0, 0))
+            if event.form != form or not event.dense or event.marks or event.salt:
+                break
+            seed = next(filter(None, (holder.blocks.get(parent) for holder in holders)), come.get(parent))
+            if size + len(hashes) > room or not seed:
+                break
+            keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)[
+                stride - 1 :: stride
+            ]
+            for engine_hash, key in zip(hashes[:_GATHERED_BLOCKS], keys, strict=False):
+                come.setdefault(engine_hash, key)
+            placed.append((event, seed))
+            so_far = stores.get(group)
+            stores[group] = (so_far[0] + hashes, so_far[1] + keys) if so_far else (hashes, keys)
+        else:
+            break
+        size += len(hashes)
+        stop += 1
+    return stop, removals, stores, placed
+
+
 def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
     """Read a msgpack array of engine hashes: integers modulo 2^64, and the XXH64 of byte strings."""
     try:
@@ -91,8 +168,11 @@ def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
 
 def receive_messages(
     socket: "zmq.Socket[bytes]", most: int, most_bytes: int
-) -> list[tuple[list[bytes], int]]:
-    """Take waiting messages up to either limit. Each is its frames and its connection's descriptor."""
+) -> tuple[list[tuple[list[bytes], int]], bool]:
+    """Take waiting messages up to either limit, and say whether the socket was then found empty.
+
+    Each message is its frames and its connection's descriptor.
+    """
     import zmq  # The library's users need not load it.
 
     messages: list[tuple[list[bytes], int]] = []
@@ -107,7 +187,8 @@ def receive_messages(
                 descriptor = first.get(zmq.SRCFD)
             messages.append((frames, descriptor))
             most_bytes -= sum(map(len, frames))
-    return messages
+        return messages, False
+    return messages, True
 
 
 def chain_keys(tokens: Tokens, start: int, count: int, seed: int, step: int, lookahead: int) -> Keys:

@@ -59,6 +59,13 @@ cdef inline bint is_next(Reader* reader, const char* text, Py_ssize_t size) noex
     return reader.end - reader.at >= size and memcmp(reader.at, text, size) == 0
 
 
+cdef inline bint skip_text(Reader* reader, Reader text) noexcept nogil:
+    if not is_next(reader, <const char*>text.at, text.end - text.at):
+        return False
+    reader.at += text.end - text.at
+    return True
+
+
 cdef inline Field field_named(Reader* reader) noexcept nogil:
     if is_next(reader, b"\xacblock_hashes", 13):
         return HASHES
@@ -104,10 +111,29 @@ cdef bint keep_extras(Rest* rest, Reader* reader, Py_ssize_t num_hashes) noexcep
     return True
 
 
-cdef tuple split_event(Reader* reader):
+cdef Py_ssize_t join_repeats(Reader* reader, Reader head, Reader tail, array.array hashes,
+                             Py_ssize_t most) except -1:
+    """Read on through events that are `head`, hashes and `tail`, and append their hashes. Returns how many."""
+    cdef Py_ssize_t joined = 0, size = len(hashes), count, i
     cdef Reader inside = reader[0]
+    while joined < most and skip_text(&inside, head) and (count := read_array_length(&inside)) >= 0:
+        if size + count > len(hashes):
+            array.resize(hashes, 4 * size + count + 32)
+        i = 0
+        while i < count and read_hash(&inside, words(hashes) + size + i):
+            i += 1
+        if i < count or not skip_text(&inside, tail):
+            break
+        reader[0], size, joined = inside, size + count, joined + 1
+    if size < len(hashes):
+        array.resize(hashes, size)
+    return joined
+
+
+cdef tuple split_event(Reader* reader, Py_ssize_t* num_left):
+    cdef Reader inside = reader[0], head = inside, tail = inside
     cdef Py_ssize_t count = read_map_length(&inside), place
-    cdef bint is_map = count >= 0, is_store = False
+    cdef bint is_map = count >= 0, is_store = False, has_only_hashes = True
     cdef Rest rest
     cdef Field field
     cdef uint64_t word
@@ -124,9 +150,12 @@ cdef tuple split_event(Reader* reader):
         field = field_named(&inside) if is_map else field_at(place, is_store)
         if is_map and not keep_value(&rest, &inside):
             return None
+        has_only_hashes &= field == OTHER or field == HASHES
         if field == HASHES:
+            head.end = inside.at
             if hashes is not None or (hashes := read_hash_list(&inside)) is None:
                 return None
+            tail.at = inside.at
         elif field == PARENT:
             if is_next(&inside, b"\xc0", 1):
                 inside.at, parent = inside.at + 1, None
@@ -143,14 +172,18 @@ cdef tuple split_event(Reader* reader):
                 return None
         elif not keep_value(&rest, &inside):
             return None
-    reader[0] = inside
-    return (<char*>rest.text)[:rest.size], hashes, parent, tokens
+    reader[0], tail.end = inside, inside.at
+    count = 1
+    if has_only_hashes and hashes:
+        count += join_repeats(reader, head, tail, hashes, num_left[0] - 1)
+    num_left[0] -= count
+    return (<char*>rest.text)[:rest.size], hashes, parent, tokens, count
 
 
 def split_batch(bytes payload not None, Py_ssize_t max_events):
     cdef const uint8_t* start = payload
     cdef Reader reader = Reader(start, start + len(payload))
-    cdef Py_ssize_t size = read_array_length(&reader), _
+    cdef Py_ssize_t size = read_array_length(&reader)
     cdef uint64_t word
     cdef double timestamp
     if not 2 <= size <= 3 or not is_next(&reader, b"\xcb", 1):
@@ -163,8 +196,8 @@ def split_batch(bytes payload not None, Py_ssize_t max_events):
     if not 0 <= count <= max_events:
         return None
     cdef list events = []
-    for _ in range(count):
-        if (event := split_event(&reader)) is None:
+    while count:
+        if (event := split_event(&reader, &count)) is None:
             return None
         events.append(event)
     rank = None

@@ -11,7 +11,7 @@ from kvindex.indexer import core
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.extra_keys import BlockExtras, Extras, read_extras
 from kvindex.indexer.events.publishers import ForeignEventError, medium_of, publisher_of
-from kvindex.indexer.events.templates import Templates
+from kvindex.indexer.events.templates import Templates, learn_templates
 from kvindex.indexer.events.types import (
     GPU,
     Batch,
@@ -140,18 +140,22 @@ _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, Memor
 """Older msgspec raises TypeError for a map whose key is a map."""
 _LMCACHE = Publisher.LMCACHE, Publisher.LMCACHE_IN_PROCESS
 _NO_EXTRAS = Extras(None, (), False)
-_TEMPLATES = Templates()
+_TEMPLATES: Templates = {}
 
 
 def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
+    """Decode a batch. Removals in a row that differ only in their hashes may come as one event."""
     if split := core.split_batch(payload, MAX_EVENTS):
         timestamp, rank, pieces = split
         rank = default_rank if rank is None else rank
-        if rank <= MAX_RANK and (events := _TEMPLATES.fill(pieces)) is not None:
+        if (
+            rank <= MAX_RANK
+            and (events := core.fill_templates(pieces, _TEMPLATES, Stored, Removed)) is not None
+        ):
             return Batch(timestamp, rank, events, [])
     batch = decode_in_full(payload, default_rank)
     if split and isinstance(batch, Batch) and not batch.rejections:
-        _TEMPLATES.learn(split[2], batch.events)
+        learn_templates(_TEMPLATES, split[2], batch.events)
     return batch
 
 

@@ -337,9 +337,10 @@ class Stream:
         refused = self._ledger.apply(
             events, history.lost is not None and self.has_lost, self._cursor.timestamp
         )
-        self._note(events)
         if self._ledger.fullest_tokens > CAPACITY_STEP * history.capacity_tokens:
             history.capacity_tokens = self._ledger.fullest_tokens
+        if self._ledger.notable:
+            self._note(self._ledger.take_notable())
         if dropped := self._ledger.tables.waiting.take_dropped():
             history.dropped_while_waiting += dropped
             if not self.has_lost:

@@ -47,6 +47,8 @@ TURN_BYTES = 32_768
 """A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
 TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
+REST_SECONDS = 0.002
+"""Waking costs more than applying a message, so while messages keep coming they are looked for this often."""
 
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
@@ -119,7 +121,9 @@ class ZmqTransport:
         self._levels = Levels()
         self._intake = Intake(largest_frame(max_frame_bytes) + _OTHER_FRAMES_BYTES)
         self._signals = selectors.DefaultSelector()
-        """The subscriptions' descriptors, which the loop watches too. A survey cannot wait for the loop."""
+        """The subscriptions' descriptors. The loop watches them as one, and a survey reads them itself."""
+        self._rest: asyncio.TimerHandle | None = None
+        self._loop.add_reader(self._signals.fileno(), self._stir)
         self._on_ready: Callable[[], None] | None = None
 
     @property
@@ -185,7 +189,9 @@ class ZmqTransport:
             socket = self._replays[key] = open_socket(
                 self._context, zmq.DEALER, endpoint, self._max_frame_bytes
             )
-            self._watch(socket, key)
+            self._readers[socket] = key
+            self._loop.add_reader(socket.fileno(), self._wake, socket)
+            self._wake(socket)
             socket.connect(endpoint)
             socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
         except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
@@ -218,6 +224,9 @@ class ZmqTransport:
         self._replays.clear()
         self._deliveries.clear()
         self._levels.close()
+        if self._rest:
+            self._rest.cancel()
+        self._loop.remove_reader(self._signals.fileno())
         self._signals.close()
         self._context.destroy(linger=0)
 
@@ -226,10 +235,27 @@ class ZmqTransport:
             return False
         return time.monotonic() - self._levels.of_queue(subscription.endpoint) > RELIEF_SECONDS / 2
 
+    def _stir(self) -> None:
+        self._loop.remove_reader(self._signals.fileno())
+        self._look()
+
+    def _look(self) -> None:
+        """Take the signals, and look again after a rest. If there is none, wait for the next."""
+        if self._take_signals():
+            self._rest = self._loop.call_later(REST_SECONDS, self._look)
+        else:
+            self._rest = None
+            self._loop.add_reader(self._signals.fileno(), self._stir)
+
+    def _take_signals(self) -> bool:
+        signals = self._signals.select(0)
+        for key, _ in signals:
+            key.data()
+        return bool(signals)
+
     def _find_busy(self) -> set[str]:
         """Name the subscriptions that may have something that has not been taken."""
-        for key, _ in self._signals.select(0):
-            key.data()
+        self._take_signals()
         readers = map(self._readers.__getitem__, self._ready)
         busy = {reader.endpoint for reader in readers if isinstance(reader, _Subscription)}
         waiting = (each for each in self._deliveries if not isinstance(each, _Emptied | ReplayReply))
@@ -256,9 +282,9 @@ class ZmqTransport:
         except zmq.ZMQError as error:
             action = f"connect to {endpoint}" if is_dialled else f"open {endpoint} for events"
             raise SettingError(f"cannot {action}: {zmq.strerror(error.errno or 0)}") from None
-        self._watch(socket, subscription)
+        self._readers[socket] = subscription
+        self._wake(socket)
         on_change = partial(self._note_change, subscription)
-        self._loop.add_reader(subscription.monitor.descriptor, on_change)
         self._signals.register(subscription.monitor.descriptor, selectors.EVENT_READ, on_change)
         self._signals.register(socket.fileno(), selectors.EVENT_READ, partial(self._wake, socket))
         on_change()
@@ -271,11 +297,6 @@ class ZmqTransport:
             self._wake(subscription.socket)
         else:
             self._read_monitor(subscription)
-
-    def _watch(self, socket: Socket, reader: _Subscription | ReplayKey) -> None:
-        self._readers[socket] = reader
-        self._loop.add_reader(socket.fileno(), self._wake, socket)
-        self._wake(socket)
 
     def _wake(self, socket: Socket) -> None:
         """Give a socket a turn. Any call on it may use up its descriptor's one signal, and so needs this."""
@@ -295,15 +316,15 @@ class ZmqTransport:
                 self._intake.forget(remote.connection)
             self._signals.unregister(socket.fileno())
             self._signals.unregister(reader.monitor.descriptor)
-            self._loop.remove_reader(reader.monitor.descriptor)
             reader.monitor.close()
+        else:
+            self._loop.remove_reader(socket.fileno())
         self._ready.pop(socket, None)
-        self._loop.remove_reader(socket.fileno())
         socket.close()
 
     def _read_reply(self, socket: Socket, key: ReplayKey) -> bool:
         """Deliver one reply, since each may end the request. Returns whether there may be more."""
-        messages = core.receive_messages(socket, 1, TURN_BYTES)
+        messages, _ = core.receive_messages(socket, 1, TURN_BYTES)
         for frames, _ in messages:
             if len(frames) in (3, 4) and len(frames[-2]) == 8:
                 seq = None if frames[-2] == _END_OF_REPLAY else int.from_bytes(frames[-2])
@@ -319,7 +340,7 @@ class ZmqTransport:
         if subscription.set_aside:
             self._deliveries.append(subscription.set_aside.pop())
             return True
-        groups = self._read(subscription, TURN_MESSAGES)
+        groups, is_empty = self._read(subscription, TURN_MESSAGES)
         self._deliveries += groups
         if self._levels.owes(subscription.endpoint):
             for group in groups:
@@ -328,11 +349,11 @@ class ZmqTransport:
                 self._deliveries.append(_Emptied(subscription.endpoint, time.monotonic()))
                 return False
             return True
-        return bool(groups)
+        return not is_empty or bool(subscription.closed)
 
-    def _read(self, subscription: _Subscription, most: int) -> list[LiveMessages]:
-        """Take waiting messages from a socket, and group them by connection and topic."""
-        messages = core.receive_messages(subscription.socket, most, TURN_BYTES)
+    def _read(self, subscription: _Subscription, most: int) -> tuple[list[LiveMessages], bool]:
+        """Take waiting messages, grouped by connection and topic, and say whether they were the last."""
+        messages, is_empty = core.receive_messages(subscription.socket, most, TURN_BYTES)
         subscription.num_reads += len(messages)
         groups: dict[tuple[int, bytes], LiveMessages] = {}
         for frames, descriptor in messages:
@@ -343,7 +364,7 @@ class ZmqTransport:
             group.queue.append(frames)
         if not messages and not subscription.is_dialled:
             subscription.closed.clear()
-        return list(groups.values())
+        return list(groups.values()), is_empty
 
     def _sender(self, subscription: _Subscription, descriptor: int, topic: bytes) -> Connection:
         """Find the connection that a message came over, which may have only just opened, or have closed."""
@@ -401,7 +422,7 @@ class ZmqTransport:
     def _set_aside(self, subscription: _Subscription) -> bool:
         """Read enough for one connection's refill into the queue. Returns whether there was that much."""
         wanted = _REFILL_READS
-        while wanted > 0 and (groups := self._read(subscription, wanted)):
+        while wanted > 0 and (groups := self._read(subscription, wanted)[0]):
             for group in groups:
                 wanted -= len(group.queue)
                 size = sum(_MESSAGE_BYTES + sum(map(len, frames)) for frames in group.queue)

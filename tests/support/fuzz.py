@@ -37,7 +37,17 @@ from kvindex.indexer.scoring.types import MediaItem, Query, Target
 from tests.support.local_fleet import LocalFleet
 from tests.support.recorded import COMPLETE, lines_of
 from tests.support.saved_streams import send_before
-from tests.support.wire import CLEARED, PROMPT, as_array, as_sglang, blocks, removed, stored, tokenless
+from tests.support.wire import (
+    CLEARED,
+    PROMPT,
+    as_array,
+    as_sglang,
+    blocks,
+    removed,
+    stored,
+    tokenless,
+    with_removals_joined,
+)
 
 MAX_INPUT_BYTES = 8192
 SEPARATOR = b"\xc1|\xc1"
@@ -66,8 +76,8 @@ def _exactly(data):
 
 def _check_splitting(payload):
     """The twin splits nothing, so the decoder is the judge. The first call teaches the second."""
-    expected = repr(decode_in_full(payload))
-    assert [repr(decode_batch(payload)) for _ in range(2)] == [expected] * 2
+    expected = repr(with_removals_joined(decode_in_full(payload)))
+    assert [repr(with_removals_joined(decode_batch(payload))) for _ in range(2)] == [expected] * 2
 
 
 def fuzz_ids(data):
@@ -97,6 +107,8 @@ def id_seeds():
     bodies += [{"prompt": 'a "[\\'}, {"prompt": ["a"]}, {"messages": [{"prompt": [1], "content": "é"}]}]
     events = [stored(), as_array(blocks(1, 2)), removed(1), CLEARED, stored(tokens=pairs, other={"a": 1.5})]
     packed = [ids, pairs, PROMPT, [-1, -200, -(2**40), 2**64 - 1, b"", bytes(range(45))], [1.5, events, 0]]
+    evictions = [removed(1), removed(2**63, 3), removed(), removed(b"hash"), blocks(1, 2), removed(4)]
+    packed += [[1.5, evictions, 0], [1.5, list(map(as_array, evictions))]]
     styles = [{"separators": (",", ":")}, {"indent": 1}]
     return [json.dumps(body, **style).encode() for body in bodies for style in styles] + [
         *map(encode, packed)

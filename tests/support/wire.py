@@ -1,5 +1,7 @@
 """Events as engines write them. Blocks are 4 tokens long unless a test says otherwise."""
 
+from kvindex.indexer.events.types import Batch, Removed
+
 B = 4
 PROMPT = list(range(100, 100 + 4 * B + 1))
 """Four blocks, and the token that the engine always computes."""
@@ -52,3 +54,17 @@ def as_array(event, fields=None):
 
 def as_sglang(event):
     return {name: value for name, value in event.items() if name != "lora_name" or value}
+
+
+def with_removals_joined(batch):
+    """A decoded batch in which removals in a row from one holder are one event, however many were before."""
+    if not isinstance(batch, Batch):
+        return batch
+    events = []
+    for event in batch.events:
+        last = events[-1] if events else None
+        if type(last) is type(event) is Removed and (last.medium, last.group) == (event.medium, event.group):
+            events[-1] = Removed(last.medium, last.group, last.hashes + event.hashes)
+        else:
+            events.append(event)
+    return Batch(batch.timestamp, batch.rank, events, batch.rejections)

@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import gcd
 
-import msgspec
-
 from kvindex.indexer import core
 from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
 from kvindex.indexer.events.types import (
@@ -49,16 +47,6 @@ _HIDE_ADAPTERS = Publisher.MOONCAKE, Publisher.UMBP, Publisher.UNKNOWN
 _CLEARED_MEDIA = GPU, SGLANG_HOST, IMPLIED[0]
 
 
-class _Usual(msgspec.Struct, gc=False):
-    """The last store of a ledger that has one holder."""
-
-    form: Form
-    adapter: str | int | None
-    holder: Holder
-    chain: tuple[int, int, int]
-    """The step, the lookahead, and the steps in a block."""
-
-
 class Ledger:
     """One stream's blocks. Copies are counted as announced, even when a block's place is not known.
 
@@ -79,13 +67,16 @@ class Ledger:
         self.tables = LedgerTables(table)
         self.fullest_tokens = 0
         """The most that the GPU has held just before an eviction."""
+        self.notable: list[Event] = []
+        """Applied events, less the GPU's removals and most single blocks that are like those before them."""
         self._model = model
         self._settings = settings
         self._facts = NOTHING
         self._table = table
         self._holders = self.tables.holders
         self._learned: dict[tuple[Form, int], Holder] = {}
-        self._usual: _Usual | None = None
+        self._usual: dict[tuple[int, str | int | None], tuple[Form, int, int, int]] = {}
+        """What each group's and adapter's last store has shown, as `core.gather_events` takes it."""
         self._tiers = Tiers(spec, self.tables, table)
         self._flaws: list[tuple[Place, DoubtKind]] = []
         self._recent: RecentPrompts | None = None
@@ -96,11 +87,11 @@ class Ledger:
         for place in places:
             self.tables.open(place)
 
-    def apply(self, events: Sequence[Event], is_partial: bool, now: float) -> list[Rejection]:
+    def apply(self, events: list[Event], is_partial: bool, now: float) -> list[Rejection]:
         """Apply one batch, sent at `now`. Returns a rejection for each store that a limit kept out."""
         self._is_partial = is_partial
         self._tiers.now = now
-        if not self.spec.has_groups or self.spec.scheme is None:
+        if not self._usual and (not self.spec.has_groups or self.spec.scheme is None):
             self._choose_scheme(events)
         try:
             return self._apply(events)
@@ -112,6 +103,10 @@ class Ledger:
             self.tables.bound_journal()
             if self._layout_is_stale:
                 self._update_layout()
+
+    def take_notable(self) -> list[Event]:
+        events, self.notable = self.notable, []
+        return events
 
     def borrow(self, parent: int, key: int) -> bool:
         """Learn a missing parent's key from elsewhere. Returns whether any store still waited for it.
@@ -127,7 +122,6 @@ class Ledger:
         on_gpu = [holder.blocks for (medium, _), holder in self._holders.items() if medium == GPU]
         firsts = [first for child in children for first in unpack_hashes(child.hashes[:8])]
         if any(first in blocks for first in firsts for blocks in on_gpu):
-            self._usual = None
             tables.add(tables.open(IMPLIED), hashes, keys)
         self._name(hashes, keys)
         self._update_layout()
@@ -141,7 +135,6 @@ class Ledger:
 
     def lose_tier(self, medium: str) -> None:
         """Note that an event of a tier below the GPU was skipped."""
-        self._usual = None
         self._tiers.lose(medium)
         self._update_layout()
 
@@ -198,14 +191,20 @@ class Ledger:
                 counts[tier] = counts.get(tier, 0) + holder.evicted
         return counts
 
-    def _apply(self, events: Sequence[Event]) -> list[Rejection]:
-        refused = []
-        for event in events:
+    def _apply(self, events: list[Event]) -> list[Rejection]:
+        refused, place = [], 0
+        while place < len(events):
+            if (stop := self._apply_together(events, place)) > place:
+                place = stop
+                continue
+            event, place = events[place], place + 1
+            self.notable.append(event)
             if isinstance(event, Stored):
-                if not self._extends_plainly(event) and (rejection := self._stored(event)):
+                if rejection := self._stored(event):
                     refused.append(rejection)
             elif isinstance(event, Removed):
-                self._removed(event)
+                if holder := self._holders.get((event.medium, event.group)):
+                    self._tiers.remove(holder, event)
             elif isinstance(event, Cleared):
                 self._cleared()
         if self._unplaced:
@@ -231,24 +230,41 @@ class Ledger:
                 self._tiers.lose(holder.place[0])
                 self.tables.release(self.tables.waiting.by_parent)
 
-    def _extends_plainly(self, event: Stored) -> bool:
-        """Apply a store that is like the last and follows a known block, as most do. Returns if it was."""
-        usual, parent, store = self._usual, event.parent, self._table
-        if not usual or event.form is not usual.form or parent is None or event.marks or not event.dense:
-            return False
-        holder, hashes = usual.holder, event.hashes
-        if event.salt or event.adapter != usual.adapter or self.tables.waiting.by_parent:
-            return False
-        if store.entries + len(hashes) > store.max_entries or not (seed := holder.blocks.get(parent)):
-            return False
-        step, lookahead, stride = usual.chain
-        keys = core.chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
-        self.tables.add(holder, hashes, keys if stride == 1 else keys[stride - 1 :: stride])
-        self._placed.append((event, seed))
-        return True
+    def _apply_together(self, events: list[Event], start: int) -> int:
+        """Apply the GPU's removals and usual stores from `start` on. Returns where they end."""
+        tables, holders, table = self.tables, self._holders, self._table
+        usual = {} if tables.waiting.by_parent else self._usual
+        stop, removals, stores, placed = core.gather_events(
+            events, start, usual, holders.values(), table.max_entries - table.entries, Stored, Removed
+        )
+        for group, hashes in removals.items():
+            if holder := holders.get((GPU, group)):
+                held = len(holder.blocks)
+                tables.remove(holder, hashes)
+                # After a late join, what we know of is all that there is only once a part of it is evicted.
+                if held > holder.fullest and len(holder.blocks) < held and self.spec.is_full(group):
+                    holder.fullest = held
+                    self.fullest_tokens = max(self.fullest_tokens, held * self.spec.block_size_of(group))
+            if IMPLIED in holders and self.spec.is_full(group):
+                tables.remove(holders[IMPLIED], hashes)
+        num_stored = 0
+        for group, (hashes, keys) in stores.items():
+            tables.add(holders[GPU, group], hashes, keys)
+            num_stored += len(hashes)
+        if len(holders) > 1:
+            for hashes, keys in stores.values():
+                self._name(hashes, keys)
+        self._placed += placed
+        if self._recent or num_stored > len(placed):
+            for event, seed in placed:
+                self.notable.append(event)
+                self._tiers.note_gpu_store(event)
+                if self._recent:
+                    self._recent.note(event, seed)
+        return stop
 
     def _stored(self, event: Stored) -> Rejection | None:
-        self._usual, holder = None, self._holder_for(event)
+        holder = self._holder_for(event)
         if event.form.medium != GPU:
             return self._stored_below(event, holder)
         if holder is None:
@@ -268,10 +284,11 @@ class Ledger:
         else:
             self.tables.add(holder, event.hashes, keys)
         self._name(event.hashes, keys)
-        if len(self._holders) == 1 and (scheme := self.spec.scheme) and fits(event, scheme):
-            self._usual = _Usual(
-                event.form, event.adapter, holder, (*scheme, event.form.block_size // scheme.step)
-            )
+        if (scheme := self.spec.scheme) and fits(event, scheme):
+            if len(self._usual) >= _MAX_FORMS:
+                self._usual.clear()
+            form = event.form
+            self._usual[form.group, event.adapter] = form, *scheme, form.block_size // scheme.step
         return None
 
     def _stored_below(self, event: Stored, holder: Holder | None) -> Rejection | None:
@@ -429,20 +446,6 @@ class Ledger:
                 keys = self.tables.known_keys(event.hashes)
                 trails.fill_backwards(keys, event.form.block_size)
                 self._name(event.hashes, keys)
-
-    def _removed(self, event: Removed) -> None:
-        if holder := self._holders.get((event.medium, event.group)):
-            if event.medium == GPU:
-                held = len(holder.blocks)
-                self.tables.remove(holder, event.hashes)
-                # After a late join, what we know of is all that there is only once a part of it is evicted.
-                if len(holder.blocks) < held and self.spec.is_full(event.group):
-                    held_tokens = held * self.spec.block_size_of(event.group)
-                    self.fullest_tokens = max(self.fullest_tokens, held_tokens)
-            else:
-                self._tiers.remove(holder, event)
-        if (implied := self._holders.get(IMPLIED)) and event.medium == GPU and self.spec.is_full(event.group):
-            self.tables.remove(implied, event.hashes)
 
     def _cleared(self) -> None:
         """Empty vLLM's GPU pool, and SGLang's host pool too, which is part of the tree that it resets."""

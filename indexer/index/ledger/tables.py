@@ -33,6 +33,8 @@ class Holder:
     place: Place
     slot: int
     blocks: core.CopyTable
+    fullest: int = 0
+    """The most blocks that it has had just before an eviction, if it is a full group of the GPU."""
     evicted: int = 0
     """Blocks that have lost their last copy, other than by a clear."""
 

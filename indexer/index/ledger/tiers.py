@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Iterator
 from itertools import compress, islice
 from math import gcd
 from operator import not_
@@ -107,9 +108,12 @@ class Tiers:
             tier.has_removed = self.has_news = True
             self._ages = {place: ages for place, ages in self._ages.items() if place[0] != event.medium}
         if cleared := self._cleared_twin(holder.place):
-            older = EngineHashes(array("Q", (h for h in event.hashes if h not in holder.blocks)))
-            self._tables.remove(cleared, older)
-        self._tables.remove(holder, event.hashes)
+            for hashes in _without_repeats(event.hashes):
+                older = EngineHashes(array("Q", (h for h in hashes if h not in holder.blocks)))
+                self._tables.remove(cleared, older)
+                self._tables.remove(holder, hashes)
+        else:
+            self._tables.remove(holder, event.hashes)
 
     def lose(self, medium: str) -> None:
         """Note that a tier may hold what we do not know of."""
@@ -198,6 +202,17 @@ class Tiers:
         if self._spec.is_full(number):
             tier.chunks_seen = max(tier.chunks_seen, len(seen))
         self.has_news |= tier.inferred_blocks != before
+
+
+def _without_repeats(hashes: EngineHashes) -> Iterator[EngineHashes]:
+    """Cut a list of hashes wherever one comes again."""
+    piece: dict[int, None] = {}
+    for engine_hash in hashes:
+        if engine_hash in piece:
+            yield EngineHashes(array("Q", piece))
+            piece = {}
+        piece[engine_hash] = None
+    yield EngineHashes(array("Q", piece))
 
 
 def _copies(holder: Holder) -> tuple[EngineHashes, Keys]:

@@ -48,7 +48,7 @@ async def outcome(messages, group_size, max_blocks):
     return [
         (
             s.status(),
-            s.history,
+            msgspec.structs.replace(s.history, capacity_tokens=0),  # An estimate, to a few blocks.
             s.seen(),
             [sorted(h.blocks.dump()[1]) for h in s.ledger.tables.holders.values()],
         )

@@ -11,8 +11,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kvindex.indexer.core import compiled, plain
+from kvindex.indexer.events import decode
 from kvindex.indexer.events.decode import decode_batch, decode_in_full
-from tests.support.wire import as_array, removed, stored
+from kvindex.indexer.events.types import Removed, Stored
+from tests.support.wire import as_array, removed, stored, with_removals_joined
 
 IDS = st.lists(
     st.one_of(st.integers(0, 300), st.integers(0, 200_000), st.integers(0, 2**32 - 1)), max_size=80
@@ -108,6 +110,14 @@ def test_almost_msgpack_ids_and_hashes(data):
     assert_same("parse_msgpack_hashes", data)
 
 
+REMOVALS = st.builds(
+    lambda hashes, medium, group: removed(*hashes, medium=medium, group_idx=group),
+    st.lists(st.sampled_from([0, 9, 2**64 - 1, b"hash", 300, 301, 302, "bad"]), max_size=2),
+    st.sampled_from(["GPU", "GPU", "GPU", "CPU"]),
+    st.sampled_from([0, 0, 0, 1]),
+)
+
+
 @st.composite
 def stores(draw):
     """Mostly sound, and alike in all but their blocks, so that one can be another's template."""
@@ -129,13 +139,28 @@ def stores(draw):
 
 @settings(max_examples=1500)
 @given(
-    st.lists(stores() | st.lists(st.integers(0, 9), max_size=2).map(lambda h: removed(*h)), max_size=2),
+    st.lists(stores().map(lambda store: [store]) | st.lists(REMOVALS, max_size=4), max_size=2),
     st.sampled_from([dict, as_array]),
     st.sampled_from([[], [None], [3], [-1], [70_000]]),
 )
-def test_a_batch_made_from_templates_is_what_the_decoder_makes(events, form, rank):
-    payload = msgspec.msgpack.encode([1.5, list(map(form, events)), *rank])
-    assert [decode_batch(payload, 5) for _ in range(2)] == [decode_in_full(payload, 5)] * 2
+def test_a_batch_made_from_templates_is_what_the_decoder_makes(parts, form, rank):
+    payload = msgspec.msgpack.encode([1.5, [form(event) for part in parts for event in part], *rank])
+    expected = with_removals_joined(decode_in_full(payload, 5))
+    assert [with_removals_joined(decode_batch(payload, 5)) for _ in range(2)] == [expected] * 2
+    if split := compiled.split_batch(payload, 100):
+        assert_same("fill_templates", split[2], decode._TEMPLATES, Stored, Removed)
+
+
+def test_a_steps_removals_are_read_as_one_event():
+    payload = msgspec.msgpack.encode(
+        [1.5, [*map(removed, range(2**40, 2**40 + 500)), stored(), removed(7)], 0]
+    )
+    pieces = compiled.split_batch(payload, 502)[2]
+    assert [(list(hashes), count) for _, hashes, _, _, count in pieces] == [
+        (list(range(2**40, 2**40 + 500)), 500),
+        ([11, 12, 13, 14], 1),
+        ([7], 1),
+    ]
 
 
 @given(ANY_MSGPACK, IDS)
@@ -148,7 +173,7 @@ def test_splitting_takes_the_blocks_and_keeps_all_else(other, ids):
     assume(len(msgspec.msgpack.encode(other)) < 300)
     timestamp, rank, events = split([1, 2], ids, 7, other)
     assert (timestamp, rank) == (1.5, 2)
-    assert [event[1:] for event in events] == [(array("Q", [1, 2]), 7, array("I", ids))] * 2
+    assert [event[1:4] for event in events] == [(array("Q", [1, 2]), 7, array("I", ids))] * 2
     assert [event[0] for event in events] == [event[0] for event in split([3], [4], None, other)[2]]
     assert events[0][0] != split([1, 2], ids, 7, [other])[2][0][0]
 
@@ -232,12 +257,14 @@ def test_both_cores_take_the_same_messages_from_a_socket():
         engine.connect(f"tcp://127.0.0.1:{inbox.bind_to_random_port('tcp://127.0.0.1')}")
         descriptors = set()
         for core in (compiled, plain):
-            assert core.receive_messages(inbox, 3, 1000) == []
+            assert core.receive_messages(inbox, 3, 1000) == ([], True)
             for frames in sent:
                 engine.send_multipart(frames)
             runs = []
             while sum(map(len, runs)) < len(sent) and inbox.poll(20_000):
-                runs.append(core.receive_messages(inbox, 3, 1000))
+                messages, is_empty = core.receive_messages(inbox, 3, 1000)
+                assert is_empty == (bool(runs) and len(messages) < 3)
+                runs.append(messages)
             assert [frames for run in runs for frames, _ in run] == sent
             assert (len(runs[0]), max(map(len, runs)) <= 3) == (1, True)
             descriptors |= {descriptor for run in runs for _, descriptor in run}
