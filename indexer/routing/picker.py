@@ -15,6 +15,8 @@ from kvindex.indexer.scoring.types import PodScore
 
 STARVED_ROUNDS = 4
 """A pod is starved once it has been passed over for this many picks for each candidate."""
+OWN_TURNS = 3
+"""So many running requests that share a prefix may be one chat's queued turns, and are not counted."""
 FULL_SHARE = 0.9
 """Running prompts fill a cache once they take this much of it, since their outputs need room too."""
 ROOMY_WEIGHT = 0.01
@@ -107,13 +109,14 @@ def _break_tie(standings: Standings, tied: Column, prompt: Prompt, loads: LoadTa
 def _miss_costs(saved: Figures, most_cached: float, prompt: Prompt, affinity: float) -> Figures:
     """Price the tokens that each candidate lacks.
 
-    A token costs its own request 1, and the fleet `affinity - 1`. If some pod has it cached and k running
-    requests share it, a second copy will serve others too, so this request bears 1 / (1 + k) of the latter.
+    A token costs its own request 1, and the fleet `affinity - 1`. If some pod has it cached and many running
+    requests share it, a second copy will serve others too, so the latter is divided among them.
     """
     ends, totals = [0.0], [0.0]
     for stretch, end in prompt.matches if affinity > 1 else ():
         if length := min(end, most_cached) - ends[-1]:
-            totals.append(totals[-1] + length * (1 + (affinity - 1) / (1 + stretch.num_prompts)))
+            sharers = max(1, stretch.num_prompts - OWN_TURNS)
+            totals.append(totals[-1] + length * (1 + (affinity - 1) / sharers))
             ends.append(ends[-1] + length)
     if len(ends) == 1:
         return affinity * (prompt.num_tokens - saved)
