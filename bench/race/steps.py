@@ -15,7 +15,9 @@ from kvindex.app.tools.publisher import Publisher
 
 PREFILL, DECODE = "a prefill step, µs", "a decode step, µs"
 
-_TURNS, _STEPS_A_TURN = 6, 50
+_TURNS, _STEPS_A_TURN = 2, 325
+_LEAD_IN_MESSAGES = 600
+"""Of a turn. They are not counted, so that chores which a server does on a timer have reached their pace."""
 _REST_SECONDS = 0.02
 """After a turn, so that its last messages' work counts."""
 
@@ -29,7 +31,6 @@ class _Runner(NamedTuple):
 def race_steps(rounds: int) -> Figures:
     figures, fleet = no_figures(), WarmFleet()
     pause = STEP_SECONDS / len(fleet.pods)
-    warm_up = fleet.load.messages + fleet.prefill_steps(_STEPS_A_TURN)
     kinds = [
         (figure, [make(_STEPS_A_TURN) for _ in range(_TURNS)], fleet.probes())
         for figure, make in ((PREFILL, fleet.prefill_steps), (DECODE, fleet.decode_steps))
@@ -38,7 +39,7 @@ def race_steps(rounds: int) -> Figures:
         with both(fleet.load, number) as contenders, _floor(fleet.pods) as floor:
             runners = [*(_Runner(each.name, each.meter, each.send) for each in contenders), floor]
             for runner in runners:
-                _turn(runner, warm_up, pause)
+                send_paced(runner.send, fleet.load.messages, pause)
             for figure, turns, probes in kinds:
                 seconds = [[_turn(runner, messages, pause) for runner in runners] for messages in turns]
                 for runner, own in zip(runners, zip(*seconds, strict=True), strict=True):
@@ -51,10 +52,11 @@ def race_steps(rounds: int) -> Figures:
 
 def _turn(runner: _Runner, messages: Sequence[Message], pause: float) -> float:
     """Returns the CPU seconds that a message took."""
-    before = runner.meter.cpu_seconds()
-    send_paced(runner.send, messages, pause)
+    send_paced(runner.send, messages[:_LEAD_IN_MESSAGES], pause)
+    before, counted = runner.meter.cpu_seconds(), messages[_LEAD_IN_MESSAGES:]
+    send_paced(runner.send, counted, pause)
     time.sleep(_REST_SECONDS)
-    return (runner.meter.cpu_seconds() - before) / len(messages)
+    return (runner.meter.cpu_seconds() - before) / len(counted)
 
 
 @contextmanager
