@@ -44,6 +44,14 @@ cdef inline bint has_any(Gathered* blocks, array.array hashes) except -1:
     return False
 
 
+cdef inline bint has_other_key(Gathered* blocks, array.array hashes, array.array keys) except -1:
+    cdef Py_ssize_t count = common_length(hashes, keys), place, i
+    for i in range(count if blocks.count else 0):
+        if (place := place_among(blocks, words(hashes)[i])) >= 0 and blocks.keys[place] != words(keys)[i]:
+            return True
+    return False
+
+
 cdef inline int gather(Gathered* blocks, array.array hashes, array.array keys) except -1:
     """Keep them if they fit. If not, they are the last to be gathered."""
     cdef Py_ssize_t count = common_length(hashes, keys)
@@ -57,11 +65,11 @@ cdef inline int gather(Gathered* blocks, array.array hashes, array.array keys) e
 cdef uint64_t seed_of(uint64_t parent, holders, Gathered* come) except? 0:
     cdef Cell* cell
     cdef CopyTable blocks
+    cdef Py_ssize_t place = place_among(come, parent)
     for holder in holders:
         blocks = <CopyTable?>holder.blocks
         if (cell := find(&blocks.table, parent, scatter(parent))) != NULL and cell.key:
-            return cell.key
-    cdef Py_ssize_t place = place_among(come, parent)
+            return cell.key if place < 0 or come.keys[place] == cell.key else 0
     return come.keys[place] if place >= 0 else 0
 
 
@@ -93,6 +101,8 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
             keys = keys if stride == 1 else keys[stride - 1 :: stride]
+            if has_other_key(&come, hashes, keys):
+                break
             gather(&come, hashes, keys)
             placed.append((event, seed))
             so_far = stores.get(group)

@@ -140,11 +140,13 @@ def gather_events(
             if event.form != form or not event.dense or event.marks or event.salt:
                 break
             seed = next(filter(None, (holder.blocks.get(parent) for holder in holders)), come.get(parent))
-            if size + len(hashes) > room or not seed:
+            if size + len(hashes) > room or not seed or come.get(parent, seed) != seed:
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)[
                 stride - 1 :: stride
             ]
+            if come and any(come.get(each, key) != key for each, key in zip(hashes, keys, strict=True)):
+                break
             for engine_hash, key in zip(hashes[:_GATHERED_BLOCKS], keys, strict=False):
                 come.setdefault(engine_hash, key)
             placed.append((event, seed))

@@ -31,7 +31,8 @@ def batches(rng, pod):
             start = rng.randrange(4)
             stop = start + rng.choice([1] * 20 + [2, 3, 70])
             hashes = [1000 * prompt + i + 1 for i in range(start, stop)]
-            tokens = [1000 * prompt + i for i in range(B * start, B * stop)]
+            slip = rng.random() < 0.2  # Then one hash has two keys, and the order decides which stays.
+            tokens = [1000 * prompt + i + slip for i in range(B * start, B * stop)]
             store = stored(hashes, tokens, hashes[0] - 1 if start else None, **fields)
             group = {"group_idx": fields.get("group_idx")}
             choices = [store | {"lora_name": "sql" if prompt == 2 else None}, removed(*hashes, **group)] * 20
