@@ -146,10 +146,11 @@ cdef inline Cell* find_or_vacancy(Table* table, uint64_t id, uint64_t place) exc
     cdef Segment* segment = segment_of(table, place)
     cdef size_t capacity = segment.capacity
     if 4 * (segment.used + 1) > 3 * capacity:
-        capacity = capacity * 3 // 2 if capacity else 8 + (segment - table.segments) % 4
+        capacity += capacity // (2 if capacity < STAGGERED else 3)
+        capacity = capacity or 8 + (segment - table.segments) % 4
         if segment.capacity < STAGGERED <= capacity:
             # From here on each segment has a size of its own, so that no two grow at the same moment.
-            capacity = STAGGERED + STAGGERED // 2 * (segment - table.segments) // table.segment_count
+            capacity = STAGGERED + STAGGERED // 3 * (segment - table.segments) // table.segment_count
             capacity = max(capacity, 4 * segment.used // 3 + 2)
         if not resize(table, segment, capacity):
             raise MemoryError()

@@ -191,8 +191,12 @@ class Ingestor:
             try:
                 if chores:
                     chores.popleft()()
-                if has_more := (delivery := self._transport.receive()) is not None:
-                    self._take(delivery)
+                delivery = self._transport.receive()
+                if type(delivery) is LiveMessages:
+                    self._take_live(delivery)
+                    continue
+                if has_more := delivery is not None:
+                    self._take_other(delivery)
                 if type(delivery) is ConnectionChange and (num_changes := num_changes + 1) == _STORM_CHANGES:
                     deadline = min(deadline, started + _STORM_SLICE_SECONDS)
             except Exception:  # One message or stream must not end ingest for every pod.
@@ -208,10 +212,8 @@ class Ingestor:
         elif table.needs_sweep:
             self._next_slice = self._loop.call_later(_SWEEP_REST_SECONDS, self._run_slice)
 
-    def _take(self, delivery: Delivery | None) -> None:
+    def _take_other(self, delivery: Delivery | None) -> None:
         match delivery:
-            case LiveMessages():
-                self._take_live(delivery)
             case ReplayReply():
                 self._take_reply(delivery)
             case ConnectionChange(connection, is_open):
@@ -244,26 +246,36 @@ class Ingestor:
     def _take_message(self, message: Message, live: LiveMessages) -> None:
         """Apply a message in its turn, and with it those behind it that need none of these checks."""
         name = message.origin.pod, message.batch.rank
-        recovery, last = None, self._liveness.connection_of(name)
-        is_repeat = None
-        if last and last is not live.connection and self._liveness.is_open(live.connection):
-            known = self._index.find(*name)
-            is_repeat = known.remembers(message.seq, message.payload) if known else None
-        if self._leases.admits(message):
-            if self._liveness.is_return(name, live.connection):
-                self._check_for_restart(name, message)
-            recovery = self.resume(message)
-        if last and is_repeat is not None and not shared_tier_of(name[0]):
-            self._rivals.note_change(name, last, live.connection, is_repeat)
-        if self._liveness.heard(name, live.connection):
-            if message.origin.endpoint:
-                self._note_speaker(message.origin.endpoint, name)
-            self._act_on_turns()
+        if (last := self._liveness.connection_of(name)) is not live.connection:
+            recovery = self._take_first(message, live.connection, last)
+        else:
+            recovery = self.resume(message) if self._leases.admits(message) else None
         if (stream := self._index.find(*name)) is None:
             return
         stream.note_lag(time.time() - message.batch.timestamp)
         if live.queue and (not recovery or recovery.is_idle) and self._leases.is_writing(name):
             self._index.apply_following(message, live.queue, self._settings.max_frame_bytes)
+
+    def _take_first(
+        self, message: Message, connection: Connection, last: Connection | None
+    ) -> Recovery | None:
+        """Take a message that has come over another connection than its stream's last."""
+        name = message.origin.pod, message.batch.rank
+        recovery = is_repeat = None
+        if last and self._liveness.is_open(connection):
+            known = self._index.find(*name)
+            is_repeat = known.remembers(message.seq, message.payload) if known else None
+        if self._leases.admits(message):
+            if self._liveness.is_return(name, connection):
+                self._check_for_restart(name, message)
+            recovery = self.resume(message)
+        if last and is_repeat is not None and not shared_tier_of(name[0]):
+            self._rivals.note_change(name, last, connection, is_repeat)
+        if self._liveness.heard(name, connection):
+            if message.origin.endpoint:
+                self._note_speaker(message.origin.endpoint, name)
+            self._act_on_turns()
+        return recovery
 
     def _check_for_restart(self, name: StreamName, message: Message) -> None:
         """An engine sends nothing twice. So on a new connection, what looks old is of a new life.
@@ -281,9 +293,10 @@ class Ingestor:
 
     def resume(self, message: Message) -> Recovery | None:
         """Apply a live message that has been admitted, or give it to its recovery, which is returned."""
-        if recovery := self._recovery_for(message.origin, message.batch.rank):
+        origin, rank = message.origin, message.batch.rank
+        if recovery := self._recovery_for(origin, rank):
             recovery.live(message)
-        elif self.open_stream(message.origin, message.batch.rank):
+        elif self.open_stream(origin, rank):
             self._index.apply(message)
         return recovery
 
