@@ -89,6 +89,8 @@ class QueryService:
         select = _every_pod if fields.pods is None else None
         ask = self._rank_briefly if fields.limit == 0 else self._rank
         query, shares, ranking = await self._look_up(body, stages, ask, select)
+        if select and shares:  # Pods may have gone between its prompts.
+            query.pods = select(self._members(query.target, query.group))
         given = (fields.loads or {}).items()
         loads = {pod: load if isinstance(load, Load) else Load(load) for pod, load in given}
         now, hold = time.monotonic(), fields.hold_seconds
@@ -200,6 +202,8 @@ class QueryService:
         if not is_plain:
             query, shares, warning = await self._read(body, query, stages)
             await self._loop_share.resume()
+            if select and not shares:  # A pod that has gone meanwhile would pass for an unknown, idle one.
+                query.pods = select(self._members(query.target, group))
         answer = await ask(query, shares)
         # A shared store may have listed new models, adapters or pods since the names were resolved.
         if (

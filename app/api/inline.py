@@ -190,7 +190,7 @@ class InlineProtocol(HttpProtocol):
         for _ in work.__await__():
             allotment = self._budget.admit()
             try:
-                allotment.resize(len(body))
+                allotment.resize(len(body) if route.method == "POST" else 0)
             except OverloadedError as error:
                 work.close()
                 self._send(_refusal(route, error, headers))

@@ -97,7 +97,10 @@ class RequestMetrics:
             if warning.code == "unknown_model" and ranking.model:
                 self.unknown_models.note(ranking.model[:MAX_NAME_LENGTH])
             elif warning.code == "unknown_pod":
-                for name in [row.pod for row in ranking.pods if row.state == "unknown"][:_MOST_SIGHTINGS]:
+                names = [row.pod for row in ranking.pods if row.state == "unknown"]
+                if isinstance(ranking, BriefRanking):
+                    names = ranking.candidates.unknown
+                for name in names[:_MOST_SIGHTINGS]:
                     self.unknown_pods.note(name[:MAX_NAME_LENGTH])
 
     def count_pick(self, ranking: Ranking, pod: PodScore) -> None:

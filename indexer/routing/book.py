@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvindex.indexer.buffers import Keys
+from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
-from kvindex.indexer.routing.claims import KEY_BYTES, STEP, Claim, ClaimedPrompt
+from kvindex.indexer.routing.claims import KEY_BYTES, LEAST_BYTES, STEP, Claim, ClaimedPrompt
 from kvindex.indexer.routing.loads import LoadTable
 from kvindex.indexer.routing.prefix_tree import Match, PrefixTree, Stretch
 from kvindex.indexer.scoring.lookup import Runs
@@ -61,6 +62,8 @@ class ClaimBook:
         self._lapsed: list[str] | None = [] if notes_lapses else None
         self._tree = PrefixTree()
         self._by_end: list[tuple[float, str]] = []
+        self._by_prefill_end: list[tuple[float, str, int]] = []
+        """The prompts whose prefill no event may end, each by its claim and its place in that."""
         self._bytes = 0
         self._checked = float("-inf")
 
@@ -75,12 +78,19 @@ class ClaimBook:
         self.expire(now)
         if claim.id in self.live:
             return
+        if (size := claim.size) > self.max_bytes:  # It would push out others, and then go itself.
+            self.dropped += 1
+            self._note_lapse(claim.id)
+            return
         row = self.loads.row_of((claim.pod, claim.rank))
         self.loads.passed_over[row] = 0
         prompts = [self._start(claim, row, prompt) for prompt in claim.prompts]
-        entry = self.live[claim.id] = _Entry(now + seconds, claim.size, prompts)
+        entry = self.live[claim.id] = _Entry(now + seconds, size, prompts)
         self._bytes += entry.size
         heapq.heappush(self._by_end, (entry.end, claim.id))
+        for place, prompt in enumerate(claim.prompts):
+            if 0 < prompt.most_seconds < seconds:
+                heapq.heappush(self._by_prefill_end, (now + prompt.most_seconds, claim.id, place))
         while self._bytes > self.max_bytes:
             self.dropped += self._end_first()
 
@@ -96,18 +106,39 @@ class ClaimBook:
             self.loads.running_tokens[prompt.row] -= self._tree.remove(prompt.last, prompt.row)
         if len(self._by_end) > 2 * len(self.live) + 64:
             self._by_end = sorted((each.end, own_id) for own_id, each in self.live.items())
+        if len(self._by_prefill_end) > 2 * self._bytes // LEAST_BYTES + 64:
+            self._by_prefill_end = sorted(each for each in self._by_prefill_end if each[1] in self.live)
         return True
+
+    def move(self, model: str, old: StreamName, new: StreamName) -> None:
+        """Give a stream the claims that were made for it under another name, before it was known."""
+        loads = self.loads
+        if (source := loads.busy_row_of(old)) is None:
+            return
+        target = loads.row_of(new)
+        for prompt in (prompt for entry in self.live.values() for prompt in entry.prompts):
+            if prompt.row == source and prompt.model in (model, ""):
+                is_pending = prompt in self.prefilling
+                freed, added = self._tree.move(prompt.last, source, target, is_promised=is_pending)
+                for row, sign, tokens in (source, -1, freed), (target, 1, added):
+                    loads.requests[row] += sign
+                    loads.prefill_tokens[row] += sign * is_pending * prompt.prefill_tokens
+                    loads.running_tokens[row] += sign * tokens
+                prompt.row = target
 
     def withdraw(self, claim_id: str) -> bool:
         """End a claim that no caller will, and note it as lapsed. Returns whether it was live."""
-        was_live = self.end(claim_id)
-        if was_live and self._lapsed is not None:
-            self._lapsed.append(claim_id)
+        if was_live := self.end(claim_id):
+            self._note_lapse(claim_id)
         return was_live
 
     def expire(self, now: float) -> None:
         while self._by_end and self._by_end[0][0] <= now:
             self._end_first()
+        while self._by_prefill_end and self._by_prefill_end[0][0] <= now:
+            _, claim_id, place = heapq.heappop(self._by_prefill_end)
+            if entry := self.live.get(claim_id):
+                self._end_prefill(entry.prompts[place])
 
     def take_lapsed(self) -> list[str]:
         """Return the claims that have ended unasked since the last call, if those are noted."""
@@ -156,6 +187,10 @@ class ClaimBook:
         if self.prefilling.pop(prompt, None) is not None:
             self.loads.prefill_tokens[prompt.row] -= prompt.prefill_tokens
             self._tree.note_stored(prompt.last, prompt.row)
+
+    def _note_lapse(self, claim_id: str) -> None:
+        if self._lapsed is not None:
+            self._lapsed.append(claim_id)
 
     def _end_first(self) -> bool:
         return self.withdraw(heapq.heappop(self._by_end)[1])

@@ -31,6 +31,8 @@ class ClaimedPrompt(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """What it leaves the pod to compute."""
     last_key: int = 0
     """The block key whose arrival in the index ends its prefill, or 0 if it has none."""
+    most_seconds: float = 0
+    """If that key may never arrive, how long the prefill is taken to last without it. Else 0."""
 
 
 class Claim(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -83,3 +85,12 @@ def last_key_of(query: Query, prefix_keys: bytes, layout: Layout | None) -> int:
         return memoryview(prefix_keys).cast("Q")[end // STEP - 1]
     seed = root_key(scheme, target.model or "", target.adapter, query.salt)
     return step_keys(tokens, 0, end, seed, scheme, marks_for(query, layout.style) if layout else ())[-1]
+
+
+def may_go_unseen(query: Query, layout: Layout | None) -> bool:
+    """Tell whether a pod of this layout may store the prompt's blocks under other keys than ours."""
+    if layout is None:
+        return True
+    return bool(
+        (query.salt and not layout.style.shows_salt) or (query.target.adapter and layout.numbers_adapters)
+    )

@@ -25,7 +25,8 @@ class LoadTable:
         """Goes up whenever a row is freed."""
         self._rows: dict[StreamName, int] = {}
         self._free: list[int] = []
-        self._num_picks = 0
+        self._clock = 0
+        """Counts picks, and new rows too, since a caller that picks by itself only claims."""
         self._lay_out(np.zeros((6, 0), np.int64))
 
     def _lay_out(self, columns: Column) -> None:
@@ -44,24 +45,30 @@ class LoadTable:
         row = self._rows.get(name)
         return self._add(name) if row is None else row
 
+    def busy_row_of(self, name: StreamName) -> int | None:
+        """Return a stream's row, if it has a claim."""
+        row = self._rows.get(name)
+        return row if row is not None and self.requests[row] else None
+
     def rows_of(self, names: Sequence[StreamName]) -> Column:
         """Return the rows of some candidates. They hold for as long as `generation` stays the same."""
-        self._last_used[[self._rows[name] for name in names if name in self._rows]] = self._num_picks
+        self._last_used[[self._rows[name] for name in names if name in self._rows]] = self._clock
         self._make_room(sum(name not in self._rows for name in names))
         return np.fromiter(map(self.row_of, names), np.int64, len(names))
 
     def begin_pick(self, rows: Column) -> None:
         """Count each candidate as passed over. The claim that follows undoes that for one."""
-        self._num_picks += 1
-        self._last_used[rows] = self._num_picks
+        self._clock += 1
+        self._last_used[rows] = self._clock
         self.passed_over[rows] += 1
 
     def _add(self, name: StreamName) -> int:
         self._make_room(1)
+        self._clock += 1
         row = self._rows[name] = self._free.pop()
         self.names[row] = name
         self._columns[:, row] = 0
-        self._last_used[row] = self._num_picks
+        self._last_used[row] = self._clock
         self.name_hashes[row] = xxh3_64_intdigest(b"%d@%s" % (name[1], name[0].encode())) >> 1
         return row
 
@@ -70,7 +77,7 @@ class LoadTable:
         if len(self._free) >= count:
             return
         size = len(self.requests)
-        oldest = self._num_picks - (_REMEMBERED_PICKS if size < _MANY_ROWS else 0)
+        oldest = self._clock - (_REMEMBERED_PICKS if size < _MANY_ROWS else 0)
         for row in np.flatnonzero((self.requests == 0) & (self._last_used < oldest)).tolist():
             if name := self.names.pop(row, None):
                 del self._rows[name]

@@ -70,6 +70,17 @@ class PrefixTree:
         for stretch in _up_from(last):
             _count_down(stretch.promised, row)
 
+    def move(self, last: Stretch, old: int, new: int, *, is_promised: bool) -> tuple[int, int]:
+        """Give a prompt to another stream. Returns the tokens that `old` is rid of and that `new` gains."""
+        freed_bytes = new_bytes = 0
+        for stretch in _up_from(last):
+            new_bytes += 0 if new in stretch.running else len(stretch.keys)
+            for counts in (stretch.running, stretch.promised)[: 1 + is_promised]:
+                _count_down(counts, old)
+                counts[new] = counts.get(new, 0) + 1
+            freed_bytes += 0 if old in stretch.running else len(stretch.keys)
+        return freed_bytes // KEY_BYTES * STEP, new_bytes // KEY_BYTES * STEP
+
     def remove(self, last: Stretch, row: int) -> int:
         """Remove a stream's prompt. Returns how many tokens no other prompt of the stream has."""
         freed_bytes, kept = 0, last

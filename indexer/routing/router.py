@@ -6,11 +6,19 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from kvindex.errors import NoPodError, UnknownPodError
+from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.pods import PodTable
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.routing.book import ClaimBook
-from kvindex.indexer.routing.claims import Claim, ClaimedPrompt, last_key_of, new_claim_id, prefix_keys_of
+from kvindex.indexer.routing.claims import (
+    Claim,
+    ClaimedPrompt,
+    last_key_of,
+    may_go_unseen,
+    new_claim_id,
+    prefix_keys_of,
+)
 from kvindex.indexer.routing.credit import ROW_NAME, credit, promises
 from kvindex.indexer.routing.lineup import Entry, Lineup
 from kvindex.indexer.routing.picker import Load, Prompt, RouteSettings, pick, prefill_tokens
@@ -97,7 +105,8 @@ class Router:
             lineup = self._lineup(ranking.candidates, query, ranking)
             standings, claimed = lineup.standings_by_prefixes(ranking.prefixes, ranking.weight, prompt)
         else:
-            lineup = self._lineup(self._credit(view, query, prompt, ranking), query, ranking)
+            lineup = self._lineup(candidates_of(_table(view, query), query), query, ranking)
+            self._credit(view, query, prompt, ranking)
             rows = dict(zip(map(ROW_NAME, ranking.pods), ranking.pods, strict=True))
             standings = lineup.standings_by_rows(rows, prompt.num_tokens)
         if loads:
@@ -117,6 +126,7 @@ class Router:
     def _lineup(self, candidates: Candidates, query: Query, ranking: Ranking) -> Lineup:
         lineup, loads = self._lineups.get(candidates), self.book.loads
         if lineup is None or lineup.generation != loads.generation:
+            self._adopt_claims(candidates, query.target.model or "")
             # Nothing shows that an unknown pod is in a group.
             lineup = self._lineups[candidates] = Lineup(candidates, loads, takes_unknown=query.group is None)
         if not lineup.pods:
@@ -128,6 +138,19 @@ class Router:
                 f"there is no pod to pick, since all are down or not ready: {listed(lineup.pods)}"
             )
         return lineup
+
+    def _adopt_claims(self, candidates: Candidates, model: str) -> None:
+        """Find the claims of pods that were picked while unknown: as rank 0, and in the caller's spelling."""
+        first_ranks: dict[tuple[str, str], int] = {}
+        for spelt, stream in candidates.named if self.book.live else ():
+            first_ranks[spelt, stream.pod] = min(
+                stream.rank, first_ranks.get((spelt, stream.pod), stream.rank)
+            )
+        for (spelt, pod), rank in first_ranks.items():
+            if spelt != pod:
+                self.book.move(model, (spelt, 0), (pod, rank))
+            if rank:
+                self.book.move(model, (pod, 0), (pod, rank))
 
     def _prompt(self, query: Query, ranking: Ranking, now: float, shares: Sequence[Share]) -> Prompt:
         self.book.expire(now)
@@ -159,10 +182,7 @@ class Router:
         # A pod that has stored nothing yet is taken to be like the others.
         streams = chain([candidate.stream], _table(view, query).streams)
         layout = next((each.layout for each in streams if each and each.layout and each.layout.groups), None)
-        prompts = tuple(
-            ClaimedPrompt(keys, round(per_token * len(each.tokens or ())), last_key_of(each, keys, layout))
-            for each, keys in keyed
-        )
+        prompts = tuple(self._claimed(each, keys, per_token, layout) for each, keys in keyed)
         is_new = not shares and most_cached < (
             layout.reusable(num_tokens, num_tokens) if layout else num_tokens
         )
@@ -170,6 +190,11 @@ class Router:
         seconds = hold_seconds or self.settings.claim_seconds
         self.book.add(claim, now, seconds)
         return Choice(row, claim, seconds)
+
+    def _claimed(self, query: Query, keys: bytes, per_token: float, layout: Layout | None) -> ClaimedPrompt:
+        last_key = last_key_of(query, keys, layout)
+        most_seconds = self.settings.claim_seconds if not last_key or may_go_unseen(query, layout) else 0
+        return ClaimedPrompt(keys, round(per_token * len(query.tokens or ())), last_key, most_seconds)
 
 
 def _row(entry: Entry, cached: int, claimed: int, ranking: BriefRanking) -> PodScore:

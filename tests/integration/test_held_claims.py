@@ -1,16 +1,22 @@
 """Claims that last as long as their requests, and the picks that they lead to, on both stores."""
 
+import asyncio
 import random
 import re
 from collections import Counter, deque
+from functools import partial
 
 import pytest
 import redis
 
+from kvindex.app.prompts import PromptReader
+from kvindex.budget import BodyBudget
+from kvindex.indexer.routing import book
+from kvindex.indexer.routing.claims import new_claim_id
 from tests.support.redis_servers import Server
 from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
 from tests.support.service import ThreadService, wait_for
-from tests.support.wire import CLEARED, removed, stored
+from tests.support.wire import CLEARED, as_array, as_sglang, removed, stored
 
 
 @pytest.fixture(params=["memory", "valkey"])
@@ -183,3 +189,155 @@ def test_a_pod_whose_running_prompts_fill_its_cache_is_passed_over_even_with_the
     assert pick() == B
     fleet.release(claim)
     assert pick() == A
+
+
+@pytest.mark.parametrize("limit", [0, None])
+@pytest.mark.parametrize(("spelt", "rank"), [("10.0.0.9", 0), ("10.0.0.9:8000", 8), ("10.0.0.9", 8)])
+def test_a_pod_keeps_the_claims_from_before_it_was_known(start, spelt, rank, limit):
+    fleet, pod, prompt = start(), "10.0.0.9:8000", new_prompt(4000)
+    early = fleet.route(prompt, fleet.first, pods=[spelt], hold_seconds=600)
+    fleet.engines[pod] = fleet.first.publisher(f"kv@{pod}@m", rank=rank)
+    fleet.hold(pod, new_prompt(16))
+
+    def pick(prompt):
+        fleet.release(reply := fleet.route(prompt, pods=[A, spelt], limit=limit))
+        return reply["pod"], reply["claimed_tokens"]
+
+    assert pick(prompt) == (spelt, 3984)
+    assert {pick(new_prompt(64)) for _ in range(8)} == {(A, 0)}
+    fleet.hold(pod, prompt)
+    assert pick(prompt) == (spelt, 0)
+    assert fleet.second.metric("kvindex_pending_prefill_tokens") == 0
+    fleet.release(early)
+    assert {pick(new_prompt(64))[0] for _ in range(24)} == {A, spelt}
+
+
+@pytest.mark.parametrize(("length", "fields"), [(500, {}), (2000, {"cache_salt": "s"})])
+def test_a_prefill_that_no_event_can_show_does_not_last_for_the_whole_hold(start, length, fields):
+    fleet = start("--claim-seconds=0.05")
+    fleet.engines["wide"] = fleet.first.publisher("kv@wide@m")
+    fleet.send("wide", as_array(stored([1], new_prompt(528), size=528), 7))
+    fleet.claim("wide", new_prompt(length), hold_seconds=600, **fields).raise_for_status()
+    fleet.claim("wide", new_prompt(1000), hold_seconds=600).raise_for_status()
+    fleet.credit(new_prompt(16))
+    wait_for(lambda: fleet.second.metric("kvindex_pending_prefill_tokens") == 1000, "one prefill to end")
+    assert fleet.second.metric("kvindex_claims") == 2
+
+
+@pytest.mark.parametrize("limit", [0, None])
+@pytest.mark.parametrize("num_prompts", [1, 2])
+def test_a_pod_that_is_deleted_while_a_prompt_is_read_is_not_picked(own, monkeypatch, num_prompts, limit):
+    fleet, read = Fleet(own), PromptReader.read
+    for pod in PODS[1:]:
+        fleet.claim(pod, new_prompt(4000)).raise_for_status()
+
+    async def read_slowly(*arguments):
+        await asyncio.to_thread(lambda: fleet.first.http.delete(f"/v1/pods/{A}").raise_for_status())
+        return await read(*arguments)
+
+    monkeypatch.setattr(PromptReader, "read", read_slowly)
+    body = {"prompt": [new_prompt(64) for _ in range(num_prompts)], "n": 2, "limit": limit}
+    assert fleet.first.http.post("/v1/route", json=body).raise_for_status().json()["pod"] != A
+    assert A not in {row["pod"] for row in fleet.first.pods()}
+
+
+def test_an_end_reaches_the_store_later_even_from_a_replica_that_lacks_the_claim(own):
+    store = own(Server())
+    fleet = Fleet(own, store)
+    store.ask("ACL", "SETUSER", "default", "-evalsha", "-eval")
+    claim_id = new_claim_id()
+    assert fleet.second.http.delete(f"/v1/claims/{claim_id}").status_code == 503
+    store.ask("ACL", "SETUSER", "default", "+@all")
+    wait_for(lambda: b"0" * 16 + claim_id.encode() in store.ask("HVALS", fleet.claims_key), "the end")
+
+
+def test_an_end_is_taken_while_bodies_fill_their_budget(own, valkey, monkeypatch):
+    fleet, prompt = Fleet(own, valkey), new_prompt(40)
+    claim = fleet.claim(A, prompt, hold_seconds=600).json()
+    with monkeypatch.context() as patch:
+        admit = BodyBudget.admit
+        patch.setattr(BodyBudget, "admit", lambda _, *rest: admit(BodyBudget(1, 1), *rest))
+        fleet.release(claim)
+    assert fleet.credit(prompt) == {}
+
+
+def _sglang(tokens, size=1, **fields):
+    return as_sglang(_vllm(tokens, size, **fields))
+
+
+def _vllm(tokens, size=16, first_extras=None, **fields):
+    count = len(tokens) // size
+    if first_extras:
+        fields["extra_keys"] = [first_extras, *[None] * (count - 1)]
+    return stored(new_prompt(count), tokens[: count * size], size=size, **fields)
+
+
+def _with_lookahead(tokens):
+    ahead = [[token] for token in tokens[16::16]]
+    return _vllm(tokens[: 16 * len(ahead)], lookahead_token_ids=ahead)
+
+
+def _hybrid(tokens):
+    window = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 64}
+    return [
+        _vllm(tokens, 32, group_idx=0, kv_cache_spec_kind="full_attention"),
+        _vllm(tokens, group_idx=1, **window),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("announce", "fields"),
+    [
+        (_sglang, {}),
+        (partial(_sglang, size=64, cache_salt="s"), {"cache_salt": "s"}),
+        (partial(_vllm, first_extras=["s"]), {"cache_salt": "s"}),
+        (partial(_vllm, lora_name="sql", lora_id=1), {"lora": "sql"}),
+        (partial(_vllm, first_extras=[["cat", 4]]), {"mm_items": [{"id": "cat", "offset": 4, "length": 8}]}),
+        (_with_lookahead, {}),
+        (_hybrid, {}),
+    ],
+)
+def test_a_prefill_ends_with_the_events_of_any_kind_of_engine(start, announce, fields):
+    fleet, fields = start(), fields | {"model": "other"}
+    engine = fleet.first.publisher("kv@pod@other")
+
+    def store(prompt):
+        events = announce(prompt)
+        fleet.second.wait_for_pod(
+            "pod", last_seq=engine.publish(events if isinstance(events, list) else [events])
+        )
+
+    store(new_prompt(129))
+    for length in (256, 257, 300):
+        prompt = new_prompt(length)
+        fleet.route(prompt, fleet.first, hold_seconds=600, limit=0, **fields)
+        ((cached, claimed),) = fleet.credit(prompt, **fields).values()
+        assert (cached, fleet.second.metric("kvindex_pending_prefill_tokens")) == (0, length)
+        store(prompt)
+        ((cached, still_claimed),) = fleet.credit(prompt, **fields).values()
+        assert (still_claimed, fleet.second.metric("kvindex_pending_prefill_tokens")) == (0, 0)
+        assert cached - 16 < claimed <= cached
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_pick_without_rows_is_the_pick_with_them(own, monkeypatch, seed):
+    monkeypatch.setattr(book, "CHECK_SECONDS_A_PROMPT", 0)
+    rng, fleets, running = random.Random(seed), (Fleet(own), Fleet(own)), []
+    prefixes = [new_prompt(length) for length in (0, 40, 512, 1500)]
+    names = [*PODS[1:], "10.0.0.1", "absent"]
+    for _ in range(150):
+        prompt = rng.choice(prefixes) + new_prompt(rng.choice([1, 16, 100]))
+        fields = {"hold_seconds": 600, **rng.choice([{}, {}, {"cache_salt": "s"}, {"lora": "sql"}])}
+        if rng.random() < 0.5:
+            fields |= {"pods": rng.sample(names, 3), "loads": {rng.choice(names): rng.randrange(9)}}
+        brief, full = fleets[0].route(prompt, limit=0, **fields), fleets[1].route(prompt, **fields)
+        assert brief | {"claim_id": ""} == full | {"claim_id": "", "pods": []}
+        running.append((brief, full))
+        pod, ends = rng.choice([full["pod"], rng.choice(PODS)]), rng.random() < 0.8
+        ended = running.pop(rng.randrange(len(running))) if ends else (None, None)
+        event = rng.choice([None, None, CLEARED, *[_vllm(prompt + [0] * 15)] * 4])
+        for fleet, reply in zip(fleets, ended, strict=True):
+            if event and pod in PODS:
+                fleet.send(pod, event)
+            if reply:
+                fleet.release(reply)

@@ -18,6 +18,8 @@ from kvindex.indexer.routing.claims import CLAIM_ID, Claim, ClaimedPrompt, new_c
 _SCRIPT = Script("claims")
 _PAGE = 64
 _ENDS_AT_ONCE = 1024
+_MOST_UNSENT = 2**17
+"""As many claims as fit in the default budget."""
 _ENDED = b"0" * 16
 """What a change has in place of a replica, if it ends a claim."""
 
@@ -59,17 +61,20 @@ class ClaimLog:
 
     async def end(self, claim_id: str) -> None:
         """End a claim. If the store is away, `tidy` tells it of the claim later."""
-        was_live = self._book.end(claim_id)
+        self._book.end(claim_id)
         try:
             await self._write("end", claim_id)
         except BaseException:
-            self._unsent_ends += [claim_id] * was_live
+            # Even if it is unknown here: another replica may have made it since this one last read the log.
+            if len(self._unsent_ends) < _MOST_UNSENT:
+                self._unsent_ends.append(claim_id)
             raise
 
     async def tidy(self) -> None:
         """Remove from the store the claims that have ended here."""
         self._book.expire(time.monotonic())
         self._unsent_lapses += self._book.take_lapsed()
+        del self._unsent_lapses[_MOST_UNSENT:]  # The latest are those that the store has refused to add.
         for verb, unsent in ("end", self._unsent_ends), ("lapse", self._unsent_lapses):
             while some := unsent[:_ENDS_AT_ONCE]:
                 await self._write(verb, *some)

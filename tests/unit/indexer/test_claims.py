@@ -131,3 +131,33 @@ def test_the_rows_of_pods_that_have_gone_are_used_again():
     assert len(loads.requests) < 5000
     assert loads.names[kept] == ("busy", 0)
     assert loads.passed_over[first] == 60_000
+
+
+def test_the_rows_of_pods_that_were_only_claimed_are_used_again():
+    book = ClaimBook(2**20)
+    for number in range(100_000):
+        book.loads.row_of((f"pod-{number}", 0))
+    assert len(book.loads.requests) < 50_000
+
+
+def test_a_claim_that_is_larger_than_the_book_pushes_no_other_out():
+    book = ClaimBook(2 * LEAST_BYTES)
+    book.add(claim("small", "a", [1] * 32), 0, 10)
+    book.add(claim("large", "a", [2] * 4096), 0, 60)
+    assert (list(book.live), book.dropped) == (["small"], 1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_claims_that_are_moved_count_as_if_they_had_been_made_there(seed):
+    rng, moved, made = random.Random(seed), ClaimBook(2**20), ClaimBook(2**20)
+    prompts = [[rng.randrange(2) for _ in range(rng.randrange(5))] for _ in range(30)]
+    prompts = [[token for token in prompt for _ in range(STEP)] for prompt in prompts]
+    for number, prompt in enumerate(prompts):
+        moved.add(claim(number, rng.choice(["a", "a:80"]), prompt), 0, 60)
+        made.add(claim(number, "a:80", prompt), 0, 60)
+    moved.move("m", ("a", 0), ("a:80", 0))
+    for number, prompt in enumerate(prompts):
+        assert (load(moved, "a"), load(moved, "a:80")) == ((0, 0, 0), load(made, "a:80"))
+        keys = prefix_keys_of(query(prompt))
+        assert promises(moved.match(keys), moved.loads) == promises(made.match(keys), made.loads)
+        assert moved.end(str(number)) == made.end(str(number))
