@@ -173,9 +173,9 @@ class ClaimBook:
     def _start(self, claim: Claim, row: int, prompt: ClaimedPrompt) -> _Running:
         keys, prefill_tokens = prompt.prefix_keys, prompt.prefill_tokens
         # Replicas that race each take a new prefix for unclaimed, yet the pod computes it only once.
-        if promised := _reach(self._tree.match(keys), row):
+        if promised := _reach(matches := self._tree.match(keys), row):
             prefill_tokens = min(prefill_tokens, len(keys) // KEY_BYTES * STEP - promised + STEP - 1)
-        last, new_tokens = self._tree.add(keys, row)
+        last, new_tokens = self._tree.add(keys, matches, row)
         running = _Running(claim.model, row, last, prefill_tokens, claim.is_new_to_pod)
         self.prefilling[running] = prompt.last_key
         self.loads.requests[row] += 1

@@ -50,7 +50,7 @@ class Lineup:
         self._rows = loads.rows_of([entry.name for entry in self.entries])
         self.generation = loads.generation
         streams = [entry.stream for entry in self.entries]
-        self._capacities = np.array([each.capacity_tokens if each else 0 for each in streams], float)
+        self._capacities = np.array([(each and each.capacity_tokens) or np.inf for each in streams], float)
 
     def standings_by_rows(self, rows: Mapping[StreamName, PodScore], num_tokens: int) -> Standings:
         """Begin a pick, from a ranking that shows the claims."""
@@ -60,8 +60,8 @@ class Lineup:
 
     def standings_by_prefixes(
         self, prefixes: Sequence[tuple[int, int]], weight: float, prompt: Prompt
-    ) -> tuple[Standings, Figures]:
-        """Begin a pick, from the holders of each length of prefix. Also returns the claimed tokens."""
+    ) -> tuple[Standings, Figures | None]:
+        """Begin a pick, from the holders of each length of prefix. Also returns any claimed tokens."""
         slots, every_holder, alignments, tails, is_up = self._layouts
         cached: Figures = np.zeros(len(slots))
         for length, holders in prefixes:
@@ -71,11 +71,17 @@ class Lineup:
                 size = max(holders, every_holder).bit_length() // 8 + 1  # The last bit stays 0, for slot -1.
                 bits = np.frombuffer(holders.to_bytes(size, "little"), np.uint8)
                 cached[np.unpackbits(bits, bitorder="little").view(bool)[slots]] = length
-        promised = np.zeros(len(self._loads.requests))
-        for stretch, end in prompt.matches:
+        least = cached[cached.argmin()]
+        # Most claims share only a system prompt, which every pod holds already.
+        if not (
+            promises := [match for match in prompt.matches if match.end > least and match.stretch.promised]
+        ):
+            return self._standings(cached, weight * cached), None
+        promised = np.zeros(len(self._loads.requests), np.int64)
+        for stretch, end in promises:
             promised[np.fromiter(stretch.promised, np.int64, len(stretch.promised))] = end
-        claimed = np.minimum(promised[self._rows], prompt.num_tokens - tails)
-        claimed = np.maximum(claimed - claimed % alignments - cached, 0) * is_up
+        reach = np.minimum(promised[self._rows], prompt.num_tokens - tails)
+        claimed: Figures = np.maximum(-cached + (reach - reach % alignments), 0) * is_up
         return self._standings(cached, weight * cached + claimed), claimed
 
     def add_reports(self, standings: Standings, reported: Mapping[str, Load]) -> None:

@@ -71,7 +71,7 @@ class Standings(NamedTuple):
     requests: Figures
     queued_tokens: Figures
     capacity_tokens: Figures
-    """0 where it is not known."""
+    """Infinite for a cache that has never evicted, which is taken to have room."""
 
 
 def prefill_tokens(row: PodScore, prompt_tokens: int) -> float:
@@ -83,11 +83,15 @@ def pick(standings: Standings, prompt: Prompt, loads: LoadTable, settings: Route
     """Return the place of the cheapest candidate. Costs are in queued tokens."""
     rows, _, _, requests, queued, capacities = standings
     saved = _with_free_start(standings, prompt, loads)
-    costs = _miss_costs(saved, float(standings.cached_tokens.max()), prompt, settings.affinity)
+    costs = _miss_costs(saved, _most(standings.cached_tokens), prompt, settings.affinity)
     costs += queued + settings.request_tokens * requests
-    costs += settings.memory_weight * _crowding(_running_tokens(rows, prompt, loads), capacities)
-    costs[requests > requests.min() + settings.max_imbalance] = np.inf
-    tied = np.flatnonzero(costs == costs.min())
+    running = _running_tokens(rows, prompt, loads)
+    costs += settings.memory_weight * (
+        ROOMY_WEIGHT * running + np.maximum(0, running - FULL_SHARE * capacities)
+    )
+    if _most(requests) > (most_requests := _least(requests) + settings.max_imbalance):
+        costs[requests > most_requests] = np.inf
+    (tied,) = (costs == _least(costs)).nonzero()
     return int(tied[0] if len(tied) == 1 else tied[_break_tie(standings, tied, prompt, loads)])
 
 
@@ -97,13 +101,14 @@ def _break_tie(standings: Standings, tied: Column, prompt: Prompt, loads: LoadTa
     A starved pod goes first. If the prompt has no new key, the pod that has waited longest does.
     """
     rows = standings.rows[tied]
-    start = round(standings.saved_tokens[tied].max()) // STEP * KEY_BYTES
+    start = round(_most(standings.saved_tokens[tied])) // STEP * KEY_BYTES
     key, passed_over = prompt.prefix_keys[start : start + KEY_BYTES], loads.passed_over[rows]
-    is_starved = passed_over > STARVED_ROUNDS * len(standings.rows)
     if not key:
         return int(passed_over.argmax())
     order = (loads.name_hashes[rows] ^ int.from_bytes(key, signed=True)) * _MIXER
-    return int(np.lexsort((order, ~is_starved))[0] if is_starved.any() else order.argmin())
+    if _most(passed_over) > (patience := STARVED_ROUNDS * len(standings.rows)):
+        order[passed_over <= patience] = np.iinfo(np.int64).max
+    return int(order.argmin())
 
 
 def _miss_costs(saved: Figures, most_cached: float, prompt: Prompt, affinity: float) -> Figures:
@@ -131,20 +136,15 @@ def _with_free_start(standings: Standings, prompt: Prompt, loads: LoadTable) -> 
     share. Otherwise a new pod would stay empty at any load too light to outweigh a system prompt.
     """
     rows, cached, saved, requests, _, _ = standings
-    is_starved = loads.passed_over[rows] > STARVED_ROUNDS * len(rows)
-    if not is_starved.any():
+    passed_over, patience = loads.passed_over[rows], STARVED_ROUNDS * len(rows)
+    if _most(passed_over) <= patience:
         return saved
+    is_starved = passed_over > patience
     others = np.sort(cached[~is_starved])
     held = others[(len(others) - 1) // 2] if len(others) > 1 else 0
     shared = max((end for stretch, end in prompt.matches if stretch.num_prompts > 1), default=0)
     common = max(held, min(shared, cached.max()))
     return np.where(is_starved & (requests < requests.mean()), np.maximum(saved, common), saved)
-
-
-def _crowding(running: Column, capacities: Figures) -> Figures:
-    """Weigh the tokens of running prompts. A cache that has never evicted is taken to have room."""
-    excess: Figures = np.maximum(0, running - FULL_SHARE * capacities) * (capacities > 0)
-    return ROOMY_WEIGHT * running + excess
 
 
 def _running_tokens(rows: Column, prompt: Prompt, loads: LoadTable) -> Column:
@@ -155,3 +155,12 @@ def _running_tokens(rows: Column, prompt: Prompt, loads: LoadTable) -> Column:
         running[np.fromiter(stretch.running, np.int64, len(stretch.running))] -= end - start
         start = end
     return running[rows]
+
+
+def _most(column: Figures | Column) -> float:
+    """Return the greatest value, in a third of the time that `max` takes on a short column."""
+    return float(column[column.argmax()])
+
+
+def _least(column: Figures) -> float:
+    return float(column[column.argmin()])

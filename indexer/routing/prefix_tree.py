@@ -1,7 +1,7 @@
 """The claimed prompts, as a radix tree over their chained keys."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,9 +50,9 @@ class PrefixTree:
                 break
         return matches
 
-    def add(self, keys: bytes, row: int) -> tuple[Stretch, int]:
-        """Add a stream's prompt. Returns its last stretch, and how many tokens are new to the stream."""
-        last, end = matches[-1] if (matches := self.match(keys)) else (self._root, 0)
+    def add(self, keys: bytes, matches: Sequence[Match], row: int) -> tuple[Stretch, int]:
+        """Add a stream's prompt, given its matches. Returns its last stretch, and the stream's new tokens."""
+        last, end = matches[-1] if matches else (self._root, 0)
         if matches:
             last = _split(last, (end - (matches[-2].end if matches[1:] else 0)) // STEP * KEY_BYTES)
         if rest := keys[end // STEP * KEY_BYTES :]:

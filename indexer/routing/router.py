@@ -117,7 +117,12 @@ class Router:
             lineup.add_reports(standings, {pod: loads[name] for name, pod in meant.items()})
         best = lineup.entries[place := pick(standings, prompt, self.book.loads, self.settings)]
         if isinstance(ranking, BriefRanking):
-            row = _row(best, int(standings.cached_tokens[place]), int(claimed[place]), ranking)
+            row = _row(
+                best,
+                int(standings.cached_tokens[place]),
+                0 if claimed is None else int(claimed[place]),
+                ranking,
+            )
         else:
             row = rows.get(best.spelt) or PodScore(*best.spelt, 0.0, 0, {}, State.UNKNOWN, False)
         picked = _Picked(best, row, lineup.most_cached_on(row.pod, standings))
