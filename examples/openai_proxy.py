@@ -223,9 +223,13 @@ def in_background(work: Coroutine[None, None, None]) -> None:
 
 
 async def end_claim(picking: "asyncio.Task[Json | None]") -> None:
+    """A shared store keeps a claim while a replica restarts, so an end that fails is sent again."""
     if route := await picking:
-        with suppress(httpx.HTTPError):
-            await kvindex.delete(f"/v1/claims/{route['claim_id']}", timeout=10)
+        for pause in (0, 0.25, 1, 4, 16):
+            await asyncio.sleep(pause)
+            with suppress(httpx.HTTPError):
+                if not (await kvindex.delete(f"/v1/claims/{route['claim_id']}", timeout=10)).is_server_error:
+                    return
 
 
 def read_object(text: bytes) -> Json:

@@ -13,6 +13,7 @@ from string import ascii_letters
 import httpx
 import pytest
 
+from kvindex.app.queries import QueryService
 from kvindex.app.sharing import LoopShare
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.errors import OverloadedError
@@ -289,6 +290,20 @@ def test_a_client_that_leaves_ends_its_request_and_its_claim(service, engines, p
         assert service.metric("kvindex_claims") == 1
     wait_for(lambda: engines[0].hang_ups + engines[1].hang_ups == [b""], "the engine to be hung up on")
     wait_for(lambda: not service.metric("kvindex_claims"), "the claim to end")
+
+
+def test_an_end_that_fails_is_sent_again(service, proxy, monkeypatch):
+    release, refused = QueryService.release, []
+
+    async def refuse_the_first(queries, claim_id):
+        if not refused:
+            refused.append(claim_id)
+            raise OverloadedError("away")
+        await release(queries, claim_id)
+
+    monkeypatch.setattr(QueryService, "release", refuse_the_first)
+    proxy.post("/v1/completions", json={"prompt": [1] * 40}).raise_for_status()
+    wait_for(lambda: refused and not service.metric("kvindex_claims"), "the claim to end")
 
 
 def test_an_engine_that_fails_ends_its_claim(service, proxy):

@@ -28,6 +28,10 @@ const (
 	sendTimeout    = 2 * time.Second
 	releaseTimeout = time.Minute
 
+	// Each pause before a release is tried again is four times the last.
+	firstReleasePause = 250 * time.Millisecond
+	lastReleasePause  = 16 * time.Second
+
 	// recomputedTokens is what a pod that holds the whole prompt still computes, at the usual block size.
 	recomputedTokens = 16
 )
@@ -165,8 +169,19 @@ func (a *Advisor) Ended(advice Advice) {
 
 func (a *Advisor) release(id string) {
 	if id != "" {
-		a.releases.send(func(ctx context.Context) error { return a.client.release(ctx, id) })
+		a.releaseOrRetry(id, firstReleasePause)
 	}
+}
+
+// releaseOrRetry tries again after the pause, since a shared store keeps a claim while a replica restarts.
+func (a *Advisor) releaseOrRetry(id string, pause time.Duration) {
+	a.releases.send(func(ctx context.Context) error {
+		err := a.client.release(ctx, id)
+		if ended := outcomeOf(err); (ended == unreachable || ended == unavailable) && pause <= lastReleasePause {
+			time.AfterFunc(pause, func() { a.releaseOrRetry(id, 4*pause) })
+		}
+		return err
+	})
 }
 
 // Served reports a sample of predictions in the background, each beside the engine's own count.

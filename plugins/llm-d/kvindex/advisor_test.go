@@ -6,7 +6,9 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"github.com/stretchr/testify/require"
@@ -243,4 +245,21 @@ func TestEachClaimIsEndedOnceEvenIfItsRequestEndsFirst(t *testing.T) {
 	require.Len(t, r.releases.waiting, 2)
 	(<-r.releases.waiting)()
 	require.Equal(t, http.MethodDelete, r.nextCall(t, "/v1/claims/c1").Method)
+}
+
+func TestAReleaseThatFindsNoReplicaIsSentAgain(t *testing.T) {
+	var attempts atomic.Int32
+	r := newRig(t, func(w http.ResponseWriter, _ *http.Request) {
+		switch attempts.Add(1) {
+		case 1:
+			panic(http.ErrAbortHandler)
+		case 2:
+			w.WriteHeader(http.StatusBadGateway)
+		}
+	})
+	r.release("c1")
+	for range 3 {
+		r.nextCall(t, "/v1/claims/c1")
+	}
+	require.Eventually(t, func() bool { return counted(r.metrics.releases, succeeded) == 1 }, time.Minute, time.Millisecond)
 }
