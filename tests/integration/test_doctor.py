@@ -100,9 +100,11 @@ def test_callers_names_are_bounded_and_stay_text(service):
     assert "and 56 more" in printed
 
 
-def test_an_unknown_pod_is_named_with_its_near_match(service):
+@pytest.mark.parametrize("path", ["/v1/score", "/v1/route"])
+def test_an_unknown_pod_is_named_with_its_near_match(service, path):
     live_engine(service, "vllm-0:8000")
-    service.score(token_ids=PROMPT, pods=["vllm-0", "vllm_0:8000"])
+    body = {"token_ids": PROMPT, "pods": ["vllm-0", "vllm_0:8000"], "limit": 0}
+    service.http.post(path, json=body).raise_for_status()
     finding = sole_finding(service, "unknown_pod")
     assert finding["names"] == ["vllm_0:8000"]
     assert "is vllm-0:8000" in finding["cure"]

@@ -4,6 +4,7 @@ import asyncio
 import random
 import re
 from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -11,6 +12,7 @@ import redis
 
 from kvindex.app.prompts import PromptReader
 from kvindex.budget import BodyBudget
+from kvindex.indexer.backends.redis import claim_log
 from kvindex.indexer.routing import book
 from kvindex.indexer.routing.claims import new_claim_id
 from tests.support.redis_servers import Server
@@ -341,3 +343,44 @@ def test_a_pick_without_rows_is_the_pick_with_them(own, monkeypatch, seed):
                 fleet.send(pod, event)
             if reply:
                 fleet.release(reply)
+
+
+def test_claims_that_race_on_three_replicas_all_end(own, valkey):
+    fleet, prefix = Fleet(own, valkey), new_prompt(256)
+    replicas = fleet.first, fleet.second, own(ThreadService(*fleet.flags, "--role=score"))
+
+    def call(seed):
+        rng = random.Random(seed)
+        body = {"token_ids": prefix + [seed] * 40, "hold_seconds": 600, "limit": rng.choice([0, None])}
+        if (reply := rng.choice(replicas).http.post("/v1/route", json=body)).status_code != 503:
+            fleet.release(reply.json(), rng.choice(replicas))
+        return reply.is_success
+
+    with ThreadPoolExecutor(8) as callers:
+        assert any(list(callers.map(call, range(300))))
+    for replica in replicas:
+        assert replica.score(token_ids=prefix)["pods"] == []
+        assert replica.metric("kvindex_claims") == replica.metric("kvindex_pending_prefill_tokens") == 0
+    with redis.Redis(port=valkey.port) as client:
+        assert fleet.stored_claims(client) == []
+
+
+def test_the_lapses_that_wait_for_a_store_are_bounded(own, monkeypatch):
+    monkeypatch.setattr(claim_log, "_MOST_UNSENT", 3)
+    tidy, backlogs = claim_log.ClaimLog.tidy, []
+
+    async def watch(log):
+        try:
+            await tidy(log)
+        finally:
+            backlogs.append(len(log._unsent_lapses))
+
+    monkeypatch.setattr(claim_log.ClaimLog, "tidy", watch)
+    store = own(Server())
+    fleet = Fleet(own, store, "--claim-seconds=0.001")
+    store.ask("CONFIG", "SET", "min-replicas-to-write", 1)
+    for _ in range(10):
+        assert "claim_not_shared" in {each["code"] for each in fleet.route(new_prompt(40))["warnings"]}
+    count = len(backlogs)
+    wait_for(lambda: len(backlogs) > count + 4, "both replicas to tidy")
+    assert max(backlogs) == 3
