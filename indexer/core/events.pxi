@@ -63,18 +63,25 @@ cdef inline int gather(Gathered* blocks, array.array hashes, array.array keys) e
 
 
 cdef uint64_t seed_of(uint64_t parent, holders, Gathered* come) except? 0:
-    cdef Cell* cell
+    cdef uint64_t key
     cdef CopyTable blocks
     cdef Py_ssize_t place = place_among(come, parent)
     for holder in holders:
         blocks = <CopyTable?>holder.blocks
-        if (cell := find(&blocks.table, parent, scatter(parent))) != NULL and cell.key:
-            return cell.key if place < 0 or come.keys[place] == cell.key else 0
+        if key := blocks.key_at(find(&blocks.table, parent, scatter(parent))):
+            return key if place < 0 or come.keys[place] == key else 0
     return come.keys[place] if place >= 0 else 0
 
 
+cdef bint is_new(uint64_t engine_hash, holders, Gathered* come) except -1:
+    for holder in holders:
+        if find(&(<CopyTable?>holder.blocks).table, engine_hash, scatter(engine_hash)):
+            return False
+    return place_among(come, engine_hash) < 0
+
+
 def gather_events(list events not None, Py_ssize_t start, dict usual not None, holders, Py_ssize_t room,
-                  stored, removed):
+                  uint64_t root, stored, removed):
     cdef Py_ssize_t stop = max(start, 0), size = 0, stride
     cdef dict removals = {}, stores = {}
     cdef list placed = []
@@ -90,14 +97,22 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
                 break
             gather(&gone, hashes, hashes)
             removals[group] = removals[group] + hashes if group in removals else hashes
-        elif type(event) is stored and (parent := event.parent) and place_among(&gone, parent) < 0:
+        elif type(event) is stored and (parent := event.parent) != 0:
+            if parent is not None and place_among(&gone, parent) >= 0:
+                break
             hashes, form = <array.array?>event.hashes, event.form
             if (known := usual.get((group := form.group, event.adapter))) is None:
                 break
             usual_form, step, lookahead, stride = known
             if (form is not usual_form and form != usual_form) or not event.dense or event.marks or event.salt:
                 break
-            if size + len(hashes) > room or not (seed := seed_of(parent, holders, &come)):
+            if parent is not None:
+                seed = seed_of(parent, holders, &come)
+            elif event.adapter is None and len(hashes) > 1:
+                seed = root if is_new(words(hashes)[0], holders, &come) else 0
+            else:
+                break
+            if size + len(hashes) > room or not seed:
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
             keys = keys if stride == 1 else keys[stride - 1 :: stride]

@@ -16,6 +16,7 @@ cdef struct Change:  # What a set becomes when a slot joins or leaves it.
     uint32_t new
 
 
+@cython.final
 cdef class HolderTable:
     cdef Table table
     cdef list sets
@@ -83,14 +84,14 @@ cdef class HolderTable:
         for i in range(count):
             place = step_to(&self.table, &walk, i)
             cell = find_or_vacancy(&self.table, ids[i], place)
-            if cell.value != old:
-                old = cell.value
+            if cell.number != old:
+                old = cell.number
                 new = self.changed(old, slot, True)
             if new == old:
                 held.append(ids[i])
                 continue
             if old:
-                cell.value = new
+                cell.number = new
             else:
                 occupy(&self.table, cell, ids[i], place, new)
             self.move_reference(old, new)
@@ -108,11 +109,11 @@ cdef class HolderTable:
             cell = find(&self.table, ids[i], place)
             if cell == NULL:
                 continue
-            if cell.value != old:
-                old = cell.value
+            if cell.number != old:
+                old = cell.number
                 new = self.changed(old, slot, False)
             if new:
-                cell.value = new
+                cell.number = new
             else:
                 vacate(&self.table, cell, place)
             self.move_reference(old, new)
@@ -129,7 +130,7 @@ cdef class HolderTable:
         for i in range(count):
             place = step_to(&self.table, &walk, i)
             cell = find(&self.table, ids[i], place)
-            number = cell.value if cell else 0
+            number = cell.number if cell else 0
             if number != current and i:
                 runs.append((i - start, self.sets[current]))
                 start = i

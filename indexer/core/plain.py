@@ -110,14 +110,16 @@ def gather_events(
     usual: dict[tuple[int, Any], tuple[Any, int, int, int]],
     holders: Collection[Any],
     room: int,
+    root: int,
     stored: type[Any],
     removed: type[Any],
 ) -> tuple[int, dict[int, EngineHashes], dict[int, tuple[EngineHashes, Keys]], list[tuple[Any, int]]]:
     """Turn the GPU's events from `start` on into one removal and then one store a group. Changes nothing.
 
-    A store must have the `usual` form of its group and adapter, which comes with its step, its lookahead and
-    the steps in a block. It must follow a block that `holders` or an earlier store has named, and fit in
-    `room`. Gathering stops at any other event, at one whose order matters, and after a few blocks.
+    A store must fit in `room`, and have the `usual` form of its group and adapter, which comes with its step,
+    its lookahead and the steps in a block. It must follow a block that `holders` or an earlier store has
+    named. Or, given a `root` key, it may be several blocks with no parent or adapter, whose first is new.
+    Gathering stops at any other event, at one whose order matters, and after a few blocks.
     Returns where it stopped, the hashes to remove, the hashes and keys to store, and each store's seed.
     """
     stop, size = max(start, 0), 0
@@ -134,12 +136,17 @@ def gather_events(
                 break
             gone.update(hashes[:_GATHERED_BLOCKS])
             removals[group] = removals[group] + hashes if group in removals else hashes
-        elif type(event) is stored and (parent := event.parent) and parent not in gone:
+        elif type(event) is stored and (parent := event.parent) != 0 and parent not in gone:
             hashes, group = event.hashes, event.form.group
             form, step, lookahead, stride = usual.get((group, event.adapter), (None, 0, 0, 0))
             if event.form != form or not event.dense or event.marks or event.salt:
                 break
-            seed = next(filter(None, (holder.blocks.get(parent) for holder in holders)), come.get(parent))
+            if parent:
+                seed = next(filter(None, (each.blocks.get(parent) for each in holders)), come.get(parent))
+            elif event.adapter is None and len(hashes) > 1 and hashes[0] not in come:
+                seed = 0 if any(hashes[0] in each.blocks for each in holders) else root
+            else:
+                break
             if size + len(hashes) > room or not seed or come.get(parent, seed) != seed:
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)[
@@ -246,7 +253,7 @@ class CopyTable:
                 else:
                     self.unnamed += 1
             else:
-                self._spare_copies[engine_hash] = self._spare_copies.get(engine_hash, 0) + 1
+                self._spare_copies[engine_hash] = min(self._spare_copies.get(engine_hash, 0) + 1, 2**32 - 2)
                 if key and not known:
                     self._name(engine_hash, key, gained)
         return gained

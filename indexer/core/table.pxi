@@ -2,15 +2,14 @@
 # resize is a long pause. Probing is linear, and a removal closes its hole, so there are no tombstones.
 
 cdef enum:
-    NARROW = 12  # A cell without its `key`.
-    WIDE = 20
+    NARROW = 12  # The width of a cell whose value is its `number`. A wide one has 64 bits in that place.
+    WIDE = 16
     STAGGERED = 256
     AHEAD = 16  # How many ids ahead of a loop its cells are prefetched.
 
-cdef packed struct Cell:
+cdef packed struct Cell:  # A value of 0 marks an empty one, since an id may be anything.
     uint64_t id
-    uint32_t value  # 0 marks an empty cell, since an id may be anything.
-    uint64_t key
+    uint32_t number
 
 cdef struct Segment:
     char* cells
@@ -52,11 +51,20 @@ cdef inline Cell* cell_at(Table* table, Segment* segment, size_t index) noexcept
     return <Cell*>(segment.cells + index * table.width)
 
 
+cdef inline uint64_t value_of(Table* table, Cell* cell) noexcept nogil:
+    return load64(<uint8_t*>cell + 8) if table.width == WIDE else cell.number
+
+
+cdef inline void set_value(Table* table, Cell* cell, uint64_t value) noexcept nogil:
+    if table.width == WIDE:
+        memcpy(<char*>cell + 8, &value, 8)
+    else:
+        cell.number = <uint32_t>value
+
+
 cdef inline void copy_cell(Table* table, Cell* target, Cell* source) noexcept nogil:
     target.id = source.id
-    target.value = source.value
-    if table.width == WIDE:
-        target.key = source.key
+    set_value(table, target, value_of(table, source))
 
 
 cdef int open_table(Table* table, int segment_bits, size_t width) except -1:
@@ -111,7 +119,7 @@ cdef inline Cell* probe(Table* table, Segment* segment, uint64_t id, uint64_t pl
     cdef size_t width = table.width
     cdef char* cell = segment.cells + home_of(segment, place) * width
     cdef char* end = segment.cells + segment.capacity * width
-    while (<Cell*>cell).value and (<Cell*>cell).id != id:
+    while value_of(table, <Cell*>cell) and (<Cell*>cell).id != id:
         cell = cell + width if cell + width < end else segment.cells
     return <Cell*>cell
 
@@ -121,7 +129,7 @@ cdef inline Cell* find(Table* table, uint64_t id, uint64_t place) noexcept nogil
     if segment.used == 0:
         return NULL
     cdef Cell* cell = probe(table, segment, id, place)
-    return cell if cell.value else NULL
+    return cell if value_of(table, cell) else NULL
 
 
 cdef bint resize(Table* table, Segment* segment, size_t capacity) noexcept:
@@ -134,7 +142,7 @@ cdef bint resize(Table* table, Segment* segment, size_t capacity) noexcept:
         return False
     for i in range(segment.capacity):
         cell = cell_at(table, segment, i)
-        if cell.value:
+        if value_of(table, cell):
             copy_cell(table, probe(table, &fresh, cell.id, scatter(cell.id)), cell)
     free(segment.cells)
     segment[0] = fresh
@@ -157,9 +165,9 @@ cdef inline Cell* find_or_vacancy(Table* table, uint64_t id, uint64_t place) exc
     return probe(table, segment, id, place)
 
 
-cdef inline void occupy(Table* table, Cell* cell, uint64_t id, uint64_t place, uint32_t value) noexcept nogil:
+cdef inline void occupy(Table* table, Cell* cell, uint64_t id, uint64_t place, uint64_t value) noexcept nogil:
     cell.id = id
-    cell.value = value
+    set_value(table, cell, value)
     segment_of(table, place).used += 1
     table.size += 1
 
@@ -173,14 +181,14 @@ cdef inline void vacate(Table* table, Cell* cell, uint64_t place) noexcept:
     while True:
         index = index + 1 if index + 1 < segment.capacity else 0
         later = cell_at(table, segment, index)
-        if later.value == 0:
+        if value_of(table, later) == 0:
             break
         home = home_of(segment, scatter(later.id))
         # A cell may move back unless its home lies after the hole. Unsigned wrap-around keeps the order.
         if index - home >= index - hole:
             copy_cell(table, cell, later)
             cell, hole = later, index
-    cell.value = 0
+    set_value(table, cell, 0)
     segment.used -= 1
     table.size -= 1
     if segment.used == 0:

@@ -77,6 +77,8 @@ class Ledger:
         self._learned: dict[tuple[Form, int], Holder] = {}
         self._usual: dict[tuple[int, str | int | None], tuple[Form, int, int, int]] = {}
         """What each group's and adapter's last store has shown, as `core.gather_events` takes it."""
+        self._root = 0
+        """The key before a prompt with no salt or adapter, once the GPU has stored any first block."""
         self._tiers = Tiers(spec, self.tables, table)
         self._flaws: list[tuple[Place, DoubtKind]] = []
         self._recent: RecentPrompts | None = None
@@ -234,8 +236,9 @@ class Ledger:
         """Apply the GPU's removals and usual stores from `start` on. Returns where they end."""
         tables, holders, table = self.tables, self._holders, self._table
         usual = {} if tables.waiting.by_parent else self._usual
+        root = 0 if self._is_partial or self._settings.full_reports else self._root
         stop, removals, stores, placed = core.gather_events(
-            events, start, usual, holders.values(), table.max_entries - table.entries, Stored, Removed
+            events, start, usual, holders.values(), table.max_entries - table.entries, root, Stored, Removed
         )
         for group, hashes in removals.items():
             if holder := holders.get((GPU, group)):
@@ -287,6 +290,8 @@ class Ledger:
         if (scheme := self.spec.scheme) and fits(event, scheme):
             if len(self._usual) >= _MAX_FORMS:
                 self._usual.clear()
+            if event.parent is None and self.spec.has_nil_roots and not self._root:
+                self._root = root_key(scheme, self._model, None, None)
             form = event.form
             self._usual[form.group, event.adapter] = form, *scheme, form.block_size // scheme.step
         return None

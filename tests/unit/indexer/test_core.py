@@ -191,6 +191,11 @@ def test_chain_keys(ids, start, count, seed, step, lookahead):
     assert_same("chain_keys", array("I", ids), start, count, seed, step, lookahead)
 
 
+def _contents(table):
+    hashes, keys, repeated, counts = table.dump()
+    return dict(zip(hashes, keys, strict=True)), dict(zip(repeated, counts, strict=True))
+
+
 def _words(rng, most):
     return array("Q", (rng.randrange(most) << rng.choice([0, 40]) for _ in range(rng.randrange(600))))
 
@@ -213,9 +218,14 @@ def test_copy_tables_agree_as_they_grow_and_shrink(seed):
             for t, k in zip(tables, filled, strict=True)
         ]
         assert states[0] == states[1]
+        if not turn % 50:
+            counts = array("Q", (rng.choice([0, 1, 2**40]) for _ in hashes[:3]))
+            for table in tables:
+                table.add_copies(hashes[:3], counts)
+            assert _contents(tables[0]) == _contents(tables[1])
     drained = [sorted(key for _ in range(256) for key in table.pop_keys()) for table in tables]
     assert drained[0] == drained[1] != []
-    assert [(len(table), table.unnamed) for table in tables] == [(0, 0), (0, 0)]
+    assert [(len(table), table.unnamed, *_contents(table)) for table in tables] == [(0, 0, {}, {})] * 2
 
 
 @pytest.mark.parametrize(("seed", "slots"), [(0, [0]), (1, [0, 1, 2]), (2, [3, 61, 64, 1000])])

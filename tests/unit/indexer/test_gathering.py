@@ -52,7 +52,14 @@ def states(seed, pod, max_blocks):
             hashes, keys, repeated, counts = holder.blocks.dump()
             assert all(slots >> holder.slot & 1 for _, slots in index.table.runs(_named(keys)))
             held[place] = dict(zip(hashes, keys, strict=True)), dict(zip(repeated, counts, strict=True))
-        yield stream.status(), held, list(stream.adapters), index.table.entries, index.table.distinct_keys
+        yield (
+            repr(stream.ledger.spec),
+            stream.status(),
+            held,
+            list(stream.adapters),
+            index.table.entries,
+            index.table.distinct_keys,
+        )
 
 
 def _named(keys):
