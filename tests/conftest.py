@@ -36,6 +36,8 @@ TIMINGS = {
     "watch_pause": "app.discovery.watch.MAX_PAUSE_SECONDS",
     "keep_alive": "app.api.protocol.KEEP_ALIVE_SECONDS",
     "lag": "app.api.protocol.MAX_LAG_SECONDS",
+    "late": "indexer.ingest.ingestor._LATE_SECONDS",
+    "late_in_store": "indexer.backends.redis.freshness._LATE_SECONDS",
     "shutdown": "app.api.server.SHUTDOWN_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""
@@ -76,6 +78,13 @@ def set_timing(monkeypatch):
             monkeypatch.setattr(f"kvindex.{TIMINGS[name]}", value)
 
     return change
+
+
+@pytest.fixture(autouse=True)
+def allow_for_pauses(request, set_timing):
+    """A busy machine can hold up this process for a second, which would rightly cost its answers `exact`."""
+    if not request.node.get_closest_marker("freshness"):
+        set_timing(late=60, late_in_store=60)
 
 
 @pytest.fixture

@@ -26,6 +26,8 @@ from tests.support.redis_servers import Server
 from tests.support.service import RunningService, ThreadService, wait_for
 from tests.support.wire import CLEARED, PROMPT, stored
 
+pytestmark = pytest.mark.freshness
+
 SMALL_TRIALS = {
     "clearing": lambda store: clearing.run(store, num_pods=20, rate=100, num_callers=64, seconds=1),
     "prefill": lambda store: prefill.run(store, num_pods=10, rate=50, seconds=1),

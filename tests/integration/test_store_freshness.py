@@ -22,6 +22,8 @@ from tests.support.redis_servers import Server
 from tests.support.service import RunningService, ThreadService, wait_for
 from tests.support.wire import CLEARED, PROMPT, blocks, removed, stored
 
+pytestmark = pytest.mark.freshness
+
 
 def answer(scorer, pod="a"):
     (row,) = scorer.score(prompt=PROMPT, pods=[pod])["pods"]

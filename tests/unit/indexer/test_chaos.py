@@ -5,6 +5,8 @@ import pytest
 from kvindex.indexer.backends.redis import audit
 from tests.support.chaos import run_schedule
 
+pytestmark = pytest.mark.freshness
+
 
 def test_every_stream_that_says_live_is_exact_once_it_has_settled():
     outcomes = sum(map(run_schedule, range(300)), Counter())
