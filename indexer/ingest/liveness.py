@@ -20,6 +20,8 @@ GRACE_SECONDS = 3.0
 """How long a stream keeps its credit after its connection is lost."""
 RESTORED_GRACE_SECONDS = 10.0
 CROWD = 8
+CROWD_SECONDS = 30.0
+"""The most that a crowd which is still arriving adds to the grace of those who are missed."""
 
 _EVENT_ORDER_SECONDS = 0.05
 
@@ -330,4 +332,8 @@ class LivenessTracker:
         if now - adrift.since > self._forget_seconds:
             return None
         read_until = self._level_at(adrift.last) if adrift.last else now
-        return Contact.DOWN if read_until - adrift.since > GRACE_SECONDS else Contact.LOST
+        since, here = adrift.since, self._addresses.get(adrift.address)
+        # On a busy machine a crowd takes long to be accepted, and this engine may be waiting its turn.
+        if here and here.has_crowd and here.first_arrival < since + GRACE_SECONDS:
+            since = max(since, min(here.last_arrival, since + CROWD_SECONDS))
+        return Contact.DOWN if read_until - since > GRACE_SECONDS else Contact.LOST

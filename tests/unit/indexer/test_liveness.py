@@ -126,6 +126,19 @@ def test_engines_that_return_to_one_address_in_time_or_as_a_crowd_are_not_down(a
     assert simulate(run())["down"] == down
 
 
+@pytest.mark.parametrize(("seconds", "down"), [(20, 0), (40, 100)])
+def test_engines_are_not_down_while_their_crowd_is_still_arriving_unless_that_never_ends(seconds, down):
+    async def run():
+        replica = Replica()
+        replica.close(await replica.start_engines(10 * seconds + 100))
+        for _ in range(seconds):
+            replica.open(10)
+            during = await replica.states(after=1)
+        return during["down"], (await replica.states(after=4))["down"]
+
+    assert simulate(run()) == (down, 100)
+
+
 def test_an_engine_is_not_down_while_the_news_of_its_return_waits_unread():
     async def run():
         replica = Replica()
