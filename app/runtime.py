@@ -54,7 +54,7 @@ from kvindex.indexer.hosts import with_port
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.ingestor import Ingestor, Leases
 from kvindex.indexer.ingest.sources import Bind
-from kvindex.indexer.ingest.zmq_transport import ZmqTransport
+from kvindex.indexer.ingest.zmq_transport import REST_SECONDS, SHARED_REST_SECONDS, ZmqTransport
 from kvindex.indexer.settings import IndexSettings
 from kvindex.tasks import keep_running
 from kvindex.tokenization.router import Tokenizers
@@ -204,7 +204,8 @@ class Runtime:
         self.index = self._recorded.index if self._recorded else self._new_index(of_index)
         """The streams that this process applies. On a shared store, scores do not come from it."""
         ingest = settings.for_ingest()
-        self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes)
+        rest_seconds = REST_SECONDS if settings.store == MEMORY else SHARED_REST_SECONDS
+        self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes, rest_seconds)
         self.backend: IndexBackend
         self._replicator: Replicator | None = None
         self._broadcast: Broadcast | None = None

@@ -59,6 +59,8 @@ _PAUSE_SECONDS = 0.5
 """A loop that has not turned for this long has been paused, and is given as long again to catch up."""
 _SWEEP_REST_SECONDS = 0.002
 """A score by text takes several turns of the loop, and should not wait for a slice at each."""
+_BURST_SECONDS = 0.02
+"""Messages that were waiting together reach a shared store in one flush, if they take no longer than this."""
 _CHORE_ITEMS = 16
 _STORM_CHANGES, _STORM_SLICE_SECONDS = 64, 0.01
 """A slice with this many connection changes ends early, since each gives a store's writer more work still."""
@@ -154,7 +156,7 @@ class Ingestor:
         """What is left of the last tick."""
         self._left_off: float | None = None
         """This thread's processor time at the end of the last slice, if that left work undone."""
-        self._last_added = clock()
+        self._last_added = self._busy_since = clock()
         self._next_slice: asyncio.Handle | None = None
 
     # The way of a message.
@@ -204,7 +206,10 @@ class Ingestor:
             has_more = has_more or bool(chores)
         while table.needs_sweep and clock() < deadline:
             table.sweep()
-        self._leases.note_changes()
+        if self._left_off is None:
+            self._busy_since = started
+        if not has_more or clock() - self._busy_since > _BURST_SECONDS:
+            self._leases.note_changes()
         self._next_slice = None
         self._left_off = time.thread_time() if has_more else None
         if has_more:

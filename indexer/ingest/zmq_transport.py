@@ -49,6 +49,8 @@ TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
 REST_SECONDS = 0.002
 """Waking costs more than applying a message, so while messages keep coming they are looked for this often."""
+SHARED_REST_SECONDS = 0.03
+"""The same on a shared store, where each look ends in a flush that costs far more than the waking."""
 
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
@@ -107,7 +109,10 @@ class ZmqTransport:
     Create, use and close it on one event loop, with `keep_relieving` running beside it.
     """
 
-    def __init__(self, max_frame_bytes: int, max_aside_bytes: int) -> None:
+    def __init__(
+        self, max_frame_bytes: int, max_aside_bytes: int, rest_seconds: float = REST_SECONDS
+    ) -> None:
+        self._rest_seconds = rest_seconds
         self._max_frame_bytes = max_frame_bytes
         self._budget = Budget(max_aside_bytes)
         self._loop = asyncio.get_running_loop()
@@ -242,7 +247,7 @@ class ZmqTransport:
     def _look(self) -> None:
         """Take the signals, and look again after a rest. If there is none, wait for the next."""
         if self._take_signals():
-            self._rest = self._loop.call_later(REST_SECONDS, self._look)
+            self._rest = self._loop.call_later(self._rest_seconds, self._look)
         else:
             self._rest = None
             self._loop.add_reader(self._signals.fileno(), self._stir)
@@ -250,13 +255,13 @@ class ZmqTransport:
     def _take_signals(self) -> bool:
         signals = self._signals.select(0)
         for key, _ in signals:
-            key.data()
+            key.data[1]()
         return bool(signals)
 
     def _find_busy(self) -> set[str]:
         """Name the subscriptions that may have something that has not been taken."""
-        self._take_signals()
-        readers = map(self._readers.__getitem__, self._ready)
+        readers = list(map(self._readers.__getitem__, self._ready))
+        readers += [key.data[0] for key, _ in self._signals.select(0)]  # They wait for the next look.
         busy = {reader.endpoint for reader in readers if isinstance(reader, _Subscription)}
         waiting = (each for each in self._deliveries if not isinstance(each, _Emptied | ReplayReply))
         return busy.union(each.connection.socket for each in waiting)
@@ -285,8 +290,11 @@ class ZmqTransport:
         self._readers[socket] = subscription
         self._wake(socket)
         on_change = partial(self._note_change, subscription)
-        self._signals.register(subscription.monitor.descriptor, selectors.EVENT_READ, on_change)
-        self._signals.register(socket.fileno(), selectors.EVENT_READ, partial(self._wake, socket))
+        self._signals.register(
+            subscription.monitor.descriptor, selectors.EVENT_READ, (subscription, on_change)
+        )
+        on_message = partial(self._wake, socket)
+        self._signals.register(socket.fileno(), selectors.EVENT_READ, (subscription, on_message))
         on_change()
         return subscription
 

@@ -107,11 +107,11 @@ def step(fleet, pod):
     return fleet.index.find(pod, 0).origin, 1, payload
 
 
-def test_slots_that_are_opened_together_do_not_search_past_each_other(redis_fleet, valkey):
-    fleet, before = redis_fleet(), count_calls(valkey, "hget")
+def test_slots_that_are_opened_together_share_their_scripts(redis_fleet, valkey):
+    fleet, before = redis_fleet(), count_calls(valkey, "evalsha")
     slots = open_slots(fleet, 500)
     assert len({each.by_place[PLACE].number for each in slots}) == 500
-    assert count_calls(valkey, "hget") - before < 20 * 500
+    assert count_calls(valkey, "evalsha") - before < 500
 
 
 def clear(fleet, _):

@@ -15,6 +15,7 @@ from kvindex.indexer.backends.redis.slots import SlotAllocator, Slots, Stamps
 from kvindex.indexer.backends.redis.stored_ledger import StoredLedger, read_ledger_head
 from kvindex.indexer.backends.redis.table import Row, TableContents, read_metadata
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
+from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.ledger.journal import Journal, KeyChanges
 from kvindex.indexer.index.ledger.records import Adapters, Piece, Place, Record, write_pieces
 from kvindex.indexer.index.local import LocalIndex
@@ -76,6 +77,8 @@ class StreamMirror:
         self._journal: Journal | None = None
         self._unconfirmed: Mapping[Place, KeyChanges] = {}
         """The changes that are on their way to the shards."""
+        self._renumbered: tuple[Layout | None, dict[int, int], Layout | None] = None, {}, None
+        """The last layout, its slots' numbers in the store, and the layout with those."""
         self._seq = -1
 
     async def take(self) -> bytes | None:
@@ -227,7 +230,9 @@ class StreamMirror:
             self._needs_checkpoint = True
             raise
         numbers = {local: slots.by_place[place].number for place, local in local_slots.items()}
-        layout, listed = layout and layout.with_slots(numbers), tuple(numbers.values())
+        if self._renumbered[0] is not layout or self._renumbered[1] != numbers:
+            self._renumbered = layout, numbers, layout and layout.with_slots(numbers)
+        layout, listed = self._renumbered[2], tuple(numbers.values())
         metadata = StreamMetadata(
             model, state, doubts, drift, adapters, layout, listed, slots.digest, restarts, capacity, group
         )

@@ -88,18 +88,27 @@ local function make_room(slot, identity)
   end
 end
 
--- Opens the lowest free slot from ARGV[2] on. Gives up after a few, and says where to go on.
+-- Opens the lowest free slots from ARGV[2] on, one for each stamp from ARGV[4] on. It looks at only so many.
+-- Returns where to go on, and the slots.
 if verb == 'allot' then
-  local first, stamp = tonumber(ARGV[2]), ARGV[3]
-  for slot = first, first + 511 do
-    local found = redis.call('HGET', key, stamp_field(slot))
-    if not found or found == stamp then
-      make_room(slot, ARGV[4])
-      redis.call('HSET', key, stamp_field(slot), stamp)
-      return {1, slot}
-    end
+  local slot, fields, kept, slots = tonumber(ARGV[2]), {}, {}, {}
+  for i = 1, #ARGV + 256 do
+    fields[i] = stamp_field(slot + i - 1)
   end
-  return {0, first + 512}
+  for i, found in ipairs(redis.call('HMGET', key, unpack(fields))) do
+    local stamp = ARGV[4 + #slots]
+    if not stamp then
+      break
+    elseif not found or found == stamp then
+      slots[#slots + 1], kept[#kept + 1], kept[#kept + 2] = slot, fields[i], stamp
+    end
+    slot = slot + 1
+  end
+  if #slots > 0 then
+    make_room(slots[#slots], ARGV[3])
+    store(kept, {})
+  end
+  return {slot, slots}
 end
 
 -- Replaces stamps, each given as its slot, the one expected and the new one. An empty stamp is none, so this

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from kvindex.errors import BehindError, SavedStateError, StoreError
+from kvindex.indexer.backends.redis.batches import Batcher
 from kvindex.indexer.backends.redis.client import RedisClient, command
 from kvindex.indexer.backends.redis.schema import SHARDS, KeyNames, SlotState, shards_digest
 from kvindex.indexer.backends.redis.session import WriterSession
@@ -35,6 +36,9 @@ AUDIT_SLOTS = 512
 MAX_SLOTS = 2**20
 
 _MOST_SWEPT_SLOTS = 2048
+_ALLOTTED_AT_ONCE = 128
+_MOST_LOOKED_AT = 1024
+"""More slots than one script looks at to allot that many."""
 
 Stamps: TypeAlias = list[dict[int, bytes | None]]
 """By shard, and then by slot."""
@@ -54,6 +58,7 @@ class SlotAllocator:
         self._released: set[bytes] = set()
         """The marks given up since `read_all_stamps`, which the audit's table may be too old to list."""
         self._sweeping: asyncio.Task[None] | None = None
+        self._allotments = Batcher(session.spawn, self._allot_some, _ALLOTTED_AT_ONCE, most_at_once=1)
         self._next_slot = 0
         """No slot below this is known to be free."""
 
@@ -93,18 +98,15 @@ class SlotAllocator:
         return await read_stamps(client, names, range(max(int(size or 0) for size in sizes)))
 
     async def allot(self, first_stamp: bytes) -> int:
-        session, is_found, number = self._session, False, 0
-        while not is_found:
-            if self._next_slot >= MAX_SLOTS - 512:
-                session.note_fault(StoreError("the store's slots are all in use, or wait to be swept"))
-                await session.next_contents()
-            # Those who look at the same time each begin at a slot of their own.
-            first, self._next_slot = self._next_slot, self._next_slot + 1
-            call = SCRIPT(session.names.shards[0], "allot", first, first_stamp, secrets.token_hex(8))
-            ((is_found, number),) = await session.run(call)
-            if self._next_slot > first:
-                self._next_slot = max(self._next_slot, number + is_found)
-        return number
+        """Open a free slot in the first shard, however long that takes."""
+        while True:
+            if self._next_slot >= MAX_SLOTS - _MOST_LOOKED_AT:
+                self._session.note_fault(StoreError("the store's slots are all in use, or wait to be swept"))
+                await self._session.next_contents()
+            elif (
+                slot := await self._session.retry(partial(self._allotments.add, first_stamp, 1))
+            ) is not None:
+                return slot
 
     async def start_sweep(self, contents: TableContents, stamps: Stamps) -> None:
         """Begin to free the unused slots, unless a sweep is under way or their users may come back."""
@@ -118,6 +120,16 @@ class SlotAllocator:
         may_sweep = is_idle and self._session.is_calm and not contents.header.is_refilling
         if may_sweep and (garbage := await self._find_garbage(contents, stamps)):
             self._sweeping = self._session.spawn(self._sweep(garbage))
+
+    async def _allot_some(self, stamps: list[bytes]) -> list[int | None]:
+        shard, first = self._session.names.shards[0], self._next_slot
+        slots: list[int] = []
+        if first < MAX_SLOTS - _MOST_LOOKED_AT:
+            call = SCRIPT(shard, "allot", first, secrets.token_hex(8), *stamps)
+            ((following, slots),) = await self._session.client.run([call])
+            if self._next_slot == first:
+                self._next_slot = following
+        return [*slots, *[None] * (len(stamps) - len(slots))]
 
     async def _find_garbage(self, contents: TableContents, stamps: Stamps) -> Garbage:
         """Find the slots that no stream lists, and that are ours and unused, or a dead writer's."""
