@@ -15,7 +15,7 @@ _RECURRENT_FIELDS = (
 
 
 class Attention(msgspec.Struct, frozen=True):
-    """How a model's layers depart from full attention."""
+    """How a model's layers depart from full attention, and what they keep of a token."""
 
     has_mamba: bool = False
     """Some keep a recurrent state, as Mamba and linear attention do."""
@@ -24,6 +24,8 @@ class Attention(msgspec.Struct, frozen=True):
     """The chunk of chunked local attention, if it has that."""
     replayed_tokens: int = 0
     """The window that vLLM computes again after a hit, if it does."""
+    token_bytes: int = 0
+    """A token's cache in 16 bits. 0 if the config does not tell, or some layers do not keep every token."""
 
 
 def read_attention(config: dict[str, Any]) -> Attention | None:
@@ -46,7 +48,24 @@ def read_attention(config: dict[str, Any]) -> Attention | None:
     if not (is_recurrent or has_window or "num_hidden_layers" in config):
         return None
     replayed = window if model_type.startswith("deepseek_v41") else 0
-    return Attention(is_recurrent, has_window, chunk, replayed)
+    token_bytes = 0 if is_recurrent or has_window else _token_bytes(config)
+    return Attention(is_recurrent, has_window, chunk, replayed, token_bytes)
+
+
+def _token_bytes(config: dict[str, Any]) -> int:
+    """A layer keeps a key and a value for each KV head, or with latent attention one vector for all."""
+
+    def size(name: str) -> int:
+        return _tokens(config.get(name))
+
+    heads = size("num_attention_heads")
+    if size("kv_lora_rank"):
+        numbers = size("kv_lora_rank") + size("qk_rope_head_dim")
+    else:
+        key = size("head_dim") or (heads and size("hidden_size") // heads)
+        kv_heads = size("num_key_value_heads") or (1 if config.get("multi_query") else heads)
+        numbers = kv_heads * (key + (size("v_head_dim") or key))
+    return 2 * size("num_hidden_layers") * numbers
 
 
 def _tokens(value: object) -> int:

@@ -71,3 +71,25 @@ def test_bars_are_to_scale_and_colours_follow_the_system(chromium, write_report)
         for scheme, colour in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(18, 22, 28)")):
             page.emulate_media(color_scheme=scheme)
             assert page.evaluate("getComputedStyle(document.body).backgroundColor") == colour
+
+
+def test_a_sweep_is_answered_first_and_names_from_the_log_stay_text(chromium, write_report):
+    models = [NAME, "org/" + "long" * 30]
+    lines = [
+        {"timestamp": 9000 * i, "model": models[i % 2], "cache_salt": f"s{i % 6}", "prompt": [i % 6] * 900}
+        for i in range(60)
+    ]
+    sizes = "--cache-tokens=2000,8000 --cpu-cache-tokens=0,4000,8000 --shared-cache-tokens=0,8000 --pods=1,2"
+    url, reply = write_report(lines, *sizes.split(), "--policy=route", "--token-bytes=327680", "--workers=1")
+    with chromium.new_page() as page:
+        page.goto(url)
+        assert f"{page.inner_text('#answer')} {page.inner_text('#alternatives')}" == reply["advice"]
+        assert page.locator("img, script").count() == 0
+        assert page.locator("[aria-label='By model'] td:first-child").all_inner_texts() == models
+        assert page.locator("[aria-label='Every fleet'] tbody tr").count() == 24
+        assert page.locator("svg[aria-label='Hit rate by CPU cache'] path").count() == 2
+        assert "GiB a pod" in page.text_content("svg[aria-label='Time to first token by GPU cache']")
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            assert page.evaluate(OUTSIDE_THEIR_SECTION) == []

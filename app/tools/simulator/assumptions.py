@@ -17,11 +17,18 @@ class Assumptions(Options):
     """
 
     pods: int = option(8, "N", "engines in the fleet", ge=1, le=4096)
-    cache_tokens: int = option(450_000, "N", "size of each pod's KV cache", ge=1, le=2**40)
+    cache_tokens: int = option(450_000, "N", "size of each pod's KV cache on its GPUs", ge=1, le=2**40)
+    cpu_cache_tokens: int = option(0, "N", "size of each pod's CPU tier", ge=0, le=2**40)
+    shared_cache_tokens: int = option(0, "N", "size of a tier that all pods share", ge=0, le=2**40)
     block_size: int = option(16, "N", "tokens in a block", ge=1, le=65_536)
     prefill_speed: _Speed = option(10_000.0, "N", "prompt tokens that a pod computes a second")
     decode_speed: _Speed = option(50.0, "N", "tokens a second for a lone, short request")
     context_speed: _Speed = option(3e7, "N", "tokens of context that decoding reads a second")
+    cpu_load_speed: _Speed = option(300_000.0, "N", "tokens that a pod loads from its CPU tier a second")
+    shared_load_speed: _Speed = option(30_000.0, "N", "tokens that a pod loads from the shared tier a second")
+    token_bytes: int | None = option(
+        None, "N", "bytes of cache for a token, for sizes in GiB; else by the model's config", ge=1, le=2**40
+    )
     step_tokens: int = option(8192, "N", "most prompt tokens in one step", ge=1, le=2**22)
     event_delay: float = option(
         0.01, "N", "seconds from a step's end until the index has its events", ge=0, le=1e9
@@ -51,6 +58,14 @@ class Assumptions(Options):
     @property
     def cache_blocks(self) -> int:
         return self.cache_tokens // self.block_size
+
+    @property
+    def cpu_blocks(self) -> int:
+        return self.cpu_cache_tokens // self.block_size
+
+    @property
+    def shared_blocks(self) -> int:
+        return self.shared_cache_tokens // self.block_size
 
     def blocks_for(self, num_tokens: int) -> int:
         """Return how many blocks these tokens take. A part of a block takes a whole one."""

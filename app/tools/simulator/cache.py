@@ -1,10 +1,19 @@
-"""A modelled pod's pool of blocks."""
+"""The pool of blocks of a modelled GPU or tier."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from kvindex.app.tools.simulator.workload import PrefixNode
 from kvindex.indexer.buffers import EngineHashes, no_keys
+
+
+class Kept(NamedTuple):
+    """What a pool did to keep a prefix. Its blocks from `start` up to `stop` are new there."""
+
+    start: int
+    stop: int
+    evicted: EngineHashes
 
 
 class BlockPool:
@@ -15,6 +24,7 @@ class BlockPool:
     """
 
     def __init__(self, num_blocks: int) -> None:
+        self._num_blocks = num_blocks
         self._empty = num_blocks
         self._unused = num_blocks
         """Empty or idle."""
@@ -41,6 +51,19 @@ class BlockPool:
 
     def acquire(self, path: Sequence[PrefixNode], private: int) -> EngineHashes:
         """Take a request's blocks, for which there must be room. Return the blocks that were evicted."""
+        self._take(path, private)
+        return self._evict()
+
+    def keep(self, path: Sequence[PrefixNode]) -> Kept:
+        """Make a prefix the most recently used. Of one that is longer than the pool, the start is kept."""
+        start, length = self.held_blocks(path), sum(len(node.hashes) for node in path)
+        self._take(path, 0)
+        self.release(path, 0)
+        evicted, stop = self._evict(), min(length, self._num_blocks)
+        del evicted[len(evicted) - (length - stop) :]
+        return Kept(start, stop, evicted)
+
+    def _take(self, path: Sequence[PrefixNode], private: int) -> None:
         self._empty -= private
         self._unused -= private
         for node in path:
@@ -48,7 +71,6 @@ class BlockPool:
                 self._empty -= len(node.hashes) - self._idle.pop(node, 0)
                 self._unused -= len(node.hashes)
             self._users[node] += 1
-        return self._evict()
 
     def release(self, path: Sequence[PrefixNode], private: int) -> None:
         self._empty += private

@@ -1,23 +1,26 @@
-"""Runs policies through a workload, and gives the figures by which they are compared."""
+"""Runs a policy through a workload, and gives the figures by which runs are compared."""
 
 import heapq
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import count
+from statistics import fmean
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
-from kvindex.app.tools.simulator.catalog import POLICIES
-from kvindex.app.tools.simulator.pod import ModelledPod, Step, encode_batch
+from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.pod import Hit, ModelledPod, Offloaded, Step, encode_batch, encode_shared
 from kvindex.app.tools.simulator.policies import EventIndex, InFlight, Policy
-from kvindex.app.tools.simulator.trace import Trace
-from kvindex.app.tools.simulator.workload import Batch, Job, Workload
-from kvindex.indexer.routing.picker import RouteSettings
+from kvindex.app.tools.simulator.workload import Batch, Job, TraceRequest, Workload
+
+MAX_PARTS = 20
+"""The most rows of a split by model or by salt."""
 
 
 class Served(NamedTuple):
@@ -29,6 +32,7 @@ class Served(NamedTuple):
     """Seconds from arrival to the first token."""
     prefill_tokens: int
     expected_prefill_tokens: int
+    hit: Hit
 
 
 def run_policy(workload: Workload, policy: Policy, assumptions: Assumptions) -> list[Served]:
@@ -58,7 +62,8 @@ class _Simulation:
         self.served: dict[int, Served] = {}
         self._index = policy.events
         self._assumptions = assumptions
-        self._pods = [ModelledPod(assumptions) for _ in range(assumptions.pods)]
+        self._shared = BlockPool(assumptions.shared_blocks)
+        self._pods = [ModelledPod(assumptions, self._shared) for _ in range(assumptions.pods)]
         self._gauges = [pod.gauges for pod in self._pods]
         self._routers = [
             (router, InFlight([0] * assumptions.pods, [0] * assumptions.pods, [], self._gauges))
@@ -103,7 +108,7 @@ class _Simulation:
         self.advance(now)
         for step in self._pods[0].run_until(math.inf):
             self._at(step.end, partial(self._see_replies, 0, step))
-        self._pods[0] = ModelledPod(self._assumptions)
+        self._pods[0] = ModelledPod(self._assumptions, self._shared)
         self._gauges[0] = self._pods[0].gauges
         if self._index:
             self._index.restart(0, now)
@@ -112,16 +117,24 @@ class _Simulation:
         heapq.heappush(self._due, (time, next(self._serials), action))
 
     def _see_replies(self, pod: int, step: Step) -> None:
-        for job, cached_tokens in step.first_tokens:
+        for job, hit in step.first_tokens:
             arrival, (router, in_flight, expected) = self._arrival(job), self._sent[job.number]
             in_flight.prefill_tokens[pod] -= expected
             router.see_first_token(job, pod)
-            computed = job.request.prompt_tokens - cached_tokens
-            self.served[job.number] = Served(pod, arrival, step.end - arrival, computed, expected)
+            computed = job.request.prompt_tokens - sum(hit)
+            self.served[job.number] = Served(pod, arrival, step.end - arrival, computed, expected, hit)
+            if self._assumptions.shared_blocks:
+                self._share(job, step.end)
         for job in step.finished:
             router, in_flight, _ = self._sent.pop(job.number)
             in_flight.requests[pod] -= 1
             router.see_end(job, pod)
+
+    def _share(self, job: Job, now: float) -> None:
+        kept = self._shared.keep(job.path)
+        if self._index and kept.stop > kept.start:
+            payload = encode_shared(Offloaded(job, kept), now)
+            self._at(now + self._assumptions.event_delay, partial(self._index.receive_shared, payload))
 
     def _hear_events(self, index: EventIndex, number: int, pod: ModelledPod, step: Step) -> None:
         if pod is self._pods[number]:
@@ -139,6 +152,16 @@ class Percentiles(msgspec.Struct, frozen=True):
     p99: float
 
 
+class Part(msgspec.Struct, frozen=True):
+    """The figures of one model's or one salt's requests."""
+
+    name: str
+    requests: int
+    prompt_tokens: int
+    hit_rate: float
+    mean_ttft_seconds: float
+
+
 class PolicyResult(msgspec.Struct, frozen=True):
     """The figures of one policy's run."""
 
@@ -151,74 +174,51 @@ class PolicyResult(msgspec.Struct, frozen=True):
     ttft_seconds: Percentiles
     requests_by_pod: list[int]
     prefill_tokens_by_pod: list[int]
+    mean_ttft_seconds: float
+    hit_rate_by_tier: dict[str, float]
+    by_model: list[Part]
+    by_salt: list[Part]
 
 
-def summarize(policy: str, served: Sequence[Served], prompt_tokens: int, num_pods: int) -> PolicyResult:
+def summarize(
+    policy: str, served: Sequence[Served], trace: Sequence[TraceRequest], num_pods: int
+) -> PolicyResult:
     requests, tokens = [0] * num_pods, [0] * num_pods
     for one in served:
         requests[one.pod] += 1
         tokens[one.pod] += one.prefill_tokens
-    total = sum(tokens)
-    ttft = Percentiles(*np.percentile([one.ttft for one in served], [50, 90, 99]).tolist())
-    spread = max(tokens) * num_pods / total
-    return PolicyResult(policy, 1 - total / prompt_tokens, total, spread, ttft, requests, tokens)
-
-
-class TraceFacts(msgspec.Struct, frozen=True):
-    """The size of a trace."""
-
-    file: str
-    requests: int
-    prompt_tokens: int
-    output_tokens: int
-    seconds: float
-    """From the first arrival to the last, after any speed-up."""
-    assumed_rate: float | None
-    notes: list[str]
-    """What was left out of it, or assumed."""
-
-
-class Bound(msgspec.Struct, frozen=True):
-    """What one unlimited cache would achieve."""
-
-    hit_rate: float
-    prefill_tokens: int
-
-
-class Comparison(msgspec.Struct, frozen=True):
-    """The outcome of a simulation, as `--json` prints it."""
-
-    trace: TraceFacts
-    assumptions: Assumptions
-    route: RouteSettings
-    bound: Bound
-    policies: list[PolicyResult]
-
-
-def compare(
-    file: str,
-    trace: Trace,
-    policies: Sequence[str],
-    assumptions: Assumptions,
-    route: RouteSettings,
-    on_start: Callable[[str], None],
-) -> tuple[Comparison, dict[str, list[Served]]]:
-    """Run each policy. Return the figures, and how each request fared under each policy."""
-    requests = trace.requests
-    workload = Workload(requests, assumptions.block_size)
-    total, reusable = workload.prompt_tokens, workload.reusable_tokens
-    runs = {}
-    for name in policies:
-        on_start(name)
-        runs[name] = run_policy(workload, POLICIES[name](assumptions, route), assumptions)
-    facts = TraceFacts(
-        file,
-        len(requests),
+    total, prompt_tokens = sum(tokens), sum(request.prompt_tokens for request in trace)
+    ttfts, hits = [one.ttft for one in served], np.sum([one.hit for one in served], axis=0) / prompt_tokens
+    return PolicyResult(
+        policy,
+        1 - total / prompt_tokens,
         total,
-        sum(request.output_tokens for request in requests),
-        requests[-1].arrival / assumptions.speed_up,
-        trace.assumed_rate,
-        trace.notes,
+        max(tokens) * num_pods / total,
+        Percentiles(*np.percentile(ttfts, [50, 90, 99]).tolist()),
+        requests,
+        tokens,
+        fmean(ttfts),
+        dict(zip(Hit._fields, hits.tolist(), strict=True)),
+        _split(served, (request.model or "no model" for request in trace)),
+        _split(served, (request.salt_label or "no salt" for request in trace)),
     )
-    results = [summarize(name, served, total, assumptions.pods) for name, served in runs.items()]
-    return Comparison(facts, assumptions, route, Bound(reusable / total, total - reusable), results), runs
+
+
+def _split(served: Sequence[Served], names: Iterable[str]) -> list[Part]:
+    """Give the figures by name, the most prompt tokens first. The last part may stand for many names."""
+    groups = defaultdict[str, list[Served]](list)
+    for name, one in zip(names, served, strict=True):
+        groups[name].append(one)
+    parts = sorted((_part(*group) for group in groups.items()), key=lambda part: -part.prompt_tokens)
+    if len(parts) > MAX_PARTS:
+        rest = parts[MAX_PARTS - 1 :]
+        parts[MAX_PARTS - 1 :] = [
+            _part(f"{len(rest):,} others", [s for part in rest for s in groups[part.name]])
+        ]
+    return parts
+
+
+def _part(name: str, served: Sequence[Served]) -> Part:
+    cached = sum(sum(one.hit) for one in served)
+    total = cached + sum(one.prefill_tokens for one in served)
+    return Part(name, len(served), total, cached / total, fmean(one.ttft for one in served))

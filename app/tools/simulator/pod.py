@@ -4,6 +4,7 @@ import heapq
 import math
 from array import array
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -12,31 +13,51 @@ import numpy as np
 
 from kvindex.app.tools.engine import WireEvent, removed_event, stored_event
 from kvindex.app.tools.simulator.assumptions import Assumptions
-from kvindex.app.tools.simulator.cache import BlockPool
+from kvindex.app.tools.simulator.cache import BlockPool, Kept
 from kvindex.app.tools.simulator.workload import Job
-from kvindex.indexer.buffers import EngineHashes, no_keys
+from kvindex.indexer.buffers import EngineHashes
 
+SHARED_MEDIUM = "SHARED_STORAGE"
 _ARRAY_32 = b"\xdd"
 _UINT_TAGS = {4: 0xCE, 8: 0xCF}
 
 
 class StoredRange(NamedTuple):
-    """The newly computed blocks of a job's prompt, from `start` up to `stop`."""
+    """The newly computed blocks of a job's prompt or reply, from `start` up to `stop`."""
 
     job: Job
     start: int
     stop: int
 
 
-Change: TypeAlias = "StoredRange | EngineHashes"
-"""Blocks that have entered a pod's cache, or the hashes of some that have left it."""
+class Offloaded(NamedTuple):
+    """What a tier did to keep a job's prompt."""
+
+    job: Job
+    kept: Kept
+
+    @property
+    def stored(self) -> EngineHashes:
+        return EngineHashes(self.job.hashes()[self.kept.start : self.kept.stop])
+
+
+Change: TypeAlias = "StoredRange | EngineHashes | Offloaded"
+"""Blocks that have entered a pod's GPU, the hashes of some that have left it, or a change in its CPU tier."""
+
+
+class Hit(NamedTuple):
+    """The tokens of a prompt that came from each place."""
+
+    gpu: int
+    cpu: int
+    shared: int
 
 
 class FirstToken(NamedTuple):
     """The end of a request's prefill."""
 
     job: Job
-    cached_tokens: int
+    hit: Hit
 
 
 class Step(NamedTuple):
@@ -61,7 +82,7 @@ class _Prefill:
     """The request whose prompt is being computed."""
 
     job: Job
-    cached_tokens: int
+    hit: Hit
     computed_tokens: int
     announced_blocks: int
 
@@ -69,9 +90,12 @@ class _Prefill:
 class ModelledPod:
     """One engine's queue, cache and clock. Every request must fit in the cache on its own."""
 
-    def __init__(self, assumptions: Assumptions) -> None:
+    def __init__(self, assumptions: Assumptions, shared: BlockPool) -> None:
+        """The pod only reads `shared`. Pods run ahead of each other, so the fleet writes it."""
         self._assumptions = assumptions
         self._pool = BlockPool(assumptions.cache_blocks)
+        self._cpu = BlockPool(assumptions.cpu_blocks)
+        self._shared = shared
         self._clock = 0.0
         """When the next step can start."""
         self._num_steps = 0
@@ -111,13 +135,15 @@ class ModelledPod:
             budget -= self._compute(prefill, budget, changes)
             job = prefill.job
             if prefill.computed_tokens == job.request.prompt_tokens:
-                first_tokens.append(FirstToken(job, prefill.cached_tokens))
+                first_tokens.append(FirstToken(job, prefill.hit))
+                if assumptions.cpu_blocks and (kept := self._cpu.keep(job.path)).stop > kept.start:
+                    changes.append(Offloaded(job, kept))
                 heapq.heappush(self._decoding, (self._num_steps + job.request.output_tokens, job))
                 self._context_tokens += _length(job)
                 self._prefill = None
         self._clock += seconds + (assumptions.step_tokens - budget) / assumptions.prefill_speed
         self._num_steps += 1
-        return Step(self._clock, first_tokens, self._finish(), changes)
+        return Step(self._clock, first_tokens, self._finish(changes), changes)
 
     def _decode_steps(self, now: float) -> Step:
         """Take as one all the steps until a request ends or arrives, since they are alike."""
@@ -125,18 +151,27 @@ class ModelledPod:
         count = math.ceil(min(self._decoding[0][0] - self._num_steps, (now - self._clock) / seconds))
         self._clock += count * seconds
         self._num_steps += count
-        return Step(self._clock, [], self._finish(), [])
+        changes: list[Change] = []
+        return Step(self._clock, [], self._finish(changes), changes)
 
     def _decode_seconds(self) -> float:
         return 1 / self._assumptions.decode_speed + self._context_tokens / self._assumptions.context_speed
 
     def _admit(self, changes: list[Change]) -> _Prefill:
+        """Start on the next request. The step waits while the tiers load what the GPU lacks."""
         job = self._waiting.popleft()
         held_blocks = self._pool.held_blocks(job.path)
         if evicted := self._pool.acquire(job.path, self._private_blocks(job)):
             changes.append(evicted)
-        cached_tokens = job.request.reusable_tokens(held_blocks, self._assumptions.block_size)
-        return _Prefill(job, cached_tokens, cached_tokens, held_blocks)
+        assumptions = self._assumptions
+        on_gpu = job.request.reusable_tokens(held_blocks, assumptions.block_size)
+        on_cpu, in_store = (
+            job.request.loadable_tokens(tier.held_blocks(job.path), assumptions.block_size)
+            for tier in (self._cpu, self._shared)
+        )
+        hit = Hit(on_gpu, max(0, on_cpu - on_gpu), max(0, in_store - max(on_gpu, on_cpu)))
+        self._clock += hit.cpu / assumptions.cpu_load_speed + hit.shared / assumptions.shared_load_speed
+        return _Prefill(job, hit, sum(hit), held_blocks)
 
     def _compute(self, prefill: _Prefill, budget: int, changes: list[Change]) -> int:
         """Compute one chunk of a prompt, and return its length in tokens."""
@@ -148,11 +183,13 @@ class ModelledPod:
             prefill.announced_blocks = full_blocks
         return chunk
 
-    def _finish(self) -> list[Job]:
+    def _finish(self, changes: list[Change]) -> list[Job]:
         finished = []
         while self._decoding and self._decoding[0][0] <= self._num_steps:
             _, job = heapq.heappop(self._decoding)
             self._pool.release(job.path, self._private_blocks(job))
+            if job.reply and (kept := self._pool.keep([*job.path, *job.reply])).stop > kept.start:
+                changes.append(StoredRange(job, kept.start, kept.stop))
             self._context_tokens -= _length(job)
             finished.append(job)
         return finished
@@ -168,21 +205,40 @@ def _length(job: Job) -> int:
 
 def encode_batch(step: Step, block_size: int) -> bytes:
     """Encode a step's events as vLLM's msgpack, without a Python object for each token."""
-    events = [
-        _stored(each, block_size) if isinstance(each, StoredRange) else removed_event(_packed(each))
-        for each in step.changes
-    ]
+    events = list[WireEvent]()
+    for change in step.changes:
+        if isinstance(change, StoredRange):
+            events.append(_stored(change, block_size))
+        elif isinstance(change, Offloaded):
+            events += _offloaded(change)
+        else:
+            events.append(removed_event(_packed(change)))
     return msgspec.msgpack.encode([step.end, events, 0])
+
+
+def encode_shared(change: Offloaded, now: float) -> bytes:
+    """Encode a change in the shared tier as llm-d's storage does: only hashes, each event packed again."""
+    events: list[list[object]] = [["BlockStored", _packed(change.stored), 0, [], 0, None, SHARED_MEDIUM]]
+    if change.kept.evicted:
+        events.insert(0, ["BlockRemoved", _packed(change.kept.evicted), SHARED_MEDIUM])
+    return msgspec.msgpack.encode([now, [msgspec.msgpack.encode(event) for event in events]])
+
+
+def _offloaded(change: Offloaded) -> Iterator[WireEvent]:
+    """Write a change in the CPU tier as vLLM's offloading does by default, with hashes alone."""
+    if change.kept.evicted:
+        yield removed_event(_packed(change.kept.evicted)) | {"medium": "CPU"}
+    event = stored_event((), None, (), 0) | {"block_hashes": _packed(change.stored), "medium": "CPU"}
+    del event["extra_keys"], event["kv_cache_spec_kind"]
+    yield event
 
 
 def _stored(blocks: StoredRange, block_size: int) -> WireEvent:
     job, start, stop = blocks
-    hashes = no_keys()
-    for node in job.path:
-        hashes += node.hashes
+    hashes = job.hashes()
     return stored_event((), hashes[start - 1] if start else None, (), block_size) | {
         "block_hashes": _packed(hashes[start:stop]),
-        "token_ids": _packed(job.request.tokens()[start * block_size : stop * block_size]),
+        "token_ids": _packed(job.tokens(start * block_size, stop * block_size)),
         "extra_keys": None,
         "cache_salt": None if start else job.request.salt,
     }

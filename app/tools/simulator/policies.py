@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from itertools import count
 from typing import NamedTuple, Self
 
 import msgspec
 
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.cache import BlockPool
-from kvindex.app.tools.simulator.pod import Gauges
+from kvindex.app.tools.simulator.pod import SHARED_MEDIUM, Gauges
 from kvindex.app.tools.simulator.workload import Batch, Job, TraceRequest
 from kvindex.indexer.events.topics import Origin
 from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.index.shared import GENERATIONS_IN_INDEX
 from kvindex.indexer.routing.book import ClaimBook
 from kvindex.indexer.routing.claims import MAX_HOLD_SECONDS
 from kvindex.indexer.routing.picker import Load, RouteSettings
@@ -19,10 +21,11 @@ from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.sums import RankingSum
 from kvindex.indexer.scoring.types import Query, Ranking, Share, Target
-from kvindex.indexer.settings import DEFAULT_MAX_CLAIM_BYTES, IndexSettings
+from kvindex.indexer.settings import DEFAULT_MAX_CLAIM_BYTES, IndexSettings, ModelSettings
 
 _MODEL = "simulated"
 _TARGET = Target(_MODEL, _MODEL, None)
+_SHARED_ORIGIN = Origin(f"{SHARED_MEDIUM}@{_MODEL}", _MODEL, topic=f"kv@{SHARED_MEDIUM}@{_MODEL}")
 PREFIX_WEIGHT = 4.0
 """In `approximate`, what a whole match is worth, where the gap from the busiest pod to the idlest is 1."""
 
@@ -31,15 +34,19 @@ class EventIndex:
     """The service's own index and scorer, for pods that go by numbers."""
 
     def __init__(self, assumptions: Assumptions) -> None:
-        self.index = LocalIndex(IndexSettings(max_blocks=2 * assumptions.pods * assumptions.cache_blocks))
+        self.index = LocalIndex(_index_settings(assumptions))
         self.names = [f"pod-{number}" for number in range(assumptions.pods)]
         self.number_of = {name: number for number, name in enumerate(self.names)}
         self._scorer = Scorer(self.index.settings)
         self._next_seq = [0] * assumptions.pods
+        self._shared_seqs = count(1)
 
     def receive(self, pod: int, payload: bytes) -> None:
         self.index.receive(Origin(self.names[pod], _MODEL), self._next_seq[pod], payload)
         self._next_seq[pod] += 1
+
+    def receive_shared(self, payload: bytes) -> None:
+        self.index.receive(_SHARED_ORIGIN, next(self._shared_seqs), payload)
 
     def restart(self, pod: int, now: float) -> None:
         """Hear the first message of a pod's new life."""
@@ -52,6 +59,19 @@ class EventIndex:
 
     def cached_tokens(self, request: TraceRequest) -> dict[int, int]:
         return {self.number_of[row.pod]: row.cached_tokens for row in self.rank(request, self.names)[1].pods}
+
+
+def _index_settings(fleet: Assumptions) -> IndexSettings:
+    """Give the index room for every tier, and weigh each by the share of a prefill that a load saves."""
+    num_blocks = (
+        fleet.pods * (fleet.cache_blocks + fleet.cpu_blocks) + GENERATIONS_IN_INDEX * fleet.shared_blocks
+    )
+    speeds = {"cpu": fleet.cpu_load_speed, SHARED_MEDIUM.lower(): fleet.shared_load_speed}
+    return IndexSettings(
+        models={_MODEL: ModelSettings(offload_chunk_tokens=fleet.block_size)} if fleet.shared_blocks else {},
+        tier_weights={tier: max(0, 1 - fleet.prefill_speed / speed) for tier, speed in speeds.items()},
+        max_blocks=2 * num_blocks,
+    )
 
 
 class InFlight(NamedTuple):
@@ -138,13 +158,12 @@ class Approximate(Policy):
     def pick(self, batch: Batch, in_flight: InFlight, now: float) -> Pick:
         total = batch.prompt_tokens
         to_compute = [total] * len(self._pools)
-        for _, request, path in batch.jobs:
+        for job in batch.jobs:
             for pod, pool in enumerate(self._pools):
-                to_compute[pod] -= request.reusable_tokens(pool.held_blocks(path), self._block_size)
+                to_compute[pod] -= job.request.reusable_tokens(pool.held_blocks(job.path), self._block_size)
         pod = least(self._costs(to_compute, total, in_flight), in_flight.up, batch)
         for job in batch.jobs:
-            self._pools[pod].acquire(job.path, 0)
-            self._pools[pod].release(job.path, 0)
+            self._pools[pod].keep(job.path)
         return Pick(pod, to_compute[pod])
 
     def _costs(self, to_compute: list[int], prompt_tokens: int, in_flight: InFlight) -> list[float]:

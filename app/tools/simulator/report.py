@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from kvindex.app.tools.pages import page
-from kvindex.app.tools.simulator import plots
+from kvindex.app.tools.simulator import plots, sizing
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.catalog import POLICIES
-from kvindex.app.tools.simulator.comparison import Comparison, Served
+from kvindex.app.tools.simulator.comparison import Served
+from kvindex.app.tools.simulator.sizing import seconds
+from kvindex.app.tools.simulator.sweep import Comparison
 
 HEADINGS = ("policy", "hit rate", "prefill tokens", "spread", "TTFT p50", "p90", "p99")
 
@@ -47,15 +49,6 @@ def verdict(comparison: Comparison) -> str:
     return f"{wins}, with a p90 of {seconds(lowest)}. Over that: {', '.join(behind[len(winners) :])}."
 
 
-def seconds(value: float) -> str:
-    """Spell a duration with about three digits.
-
-    >>> seconds(0.0234), seconds(2.345), seconds(1234.5)
-    ('0.023 s', '2.35 s', '1,234 s')
-    """
-    return f"{value:,.{3 if value < 0.1 else 2 if value < 100 else 0}f} s"
-
-
 def policy_notes(comparison: Comparison) -> dict[str, str]:
     return {r.policy: " ".join((POLICIES[r.policy].__doc__ or "").split()) for r in comparison.policies}
 
@@ -69,9 +62,12 @@ def assumption_notes(comparison: Comparison) -> list[str]:
         "Time to first token (TTFT) is modelled, not measured. Spread is the busiest pod's prefill tokens "
         "over the mean. The unlimited cache is one that all pods share and that never evicts.",
         f"Requests arrive {timing}{faster}, however slow the replies are. Caches start empty.",
-        f"A pod caches {given.cache_tokens:,} tokens in blocks of {given.block_size}, and evicts the least "
-        "recently used. A request holds blocks for its prompt and whole output until it ends, and waits in "
-        "line if there are none. Output is not cached.",
+        f"A pod{' of the first fleet' if comparison.swept else ''} caches {given.cache_tokens:,} tokens in "
+        f"blocks of {given.block_size}, and evicts the least recently used. A request holds blocks for its "
+        "prompt and whole output until it ends, and waits in line if there are none.",
+        "A reply's blocks stay on its pod's GPU. A prompt that repeats a whole turn is taken to repeat the "
+        f"reply too. That is so of {comparison.trace.repeated_replies:,} replies; hash_ids never show it.",
+        *_tier_notes(comparison),
         f"A step computes up to {given.step_tokens:,} prompt tokens at {given.prefill_speed:,.0f} a second, "
         "first come first served, and a token for each decoding request. That adds "
         f"{1000 / given.decode_speed:.3g} ms, and 1 ms for each {given.context_speed / 1000:,.0f} tokens of "
@@ -83,6 +79,35 @@ def assumption_notes(comparison: Comparison) -> list[str]:
         f"{route.claim_seconds:g} s, and passes over a pod with more than "
         f"{route.max_imbalance:g} requests over the idlest.",
     ]
+
+
+def _tier_notes(comparison: Comparison) -> Iterator[str]:
+    given = comparison.assumptions
+    for setting, tier, speed in (
+        ("cpu_cache_tokens", "A pod's CPU cache", given.cpu_load_speed),
+        ("shared_cache_tokens", "The shared cache", given.shared_load_speed),
+    ):
+        if most := max(comparison.sizes(setting)):
+            yield (
+                f"{tier} of {'up to ' * (setting in comparison.swept)}{most:,} tokens keeps a copy of each "
+                f"prompt, and evicts the least recently used. A pod loads {speed:,.0f} tokens a second from "
+                "it, and its step waits meanwhile."
+            )
+    if not comparison.swept:
+        return
+    yield "The speeds below hold for every model and fleet. Put in your own engine's before you buy."
+    if comparison.token_bytes is None:
+        yield "Sizes are in tokens, since no model's config gives the bytes of one. --token-bytes does."
+    else:
+        source = (
+            "--token-bytes" if given.token_bytes else "the config in 16 bits, or the mean of several models'"
+        )
+        yield f"A token takes {comparison.token_bytes / 1024:,.4g} KiB, by {source}."
+    yield (
+        f"A purchase counts if it cuts the mean TTFT by {sizing.LEAST_GAIN:.0%}. The advice is the smallest "
+        f"size, and the cheapest cache, with {sizing.NEARLY:.0%} of the best gain. CPU cache is taken for "
+        "the cheapest, then shared, then GPU. Pods are advised only if no cache counts."
+    )
 
 
 def _fleet_notes(given: Assumptions) -> Iterator[str]:
@@ -110,6 +135,9 @@ def render_page(comparison: Comparison, runs: Mapping[str, Sequence[Served]]) ->
         file=comparison.trace.file,
         headline=headline(comparison),
         verdict=verdict(comparison),
+        advice=sizing.advice(comparison),
+        size_plots=list(plots.by_size(comparison)),
+        tables=list(sizing.tables(comparison)),
         headings=HEADINGS,
         rows=table_rows(comparison),
         results=comparison.policies,

@@ -7,7 +7,7 @@ import random
 from array import array
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from enum import Enum, auto
 from itertools import accumulate
 from pathlib import Path
@@ -36,6 +36,7 @@ from kvindex.errors import (
     NotJsonError,
     NoTokenizerError,
     QueryError,
+    TokenizationError,
     TooLargeError,
 )
 from kvindex.indexer.backends.memory import MemoryBackend
@@ -86,6 +87,8 @@ class Trace(NamedTuple):
     """What was left out or assumed. They hold no text of the trace."""
     warnings: list[str]
     """The same for the user's terminal, with the first line of each cause."""
+    token_bytes: int | None = None
+    """A token's cache, if every model's config tells it. Several models count by their prompt tokens."""
 
 
 class _Length(Enum):
@@ -160,6 +163,22 @@ class _EntryReader:
         if self.num_lines == _HOPELESS_LINES and self._options.max_skipped < 1:
             self.skipped.check(self.num_lines, 1)
 
+    async def token_bytes(self) -> int | None:
+        """Ask the configs of the models whose tokenizers were used or named. No other is fetched."""
+        tokens, total = Counter[str](), 0
+        for entry in self.entries:
+            for request in entry.requests:
+                tokens[request.model] += request.prompt_tokens
+        for model, num_tokens in tokens.items():
+            attention = None
+            if model in self._prompts.text_models or model in self._tokenizers.named_models:
+                with suppress(TokenizationError):
+                    attention = await self._tokenizers.attention(model)
+            if not attention or not attention.token_bytes:
+                return None
+            total += num_tokens * attention.token_bytes
+        return round(total / tokens.total()) if total else None
+
     async def aclose(self) -> None:
         await self._tokenizers.close()
 
@@ -193,7 +212,7 @@ class _EntryReader:
                 f"but there are {len(hashes)}"
             )
         ids = array("I", [known.setdefault(name, len(known)) for name in hashes])
-        return TraceRequest(0.0, ids, length, self._options.output_tokens, size)
+        return TraceRequest(0.0, ids, length, self._options.output_tokens, size, is_hashed=True)
 
     async def _from_body(self, body: bytes, entry: LogEntry) -> tuple[list[TraceRequest], _Length]:
         parsed = parse_body(body, _Body, self._settings, entry.api())
@@ -235,6 +254,7 @@ async def read_trace(
         for path in paths:
             for within, text in read_entries(path):
                 await reader.read(Place(path, within), text)
+        token_bytes = await reader.token_bytes()
     if not reader.num_lines:
         raise TraceError(f"{', '.join(map(str, paths))} holds no request")
     reader.skipped.check(reader.num_lines, options.max_skipped)
@@ -258,6 +278,7 @@ async def read_trace(
         {cause.value: count for cause, count in reader.skipped.counts.most_common()},
         [*reader.skipped.notes(reader.num_lines), *guesses.values(), *assumed],
         [*reader.skipped.warnings(), *filter(None, [guesses.get(_Length.LIMIT)])],
+        token_bytes,
     )
 
 

@@ -6,8 +6,12 @@ modelled cache can move them as one:
     prompt 1   a b c d          nodes   [a b] [c d]
     prompt 2   a b e                    [a b] [e]
     prompt 3   a b c d f g              [a b] [c d] [f g]
+
+A trace has no replies. But if a prompt repeats the whole of an earlier one, and goes on for at least that
+one's output, it is taken for the next turn. It then shows the reply, whose blocks the engine already has.
 """
 
+import random
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -18,7 +22,9 @@ import numpy as np
 from xxhash import xxh64_intdigest
 
 from kvindex.indexer import core
-from kvindex.indexer.buffers import EngineHashes, Tokens
+from kvindex.indexer.buffers import EngineHashes, Tokens, no_keys
+
+_LAST_TOKEN = 2**32 - 1
 
 
 class TraceRequest(NamedTuple):
@@ -39,6 +45,8 @@ class TraceRequest(NamedTuple):
     """The base model, or nothing if the trace names none."""
     salt_label: str = ""
     """Stands for its `cache_salt` in results, which must not show that: `salt 1`, or nothing for none."""
+    is_hashed: bool = False
+    """Whether its ids are hashes of blocks. The last changes as its block fills, which hides a next turn."""
 
     def tokens(self) -> Tokens:
         """Return the prompt's token ids.
@@ -55,6 +63,10 @@ class TraceRequest(NamedTuple):
         """Return how much of a held prefix an engine reuses. It always computes the prompt's last token."""
         return min(held_blocks, (self.prompt_tokens - 1) // block_size) * block_size
 
+    def loadable_tokens(self, held_blocks: int, block_size: int) -> int:
+        """The same for a tier. Of a whole prompt, it loads the last block too, and one token is computed."""
+        return min(held_blocks * block_size, self.prompt_tokens - 1)
+
 
 @dataclass(eq=False, slots=True)
 class PrefixNode:
@@ -70,6 +82,24 @@ class Job(NamedTuple):
     number: int
     request: TraceRequest
     path: list[PrefixNode]
+    reply: Sequence[PrefixNode] = ()
+    """The blocks that its output fills."""
+    next_turn: TraceRequest | None = None
+
+    def hashes(self) -> EngineHashes:
+        """Return the hashes of its prompt's blocks, and then its reply's."""
+        hashes = no_keys()
+        for node in (*self.path, *self.reply):
+            hashes += node.hashes
+        return EngineHashes(hashes)
+
+    def tokens(self, start: int, stop: int) -> Tokens:
+        """Return some tokens of its prompt and reply. A reply that no prompt repeats is made up."""
+        beyond = stop - self.request.prompt_tokens
+        if beyond > 0 and self.next_turn:
+            return self.next_turn.tokens()[start:stop]
+        own = self.request.tokens()[start:stop]
+        return own + array("I", [_LAST_TOKEN - self.number]) * (stop - start - len(own))
 
 
 class Batch(NamedTuple):
@@ -90,20 +120,34 @@ class Workload:
         self.requests = requests
         self.prompt_tokens = sum(request.prompt_tokens for request in requests)
         self.reusable_tokens = 0
-        """What one unlimited cache would save, if it had each prompt from the moment of its arrival."""
+        """What one unlimited cache would save, if it had each prompt and reply from the request's arrival."""
+        self.loadable_tokens = 0
+        """The same for an unlimited tier."""
+        self._block_size = block_size
         self._by_first_hash: dict[int, PrefixNode] = {}
         self._ends: list[PrefixNode | None] = []
-        for request in requests:
-            seen_blocks = self._add(_hashes_of(request, block_size))
+        self._replies: dict[int, tuple[PrefixNode | None, TraceRequest | None]] = {}
+        """By request: the end of its reply, and its next turn."""
+        self._last_turns: dict[PrefixNode | str | None, dict[bytes, int]] = {}
+        """The requests with no next turn yet: by last whole block or else salt, then by the tokens left."""
+        for number, request in enumerate(requests):
+            tokens = request.tokens()
+            seen_blocks = self._add(_hashes_of(tokens, request.salt, block_size))
+            if not request.is_hashed:
+                seen_blocks = self._follow_turn(number, tokens, seen_blocks)
+                whole = len(tokens) - len(tokens) % block_size
+                turns = self._last_turns.setdefault(self._ends[number] or request.salt, {})
+                turns[tokens[whole:].tobytes()] = number
             self.reusable_tokens += request.reusable_tokens(seen_blocks, block_size)
+            self.loadable_tokens += request.loadable_tokens(seen_blocks, block_size)
+        self._last_turns.clear()
+        self.repeated_replies = len(self._replies)
+        self._make_up_replies()
 
     def jobs(self) -> Iterator[Job]:
-        for number, (request, node) in enumerate(zip(self.requests, self._ends, strict=True)):
-            path = []
-            while node:
-                path.append(node)
-                node = node.parent
-            yield Job(number, request, path[::-1])
+        for number, (request, end) in enumerate(zip(self.requests, self._ends, strict=True)):
+            reply_end, next_turn = self._replies.get(number, (end, None))
+            yield Job(number, request, _path(None, end), _path(end, reply_end), next_turn)
 
     def batches(self) -> Iterator[Batch]:
         batch = Batch(0, [])
@@ -127,6 +171,47 @@ class Workload:
         self._ends.append(end)
         return seen
 
+    def _follow_turn(self, number: int, tokens: Tokens, seen_blocks: int) -> int:
+        """Find the request whose reply this prompt is the first to show. Return the blocks seen with it."""
+        request, size = self.requests[number], self._block_size
+        depth = len(tokens) // size
+        for node in (*reversed(_path(None, self._ends[number])), None):
+            turns = self._last_turns.get(node or request.salt, {}) if depth <= seen_blocks else {}
+            lengths = range(size) if len(turns) > size else {len(rest) // tokens.itemsize for rest in turns}
+            for length in sorted(lengths, reverse=True):
+                rest = tokens[depth * size : depth * size + length].tobytes()
+                if (turn := turns.get(rest)) is None:
+                    continue
+                earlier = self.requests[turn]
+                num_blocks = self._blocks_at_end(earlier)
+                has_room = earlier.prompt_tokens + earlier.output_tokens <= len(tokens)
+                if has_room and earlier.arrival < request.arrival and num_blocks > seen_blocks:
+                    self._replies[turns.pop(rest)] = self._end_at(number, num_blocks), request
+                    return num_blocks
+            depth -= len(node.hashes) if node else 0
+        return seen_blocks
+
+    def _blocks_at_end(self, request: TraceRequest) -> int:
+        """Count the whole blocks that a request leaves. Its last token is never fed back."""
+        return (request.prompt_tokens + request.output_tokens - 1) // self._block_size
+
+    def _end_at(self, number: int, num_blocks: int) -> PrefixNode:
+        """Return a node that ends after so many blocks of a prompt."""
+        for node in _path(None, self._ends[number]):
+            if num_blocks <= len(node.hashes):
+                break
+            num_blocks -= len(node.hashes)
+        return node if num_blocks == len(node.hashes) else self._split(node, num_blocks)
+
+    def _make_up_replies(self) -> None:
+        """Give blocks of their own to the replies that no prompt repeats, since those take room too."""
+        generator = random.Random(0)
+        for number, (request, end) in enumerate(zip(self.requests, self._ends, strict=True)):
+            num_blocks = self._blocks_at_end(request) - request.prompt_tokens // self._block_size
+            if num_blocks and not request.is_hashed and number not in self._replies:
+                hashes = EngineHashes(array("Q", generator.randbytes(8 * num_blocks)))
+                self._replies[number] = PrefixNode(hashes, end), None
+
     def _split(self, node: PrefixNode, num_blocks: int) -> PrefixNode:
         """Split a node, and return its new head. The node keeps its end, at which earlier prompts point."""
         head = PrefixNode(EngineHashes(node.hashes[:num_blocks]), node.parent)
@@ -135,10 +220,17 @@ class Workload:
         return head
 
 
-def _hashes_of(request: TraceRequest, block_size: int) -> EngineHashes:
-    seed = xxh64_intdigest((request.salt or "").encode())
-    num_blocks = request.prompt_tokens // block_size
-    return EngineHashes(core.chain_keys(request.tokens(), 0, num_blocks, seed, block_size, 0))
+def _path(after: PrefixNode | None, end: PrefixNode | None) -> list[PrefixNode]:
+    path = []
+    while end and end is not after:
+        path.append(end)
+        end = end.parent
+    return path[::-1]
+
+
+def _hashes_of(tokens: Tokens, salt: str | None, block_size: int) -> EngineHashes:
+    seed = xxh64_intdigest((salt or "").encode())
+    return EngineHashes(core.chain_keys(tokens, 0, len(tokens) // block_size, seed, block_size, 0))
 
 
 def _count_shared(own: EngineHashes, prompt: EngineHashes, start: int) -> int:

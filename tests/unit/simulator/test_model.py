@@ -151,8 +151,8 @@ def test_an_overloaded_fleet_serves_everything_in_the_end(policy):
 
 
 def test_the_figures_of_a_run():
-    served = run([request(0, [1] * 100), request(5, [2] * 290), request(10, [1] * 110)], pods=2)
-    result = summarize("round-robin", served, 500, 2)
+    requests = [request(0, [1] * 100), request(5, [2] * 290), request(10, [1] * 110)]
+    result = summarize("round-robin", run(requests, pods=2), requests, 2)
     assert (result.requests_by_pod, result.prefill_tokens_by_pod) == ([2, 1], [110, 290])
     assert (result.hit_rate, result.load_spread) == pytest.approx((0.2, 1.45))
     assert (result.ttft_seconds.p50, result.ttft_seconds.p90) == pytest.approx((1.1, 2.7))

@@ -36,3 +36,27 @@ def test_a_config_tells_of_its_layers(fields, expected):
 
 def test_a_config_without_layers_tells_nothing():
     assert read_attention({"model_type": "llama"}) is None
+
+
+LLAMA_70B = {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("fields", "kib"),
+    [
+        ({}, 320),
+        ({"head_dim": 64}, 160),
+        ({"num_key_value_heads": None}, 2560),
+        ({"kv_lora_rank": 512, "qk_rope_head_dim": 64}, 90),
+        ({"sliding_window": 512}, 0),
+        ({"num_attention_heads": "many"}, 0),
+    ],
+    ids=str,
+)
+def test_a_config_tells_the_bytes_of_a_token(fields, kib):
+    assert read_attention(LLAMA_70B | fields).token_bytes == 1024 * kib
