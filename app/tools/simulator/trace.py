@@ -23,7 +23,7 @@ from kvindex.app.options import Options, option
 from kvindex.app.profiles import ProfileLearner
 from kvindex.app.prompts import PromptReader
 from kvindex.app.settings import Settings
-from kvindex.app.tools.simulator.arrivals import Time, in_seconds
+from kvindex.app.tools.simulator.arrivals import Arrivals, Time, in_seconds
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.log_entry import LogEntry
 from kvindex.app.tools.simulator.log_files import NEEDS, TraceError, read_entries
@@ -108,6 +108,7 @@ class _Read(NamedTuple):
     time: Time | None
     requests: list[TraceRequest]
     length: _Length
+    is_mooncake: bool
 
 
 class _Body(ScoreBody):
@@ -200,7 +201,7 @@ class _EntryReader:
             length = _Length.USAGE
         if real is not None:
             requests = [each._replace(output_tokens=max(1, real // len(requests))) for each in requests]
-        return self.entries.append(_Read(place, entry.time(), requests, length))
+        return self.entries.append(_Read(place, entry.time(), requests, length, hashes is not None))
 
     def _from_hashes(self, hashes: list[int | str], length: int) -> TraceRequest:
         if length > self._settings.max_prompt_tokens:
@@ -259,7 +260,7 @@ async def read_trace(
         raise TraceError(f"{', '.join(map(str, paths))} holds no request")
     reader.skipped.check(reader.num_lines, options.max_skipped)
     entries = _with_typical_lengths(reader.entries)
-    times, rate, assumed = _arrivals(entries, options)
+    (times, assumed, doubts), rate = _arrivals(entries, options)
     kept = []
     for entry, time in zip(entries, times, strict=True):
         if time is None:
@@ -277,20 +278,19 @@ async def read_trace(
         rate,
         {cause.value: count for cause, count in reader.skipped.counts.most_common()},
         [*reader.skipped.notes(reader.num_lines), *guesses.values(), *assumed],
-        [*reader.skipped.warnings(), *filter(None, [guesses.get(_Length.LIMIT)])],
+        [*reader.skipped.warnings(), *doubts, *filter(None, [guesses.get(_Length.LIMIT)])],
         token_bytes,
     )
 
 
-def _arrivals(
-    entries: Sequence[_Read], options: TraceOptions
-) -> tuple[Sequence[float | None], float | None, list[str]]:
-    """Return the times in seconds, any assumed rate, and notes. Random times are the same in every run."""
+def _arrivals(entries: Sequence[_Read], options: TraceOptions) -> tuple[Arrivals, float | None]:
+    """Return the times, and any assumed rate. Random times are the same in every run."""
     if all(entry.time is None for entry in entries):
         generator = random.Random(0)
-        return list(accumulate(generator.expovariate(options.rate) for _ in entries)), options.rate, []
-    seconds, notes = in_seconds([entry.time for entry in entries], options.time_unit)
-    return seconds, None, notes
+        times = accumulate(generator.expovariate(options.rate) for _ in entries)
+        return Arrivals(list(times), [], []), options.rate
+    is_mooncake = all(entry.is_mooncake for entry in entries)
+    return in_seconds([entry.time for entry in entries], options.time_unit, is_mooncake=is_mooncake), None
 
 
 def _with_typical_lengths(entries: list[_Read]) -> list[_Read]:

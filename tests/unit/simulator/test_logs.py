@@ -129,6 +129,24 @@ def test_an_unclear_unit_is_asked_for(read, step, unit, seconds):
     assert read(lines, time_unit=unit).requests[-1].arrival == pytest.approx(399 * seconds)
 
 
+@pytest.mark.parametrize("step", [10, 60])
+def test_whole_seconds_far_apart_are_not_taken_for_milliseconds_in_a_log(read, step):
+    lines = [BODY | {"timestamp": n * step} for n in range(40)]
+    with pytest.raises(KvindexError, match="give --time-unit"):
+        read(lines)
+    assert read(lines, time_unit="s").requests[-1].arrival == 39 * step
+
+
+@pytest.mark.parametrize(
+    ("line", "step", "warns"),
+    [(MOONCAKE, 30, True), (MOONCAKE, 150, False), (BODY, 300, True), (BODY, 2000, False)],
+)
+def test_milliseconds_that_could_be_seconds_get_a_warning(read, line, step, warns):
+    trace = read([line | {"timestamp": n * step} for n in range(40)])
+    assert trace.requests[-1].arrival == pytest.approx(39 * step / 1000)
+    assert any("--time-unit s" in warning for warning in trace.warnings) is warns
+
+
 def test_a_duration_is_no_time(read):
     assert read([BODY | {"time": 0.35}, BODY | {"time": 1.2}]).assumed_rate == 4
 
