@@ -368,7 +368,12 @@ class Runtime:
             backend, self.faults, metrics, feedback, self._relay, self._replicas, sources, tokenizers, engines
         )
         index_metrics = IndexMetrics(
-            backend, self._load, feedback, self.snapshots if settings.snapshot else None, discovery
+            backend,
+            self._load,
+            feedback,
+            self.snapshots if settings.snapshot else None,
+            discovery,
+            self._feed,
         )
         add_query_routes(api.own, queries, settings)
         add_feedback_route(api.own, feedback, settings.max_nesting)

@@ -65,7 +65,7 @@ class Anonymizer:
     def study(self, records: Iterable[TimedLine]) -> None:
         """Read ahead through all that is to be rewritten."""
         for record in records:
-            if isinstance(record, MessageLine) and isinstance(batch := decode_batch(record.payload), Batch):
+            if isinstance(record, MessageLine) and isinstance(batch := _batch_of(record), Batch):
                 stores = [event for event in batch.events if isinstance(event, Stored)]
                 self._prefixes.study(pod := _pod_of(record), stores)
                 self._note(pod, batch.rank, record.seq, batch.events)
@@ -77,7 +77,7 @@ class Anonymizer:
 
     def rewrite(self, record: TimedLine) -> TimedLine:
         if isinstance(record, MessageLine):
-            return replace(record, payload=self._payload(record.payload, _pod_of(record), record.seq))
+            return replace(record, payload=self._payload(record))
         if isinstance(record, DroppedLine):
             self._cached.drop(record.pod, record.dp_rank)
         return self._query(record) if isinstance(record, QueryLine) else record
@@ -89,12 +89,12 @@ class Anonymizer:
             self._prefixes.keep_only(self._cached.worth_keeping())
             self._num_kept = len(self._prefixes)
 
-    def _payload(self, payload: bytes, pod: str, seq: int) -> bytes:
+    def _payload(self, line: MessageLine) -> bytes:
         """Write a batch anew from what the index reads of it. Any field that is not named here is left out.
 
         What was unreadable stays so, for the same reason, and nothing of it is kept.
         """
-        batch, secret = decode_batch(payload), self._secret
+        payload, pod, batch, secret = line.payload, _pod_of(line), _batch_of(line), self._secret
         if not isinstance(batch, Batch):
             return _NOT_MSGPACK + secret.digest(b"payload", payload)
         wire = _WIRE.decode(payload)
@@ -103,7 +103,7 @@ class Anonymizer:
             raws = _first_of_each_piece(payload, raws)
         raws, events = _joined(raws, map(_read_alone, raws) if batch.rejections else batch.events)
         by_store = self._prefixes.runs_by_store(pod, [e for e in events if isinstance(e, Stored)])
-        self._note(pod, batch.rank, seq, events)
+        self._note(pod, batch.rank, line.seq, events)
         ids, new_hashes = secret.stand_ins(_links(by_store), _hashes(events))
         runs, hashes, written = iter(by_store), iter(new_hashes), []
         for raw, event in zip(raws, events, strict=True):
@@ -127,6 +127,10 @@ class Anonymizer:
             ].tolist(),
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
+
+
+def _batch_of(message: MessageLine) -> Batch | Rejection:
+    return decode_batch(message.payload, message.default_rank or 0)
 
 
 def _pod_of(message: MessageLine) -> str:

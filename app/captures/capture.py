@@ -54,6 +54,8 @@ class MessageLine(_Timed, tag="message"):
     pod: str | None = None
     model: str | None = None
     replayed: bool | None = None
+    default_rank: _Count | None = None
+    """That of a batch which names none, if it is not 0."""
 
     def __post_init__(self) -> None:
         if self.seq >= 2**64:
@@ -110,6 +112,7 @@ class RejectedLine(_Timed, tag="rejected"):
     pod: str | None = None
     model: str | None = None
     seq: _Count | None = None
+    default_rank: _Count | None = None
 
 
 class DroppedLine(_Timed, tag="dropped"):
@@ -145,7 +148,7 @@ _RECORD: msgspec.json.Decoder[Line] = msgspec.json.Decoder(Line)
 _TYPES = {kind.__struct_config__.tag for kind in get_args(Line)}
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _RECORDERS_TYPES = frozenset(["pick", "rejected", "dropped", "omitted", "end"])
-_RECORDERS_MARKS = frozenset(["replayed", "anonymized", "has_end", "recording", "leased"])
+_RECORDERS_MARKS = frozenset(["replayed", "default_rank", "anonymized", "has_end", "recording", "leased"])
 """Version 1 let other writers use these names in ways of their own, and they change no answer."""
 _META_START = b'{"type":"meta",'
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)

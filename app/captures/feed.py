@@ -3,16 +3,20 @@
 import asyncio
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from prometheus_client.core import CounterMetricFamily, Metric
+
 from kvindex.app.captures.capture import MessageLine, Meta, OmittedLine, PickLine, TimedLine
-from kvindex.app.captures.folder_process import Job, frame
+from kvindex.app.captures.folder_process import OMITTED, Job, frame
 from kvindex.app.captures.omissions import Omissions
 from kvindex.app.files import writing
 from kvindex.errors import SettingError
@@ -42,6 +46,8 @@ class CaptureFeed:
         self._queue: deque[TimedLine | OmittedLine] = deque()
         self._queued_bytes = 0
         self._omissions = Omissions()
+        self._unwritten = OmittedLine()
+        """What the writing process has left out."""
         self._has_warned = self._is_stopping = False
         self._task: asyncio.Task[None] | None = None
 
@@ -76,6 +82,15 @@ class CaptureFeed:
         tokens = ranking.prompt_tokens or 0, row.cached_tokens, row.claimed_tokens
         self.add(PickLine(row.pod, model or "", *tokens, row.dp_rank, by_caller or None))
 
+    def collect(self) -> Iterator[Metric]:
+        omitted = CounterMetricFamily(
+            "kvindex_record_omitted_lines", "Lines that the captures leave out", labels=["kind", "reason"]
+        )
+        for reason, counts in (("queue_full", self._omissions.total), ("not_written", self._unwritten)):
+            omitted.add_metric(["message", reason], counts.messages)
+            omitted.add_metric(["pick", reason], counts.picks)
+        yield omitted
+
     def _now(self) -> float:
         return time.monotonic() - self._origin_of_time
 
@@ -91,7 +106,7 @@ class CaptureFeed:
                     start_new_session=True,
                 )
             ours.setblocking(False)
-            listening = asyncio.create_task(_log_warnings(ours))
+            listening = asyncio.create_task(self._listen(ours))
             try:
                 await self._send(ours)
                 ours.shutdown(socket.SHUT_WR)
@@ -117,6 +132,19 @@ class CaptureFeed:
                 raise
             await asyncio.sleep(0 if self._queue else SEND_SECONDS)
 
+    async def _listen(self, connection: socket.socket) -> None:
+        """Count or log what the writing process says, until it ends."""
+        rest = b""
+        with suppress(ConnectionError):
+            while text := await asyncio.get_running_loop().sock_recv(connection, 2**16):
+                *lines, rest = (rest + text).split(b"\n")
+                for line in (each.decode(errors="replace") for each in lines):
+                    if counts := re.fullmatch(rf"{OMITTED}(\d+) (\d+)", line):
+                        self._unwritten.messages += int(counts[1])
+                        self._unwritten.picks += int(counts[2])
+                    else:
+                        logger.warning("%s", line)
+
     def _take(self) -> list[TimedLine | OmittedLine]:
         if self._omissions and self._queued_bytes <= MAX_QUEUED_BYTES // 2:
             self._queue += (marks := self._omissions.take(self._now()))
@@ -133,11 +161,3 @@ class CaptureFeed:
 
 def _size(line: TimedLine | OmittedLine) -> int:
     return _LINE_BYTES + len(line.payload) if type(line) is MessageLine else _LINE_BYTES
-
-
-async def _log_warnings(connection: socket.socket) -> None:
-    """Log what the writing process says, until it ends."""
-    with suppress(ConnectionError):
-        while text := await asyncio.get_running_loop().sock_recv(connection, 2**16):
-            for warning in text.decode(errors="replace").splitlines():
-                logger.warning("%s", warning)

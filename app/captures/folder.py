@@ -79,6 +79,11 @@ class FolderWriter:
         self._retry_at = 0.0
         self._fault: str | None = None
 
+    @property
+    def omitted(self) -> OmittedLine:
+        """The lines that it could not write."""
+        return replace(self._omissions.total)
+
     def write(self, line: TimedLine | OmittedLine) -> None:
         if self._omissions and time.monotonic() >= self._retry_at:
             for mark in self._omissions.take(line.t):

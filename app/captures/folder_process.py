@@ -1,7 +1,8 @@
 """The process that anonymizes, packs and writes a service's captures, so that no score waits for that.
 
 It reads frames from its standard input, each a 4-byte length and msgpack: a `Job`, and then lists of lines.
-It ends with its input, however the service has ended. Each line of its output is a warning for the log.
+It ends with its input, however the service has ended. Each line of its output is a warning for the log, or
+`OMITTED` and the numbers of messages and picks that it has newly left out.
 """
 
 import os
@@ -16,6 +17,8 @@ import msgspec
 
 from kvindex.app.captures.capture import Meta, OmittedLine, TimedLine
 from kvindex.app.captures.folder import FolderWriter
+
+OMITTED = "omitted "
 
 _NICENESS = 10
 _LINES = msgspec.msgpack.Decoder(list[TimedLine | OmittedLine])
@@ -55,12 +58,16 @@ def _write(job: Job, frames: Iterator[bytes]) -> None:
         from kvindex.app.captures.anonymizer import Anonymizer
 
         anonymizer = Anonymizer()
+    told = writer.omitted
     for lines in map(_LINES.decode, frames):
         for line in lines:
             writer.write(
                 anonymizer.rewrite(line) if anonymizer and not isinstance(line, OmittedLine) else line
             )
         writer.flush()
+        if (omitted := writer.omitted) != told:
+            _report(f"{OMITTED}{omitted.messages - told.messages} {omitted.picks - told.picks}")
+            told = omitted
     writer.finish()
 
 

@@ -13,6 +13,8 @@ class Omissions:
     """Counts lines that are left out, and makes the few that tell a replay of them."""
 
     def __init__(self) -> None:
+        self.total = OmittedLine()
+        """All the lines that it has been given, without those that others left out."""
         self._counts = OmittedLine()
         self._states: dict[object, TimedLine] = {}
         """The latest of each stream's other lines. They are small, so they are only put off."""
@@ -27,12 +29,14 @@ class Omissions:
             self._counts.picks += line.picks
         elif isinstance(line, PickLine):
             self._counts.picks += 1
+            self.total.picks += 1
         elif isinstance(line, MessageLine):
             self._counts.messages += 1
+            self.total.messages += 1
             origin = read_topic(line.topic, line.pod, line.model)
             if origin and origin.pod not in self._losses and len(self._losses) < _MOST_MARKS:
                 self._losses[origin.pod] = RejectedLine(
-                    RejectReason.LIMIT, origin.pod, origin.model, line.seq
+                    RejectReason.LIMIT, origin.pod, origin.model, line.seq, line.default_rank
                 )
         elif len(self._states) < _MOST_MARKS:
             self._states[type(line), line.pod, getattr(line, "dp_rank", None)] = line

@@ -45,7 +45,7 @@ class RecordingIndex(LocalIndex):
         self, origin: Origin, rejection: Rejection, seq: int | None = None, payload: bytes | None = None
     ) -> None:
         if seq is None or payload is None:
-            self._sink(RejectedLine(rejection.reason, origin.pod, origin.model, seq))
+            self._sink(RejectedLine(rejection.reason, origin.pod, origin.model, seq, origin.rank or None))
         else:
             self._sink(_line(origin, seq, payload))
         super().reject(origin, rejection, seq)
@@ -74,6 +74,7 @@ class RecordingIndex(LocalIndex):
 
 def _line(origin: Origin, seq: int, payload: bytes) -> MessageLine:
     line = MessageLine(seq, payload, origin.topic or f"kv@{origin.pod}@{origin.model}")
+    line.default_rank = origin.rank or None
     if (named := read_topic(line.topic)) is None or named[:2] != origin[:2]:
         line.pod, line.model = origin[:2]
     return line

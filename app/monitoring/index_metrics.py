@@ -17,11 +17,12 @@ from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.status import StreamReport
 
 if TYPE_CHECKING:
+    from kvindex.app.captures.feed import CaptureFeed
     from kvindex.app.discovery.watch import PodWatch
 
 
 class IndexMetrics:
-    """Reads the metrics of the store, the streams, the snapshots, discovery, claims and feedback."""
+    """Reads the metrics of the store, streams, snapshots, discovery, recording, claims and feedback."""
 
     def __init__(
         self,
@@ -30,12 +31,14 @@ class IndexMetrics:
         feedback: FeedbackTally,
         snapshots: Snapshots | None,
         discovery: "PodWatch | None",
+        feed: "CaptureFeed | None",
     ) -> None:
         self._backend = backend
         self._load = load
         self._feedback = feedback
         self._snapshots = snapshots
         self._discovery = discovery
+        self._feed = feed
 
     async def collect(self) -> tuple[list[Metric], list[StreamReport]]:
         """Return the metrics, and the reports from which the streams' own are written."""
@@ -45,6 +48,7 @@ class IndexMetrics:
         except StoreError:
             reports, is_up = await report_in_slices(backend.index), False
         own = [*self._of_sources(), *self._of_routing(), *self._load.collect(), _of_tasks()]
+        own += self._feed.collect() if self._feed else ()
         return [*_of_store(backend, is_up), *own], reports
 
     def _of_sources(self) -> Iterator[Metric]:

@@ -3,8 +3,10 @@
 import signal
 from uuid import uuid4
 
+import msgspec
 import psutil
 import pytest
+import zmq
 
 from kvindex.app.captures import feed
 from kvindex.app.captures.capture import MessageLine, PickLine
@@ -26,6 +28,11 @@ def lines_of(folder, kind):
 
 def wait_for_messages(folder, count):
     wait_for(lambda: len(lines_of(folder, MessageLine)) >= count, f"{count} messages", pause=0.05)
+
+
+def omitted(service, kind, reason):
+    name = f'kvindex_record_omitted_lines_total{{kind="{kind}",reason="{reason}"}} '
+    return float(service.http.get("/metrics").text.partition(name)[2].split()[0])
 
 
 def writer_of(process):
@@ -70,12 +77,44 @@ def test_a_writer_that_hangs_holds_up_nothing_and_its_loss_is_marked(tmp_path, o
         engine.publish([stored(padding=bytes(10_000))])
     service.wait_for_pod("a", last_seq=299, state="live")
     assert service.http.post("/v1/route", json=BODY).json()["pod"] == "a"
+    counted = omitted(service, "message", "queue_full")
+    assert omitted(service, "pick", "queue_full") == 1
     writer.resume()
     service.stop()
     report = report_of(tmp_path)
     (pod,) = report["pods"]
-    assert pod["state"] == "partial"
+    assert (pod["state"], pod["messages"]) == ("partial", 300 - counted)
     assert report["warnings"][0].startswith(f"the recording left out {300 - pod['messages']} messages")
+
+
+def test_what_the_disk_refuses_is_counted(tmp_path, own):
+    folder = tmp_path / "captures"
+    service = own(ThreadService(f"--record={folder}"))
+    folder.rename(tmp_path / "moved")
+    folder.touch()
+    engine = service.publisher("kv@a@m")
+    for _ in range(5):
+        engine.publish([stored()])
+    wait_for(lambda: omitted(service, "message", "not_written") == 5, "the count")
+    assert omitted(service, "message", "queue_full") == 0
+
+
+@pytest.mark.parametrize("form", ["raw", "anonymized"])
+def test_batches_that_name_no_rank_replay_under_their_sources(tmp_path, own, form):
+    context = zmq.Context.instance()
+    with context.socket(zmq.XPUB) as first, context.socket(zmq.XPUB) as second:
+        flags = [
+            f"--connect=tcp://127.0.0.1:{socket.bind_to_random_port('tcp://127.0.0.1')},pod=a,model=m,rank={rank}"
+            for rank, socket in ((2, first), (3, second))
+        ]
+        service = own(ThreadService(*flags, f"--record={tmp_path}", f"--record-as={form}"))
+        for socket, event in ((first, blocks(0, 2)), (second, blocks(0, 4))):
+            assert socket.poll(10_000)
+            socket.send_multipart([b"kv@a@m", bytes(8), msgspec.msgpack.encode([1.0, [event]])])
+        wait_for(lambda: [pod["last_seq"] for pod in service.pods()] == [0, 0], "both ranks")
+        service.stop()
+    held = {pod["dp_rank"]: pod["blocks"] for pod in report_of(tmp_path)["pods"]}
+    assert held == {2: {"gpu": 2}, 3: {"gpu": 4}}
 
 
 def test_after_a_kill_of_the_writer_and_then_of_the_service_all_replays(tmp_path, own):

@@ -100,7 +100,11 @@ class Recorder(RecordingIndex):
             if stream.name not in self._passed and (
                 not is_drained or (history.dropped_while_held and history.suspicion)
             ):
-                self.write(RejectedLine(RejectReason.LIMIT, stream.pod, stream.model, stream.last_seq + 1))
+                self.write(
+                    RejectedLine(
+                        RejectReason.LIMIT, stream.pod, stream.model, stream.last_seq + 1, stream.rank or None
+                    )
+                )
                 lost.add(stream.pod)
         return lost
 

@@ -39,7 +39,6 @@ from kvindex.indexer.settings import IndexSettings
 
 _WAITING_BYTES = 262_144
 
-_read_topic = lru_cache(MAX_REMEMBERED_TOPICS)(read_topic)
 _KEYS_A_LOOKUP = 65_536
 MAX_EXPLAINED = 100
 
@@ -173,7 +172,7 @@ class Replay:
         self.detector.observe(stream, events)
 
     def _take(self, line: MessageLine) -> None:
-        origin = _read_topic(line.topic, line.pod, line.model)
+        origin = _origin(line.topic, line.pod, line.model, line.default_rank)
         if origin is None:
             self.index.reject_stray(BAD_TOPIC)
             return
@@ -202,7 +201,7 @@ class Replay:
         index = self.index
         while queue:
             _, number, payload = queue.popleft()
-            if isinstance(batch := decode_batch(payload), Rejection):
+            if isinstance(batch := decode_batch(payload, origin.rank), Rejection):
                 index.reject(origin, batch, int.from_bytes(number))
                 continue
             events = index.apply(message := Message(origin, int.from_bytes(number), batch, payload))
@@ -217,7 +216,7 @@ class Replay:
                 stream.set_contact(Contact.HEARD if record.event == "up" else Contact.DOWN)
         elif isinstance(record, RejectedLine):
             rejection = Rejection(record.reason, f"a message that the recorder refused ({record.reason})")
-            if origin := read_topic("", record.pod, record.model):
+            if origin := _origin("", record.pod, record.model, record.default_rank):
                 index.reject(origin, rejection, record.seq)
             else:
                 index.reject_stray(rejection)
@@ -265,6 +264,12 @@ class Replay:
         hint = _hint(index, stream, predicted, record.cached_tokens) if is_unexplained else None
         row = next((row for row in explain_in_memory(index, query) if row.dp_rank == rank), None)
         return MismatchCause(hint, row.cause, row.message) if row else MismatchCause(hint)
+
+
+@lru_cache(MAX_REMEMBERED_TOPICS)
+def _origin(topic: str, pod: str | None, model: str | None, rank: int | None) -> Origin | None:
+    origin = read_topic(topic, pod, model)
+    return origin._replace(rank=rank) if origin and rank else origin
 
 
 def _hint(index: LocalIndex, stream: Stream, predicted: int, engine: int) -> str:

@@ -47,8 +47,9 @@ class OneRecordingEach:
         if isinstance(line, MessageLine):
             origin, head = read_topic(line.topic, line.pod, line.model), _read_head(line.payload)
             pod = origin and origin.pod
+            head.rank = line.default_rank if head.rank is None else head.rank
         elif isinstance(line, StreamLine | DroppedLine | RejectedLine):
-            pod, head.rank = line.pod, getattr(line, "dp_rank", None)
+            pod, head.rank = line.pod, line.default_rank if isinstance(line, RejectedLine) else line.dp_rank
         if not (pod and meta.recording):
             return [line]
         name, lines = (pod, head.rank or 0), [line]
