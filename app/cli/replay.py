@@ -233,7 +233,7 @@ def _add_texts(report: ReplayReport, replay: Replay, settings: Settings) -> None
                         ]
                         change.text_before, change.text_after = texts
                     except (TokenizationError, QueryError) as error:
-                        report.warnings.append(f"the text round token {change.at_token} is left out: {error}")
+                        report.warnings.append(f"the text at which prompts part is left out: {error}")
         finally:
             await tokenizers.close()
 

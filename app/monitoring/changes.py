@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict, deque
+from collections.abc import Iterator
 
 from kvindex.indexer.changes.detector import LONGEST_SECONDS, ChangeDetector
 from kvindex.indexer.index.local import LocalIndex
@@ -32,13 +33,32 @@ class ChangeWatch:
         credit = _MOST_SAVED_SECONDS
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
-            if self._detector.advance(time.monotonic()):
-                self._post_notices()
+            await self._advance()
+            if len(self._index.applied) == _MOST_BATCHES:
+                self._detector.skip()
             credit = min(credit + _SHARE * _PAUSE_SECONDS, _MOST_SAVED_SECONDS)
             while self._index.applied and credit > 0:
                 credit -= self._observe_some()
                 await asyncio.sleep(0)
-            self._index.applied.clear()
+            if self._index.applied:
+                self._detector.skip()
+                self._index.applied.clear()
+
+    async def _advance(self) -> None:
+        """End a period if that is due, and let the loop turn meanwhile."""
+        pause_at = time.perf_counter() + _SLICE_SECONDS
+        for _ in self._steps():
+            if time.perf_counter() >= pause_at:
+                await asyncio.sleep(0)
+                pause_at = time.perf_counter() + _SLICE_SECONDS
+
+    def _steps(self) -> Iterator[None]:
+        is_due = False
+        for _ in self._detector.steps_to(time.monotonic()):
+            is_due = True
+            yield
+        if is_due:
+            yield from self._post_notices()
 
     def _observe_some(self) -> float:
         """Returns the seconds that it took."""
@@ -47,14 +67,15 @@ class ChangeWatch:
             self._detector.observe(*applied.popleft())
         return time.perf_counter() - started
 
-    def _post_notices(self) -> None:
+    def _post_notices(self) -> Iterator[None]:
         now = time.monotonic()
         unix = round(time.time() - now)
         by_model: defaultdict[str, list[Notice]] = defaultdict(list)
         for change in self._detector.shifts:
             if (change.ended or now) > now - LONGEST_SECONDS:
                 ended = change.ended and unix + change.ended
-                figures = change.at_token, change.was_token, change.factor
+                figures = change.at_token, change.was_token, change.factor, change.room
                 by_model[change.model].append(Notice(change.kind.value, unix + change.t, ended, *figures))
-        for stream in self._index.in_any_order():
+        for stream in list(self._index.in_any_order()):
             stream.set_notices(tuple(by_model.get(stream.model, ())[-_MOST_NOTICES:]))
+            yield

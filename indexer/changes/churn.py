@@ -24,6 +24,7 @@ from kvindex.indexer.changes.types import Change, ChangeKind
 
 _LOOKBACKS = (20, 40, 80, 160, 320, 640, 1280)
 """In seconds. Each is compared with up to four times as long before it."""
+_LOOKS_A_LOOKBACK = 16
 _LEAST_SECONDS = 15
 _LEAST_BRANCHES = 6
 _MOST_WATCHED = 128
@@ -76,6 +77,8 @@ class ChurnFinder:
         self._model = model
         self._tree = tree
         self._num_seen = 0
+        self._due = dict.fromkeys(_LOOKBACKS, -math.inf)
+        """When to try each lookback again. A long one shows little that is new in one period."""
         self._next_look: WeakKeyDictionary[Fork, float] = WeakKeyDictionary()
         self._explained: WeakKeyDictionary[Fork, float] = WeakKeyDictionary()
         """For a fork that a change has named, the moment before which its branches are of no account."""
@@ -84,6 +87,8 @@ class ChurnFinder:
         if self._tree.num_branches < self._num_seen + 2:
             return
         self._num_seen = self._tree.num_branches
+        lookbacks = [seconds for seconds, due in self._due.items() if due <= now]
+        self._due.update({seconds: now + seconds / _LOOKS_A_LOOKBACK - 1 for seconds in lookbacks})
         oldest, num_examined = now - _LOOKBACKS[-1], 0
         forks = [
             fork for fork in self._tree.forks.values() if fork.turns.last > oldest and fork.own.total > 1
@@ -95,7 +100,7 @@ class ChurnFinder:
                 continue
             # Conversations that are under way may keep the old prefix, or be nearly all that there is.
             counts = (old.through, old.turns) if old.turns.total > old.through.total else (old.through,)
-            spans = [(tally, span) for tally in counts if (span := self._fall(old, tally, now))]
+            spans = [(tally, span) for tally in counts if (span := self._fall(old, tally, lookbacks, now))]
             if not spans:
                 continue
             self._next_look[old] = now + (now - spans[-1][1].onset) / 4
@@ -114,10 +119,10 @@ class ChurnFinder:
             if num_examined == _MOST_EXAMINED:
                 return
 
-    def _fall(self, fork: Fork, tally: Tally, now: float) -> _Span | None:
+    def _fall(self, fork: Fork, tally: Tally, lookbacks: list[int], now: float) -> _Span | None:
         """Find when the fork's rate fell, if it did."""
         earliest = self._explained.get(fork, fork.first)
-        for seconds in _LOOKBACKS:
+        for seconds in lookbacks:
             start, middle = max(earliest, now - 5 * seconds), now - seconds
             if middle - start < _LEAST_SECONDS:
                 break
@@ -168,6 +173,11 @@ class ChurnFinder:
             # With only the tree's shape to go by, new work that displaces the old must be ruled out.
             is_alone = swell is not None and swell >= 0.6 and 0.3 * usual <= found - expected <= 8 * usual
             is_busy = usual >= 2.5 * _LEAST_BRANCHES and old.own.total > _LEAST_BRANCHES
+            # A flood that began a little earlier is not the reason for this fall.
+            lead = max(_LEAST_SECONDS, (span.now - span.onset) * 2 * _LEAST_BRANCHES / (found - expected))
+            leads = (span._replace(start=max(start, span.onset - n * lead)) for n in (1, 2, 3))
+            lately = max(each.counts(tallies)[0] for each in leads)
+            has_risen = has_risen and lately < (found + expected) / 2
             is_churn = is_busy and has_risen and has_stopped and (is_alone or (is_new and at_token > 0))
         if not is_churn:
             return None
@@ -177,9 +187,9 @@ class ChurnFinder:
         )
         gap = (span.now - span.onset) / usual
         began = kin[0][1].time if is_kept and has_old_text else min(kin[0][1].time, span.onset + 2 * gap)
-        change = Change(began, ChangeKind.PREFIX_CHURN, self._model)
+        change = Change(began, ChangeKind.PREFIX_CHURN, self._model, around=around)
         if kin[0][0].run.is_placed:
-            change.at_token, change.around = at_token, around
+            change.at_token = at_token
             change.was_token = None if prefix is None else old.depth
         return Churn(change, tallies, (found + expected) / 2 / (span.now - span.onset))
 

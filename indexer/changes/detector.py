@@ -3,13 +3,14 @@
 import math
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from kvindex.indexer.buffers import EngineHashes
 from kvindex.indexer.changes.churn import Churn, ChurnFinder
 from kvindex.indexer.changes.pressure import PERIOD_SECONDS, Turnover
+from kvindex.indexer.changes.room import Room, Shrinkage
 from kvindex.indexer.changes.tree import PromptTree
 from kvindex.indexer.changes.types import Change, ChangeKind
 from kvindex.indexer.events.types import GPU, Cleared, Event, Stored
@@ -23,6 +24,7 @@ LONGEST_SECONDS = 3600
 """After this long, what a change brought is the usual state."""
 _TREES_COST = 2**22
 _TREE_COSTS = (2**17, 2**20)
+_STREAMS_A_STEP = 128
 _TOGETHER_SECONDS = 20
 _SAME_CHURN_SECONDS = 120
 _SAME_CHURN_TOKENS = 32
@@ -36,6 +38,8 @@ class _Seen:
     """What was last seen of a stream."""
 
     restarts: int
+    model: str
+    room: Room = field(default_factory=Room)
     has_stored: bool = False
     held: int | None = None
     evicted: int = 0
@@ -48,9 +52,13 @@ class _ModelWatch:
         self.tree = PromptTree()
         self.finder = ChurnFinder(model, self.tree)
         self.turnover = Turnover()
+        self.shrinkage = Shrinkage()
+        self.num_stores = 0.0
+        """In this period. Those that follow each other in a batch count as one."""
         self.churns: list[Churn] = []
         self.pressure: tuple[Change, float] | None = None
         """With the turnover below which it has ended."""
+        self.shrunk: Change | None = None
         self.last_cause = self.aftermath_until = -math.inf
         self.stored_since_cause = 0
 
@@ -79,32 +87,44 @@ class ChangeDetector:
         """The changes that are no restart or reset."""
         return self._shifts
 
-    def advance(self, now: float) -> bool:
-        """Move on to a time, before the events of that time are applied. Returns whether a period ended."""
+    def advance(self, now: float) -> None:
+        """Move on to a time, before the events of that time are applied."""
+        for _ in self.steps_to(now):
+            pass
+
+    def steps_to(self, now: float) -> Iterator[None]:
+        """Advance in short steps, between which the index may change. There are none unless a period ends."""
         self._now = now = max(now, self._now)
         period, last = int(now // PERIOD_SECONDS), self._period
         self._period = period
         if last is None or period == last:
-            return False
+            return
         by_model: defaultdict[str, list[Stream]] = defaultdict(list)
         for stream in self._index.in_any_order():
             if not isinstance(stream, SharedStream):
                 by_model[stream.model].append(stream)
-        self._models = {model: self._models.get(model) or _ModelWatch(model) for model in by_model}
-        for model, watch in self._models.items():
+        self._models = {model: self._models[model] for model in by_model if model in self._models}
+        for model, streams in by_model.items():
+            watch = self._watch_of(model)
             watch.tree.capacity = min(max(_TREES_COST // len(by_model), _TREE_COSTS[0]), _TREE_COSTS[1])
             self._look_for_churn(watch)
-            self._count_turnover(watch, by_model[model], period - last - 1)
+            yield from self._count_turnover(watch, streams, period - last - 1)
+            self._look_for_shrinkage(model, watch)
             self._look_for_pressure(model, watch, period)
-        return True
+
+    def skip(self) -> None:
+        """Note that some of this period's batches are not observed."""
+        for watch in self._models.values():
+            watch.num_stores = math.nan
 
     def observe(self, stream: Stream, events: Sequence[Event]) -> None:
-        """Take in events that a stream has just applied. Batches may be left out, for a sample."""
+        """Take in events that a stream has just applied. Batches may be left out, with `skip`."""
         if isinstance(stream, SharedStream):
             return
         seen = self._seen_of(stream)
         if stream.restarts > seen.restarts:
-            self._seen[stream] = seen = _Seen(stream.restarts)
+            room = seen.room if stream.model == seen.model else Room()
+            self._seen[stream] = seen = _Seen(stream.restarts, stream.model, room)
             self._note_emptying(ChangeKind.RESTART, stream)
         chains: dict[int, list[Stored]] = {}
         """Stores that follow each other, as SGLang sends one for each page, by their last hash."""
@@ -122,14 +142,16 @@ class ChangeDetector:
                     self._note_emptying(ChangeKind.RESET, stream)
                 seen.has_stored = False
         if chains:
-            watch = self._models.get(stream.model) or self._models.setdefault(
-                stream.model, _ModelWatch(stream.model)
-            )
+            watch = self._watch_of(stream.model)
+            watch.num_stores += len(chains)
             for chain in chains.values():
                 self._add_to_tree(watch.tree, stream, chain)
 
+    def _watch_of(self, model: str) -> _ModelWatch:
+        return self._models.get(model) or self._models.setdefault(model, _ModelWatch(model))
+
     def _seen_of(self, stream: Stream) -> _Seen:
-        return self._seen.get(stream) or self._seen.setdefault(stream, _Seen(stream.restarts))
+        return self._seen.get(stream) or self._seen.setdefault(stream, _Seen(stream.restarts, stream.model))
 
     def _add_to_tree(self, tree: PromptTree, stream: Stream, chain: list[Stored]) -> None:
         """Add stores by their keys, which all pods share, or failing those by the engine's hashes."""
@@ -183,10 +205,12 @@ class ChangeDetector:
         watch.last_cause, watch.stored_since_cause = change.t, 0
         watch.aftermath_until = change.t + _AFTERMATH_SECONDS[0]
 
-    def _count_turnover(self, watch: _ModelWatch, streams: list[Stream], idle_periods: int) -> None:
+    def _count_turnover(self, watch: _ModelWatch, streams: list[Stream], idle_periods: int) -> Iterator[None]:
         """Count a period from the ledgers' own counters, which miss no batch."""
-        stored = evicted = held = 0
-        for stream in streams:
+        stored = evicted = held = usual_room = room = 0
+        for number, stream in enumerate(streams):
+            if number % _STREAMS_A_STEP == 0:
+                yield
             seen = self._seen_of(stream)
             own_held = own_evicted = 0
             for (medium, _), holder in stream.ledger.tables.holders.items():
@@ -196,13 +220,38 @@ class ChangeDetector:
             if seen.held is not None and own_evicted >= seen.evicted:
                 evicted += own_evicted - seen.evicted
                 stored += max(0, own_evicted - seen.evicted + own_held - seen.held)
+            seen.room.note(own_held, is_full=seen.held is not None and own_evicted > seen.evicted)
             seen.held, seen.evicted = own_held, own_evicted
             held += own_held
-        watch.turnover.add(stored / len(streams), evicted / len(streams), idle_periods)
+            usual_room += seen.room.usual
+            room += seen.room.latest
+        count = len(streams)
+        watch.turnover.add(stored / count, evicted / count, watch.num_stores / count, idle_periods)
+        watch.num_stores = 0
+        if watch.shrinkage.add(room / count, usual_room / count, self._now):
+            for stream in streams:
+                self._seen_of(stream).room.accept()
         # Other prompts lose their blocks only once the new ones have gone through the whole cache.
         watch.stored_since_cause += stored
         if watch.stored_since_cause < 2 * held and self._now < watch.last_cause + _AFTERMATH_SECONDS[1]:
             watch.aftermath_until = max(watch.aftermath_until, self._now)
+
+    def _look_for_shrinkage(self, model: str, watch: _ModelWatch) -> None:
+        old, loss = watch.shrunk, watch.shrinkage.take_loss()
+        if old and old.room and loss and loss.began <= old.t + _AFTERMATH_SECONDS[0]:
+            old.room *= loss.share  # More pods have followed.
+            return
+        if old and (loss or watch.shrinkage.has_recovered or self._now > old.t + LONGEST_SECONDS):
+            old.ended, watch.shrunk = self._now, None
+        if not loss:
+            return
+        if watch.pressure and (effect := watch.pressure[0]).t >= loss.began - _LEAD_SECONDS:
+            watch.pressure = None
+            if effect in self._shifts:
+                self._shifts.remove(effect)
+        watch.shrunk = Change(loss.began, ChangeKind.EVICTION, model, room=loss.share)
+        self._shifts.append(watch.shrunk)
+        watch.last_cause, watch.aftermath_until = loss.began, loss.began + _AFTERMATH_SECONDS[1]
 
     def _look_for_pressure(self, model: str, watch: _ModelWatch, period: int) -> None:
         if watch.pressure:
@@ -231,4 +280,4 @@ def _is_same_churn(old: Change, new: Change) -> bool:
 def _is_effect(old: Change, churn: Change) -> bool:
     """Tell whether eviction pressure that was named first has followed from this churn."""
     is_near = -_LEAD_SECONDS <= old.t - churn.t <= _AFTERMATH_SECONDS[0]
-    return old.kind is ChangeKind.EVICTION and old.model == churn.model and is_near
+    return old.kind is ChangeKind.EVICTION and old.room is None and old.model == churn.model and is_near

@@ -3,6 +3,7 @@
 Evictions alone do not tell. They rise from nothing when a cache first fills, while its stores stay the same.
 """
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,6 +21,8 @@ _GREAT_FACTOR = 4
 """From one window to the next, no swell grows so much."""
 _LEAST_STEP_SHARE = 0.7
 _LEAST_STANDARD_ERRORS = 4.5
+_LEAST_SIZE_ERRORS = 4.5
+_LEAST_BUSY_PERIODS = 4
 
 
 class Rise(NamedTuple):
@@ -36,15 +39,18 @@ class Turnover:
     def __init__(self) -> None:
         self._passed: list[float] = []
         self._evicted: list[float] = []
+        self._stores: list[float] = []
+        """The number of stores that brought the blocks, or NaN where that is not known."""
         self._rise: Rise | None = None
         """One that has yet to fill the caches."""
 
-    def add(self, stored: float, evicted: float, idle_periods: int) -> None:
+    def add(self, stored: float, evicted: float, num_stores: float, idle_periods: int) -> None:
         """Add a period, and the empty ones that followed it."""
         idle = [0.0] * min(idle_periods, _KEPT)
-        self._passed += [max(stored, evicted), *idle]
+        self._passed += [stored, *idle]
+        self._stores += [num_stores, *idle]
         self._evicted += [evicted, *idle]
-        del self._passed[:-_KEPT], self._evicted[:-_RECENT]
+        del self._passed[:-_KEPT], self._stores[:-_KEPT], self._evicted[:-_RECENT]
         if self._rise:
             self._rise = self._rise._replace(periods_ago=self._rise.periods_ago + 1 + idle_periods)
 
@@ -55,12 +61,14 @@ class Turnover:
         """Return a rise once it is clear and has led to evictions. What came before it is forgotten."""
         for window in _WINDOWS:
             if len(self._passed) >= 5 * window and (found := self._find_rise(window)):
-                del self._passed[: -found.periods_ago]
+                del self._passed[: -found.periods_ago], self._stores[: -found.periods_ago]
                 self._rise = self._rise or found
-        rise, level = self._rise, _mean(self._passed[-2 * _LATEST :])
-        if rise and (level < (rise.before * rise.after) ** 0.5 or rise.periods_ago > _KEPT):
+        if not (rise := self._rise):
+            return None
+        level = _mean(self._passed[-max(2 * _LATEST, rise.periods_ago // 2) :])  # A lull is no end.
+        if level < (rise.before * rise.after) ** 0.5 or rise.periods_ago > _KEPT:
             self._rise = None  # As when a pod has filled its cache after a restart.
-        elif rise and _mean(self._evicted[-_LATEST:]) >= max(level / 2, 1.4 * rise.before):
+        elif _mean(self._evicted[-_LATEST:]) >= max(level / 2, 1.4 * rise.before):
             self._rise = None
             return rise
         return None
@@ -72,6 +80,39 @@ class Turnover:
         usual = max(_mean(before), _mean(before[-window:]))
         if level < _WINDOWS[window] * usual or 3 * sum(map(bool, before)) < len(before):
             return None
+        return self._find_longer_stores(window) or self._find_step(window, usual, level)
+
+    def _find_longer_stores(self, window: int) -> Rise | None:
+        """Find a rise in the blocks of one store. More requests do not bring that, nor does their noise."""
+        blocks, stores = self._passed[-5 * window :], self._stores[-5 * window :]
+        if not (total := sum(stores)) > 0:
+            return None
+        size = sum(blocks) / total
+        excess = [0, *accumulate(some - size * count for some, count in zip(blocks, stores, strict=True))]
+        split = min(range(len(excess)), key=excess.__getitem__)
+        if not 2 * window <= split <= 3 * window:
+            return None
+        middle = (split + len(blocks)) // 2
+        parts = slice(split), slice(split - window, split), slice(split, middle), slice(middle, None)
+        if min(sum(map(bool, stores[part])) for part in parts) < _LEAST_BUSY_PERIODS:
+            return None
+        (usual, error), (last, _), (first, _), (second, _) = (_ratio(blocks[p], stores[p]) for p in parts)
+        later, later_error = _ratio(blocks[split:], stores[split:])
+        if min(first, second) < _WINDOWS[window] * max(usual, last):
+            return None
+        if later - usual < _LEAST_SIZE_ERRORS * math.hypot(error, later_error):
+            return None
+        # A cache that is too small for its load has such spells now and then.
+        for start in range(len(self._passed) - 6 * window, window - 1, -window)[:_FAR_WINDOWS]:
+            far = slice(start, start + 2 * window)
+            if 1.3 * sum(self._passed[far]) > later * sum(self._stores[far]):
+                return None
+        return Rise(len(blocks) - split, _mean(blocks[:split]), _mean(blocks[split:]))
+
+    def _find_step(self, window: int, usual: float, level: float) -> Rise | None:
+        """Find a rise that stands out from the noise, and from any slope."""
+        passed = self._passed
+        before, after = passed[-5 * window : -2 * window], passed[-2 * window :]
         noise = (_variance(before) / len(before) + _variance(after) / len(after)) ** 0.5
         if _mean(after) - _mean(before) < _LEAST_STANDARD_ERRORS * noise:
             return None
@@ -121,6 +162,18 @@ def _step_beside_slope(values: Sequence[float], split: int) -> tuple[float, floa
     noise = sum((y - slope * x) ** 2 for x, y in zip(offsets, rest, strict=True)) / (len(values) - 3)
     variance = noise * (1 / split + 1 / (len(values) - split) + apart**2 / spread)
     return means[1] - means[0] - slope * apart, variance**0.5
+
+
+def _ratio(blocks: Sequence[float], stores: Sequence[float]) -> tuple[float, float]:
+    """Return the blocks of one store, and the standard error of that.
+
+    >>> _ratio([4, 0, 12], [1, 0, 3])
+    (4.0, 0.0)
+    """
+    total = sum(stores)
+    size = sum(blocks) / total
+    squares = sum((some - size * count) ** 2 for some, count in zip(blocks, stores, strict=True))
+    return size, squares**0.5 / total
 
 
 def _mean(values: Sequence[float]) -> float:

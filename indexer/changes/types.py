@@ -27,9 +27,11 @@ class Change:
     was_token: int | None = None
     """Where they parted before."""
     around: tuple[list[int], list[int]] | None = field(default=None, repr=False)
-    """One such prompt's token ids before `at_token`, and from it on."""
+    """One such prompt's token ids before the place where it parts, and from there on."""
     factor: float | None = None
     """By how much the blocks that pass through the caches in a second have grown."""
+    room: float | None = None
+    """If the caches have become smaller instead: the share of their blocks that they still hold."""
     ended: float | None = None
 
 
@@ -43,7 +45,12 @@ def describe_churn(model: str, at_token: int | None, was_token: int | None) -> s
     return f"Prompts of {model} now part near token {at_token:,}, {before}."
 
 
-def describe_eviction(model: str, factor: float | None) -> str:
+def describe_eviction(model: str, factor: float | None, room: float | None) -> str:
+    if room is not None:
+        return (
+            f"Eviction pressure on {model}: its caches hold only {room:.0%} of the blocks that they did, "
+            "so each is evicted sooner."
+        )
     return (
         f"Eviction pressure on {model}: {factor or 1:.1f} times as many blocks pass through its caches as "
         "before, so each is evicted sooner."

@@ -47,6 +47,7 @@ class Notice(msgspec.Struct, frozen=True, gc=False):
     at_token: int | None = None
     was_token: int | None = None
     factor: float | None = None
+    room: float | None = None
 
 
 class StreamReport(msgspec.Struct, frozen=True, gc=False):

@@ -46,6 +46,8 @@ class Scene:
     """When a batch job of long prompts begins."""
     growth: float = math.inf
     """When the requests spread over thirty times as many tenants."""
+    shrink: float = math.inf
+    """When the pods begin to restart, one every 10 s, with a quarter of their blocks."""
     stamp: float = math.inf
     """When the first tenant puts the time into its system prompt."""
     stamp_token: int = 40
@@ -75,14 +77,14 @@ def requests(scene: Scene) -> Iterator[Request]:
     def text(least: int, most: int) -> bytes:
         return bytes(rng.choices(_LETTERS, k=rng.randint(least, most)))
 
-    def engine(pod: int) -> SimulatedEngine:
-        return SimulatedEngine(scene.blocks, scene.block_size, bytes([pod]) * scene.own_hashes)
+    def engine(pod: int, num_blocks: int = scene.blocks) -> SimulatedEngine:
+        return SimulatedEngine(num_blocks, scene.block_size, bytes([pod]) * scene.own_hashes)
 
     preamble = text(scene.preamble, scene.preamble)
     systems = [preamble + text(400, 900) for _ in range(30 * scene.tenants)]
     engines = [engine(pod) for pod in range(scene.pods)]
     chats: list[tuple[int, int, bytes]] = []
-    restart, reset, t = scene.restart, scene.reset, 0.0
+    num_shrunk, restart, reset, t = 0, scene.restart, scene.reset, 0.0
     while (t := t + rng.expovariate(_rate(scene, t))) < scene.seconds:
         pod, tenant, history = rng.randrange(scene.pods), None, b""
         if t > scene.flood and rng.random() < 1 / 3:
@@ -98,6 +100,9 @@ def requests(scene: Scene) -> Iterator[Request]:
         batches, is_after_restart = [], t > restart
         if is_after_restart:
             pod, restart, engines[0] = 0, math.inf, engine(0)
+        elif t > scene.shrink + 10 * num_shrunk and num_shrunk < scene.pods:
+            pod, is_after_restart, num_shrunk = num_shrunk, True, num_shrunk + 1
+            engines[pod] = engine(pod, scene.blocks // 4)
         elif t > reset:
             pod, reset, batches = scene.pods - 1, math.inf, [engines[-1].reset()]
         output = text(10, 50)

@@ -17,6 +17,10 @@ _EVICTION_CURE = (
     "Look for new traffic that shares little, such as a batch job. If it is to stay, kvindex simulate "
     "shows what more cache or more pods would buy."
 )
+_ROOM_CURE = (
+    "Look for a change in the engines' memory settings, or in what else uses their GPUs. If it is to stay, "
+    "kvindex simulate shows what more cache or more pods would buy."
+)
 
 
 def change_findings(reports: Sequence[StreamReport], since_seconds: float) -> Iterator[Finding]:
@@ -35,8 +39,9 @@ def change_findings(reports: Sequence[StreamReport], since_seconds: float) -> It
             message = describe_churn(model, notice.at_token, notice.was_token)
             yield Finding("prefix_churn", Severity.WARNING, f"{message} {when}", _CHURN_CURE).about([model])
         elif notice.kind == ChangeKind.EVICTION:
-            message = f"{describe_eviction(model, notice.factor)} {when}"
-            yield Finding("eviction_pressure", Severity.WARNING, message, _EVICTION_CURE).about([model])
+            message = f"{describe_eviction(model, notice.factor, notice.room)} {when}"
+            cure = _EVICTION_CURE if notice.room is None else _ROOM_CURE
+            yield Finding("eviction_pressure", Severity.WARNING, message, cure).about([model])
 
 
 def _is_alike(one: Notice, other: Notice) -> bool:

@@ -57,7 +57,7 @@ def report_change(change: Change, timeline: Timeline) -> ChangeReport:
         case ChangeKind.RESET:
             message = f"The prefix cache was reset on {pods} of {change.model}."
         case ChangeKind.EVICTION:
-            message = describe_eviction(change.model, change.factor)
+            message = describe_eviction(change.model, change.factor, change.room)
         case ChangeKind.PREFIX_CHURN:
             message = describe_churn(change.model, change.at_token, change.was_token)
     time = timeline.date_of(change.t)

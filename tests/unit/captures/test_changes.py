@@ -9,7 +9,11 @@ import pytest
 
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.app.tools.engine import removed_event, stored_event
+from kvindex.indexer.changes.detector import ChangeDetector
 from kvindex.indexer.changes.tree import PromptTree
+from kvindex.indexer.events.topics import Origin
+from kvindex.indexer.index.local import LocalIndex
+from kvindex.indexer.settings import IndexSettings
 from tests.support.capture_lines import META, message, write
 from tests.support.commands import kvindex
 from tests.support.incidents import Scene, write_capture
@@ -114,6 +118,7 @@ def test_a_recording_that_missed_the_prompts_start_has_the_churn_but_no_token(ch
     (churn,) = changes_of(replace(SHORT, blocks=4000, recorded_from=60, stamp=160))
     assert (churn.kind, churn.at_token) == ("prefix_churn", None)
     assert churn.t == pytest.approx(160, abs=15)
+    assert bytes(churn.around[1])[:3].isdigit()
 
 
 @pytest.mark.parametrize("name", COMPLETE)
@@ -170,3 +175,32 @@ def test_events_that_make_no_sense_still_give_a_timeline_that_adds_up(tmp_path, 
 def test_a_flood_that_starts_unevenly_or_as_a_conversation_ends_is_pressure(changes_of, seed, fleet):
     scene = Scene(seed=seed, tenants=3, one_offs=0.3, chunk_blocks=128, **fleet)
     assert kinds(changes_of(scene)) == ["restart", "eviction"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pods_that_come_back_with_smaller_caches_are_one_change(changes_of, seed):
+    changes = changes_of(replace(SHORT, seed=seed, seconds=400, blocks=800, shrink=200))
+    (change,) = [each for each in changes if each.kind != "restart"]
+    assert (change.kind, change.ended) == ("eviction", None)
+    assert change.room == pytest.approx(0.25, abs=0.03)
+    assert 200 < change.t < 260
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_more_tenants_are_named_in_light_traffic(changes_of, seed):
+    (change,) = changes_of(Scene(seed=seed, seconds=900, rate=0.6, blocks=600, follow_ups=0.7, growth=500))
+    assert change.kind == "eviction"
+    assert change.t == pytest.approx(500, abs=60)
+
+
+def test_a_large_fleets_period_ends_in_short_steps_while_pods_come_and_go():
+    index = LocalIndex(IndexSettings())
+    for number in range(4000):
+        index.open_stream(Origin(f"pod-{number}", "m"), 0)
+    detector, num_steps = ChangeDetector(index), 0
+    detector.advance(0)
+    for num_steps, _ in enumerate(detector.steps_to(5), 1):
+        index.forget(f"pod-{4000 - num_steps}", 0)
+        index.open_stream(Origin(f"new-{num_steps}", "other"), 0)
+    assert num_steps >= 30
+    assert detector.changes == []
