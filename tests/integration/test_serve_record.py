@@ -78,12 +78,13 @@ def test_a_writer_that_hangs_holds_up_nothing_and_its_loss_is_marked(tmp_path, o
     service.wait_for_pod("a", last_seq=299, state="live")
     assert service.http.post("/v1/route", json=BODY).json()["pod"] == "a"
     counted = omitted(service, "message", "queue_full")
-    assert omitted(service, "pick", "queue_full") == 1
+    counted_picks = omitted(service, "pick", "queue_full")
     writer.resume()
     service.stop()
     report = report_of(tmp_path)
     (pod,) = report["pods"]
     assert (pod["state"], pod["messages"]) == ("partial", 300 - counted)
+    assert len(lines_of(tmp_path, PickLine)) == 1 - counted_picks
     assert report["warnings"][0].startswith(f"the recording left out {300 - pod['messages']} messages")
 
 
