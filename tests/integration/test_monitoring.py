@@ -81,7 +81,10 @@ def test_every_alert_is_documented_and_every_metric_too(valkey, tmp_path):
         == set(FAULTS)
     )
     exported = {"kvindex_discovery_up", "kvindex_discovery_pods"}  # These are checked with a real API server.
-    for flags in ([f"--snapshot={tmp_path}/index"], [f"--store={valkey.url}", "--store-prefix=signals"]):
+    for flags in (
+        [f"--snapshot={tmp_path}/index", f"--record={tmp_path}/captures"],
+        [f"--store={valkey.url}", "--store-prefix=signals"],
+    ):
         with RunningService(*flags) as service:
             text = service.http.get("/metrics").text
         exported |= {
