@@ -204,3 +204,9 @@ def test_a_large_fleets_period_ends_in_short_steps_while_pods_come_and_go():
         index.open_stream(Origin(f"new-{num_steps}", "other"), 0)
     assert num_steps >= 30
     assert detector.changes == []
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_tenant_that_leaves_during_a_flood_is_no_churn(changes_of, seed):
+    scene = Scene(seed=seed, seconds=500, rate=1, tenants=3, flood=200, departure=300, chunk_blocks=128)
+    assert kinds(changes_of(scene)) == ["eviction"]
