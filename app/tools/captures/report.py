@@ -13,6 +13,7 @@ from kvindex.app.tools.pages.plots import Plot, Points, line_plot, linear_axis
 from kvindex.indexer.changes.types import Change, ChangeKind, describe_churn, describe_eviction
 
 HEADINGS = ("from", "model", "stored", "evicted", "lifetime", "restarts", "resets", "hit rate")
+_LABEL_PERCENT = 6
 _MOST_NAMED = 8
 _MOST_MODELS = 12
 _COLOURS = ("blue", "orange", "green", "pink", "grey")
@@ -42,8 +43,8 @@ class _ModelSection(NamedTuple):
 
     name: str
     plots: list[Plot]
-    marks: list[tuple[float, int, ChangeKind]]
-    """Each change's place on the axis of time, its number and its kind."""
+    marks: list[tuple[float, str, ChangeKind]]
+    """Each change's place on the axis of time, its label and its kind."""
     pods: list[tuple[str, ...]]
 
 
@@ -184,4 +185,23 @@ def _section(model: str, periods: Sequence[Period], changes: Sequence[ChangeRepo
         if change.model == model
     ]
     rows = [(pod, *_cells(list(by_pod[pod].values()))) for pod in sorted(by_pod)]
-    return _ModelSection(model, plots, marks, rows)
+    return _ModelSection(model, plots, _labelled(marks), rows)
+
+
+def _labelled(marks: list[tuple[float, int, ChangeKind]]) -> list[tuple[float, str, ChangeKind]]:
+    """Give marks whose numbers would overlap one label. Places are in percent.
+
+    >>> places = 10, 50, 51, 80, 80, 82
+    >>> [mark[1] for mark in _labelled([(x, n, ChangeKind.RESET) for n, x in enumerate(places, 1)])]
+    ['1', '2,3', '', '4-6', '', '']
+    """
+    groups: list[list[tuple[float, int, ChangeKind]]] = []
+    for mark in marks:
+        if not groups or mark[0] - groups[-1][0][0] > _LABEL_PERCENT:
+            groups.append([])
+        groups[-1].append(mark)
+    labelled = []
+    for (place, first, kind), *rest in groups:
+        label = f"{first}{',' if len(rest) == 1 else '-'}{rest[-1][1]}" if rest else str(first)
+        labelled += [(place, label, kind), *((its_place, "", its_kind) for its_place, _, its_kind in rest)]
+    return labelled
