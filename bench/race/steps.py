@@ -18,6 +18,7 @@ PREFILL, DECODE = "a prefill step, µs", "a decode step, µs"
 _TURNS, _STEPS_A_TURN = 2, 325
 _LEAD_IN_MESSAGES = 600
 """Of a turn. They are not counted, so that chores which a server does on a timer have reached their pace."""
+_MOST_LATENESS = 1.25
 _REST_SECONDS = 0.02
 """After a turn, so that its last messages' work counts."""
 
@@ -54,7 +55,13 @@ def _turn(runner: _Runner, messages: Sequence[Message], pause: float) -> float:
     """Returns the CPU seconds that a message took."""
     send_paced(runner.send, messages[:_LEAD_IN_MESSAGES], pause)
     before, counted = runner.meter.cpu_seconds(), messages[_LEAD_IN_MESSAGES:]
+    started = time.perf_counter()
     send_paced(runner.send, counted, pause)
+    if (lateness := (time.perf_counter() - started) / (pause * len(counted))) > _MOST_LATENESS:
+        print(
+            f"the machine is busy: a turn of {runner.name} took {lateness:.1f} times too long",
+            file=sys.stderr,
+        )
     time.sleep(_REST_SECONDS)
     return (runner.meter.cpu_seconds() - before) / len(counted)
 
