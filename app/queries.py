@@ -168,7 +168,7 @@ class QueryService:
 
     async def describe(self, model: str) -> ModelInfo:
         target = self._find_target(ScoreBody(model=model))
-        return await self._tokenizers.describe(self._prompts.known_model(target))
+        return replace(await self._tokenizers.describe(self._prompts.known_model(target)), attention=None)
 
     async def _look_up(
         self,

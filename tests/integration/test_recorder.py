@@ -135,7 +135,7 @@ def test_seconds_ends_a_recording_and_an_empty_one_says_so(tmp_path):
     result = kvindex("record", "--out", tmp_path / "c.gz", ANYWHERE, "--seconds=0.1")
     assert result.returncode == 0
     assert "no message came" in result.stderr
-    assert report_of(tmp_path / "c.gz") == {"pods": [], "stray_messages": 0}
+    assert report_of(tmp_path / "c.gz") == {"pods": [], "stray_messages": 0, "timeline": [], "changes": []}
 
 
 def test_a_disk_that_fills_ends_the_recording_with_its_cause(tmp_path, record, publisher):

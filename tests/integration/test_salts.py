@@ -37,7 +37,7 @@ def replies(service, guesses, salt):
         }
         for route, body in bodies.items():
             reply = service.http.post(route, json=body).raise_for_status()
-            answers.append((route, reply.json(), reply.headers.get("kvindex-warning")))
+            answers.append((route, reply.json() | {"claim_id": None}, reply.headers.get("kvindex-warning")))
     return answers
 
 
