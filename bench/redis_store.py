@@ -5,6 +5,7 @@ Exits with status 1 if an answer is wrong or a target is missed.
 
 import argparse
 import os
+import random
 import sys
 import time
 from array import array
@@ -90,8 +91,9 @@ class Deployment:
         return {row["pod"]: row["cached_tokens"] for row in rows if row["cached_tokens"]}
 
     def check(self, probe: Probe) -> None:
-        if any(self.holders(prompt) != probe.expected for prompt in probe.prompts):
-            sys.exit("the store answered a prompt wrongly")
+        for prompt in probe.prompts:
+            if (found := self.holders(prompt)) != probe.expected:
+                sys.exit(f"the store answered {found}, and {probe.expected} was right")
 
     def num_fields(self) -> int:
         """Count the shards' blocks and stamps."""
@@ -117,8 +119,9 @@ def steps(run: Run, num_pods: int) -> tuple[Figures, Figures]:
             for figure, turns, probes in kinds:
                 costs = [[_turn(side, turn) for side in (ours, theirs)] for turn in turns]
                 for side, figures, own in zip((ours, theirs), sides, zip(*costs, strict=True), strict=True):
-                    figures[figure].append(mean(both for both, _ in own))
-                    figures[_SERVERS_PART.format(figure)].append(mean(part for _, part in own))
+                    names = figure, _SERVERS_PART.format(figure), f"{figure}: steps sent a second"
+                    for name, values in zip(names, zip(*own, strict=True), strict=True):
+                        figures[name].append(mean(values))
                     for probe in probes:
                         side.check(probe)
             for side, figures in zip((ours, theirs), sides, strict=True):
@@ -126,17 +129,22 @@ def steps(run: Run, num_pods: int) -> tuple[Figures, Figures]:
     return sides
 
 
-def _turn(side: Deployment, messages: Sequence[Message]) -> tuple[float, float]:
-    """Return the µs of CPU that a message took the writer and the server, and the server alone."""
+def _turn(side: Deployment, messages: Sequence[Message]) -> tuple[float, float, float]:
+    """Return a message's µs of CPU in the writer and the server, those in the server, and the rate.
+
+    On a busy machine the rate falls, and fewer steps then share each flush.
+    """
     meters = side.of_writing, side.of_server
     before = [meter.cpu_seconds() for meter in meters]
+    started = time.perf_counter()
     send_paced(side.send, messages, _MESSAGE_SECONDS)
+    rate = len(messages) / (time.perf_counter() - started)
     time.sleep(_REST_SECONDS)
     field = f"p0@{messages[-1].pod}"
     while msgspec.msgpack.decode(side.server.ask("HGET", "kvindex:{table}", field))["seq"] < messages[-1].seq:
         time.sleep(_REST_SECONDS)
     both, part = (1e6 * (m.cpu_seconds() - b) / len(messages) for m, b in zip(meters, before, strict=True))
-    return both, part
+    return both, part, rate
 
 
 def _delays(side: Deployment, beside: Sequence[Message]) -> list[float]:
@@ -171,8 +179,10 @@ def cleaning(run: Run) -> tuple[Figures, Figures]:
 
 
 def _clean(side: Deployment, end: str) -> float:
-    pod, small, later = f"small-{time.monotonic_ns()}", Workload(1), Workload(1)
-    small.store(pod, (prompt := small.tokens(129))[:-1])
+    pod = f"small-{time.monotonic_ns()}"
+    small, later = Workload(1, rng=random.Random(pod)), Workload(1)
+    prompt = [workloads.VOCABULARY, *small.tokens(128)]  # No large pod has its first token.
+    small.store(pod, prompt[:-1])
     side.fill(small.messages)
     side.check(Probe([prompt], {pod: 128}))
     num_fields, before = side.num_fields(), side.of_server.cpu_seconds()
