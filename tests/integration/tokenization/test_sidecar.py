@@ -60,7 +60,7 @@ def test_the_services_settings_and_the_sidecars_sources_both_count(socket_path, 
 @pytest.mark.parametrize("full", ["service", "sidecar"])
 def test_a_full_queue_is_a_429(socket_path, tmp_path, full):
     folder = bytes_with_bos(tmp_path)
-    os.mkfifo(folder / "config.json")  # The load blocks until the test writes to it.
+    os.mkfifo(folder / "special_tokens_map.json")  # The load blocks until the test writes to it.
     limits = {name: f"--max-tokenizer-queue={2 if name == full else 9}" for name in ("service", "sidecar")}
     with (
         RunningSidecar(socket_path, limits["sidecar"]),
@@ -71,7 +71,7 @@ def test_a_full_queue_is_a_429(socket_path, tmp_path, full):
     ):
         requests = [threads.submit(service.http.post, "/v1/score", json={"prompt": "hi"}) for _ in range(3)]
         refused = next(as_completed(requests)).result()
-        (folder / "config.json").write_text("{}")
+        (folder / "special_tokens_map.json").write_text("{}")
         assert refused.json()["error"]["code"] == "queue_full"
         assert "'m'" in refused.text
         assert sorted(request.result().status_code for request in requests) == [200, 200, 429]
