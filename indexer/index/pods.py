@@ -53,7 +53,7 @@ class KeyGroup:
     unbroken: int = 0
     """Holders of full attention. A hit cannot pass a block that none of a stream's has."""
     unbounded: int = 0
-    """Holders of streams with no such group, and implied ones, whose hit may lie anywhere in the prompt."""
+    """Holders that matter anywhere in a prompt: implied ones, doubted tiers, and all without that."""
 
     def add(self, layout: Layout) -> None:
         full = {group.number for group in layout.groups if group.lookback is None}
@@ -67,6 +67,8 @@ class KeyGroup:
             self.common_size = lcm(self.common_size, size)
             if number in full:
                 self.unbroken |= 1 << slot
+        for offload, rule in zip(layout.offloads, layout.tier_rules, strict=False):
+            self.unbounded |= bool(rule.if_held) << offload.slot
         if not full:
             self.unbounded |= layout.slots
 
