@@ -104,9 +104,11 @@ def _serve(cache: SegmentCache) -> None:
             return UnavailableError(f"the process for long texts failed with {type(error).__name__}")
 
     signal.signal(_DROP, lambda *_: work.drop_current())
-    while True:
-        pickle.dump(answer(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer, pickle.HIGHEST_PROTOCOL)
-        sys.stdout.buffer.flush()
+    # Under PYTHONUNBUFFERED, `sys.stdout.buffer` would lose the rest of a write that the signal interrupts.
+    with os.fdopen(sys.stdout.fileno(), "wb", closefd=False) as replies:
+        while True:
+            pickle.dump(answer(*pickle.load(sys.stdin.buffer)), replies, pickle.HIGHEST_PROTOCOL)
+            replies.flush()
 
 
 if __name__ == "__main__":
