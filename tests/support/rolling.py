@@ -14,7 +14,9 @@ from tests.support.wire import PROMPT, stored
 _BODY = json.dumps({"token_ids": PROMPT})
 
 
-def _status(connection, method, path, body=None):
+def _status(
+    connection: http.client.HTTPConnection, method: str, path: str, body: str | None = None
+) -> tuple[int, bytes]:
     """It connects if the last reply said to close, and never tries again."""
     connection.request(method, path, body)
     response = connection.getresponse()
@@ -24,15 +26,15 @@ def _status(connection, method, path, body=None):
 class _Balancer:
     """Knows which ports are ready, a little late, as a real one does."""
 
-    def __init__(self, ports):
-        self.ports, self.ready = ports, []
+    def __init__(self, ports: list[int]) -> None:
+        self.ports, self.ready = ports, list[int]()
         self.stopped = threading.Event()
 
-    def probe(self):
+    def probe(self) -> None:
         while not self.stopped.wait(0.1):
             self.ready = [port for port in self.ports if self._is_ready(port)]
 
-    def _is_ready(self, port):
+    def _is_ready(self, port: int) -> bool:
         with (
             closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection,
             suppress(OSError),
@@ -40,7 +42,7 @@ class _Balancer:
             return _status(connection, "GET", "/readyz")[0] == 200
         return False
 
-    def call(self, number, outcomes):
+    def call(self, number: int, outcomes: Counter[str]) -> None:
         """One caller. Only a new connection goes by readiness; an open one stays where it is."""
         while not self.stopped.is_set():
             ready = self.ready or self.ports
@@ -63,10 +65,10 @@ class _Balancer:
 def roll(store: str, num_callers: int, drain_seconds: float) -> tuple[Counter[str], list[int]]:
     """Restart each replica in turn. Returns the requests' outcomes, and the old replicas' exit statuses."""
     ports, statuses = [free_port(), free_port()], []
-    balancer, outcomes = _Balancer(ports), [Counter() for _ in range(num_callers)]
+    balancer, outcomes = _Balancer(ports), [Counter[str]() for _ in range(num_callers)]
     with ExitStack() as exits, ThreadPoolExecutor(num_callers + 1) as threads:
 
-        def start(number, has_peer=True):
+        def start(number: int, has_peer: bool = True) -> RunningService:
             peer = [f"--snapshot-peer=http://127.0.0.1:{ports[1 - number]}"] * (
                 has_peer and store == "memory"
             )
@@ -75,7 +77,7 @@ def roll(store: str, num_callers: int, drain_seconds: float) -> tuple[Counter[st
             wait_for(lambda: ports[number] in balancer.ready, "the new replica")
             return replica
 
-        def answers_more():
+        def answers_more() -> None:
             before = sum(each["answered"] for each in outcomes)
             wait_for(
                 lambda: sum(each["answered"] for each in outcomes) > before + 20 * num_callers, "answers"
