@@ -816,14 +816,15 @@ def test_a_ready_pod_is_picked_before_its_first_event_in_the_group_of_its_label(
     for each in ranks:
         service.wait_for_pod(pod, dp_rank=each.rank, state="down", routing_group="red")
 
-    def route(group):
-        body = {"token_ids": PROMPT, "routing_group": group, "hold_seconds": 60}
+    def route(group, token=1):
+        body = {"token_ids": [token] * 17, "routing_group": group, "hold_seconds": 60}
         return service.http.post("/v1/route", json=body)
 
     assert route("red").status_code == 503
     scene.set_status("a", is_ready=True)
-    service.wait_for_pod(pod, state="unknown")
-    assert {route("red").json()["dp_rank"] for _ in range(2)} == {4, 5}
+    for each in ranks:
+        service.wait_for_pod(pod, dp_rank=each.rank, state="unknown")
+    assert {route("red", token).json()["dp_rank"] for token in (1, 2)} == {4, 5}
     scene.set_metadata("a", labels={"kvindex/group": "blue"})
     until(lambda: route("blue").is_success)
     assert route("red").status_code == 503

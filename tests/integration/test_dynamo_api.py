@@ -41,7 +41,7 @@ def test_a_scorer_replica_knows_the_workers_of_an_ingest_replica(own, register):
     store = own(Server())
     writer, scorer = (own(ThreadService(f"--store={store.url}", f"--role={r}")) for r in ("ingest", "score"))
     engines = [register(writer, routing_group="g", dp_rank=rank) for rank in (0, 1)]
-    assert query(scorer, routing_group="g").status_code == 404
+    wait_for(lambda: query(scorer, routing_group="g").status_code == 200, "the silent workers")
     for count, engine in enumerate(engines, 1):
         engine.publish([blocks(0, count)])
     wait_for_scores(scorer, {"1": {"0": 4, "1": 8}}, routing_group="g")
