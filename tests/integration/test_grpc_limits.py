@@ -125,7 +125,7 @@ def test_health_follows_readiness(own):
 
 
 def test_calls_share_the_budget_with_http_and_leave_it_with_their_deadline(own, tmp_path):
-    os.mkfifo(bytes_with_bos(tmp_path) / "config.json")  # The load blocks, so that texts wait.
+    os.mkfifo(bytes_with_bos(tmp_path) / "special_tokens_map.json")  # The load blocks, so that texts wait.
     limits = "--max-body-bytes=200000", "--max-buffered-bytes=400000"
     service = own(RunningService("--grpc-port=0", f"--tokenizer=m={tmp_path}", *limits))
     channel, waiting = own(connect(service)), []
@@ -172,7 +172,7 @@ def test_a_frozen_sidecar_is_a_503_but_one_that_is_only_slow_is_not(own, socket_
     sidecar = own(RunningSidecar(socket_path))
     flags = f"--tokenizer-socket={socket_path}", f"--tokenizer=m={bytes_with_bos(tmp_path)}"
     service = own(RunningService(*flags, "--sidecar-seconds=1"))
-    os.mkfifo(config := tmp_path / "config.json")
+    os.mkfifo(config := tmp_path / "special_tokens_map.json")
     threading.Timer(2, config.write_text, ["{}"]).start()
     assert service.score(prompt="hi")["prompt_tokens"] == 3
     sidecar.process.send_signal(signal.SIGSTOP)

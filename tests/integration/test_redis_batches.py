@@ -9,6 +9,7 @@ import msgspec
 import pytest
 
 from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames
+from kvindex.indexer.backends.redis.session import _FLUSHES_BEGUN_TOGETHER
 from kvindex.indexer.backends.redis.shard_writes import ShardWriter
 from kvindex.indexer.backends.redis.shards import _holders
 from kvindex.indexer.backends.redis.slots import Slots
@@ -90,7 +91,7 @@ def test_a_refused_write_and_a_repeated_one_change_nothing_and_spoil_no_other(re
 
 
 def test_streams_that_change_together_share_one_script_a_shard(redis_fleet, monkeypatch):
-    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(50)], []
+    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(_FLUSHES_BEGUN_TOGETHER)], []
     for pod in pods:
         fleet.send(stored([1], OURS[:4]), pod=pod)
     client = fleet.backend.leases.session.client
