@@ -33,7 +33,7 @@ _TRIP_BYTES = 64 * 1024
 _LEAST_ROW_BYTES = 512
 _MOST_FLUSHES = 512
 """A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
-_FLUSHES_BEGUN_TOGETHER = 16
+_FLUSHES_BEGUN_TOGETHER = 24
 
 
 class WriterSession:
