@@ -103,9 +103,7 @@ class QueryService:
         except asyncio.CancelledError:
             backend.claims.withdraw(choice.claim.id)
             raise
-        self._metrics.count_pick(ranking, choice.row)
-        if self._on_pick:
-            self._on_pick(ranking, choice.row, query.target.model, False)
+        self._note_pick(query, ranking, choice.row, is_claim=False)
         self._count_and_cut(ranking, fields.limit)
         return shares[0].queries if shares else (query,), ranking, choice
 
@@ -120,9 +118,7 @@ class QueryService:
         except StoreError:
             backend.claims.withdraw(choice.claim.id)
             raise
-        self._metrics.count_pick(ranking, choice.row)
-        if self._on_pick:
-            self._on_pick(ranking, choice.row, query.target.model, True)
+        self._note_pick(query, ranking, choice.row, is_claim=True)
         return choice
 
     async def release(self, claim_id: str) -> None:
@@ -314,6 +310,11 @@ class QueryService:
 
     def _find_target(self, fields: ScoreBody) -> Target:
         return find_target(self._backend.view, fields.model, fields.lora, self._tokenizers.named_models)
+
+    def _note_pick(self, query: Query, ranking: Ranking, row: PodScore, *, is_claim: bool) -> None:
+        self._metrics.count_pick(ranking, row)
+        if self._on_pick:
+            self._on_pick(ranking, row, query.target.model, is_claim)
 
     def _count_and_cut(self, ranking: Ranking, limit: int | None) -> None:
         self._metrics.count_ranking(ranking)

@@ -63,7 +63,7 @@ class Router:
         if self.book.prefilling:
             prompt = self._prompt(query, ranking, now, ())
             if prompt.matches and prompt.matches[0].stretch.promised:
-                self._credit(view, query, prompt, ranking)
+                self._credit(candidates_of(_table(view, query), query), query, prompt, ranking)
 
     def claim(
         self,
@@ -77,7 +77,8 @@ class Router:
     ) -> Choice:
         """Claim the query's one pod: the given rank, or else its best. Raises UnknownPodError."""
         prompt = self._prompt(query, ranking, now, shares)
-        candidates = self._credit(view, query, prompt, ranking)
+        candidates = candidates_of(_table(view, query), query)
+        self._credit(candidates, query, prompt, ranking)
         streams = {(name, stream.rank): stream for name, stream in candidates.named}
         for row in ranking.pods:
             if rank in (None, row.dp_rank) and (stream := streams.get(name := (row.pod, row.dp_rank))):
@@ -105,8 +106,9 @@ class Router:
             lineup = self._lineup(ranking.candidates, query, ranking)
             standings, claimed = lineup.standings_by_prefixes(ranking.prefixes, ranking.weight, prompt)
         else:
-            lineup = self._lineup(candidates_of(_table(view, query), query), query, ranking)
-            self._credit(view, query, prompt, ranking)
+            candidates = candidates_of(_table(view, query), query)
+            lineup = self._lineup(candidates, query, ranking)
+            self._credit(candidates, query, prompt, ranking)
             rows = dict(zip(map(ROW_NAME, ranking.pods), ranking.pods, strict=True))
             standings = lineup.standings_by_rows(rows, prompt.num_tokens)
         if loads:
@@ -162,11 +164,9 @@ class Router:
         keys = prefix_keys_of(query)
         return Prompt(ranking.prompt_tokens or 0, keys, () if shares else self.book.match(keys))
 
-    def _credit(self, view: IndexView, query: Query, prompt: Prompt, ranking: Ranking) -> Candidates:
-        candidates = candidates_of(_table(view, query), query)
+    def _credit(self, candidates: Candidates, query: Query, prompt: Prompt, ranking: Ranking) -> None:
         if promised := promises(prompt.matches, self.book.loads):
             ranking.pods = credit(promised, candidates, query, ranking.pods)
-        return candidates
 
     def _take(
         self,
