@@ -21,8 +21,9 @@ ENDPOINT, TOPIC = "tcp://a:5557", b"kv@a@m"
 @pytest.mark.parametrize("comes_after_the_request", [False, True])
 def test_a_first_message_that_outlived_its_engine_is_dropped(comes_after_the_request):
     async def run():
-        index, transport = LocalIndex(IndexSettings()), QueueTransport()
-        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), asyncio.get_running_loop().time)
+        clock = asyncio.get_running_loop().time
+        index, transport = LocalIndex(IndexSettings()), QueueTransport(clock)
+        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), clock)
         ingestor.follow(Connect(ENDPOINT, "tcp://a:5558"))
         old, new = (Connection(ENDPOINT, is_dialled=True) for _ in range(2))
         transport.put(ConnectionChange(old, True))
@@ -44,8 +45,9 @@ def test_a_first_message_that_outlived_its_engine_is_dropped(comes_after_the_req
 
 def test_a_held_message_from_before_a_restart_that_set_the_clock_back_is_dropped():
     async def run():
-        index, transport = LocalIndex(IndexSettings()), QueueTransport()
-        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), asyncio.get_running_loop().time)
+        clock = asyncio.get_running_loop().time
+        index, transport = LocalIndex(IndexSettings()), QueueTransport(clock)
+        ingestor = Ingestor(index, transport, Leases(), IngestSettings(), clock)
         ingestor.follow(Connect(ENDPOINT, "tcp://a:5558"))
 
         def reply(key, _, start):
