@@ -27,14 +27,18 @@ class RecordingIndex(LocalIndex):
         return super().apply(message)
 
     def apply_following(
-        self, message: Message, queue: deque[list[bytes]], max_frame_bytes: float = math.inf
+        self,
+        stream: Stream,
+        queue: deque[list[bytes]],
+        max_frame_bytes: float = math.inf,
+        not_before: float = -math.inf,
     ) -> list[Event]:
         waiting = list(queue)
         try:
-            return super().apply_following(message, queue, max_frame_bytes)
+            return super().apply_following(stream, queue, max_frame_bytes, not_before)
         finally:
             for _, number, payload in waiting[: len(waiting) - len(queue)]:
-                self._sink(_line(message.origin, int.from_bytes(number), payload))
+                self._sink(_line(stream.origin, int.from_bytes(number), payload))
 
     def open_stream(self, origin: Origin, rank: int) -> Stream | None:
         if stream := super().open_stream(origin, rank):

@@ -1,8 +1,9 @@
 """Looks for changes in the streams that this replica applies, within a fixed share of its time."""
 
 import asyncio
+import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 
 from kvindex.indexer.changes.detector import LONGEST_SECONDS, ChangeDetector
@@ -18,31 +19,35 @@ _MOST_NOTICES = 4
 
 
 class ChangeWatch:
-    """Gives the detector as many of the latest batches as fit in a hundredth of the time.
+    """Gives the detector as many batches as fit in a hundredth of the time.
 
-    Ingest pays one append for each batch. What is found goes into the streams' reports, which a shared store
-    takes to every replica's doctor.
+    Only those are kept for it, since ingest is much slower when it cannot reuse a batch's memory at once.
+    What is found goes into the streams' reports, which a shared store takes to every replica's doctor.
     """
 
     def __init__(self, index: LocalIndex) -> None:
         self._index = index
         self._detector = ChangeDetector(index)
-        index.applied = deque(maxlen=_MOST_BATCHES)
+        index.sample.room = _MOST_BATCHES
 
     async def run(self) -> None:
-        credit = _MOST_SAVED_SECONDS
+        sample, credit, seconds_each = self._index.sample, _MOST_SAVED_SECONDS, _SLICE_SECONDS / _MOST_BATCHES
         while True:
             await asyncio.sleep(_PAUSE_SECONDS)
             await self._advance()
-            if len(self._index.applied) == _MOST_BATCHES:
-                self._detector.skip()
-            credit = min(credit + _SHARE * _PAUSE_SECONDS, _MOST_SAVED_SECONDS)
-            while self._index.applied and credit > 0:
-                credit -= self._observe_some()
+            had, count = credit, 0
+            while sample.batches and credit > 0:
+                started, waiting = time.perf_counter(), len(sample.batches)
+                self._observe_until(started + _SLICE_SECONDS)
+                credit -= time.perf_counter() - started
+                count += waiting - len(sample.batches)
                 await asyncio.sleep(0)
-            if self._index.applied:
+            if sample.batches or sample.room < 0:
                 self._detector.skip()
-                self._index.applied.clear()
+                sample.batches.clear()
+            seconds_each = (had - credit) / count if count else seconds_each
+            credit = min(credit + _SHARE * _PAUSE_SECONDS, _MOST_SAVED_SECONDS)
+            sample.room = min(max(math.ceil(credit / seconds_each), 0), _MOST_BATCHES)
 
     async def _advance(self) -> None:
         """End a period if that is due, and let the loop turn meanwhile."""
@@ -60,12 +65,10 @@ class ChangeWatch:
         if is_due:
             yield from self._post_notices()
 
-    def _observe_some(self) -> float:
-        """Returns the seconds that it took."""
-        applied, started = self._index.applied, time.perf_counter()
-        while applied and time.perf_counter() < started + _SLICE_SECONDS:
-            self._detector.observe(*applied.popleft())
-        return time.perf_counter() - started
+    def _observe_until(self, deadline: float) -> None:
+        batches = self._index.sample.batches
+        while batches and time.perf_counter() < deadline:
+            self._detector.observe(*batches.popleft())
 
     def _post_notices(self) -> Iterator[None]:
         now = time.monotonic()

@@ -37,6 +37,14 @@ class Message(msgspec.Struct, gc=False):
     is_replayed: bool = False
 
 
+class Sample(msgspec.Struct):
+    """The batches that were applied first since a reader made room for some."""
+
+    batches: deque[tuple[Stream, list[Event]]] = msgspec.field(default_factory=deque)
+    room: int = 0
+    """Below 0 once a batch has been left out."""
+
+
 class LocalIndex(IndexView):
     """Owns the streams, their ledgers and the block table.
 
@@ -51,8 +59,7 @@ class LocalIndex(IndexView):
         super().__init__(settings)
         self.table = BlockTable(settings.max_blocks)
         self.standing: Standing = {}
-        self.applied: deque[tuple[Stream, list[Event]]] = deque(maxlen=0)
-        """The latest batches, once a reader has put a longer queue here."""
+        self.sample = Sample()
         self._healers: dict[str, Healer] = {}
         self.sharing: dict[str, Sharing] = {}
         """For each model that has a shared tier, here or on another replica."""
@@ -121,37 +128,28 @@ class LocalIndex(IndexView):
         return events
 
     def apply_following(
-        self, message: Message, queue: deque[list[bytes]], max_frame_bytes: float = math.inf
+        self,
+        stream: Stream,
+        queue: deque[list[bytes]],
+        max_frame_bytes: float = math.inf,
+        not_before: float = -math.inf,
     ) -> list[Event]:
-        """Take from the queue the frames that simply follow a message, and apply them as one batch.
+        """Take from the queue some frames that simply follow a stream's last, and apply them as one batch.
 
-        They must have that message's origin. None is taken unless it was the last that its stream applied.
+        They must have that message's origin. One that is older than `not_before` is left, like any odd one.
         """
-        origin = message.origin
-        stream = self.find(origin.pod, message.batch.rank)
-        if not (queue and stream and stream.origin is origin and stream.position[1] == message.seq):
-            return []
-        if not stream.can_merge_batches or stream.model != self.settings.canonical(origin.model):
+        model, old_layout, num_queued = stream.model, stream.layout, len(queue)
+        if model != self.settings.canonical(stream.origin.model):
             return []
         # A block takes at least a byte. One that does not fit must be judged before a later clear.
         room = self.table.max_entries - self.table.entries
-        events: list[Event] = []
-        num_queued = len(queue)
-        while queue and len(frames := queue[0]) == 3 and len(frames[1]) == 8:
-            room -= len(payload := frames[2])
-            if room < 0 or len(payload) > max_frame_bytes:
-                break
-            batch = decode_batch(payload, origin.rank)
-            if not isinstance(batch, Batch) or not stream.advance(int.from_bytes(frames[1]), batch, payload):
-                break
-            events += batch.events
-            queue.popleft()
-        old_layout = stream.layout
-        try:
-            stream.apply(events, num_queued - len(queue))
-        finally:
-            self._relist(stream, stream.model, old_layout)
-        self._heal_and_sweep(stream, events)
+        events = stream.take_following(queue, room, max_frame_bytes, not_before)
+        if len(queue) < num_queued:
+            try:
+                stream.apply(events, num_queued - len(queue))
+            finally:
+                self._relist(stream, model, old_layout)
+            self._heal_and_sweep(stream, events)
         return events
 
     def reject(
@@ -294,7 +292,9 @@ class LocalIndex(IndexView):
 
     def _heal_and_sweep(self, stream: Stream, events: list[Event]) -> None:
         if events and not isinstance(stream, SharedStream):
-            self.applied.append((stream, events))
+            self.sample.room -= 1
+            if self.sample.room >= 0:
+                self.sample.batches.append((stream, events))
             healed = self._healers[stream.model].after(stream, events)
             if healed:
                 self.by_model[stream.model].note_new_layout()

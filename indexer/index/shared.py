@@ -1,6 +1,7 @@
 """The stream of a shared tier: a store that many pods read, whose events carry only engine hashes."""
 
 from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from operator import not_
@@ -75,10 +76,6 @@ class SharedStream(Stream):
         return self._history.lost is not None
 
     @property
-    def can_merge_batches(self) -> bool:
-        return False
-
-    @property
     def doubts(self) -> tuple[Doubt, ...]:
         missing = Doubt(DoubtKind.DISCONNECTED) if self._history.was_down else self._missing
         doubts = [missing.as_missing_history()] if missing else []
@@ -92,6 +89,12 @@ class SharedStream(Stream):
     def arrival(self, model: str, seq: int, timestamp: float, payload: bytes) -> Arrival:
         """Take every message for the next. `receive` checks its number against its own publisher's."""
         return Arrival.NEXT
+
+    def take_following(
+        self, queue: deque[list[bytes]], room: int, max_frame_bytes: float, not_before: float
+    ) -> list[Event]:
+        """Take none, since each publisher has numbers of its own."""
+        return []
 
     def restart(self, model: str) -> None:
         """Do nothing, since the store keeps its blocks when a publisher restarts."""

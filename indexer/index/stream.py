@@ -11,7 +11,7 @@ import msgspec
 
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.cursor import Arrival, Cursor
-from kvindex.indexer.events.decode import MAX_RANK
+from kvindex.indexer.events.decode import MAX_RANK, decode_batch
 from kvindex.indexer.events.topics import Origin, group_of
 from kvindex.indexer.events.types import GPU, Batch, Cleared, Event, Rejection, RejectReason, Stored
 from kvindex.indexer.index.doubts import DRIFT_KINDS, Doubt, DoubtKind
@@ -321,12 +321,34 @@ class Stream:
             self.reject(rejection)
         return batch.events
 
-    def advance(self, seq: int, batch: Batch, payload: bytes) -> bool:
-        """Move the cursor past a message if it is sound and simply the next. `apply` must follow."""
-        if seq != self._cursor.seq + 1 or batch.rank != self.rank or batch.rejections:
-            return False
-        self._cursor.advance(seq, batch.timestamp, payload)
-        return True
+    def take_following(
+        self, queue: deque[list[bytes]], room: int, max_frame_bytes: float, not_before: float
+    ) -> list[Event]:
+        """Move the cursor past the queue's first messages while each is sound and simply the next.
+
+        Several are taken only if they can be merged, and within `room` bytes. `apply` must follow.
+        """
+        cursor, default_rank = self._cursor, self._origin.rank
+        events: list[Event] = []
+        if not self._history.messages:
+            return events
+        for _ in range(len(queue) if len(queue) > 1 and self.can_merge_batches else 1):
+            if len(frames := queue[0]) != 3:
+                break
+            _, number, payload = frames
+            room -= len(payload)
+            is_next = len(number) == 8 and int.from_bytes(number) == cursor.seq + 1
+            if not is_next or len(payload) > max_frame_bytes or room < 0:
+                break
+            batch = decode_batch(payload, default_rank)
+            if type(batch) is not Batch or batch.rank != self.rank or batch.rejections:
+                break
+            if batch.timestamp < not_before:
+                break
+            cursor.advance(cursor.seq + 1, batch.timestamp, payload)
+            events += batch.events
+            queue.popleft()
+        return events
 
     def apply(self, events: list[Event], num_messages: int) -> None:
         """Apply the events of the messages that the cursor has just passed."""

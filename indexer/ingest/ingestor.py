@@ -231,56 +231,70 @@ class Ingestor:
 
     def _take_live(self, live: LiveMessages) -> None:
         origin, queue = self._origin(live.connection, live.topic), live.queue
-        while queue:
-            frames = queue.popleft()
-            is_framed = len(frames) == 3 and len(frames[1]) == 8
-            if origin is None:
-                self._index.reject_stray(
-                    BAD_TOPIC if is_framed else _BAD_FRAMES, frames if is_framed else None
-                )
-            elif not is_framed:
-                self._reject(origin, _BAD_FRAMES)
-            elif isinstance(batch := self._decode(origin, frames[2]), Rejection):
-                self._reject(origin, batch, int.from_bytes(frames[1]), frames[2])
+        while origin is None and queue:
+            if _is_framed(frames := queue.popleft()):
+                self._index.reject_stray(BAD_TOPIC, frames)
             else:
-                try:
-                    self._take_message(Message(origin, int.from_bytes(frames[1]), batch, frames[2]), live)
-                except Exception as error:
-                    self._fail(origin, error)
+                self._index.reject_stray(_BAD_FRAMES)
+        while origin and (num_queued := len(queue)):
+            try:
+                self._take_following(origin, live)
+                if len(queue) == num_queued:
+                    self._take_message(origin, queue.popleft(), live.connection)
+            except Exception as error:
+                if len(queue) == num_queued:
+                    queue.popleft()
+                self._fail(origin, error)
 
-    def _take_message(self, message: Message, live: LiveMessages) -> None:
-        """Apply a message in its turn, and with it those behind it that need none of these checks."""
-        name = message.origin.pod, message.batch.rank
-        if (last := self._liveness.connection_of(name)) is not live.connection:
-            recovery = self._take_first(message, live.connection, last)
-        else:
-            recovery = self.resume(message) if self._leases.admits(message) else None
-        if (stream := self._index.find(*name)) is None:
+    def _take_following(self, origin: Origin, live: LiveMessages) -> None:
+        """Apply the first messages if they go on from their connection's last, and so need no other check."""
+        name = origin.pod, live.connection.rank
+        stream = self._index.find(*name)
+        if not stream or stream.origin is not origin or not self._leases.is_writing(name):
             return
-        stream.note_lag(time.time() - message.batch.timestamp)
-        if live.queue and (not recovery or recovery.is_idle) and self._leases.is_writing(name):
-            self._index.apply_following(message, live.queue, self._settings.max_frame_bytes)
+        if self._liveness.connection_of(name) is not live.connection:
+            return
+        recovery = self._recovery_for(origin, stream.rank)
+        if (not_before := recovery.make_way(name) if recovery else -math.inf) is None:
+            return
+        if self._index.apply_following(stream, live.queue, self._settings.max_frame_bytes, not_before):
+            stream.note_lag(time.time() - stream.position[0])
 
-    def _take_first(
-        self, message: Message, connection: Connection, last: Connection | None
-    ) -> Recovery | None:
+    def _take_message(self, origin: Origin, frames: list[bytes], connection: Connection) -> None:
+        """Apply any message in its turn, or reject it."""
+        if not _is_framed(frames):
+            self._reject(origin, _BAD_FRAMES)
+            return
+        seq, payload = int.from_bytes(frames[1]), frames[2]
+        if isinstance(batch := self._decode(origin, payload), Rejection):
+            self._reject(origin, batch, seq, payload)
+            return
+        message, name = Message(origin, seq, batch, payload), (origin.pod, batch.rank)
+        connection.rank = batch.rank
+        if (last := self._liveness.connection_of(name)) is not connection:
+            self._take_first(message, connection, last)
+        elif self._leases.admits(message):
+            self.resume(message)
+        if stream := self._index.find(*name):
+            stream.note_lag(time.time() - batch.timestamp)
+
+    def _take_first(self, message: Message, connection: Connection, last: Connection | None) -> None:
         """Take a message that has come over another connection than its stream's last."""
         name = message.origin.pod, message.batch.rank
-        recovery = is_repeat = None
+        is_repeat = None
         if last and self._liveness.is_open(connection):
             known = self._index.find(*name)
             is_repeat = known.remembers(message.seq, message.payload) if known else None
         if self._leases.admits(message):
             if self._liveness.is_return(name, connection):
                 self._check_for_restart(name, message)
-            recovery = self.resume(message)
+            self.resume(message)
         if last and is_repeat is not None and not shared_tier_of(name[0]):
             self._rivals.note_change(name, last, connection, is_repeat)
         if self._liveness.heard(name, connection):
             if message.origin.endpoint:
                 self._note_speaker(message.origin.endpoint, name)
             self._act_on_turns()
-        return recovery
 
     def _check_for_restart(self, name: StreamName, message: Message) -> None:
         """An engine sends nothing twice. So on a new connection, what looks old is of a new life.
@@ -296,14 +310,13 @@ class Ingestor:
         ):
             self._index.restart(stream, message.origin.model)
 
-    def resume(self, message: Message) -> Recovery | None:
-        """Apply a live message that has been admitted, or give it to its recovery, which is returned."""
+    def resume(self, message: Message) -> None:
+        """Apply a live message that has been admitted, or give it to its recovery."""
         origin, rank = message.origin, message.batch.rank
         if recovery := self._recovery_for(origin, rank):
             recovery.live(message)
         elif self.open_stream(origin, rank):
             self._index.apply(message)
-        return recovery
 
     def _take_reply(self, reply: ReplayReply) -> None:
         recovery = self._recoveries[reply.key]
@@ -697,6 +710,10 @@ class Ingestor:
             self._rivals.closed(connection)
             self._act_on_turns()
         self._index.note_room()
+
+
+def _is_framed(frames: list[bytes]) -> bool:
+    return len(frames) == 3 and len(frames[1]) == 8
 
 
 def _in_parts(check: Callable[[list[_T]], None], items: list[_T]) -> list[Callable[[], None]]:

@@ -38,6 +38,8 @@ class Intake:
         self.most_bytes = most_bytes
         self._descriptors: OrderedDict[Connection, int] = OrderedDict()
         self._marks: dict[Connection, _Mark] = {}
+        self._heard: set[Connection] = set()
+        """Those that have brought a message since the last survey, and can be spared their turn."""
 
     def watch(self, connection: Connection, descriptor: int) -> None:
         if sys.platform == "linux" and connection.socket.startswith("tcp://"):
@@ -48,6 +50,7 @@ class Intake:
         self._marks.pop(connection, None)
 
     def note_message(self, connection: Connection) -> None:
+        self._heard.add(connection)
         self._marks.pop(connection, None)
 
     def cut_off(self, unread: Iterable[Connection], read_until: Callable[[str], float]) -> list[Connection]:
@@ -57,8 +60,10 @@ class Intake:
         """
         descriptors, suspects = self._descriptors, list(islice(unread, _IN_TURN))
         for _ in range(min(_IN_TURN, len(descriptors))):
-            suspects.append(next(iter(descriptors)))
-            descriptors.move_to_end(suspects[-1])
+            descriptors.move_to_end(connection := next(iter(descriptors)))
+            if connection not in self._heard:
+                suspects.append(connection)
+        self._heard.clear()
         cut = []
         for connection in suspects:
             with suppress(OSError):  # It has closed already.

@@ -110,15 +110,14 @@ class Recovery:
         """None if the engine has spoken since the last tick."""
 
     @property
-    def is_idle(self) -> bool:
-        """Whether the stream's next message would be applied at once."""
-        return (
-            self._is_connected and self._continuity is _Continuity.KNOWN and not (self._held or self._request)
-        )
-
-    @property
     def stream(self) -> Stream | None:
         return self._index.find(*self.name) if self.name else None
+
+    def make_way(self, name: StreamName) -> float | None:
+        """Note that the engine speaks. If its next message would not be held, say how old it may be."""
+        self._next_poll = None
+        is_known = name == self.name and self._is_connected and self._continuity is _Continuity.KNOWN
+        return self._floor if is_known and not (self._request or self._held) else None
 
     def live(self, message: Message) -> None:
         """Apply a live message, or hold it until those before it have come."""

@@ -15,13 +15,15 @@ ReplayKey: TypeAlias = str | StreamName
 class Connection:
     """One connection to an engine. Its address is the endpoint that we dialled, or else its host."""
 
-    __slots__ = ("address", "is_dialled", "socket")
+    __slots__ = ("address", "is_dialled", "rank", "socket")
 
     def __init__(self, address: str, *, is_dialled: bool, socket: str = "") -> None:
         self.address = address
         self.is_dialled = is_dialled
         self.socket = socket or address
         """The endpoint of the socket that reads it."""
+        self.rank = 0
+        """The data-parallel rank of its last message, which its reader keeps here."""
 
 
 class LiveMessages(msgspec.Struct, gc=False):

@@ -47,7 +47,7 @@ TURN_BYTES = 32_768
 """A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
 TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
-REST_SECONDS = 0.002
+REST_SECONDS = 0.01
 """Waking costs more than applying a message, so while messages keep coming they are looked for this often."""
 SHARED_REST_SECONDS = 0.03
 """The same on a shared store, where each look ends in a flush that costs far more than the waking."""

@@ -123,9 +123,9 @@ class WatchedIndex(LocalIndex):
             world.blind.add((pod, life))
         return super().apply(message)
 
-    def apply_following(self, message, queue, max_frame_bytes):
+    def apply_following(self, stream, queue, *limits):
         num_queued = len(queue)
-        events = super().apply_following(message, queue, max_frame_bytes)
+        events = super().apply_following(stream, queue, *limits)
         self._world.outcomes["merged messages"] += num_queued - len(queue)
         return events
 

@@ -123,7 +123,11 @@ class Recorder(RecordingIndex):
         return events
 
     def apply_following(
-        self, message: Message, queue: deque[list[bytes]], max_frame_bytes: float = math.inf
+        self,
+        stream: Stream,
+        queue: deque[list[bytes]],
+        max_frame_bytes: float = math.inf,
+        not_before: float = -math.inf,
     ) -> list[Event]:
         return []  # Each message needs its line.
 

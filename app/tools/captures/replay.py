@@ -204,10 +204,12 @@ class Replay:
             if isinstance(batch := decode_batch(payload, origin.rank), Rejection):
                 index.reject(origin, batch, int.from_bytes(number))
                 continue
-            events = index.apply(message := Message(origin, int.from_bytes(number), batch, payload))
+            events = index.apply(Message(origin, int.from_bytes(number), batch, payload))
             if stream := index.find(origin.pod, batch.rank):
                 stream.set_contact(Contact.HEARD)
-                self._count(stream, events + index.apply_following(message, queue))
+                if queue and stream.origin is origin:
+                    events = events + index.apply_following(stream, queue)
+                self._count(stream, events)
 
     def _note(self, record: StreamLine | RejectedLine | DroppedLine) -> None:
         index = self.index
