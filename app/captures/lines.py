@@ -1,11 +1,12 @@
 """Reads JSON Lines as people save them: plain or gzip under any name, with a BOM, CRLF or blank lines."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from io import BufferedReader, FileIO, RawIOBase
 from itertools import count
 from pathlib import Path
 from typing import IO, Any
+
+from isal import isal_zlib
 
 from kvindex.errors import CaptureError, CutOffError
 
@@ -14,19 +15,19 @@ JOINED_CUT = "one of the files that were joined is cut off, and the next is read
 Opener = Callable[[Path], RawIOBase]
 
 _CHUNK_BYTES = 2**16
-_GZIP_FRAMING = 16 + zlib.MAX_WBITS
+_GZIP_FRAMING = 16 + isal_zlib.MAX_WBITS
 _OWN_HEADER = b"\x1f\x8b\x08" + bytes(5)
 """How our writers begin a gzip file. It is too long to occur by chance."""
 
 
 class _Unpacked(RawIOBase):
-    """A gzip file's content. `gzip.open` takes small steps, and needs a third more time for a capture."""
+    """A gzip file's content. ISA-L unpacks a capture in under half of zlib's time."""
 
     def __init__(self, packed: IO[bytes]) -> None:
         self.has_cut = False
         """Whether a member has ended early, with another right behind it, as after `kill -9` and `cat`."""
         self._pieces = _pieces(packed)
-        self._member = zlib.decompressobj(_GZIP_FRAMING)
+        self._member = isal_zlib.decompressobj(_GZIP_FRAMING)
         self._is_first = True
 
     def readable(self) -> bool:
@@ -41,7 +42,7 @@ class _Unpacked(RawIOBase):
                     break
                 data = next(self._pieces, b"")
                 if data.startswith(_OWN_HEADER) and not (member.eof or self._is_first):
-                    member = self._member = zlib.decompressobj(_GZIP_FRAMING)
+                    member = self._member = isal_zlib.decompressobj(_GZIP_FRAMING)
                     self.has_cut = True
                 self._is_first = False
             if member.eof:
@@ -49,7 +50,7 @@ class _Unpacked(RawIOBase):
                     data = next(self._pieces, b"")
                 if not data:
                     return 0
-                member = self._member = zlib.decompressobj(_GZIP_FRAMING)
+                member = self._member = isal_zlib.decompressobj(_GZIP_FRAMING)
             if text := member.decompress(data, len(buffer)):
                 break
             if not data and not member.eof:
@@ -96,7 +97,7 @@ def read_lines(
                     yield number, line
     except EOFError:
         raise CutOffError(f"{path}, line {number}: the file is cut off") from None
-    except zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]
         raise CaptureError(f"{path}, line {number}: {error}; if files were joined, give them apart") from None
     except OSError as error:
         place = f"{path}, line {number}" if number else str(path)
