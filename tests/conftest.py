@@ -5,6 +5,7 @@ import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,7 @@ from tests.support.programs import program
 from tests.support.recorded import ROOT, SMOL
 from tests.support.redis_fleet import RedisFleet
 from tests.support.redis_servers import Server
+from tests.support.reference import TEMPLATE_TIME
 from tests.support.service import ThreadService
 
 pytest.register_assert_rewrite("tests.support.traffic", "tests.support.commands")
@@ -85,6 +87,14 @@ def allow_for_pauses(request, set_timing):
     """A busy machine can hold up this process for a second, which would rightly cost its answers `exact`."""
     if not request.node.get_closest_marker("freshness"):
         set_timing(late=60, late_in_store=60)
+
+
+@pytest.fixture(autouse=True)
+def stop_template_clock(monkeypatch):
+    """Two renderings of a chat would otherwise differ if midnight fell between them."""
+    monkeypatch.setattr(
+        "kvindex.tokenization.chat.sandbox.datetime", SimpleNamespace(now=lambda: TEMPLATE_TIME)
+    )
 
 
 @pytest.fixture

@@ -3,10 +3,13 @@
 import json
 import os
 import subprocess
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 _ENVIRONMENT = Path(__file__).parents[2] / ".venv" / "reference"
+TEMPLATE_TIME = datetime(2026, 3, 4, 5, 6, 7)
+"""What the clock of a chat template shows in tests, on both sides. Some templates print the date."""
 
 
 def trl_templates() -> list[Path]:
@@ -26,6 +29,7 @@ def ask_transformers(action: str, folder: Path, cases: list[Any]) -> list[Any]:
                 Path(__file__).with_name("reference_worker.py"),
                 action,
                 folder,
+                TEMPLATE_TIME.isoformat(),
             ],
             input=json.dumps(cases).encode(),
             env=os.environ | {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"},

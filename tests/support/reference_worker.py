@@ -3,9 +3,12 @@
 import json
 import sys
 import time
+from datetime import datetime
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import AutoTokenizer
+from transformers.utils import chat_template_utils
 
 
 def encode(tokenizer: Any, case: dict[str, Any]) -> object:
@@ -38,6 +41,7 @@ def time_chat(tokenizer: Any, messages: list[Any]) -> object:
 
 
 if __name__ == "__main__":
+    chat_template_utils.datetime = SimpleNamespace(now=lambda: datetime.fromisoformat(sys.argv[3]))
     action = globals()[sys.argv[1]]
     loaded = AutoTokenizer.from_pretrained(sys.argv[2])
     json.dump([action(loaded, case) for case in json.load(sys.stdin)], sys.stdout)
