@@ -43,3 +43,7 @@ cdef inline uint32_t load32(const uint8_t* at) noexcept nogil:
     cdef uint32_t word
     memcpy(&word, at, 4)
     return word
+
+
+cdef inline bint is_text(bytes text, const void* at, size_t size) except -1:
+    return text is not None and <size_t>len(text) == size and (not size or memcmp(<char*>text, at, size) == 0)

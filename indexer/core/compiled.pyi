@@ -2,11 +2,11 @@ from kvindex.indexer.core.plain import NAME as NAME
 from kvindex.indexer.core.plain import CopyTable as CopyTable
 from kvindex.indexer.core.plain import HolderTable as HolderTable
 from kvindex.indexer.core.plain import chain_keys as chain_keys
-from kvindex.indexer.core.plain import fill_templates as fill_templates
 from kvindex.indexer.core.plain import gather_events as gather_events
 from kvindex.indexer.core.plain import measure_json as measure_json
 from kvindex.indexer.core.plain import parse_json_ids as parse_json_ids
 from kvindex.indexer.core.plain import parse_msgpack_hashes as parse_msgpack_hashes
 from kvindex.indexer.core.plain import parse_msgpack_ids as parse_msgpack_ids
+from kvindex.indexer.core.plain import read_batch as read_batch
 from kvindex.indexer.core.plain import receive_messages as receive_messages
 from kvindex.indexer.core.plain import split_batch as split_batch

@@ -4,21 +4,42 @@ cdef enum:
     GATHERED_BLOCKS = 64
 
 
-def fill_templates(list pieces not None, dict templates not None, stored, removed):
+cdef event_of(Piece piece, tuple template, stored, removed):
+    size, spare, first, second = template
+    if piece.hashes is None or not len(piece.hashes):
+        return None
+    if not <Py_ssize_t>size:
+        return removed(first, second, piece.hashes)
+    if piece.tokens is not None and len(piece.tokens) - <Py_ssize_t>spare == len(piece.hashes) * <Py_ssize_t>size:
+        return stored(first, piece.hashes, piece.parent, piece.tokens, True, second, None, ())
+    return None
+
+
+def read_batch(bytes payload not None, uint64_t rank, Py_ssize_t max_events, dict templates not None,
+               batch, stored, removed):
+    cdef const uint8_t* start = payload
+    cdef Reader reader = Reader(start, start + len(payload))
+    cdef Head head
+    cdef Piece piece = Piece.__new__(Piece)
+    cdef Py_ssize_t count
     cdef list events = []
-    cdef tuple template
-    cdef array.array hashes, tokens
-    for rest, hashes, parent, tokens, _ in pieces:
-        if not hashes or (template := templates.get(rest)) is None:
+    cdef bytes rest = None, other_rest = None
+    cdef tuple template = None, other_template = None
+    if not read_head(&reader, &head, max_events):
+        return None
+    while head.num_events:
+        if not (count := split_event(&reader, head.num_events, piece)):
             return None
-        size, spare, first, second = template
-        if not size:
-            events.append(removed(first, second, hashes))
-        elif tokens is not None and len(tokens) - <Py_ssize_t>spare == len(hashes) * <Py_ssize_t>size:
-            events.append(stored(first, hashes, parent, tokens, True, second, None, ()))
-        else:
+        if not is_text(rest, piece.rest.text, piece.rest.size):  # Removals and stores take turns.
+            rest, other_rest, template, other_template = other_rest, rest, other_template, template
+        if not is_text(rest, piece.rest.text, piece.rest.size):
+            rest = (<char*>piece.rest.text)[:piece.rest.size]
+            template = templates.get(rest)
+        if template is None or (event := event_of(piece, template, stored, removed)) is None:
             return None
-    return events
+        events.append(event)
+        head.num_events -= count
+    return batch(head.timestamp, rank, events, []) if read_end(&reader, &head, &rank) else None
 
 
 cdef struct Gathered:  # So few that a search is quicker than a table.
@@ -62,33 +83,35 @@ cdef inline int gather(Gathered* blocks, array.array hashes, array.array keys) e
     return 0
 
 
-cdef uint64_t seed_of(uint64_t parent, holders, Gathered* come) except? 0:
+cdef uint64_t seed_of(uint64_t parent, list tables, Gathered* come) except? 0:
     cdef uint64_t key
     cdef CopyTable blocks
     cdef Py_ssize_t place = place_among(come, parent)
-    for holder in holders:
-        blocks = <CopyTable?>holder.blocks
+    for blocks in tables:
         if key := blocks.key_at(find(&blocks.table, parent, scatter(parent))):
             return key if place < 0 or come.keys[place] == key else 0
     return come.keys[place] if place >= 0 else 0
 
 
-cdef bint is_new(uint64_t engine_hash, holders, Gathered* come) except -1:
-    for holder in holders:
-        if find(&(<CopyTable?>holder.blocks).table, engine_hash, scatter(engine_hash)):
+cdef bint is_new(uint64_t engine_hash, list tables, Gathered* come) except -1:
+    cdef CopyTable blocks
+    for blocks in tables:
+        if find(&blocks.table, engine_hash, scatter(engine_hash)):
             return False
     return place_among(come, engine_hash) < 0
 
 
 def gather_events(list events not None, Py_ssize_t start, dict usual not None, holders, Py_ssize_t room,
                   uint64_t root, stored, removed):
-    cdef Py_ssize_t stop = max(start, 0), size = 0, stride
+    cdef Py_ssize_t stop = max(start, 0), size = 0, step = 0, lookahead = 0, stride = 0
     cdef dict removals = {}, stores = {}
-    cdef list placed = []
+    cdef list placed = [], tables = [<CopyTable?>holder.blocks for holder in holders]
     cdef array.array hashes, keys
+    cdef tuple so_far
     cdef uint64_t seed
     cdef Gathered gone, come
     gone.count = come.count = 0
+    last_form = last_adapter = store_group = None
     while stop < len(events) and size < GATHERED_BLOCKS:
         event = events[stop]
         if type(event) is removed and event.medium == "GPU":
@@ -96,20 +119,26 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
             if has_any(&come, hashes):
                 break
             gather(&gone, hashes, hashes)
-            removals[group] = removals[group] + hashes if group in removals else hashes
+            if (keys := removals.get(group)) is None:
+                keys = removals[group] = new_keys(0)
+            array.extend(keys, hashes)
         elif type(event) is stored and (parent := event.parent) != 0:
             if parent is not None and place_among(&gone, parent) >= 0:
                 break
-            hashes, form = <array.array?>event.hashes, event.form
-            if (known := usual.get((group := form.group, event.adapter))) is None:
-                break
-            usual_form, step, lookahead, stride = known
-            if (form is not usual_form and form != usual_form) or not event.dense or event.marks or event.salt:
+            hashes, form, adapter = <array.array?>event.hashes, event.form, event.adapter
+            if form is not last_form or adapter is not last_adapter:
+                if (known := usual.get((store_group := form.group, adapter))) is None:
+                    break
+                usual_form, step, lookahead, stride = known
+                if form is not usual_form and form != usual_form:
+                    break
+                last_form, last_adapter = form, adapter
+            if not event.dense or len(event.marks) or event.salt:
                 break
             if parent is not None:
-                seed = seed_of(parent, holders, &come)
-            elif event.adapter is None and len(hashes) > 1:
-                seed = root if is_new(words(hashes)[0], holders, &come) else 0
+                seed = seed_of(parent, tables, &come)
+            elif adapter is None and len(hashes) > 1:
+                seed = root if is_new(words(hashes)[0], tables, &come) else 0
             else:
                 break
             if size + len(hashes) > room or not seed:
@@ -120,8 +149,10 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
                 break
             gather(&come, hashes, keys)
             placed.append((event, seed))
-            so_far = stores.get(group)
-            stores[group] = (so_far[0] + hashes, so_far[1] + keys) if so_far else (hashes, keys)
+            if (so_far := stores.get(store_group)) is None:
+                so_far = stores[store_group] = new_keys(0), new_keys(0)
+            array.extend(so_far[0], hashes)
+            array.extend(so_far[1], keys)
         else:
             break
         size += len(hashes)

@@ -37,14 +37,16 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
     if socket.closed or (LIBZMQ.open == NULL and not find_libzmq()):
         return plain.receive_messages(socket, most, most_bytes)
     cdef void* source = <void*><size_t>socket.underlying
-    cdef list messages = [], frames = []
+    cdef list runs = [], run = None, frames = []
+    cdef bytes topic = None
+    cdef char* data
     cdef size_t size, total = 0
-    cdef int descriptor = -1
+    cdef int descriptor = -1, last_descriptor = -1
     cdef bint is_empty = False
     cdef ZmqMessage frame
     LIBZMQ.open(&frame)
     try:
-        while frames or (len(messages) < most and total < most_bytes):
+        while frames or (most > 0 and total < most_bytes):
             if LIBZMQ.receive(&frame, source, ZMQ_DONTWAIT) < 0:
                 if errno == EINTR:
                     continue
@@ -52,14 +54,19 @@ def receive_messages(socket, Py_ssize_t most, size_t most_bytes):
                     is_empty = True
                     break
                 raise sys.modules["zmq"].ZMQError(errno)
-            if not frames:
-                descriptor = LIBZMQ.get(&frame, ZMQ_SRCFD)
-            size = LIBZMQ.size(&frame)
+            data, size = LIBZMQ.data(&frame), LIBZMQ.size(&frame)
             total += size
-            frames.append(LIBZMQ.data(&frame)[:size] if size else b"")
+            if frames:
+                frames.append(data[:size] if size else b"")
+            else:
+                descriptor = LIBZMQ.get(&frame, ZMQ_SRCFD)
+                if run is None or descriptor != last_descriptor or not is_text(topic, data, size):
+                    run, topic, last_descriptor = [], data[:size] if size else b"", descriptor
+                    runs.append((run, descriptor))
+                frames.append(topic)
+                run.append(frames)
             if not LIBZMQ.get(&frame, ZMQ_MORE):
-                messages.append((frames, descriptor))
-                frames = []
+                frames, most = [], most - 1
     finally:
         LIBZMQ.close(&frame)
-    return messages, is_empty
+    return runs, is_empty

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Collection
 from contextlib import suppress
 from itertools import accumulate, groupby, repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from xxhash import xxh64_intdigest
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 NAME = "python"
 
+_T = TypeVar("_T")
 _GATHERED_BLOCKS = 64
 _JSON_IDS = msgspec.json.Decoder(list[int])
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
@@ -82,26 +83,21 @@ def split_batch(payload: bytes, max_events: int) -> tuple[float, int | None, lis
     return None
 
 
-def fill_templates(
-    pieces: list[SplitEvent], templates: dict[bytes, tuple[int, int, Any, Any]], stored: type, removed: type
-) -> list[Any] | None:
-    """Make the events of a split batch, of the two types given, or None unless each fits a template.
+def read_batch(
+    payload: bytes,
+    rank: int,
+    max_events: int,
+    templates: dict[bytes, tuple[int, int, Any, Any]],
+    batch: type[_T],
+    stored: type,
+    removed: type,
+) -> _T | None:
+    """Split a batch and make it of the three types given, or return None unless each event fits a template.
 
     A store's template is its block size, its tokens after the last block, its form and its adapter.
-    A removal's is 0, 0, its medium and its group.
+    A removal's is 0, 0, its medium and its group. `rank` is for a batch that names none.
     """
-    events = []
-    for rest, hashes, parent, tokens, _ in pieces:
-        if not hashes or rest not in templates:
-            return None
-        size, spare, first, second = templates[rest]
-        if not size:
-            events.append(removed(first, second, hashes))
-        elif tokens is not None and len(tokens) - spare == len(hashes) * size:
-            events.append(stored(first, hashes, parent, tokens, True, second, None, ()))
-        else:
-            return None
-    return events
+    return None
 
 
 def gather_events(
@@ -177,16 +173,16 @@ def parse_msgpack_hashes(data: bytes | msgspec.Raw) -> EngineHashes:
 
 def receive_messages(
     socket: "zmq.Socket[bytes]", most: int, most_bytes: int
-) -> tuple[list[tuple[list[bytes], int]], bool]:
+) -> tuple[list[tuple[list[list[bytes]], int]], bool]:
     """Take waiting messages up to either limit, and say whether the socket was then found empty.
 
-    Each message is its frames and its connection's descriptor.
+    A message is its frames. They come in runs of one first frame and one connection, with its descriptor.
     """
     import zmq  # The library's users need not load it.
 
-    messages: list[tuple[list[bytes], int]] = []
+    runs: list[tuple[list[list[bytes]], int]] = []
     with suppress(zmq.Again):
-        while len(messages) < most and most_bytes > 0:
+        while most > 0 and most_bytes > 0:
             frame = first = socket.recv(zmq.NOBLOCK, copy=False)
             frames, descriptor = [frame.bytes], -1
             while frame.more:
@@ -194,10 +190,12 @@ def receive_messages(
                 frames.append(frame.bytes)
             with suppress(zmq.ZMQError):
                 descriptor = first.get(zmq.SRCFD)
-            messages.append((frames, descriptor))
-            most_bytes -= sum(map(len, frames))
-        return messages, False
-    return messages, True
+            if not runs or (runs[-1][0][0][0], runs[-1][1]) != (frames[0], descriptor):
+                runs.append(([], descriptor))
+            runs[-1][0].append(frames)
+            most, most_bytes = most - 1, most_bytes - sum(map(len, frames))
+        return runs, False
+    return runs, True
 
 
 def chain_keys(tokens: Tokens, start: int, count: int, seed: int, step: int, lookahead: int) -> Keys:

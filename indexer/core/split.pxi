@@ -10,6 +10,20 @@ cdef struct Rest:
     uint8_t[MAX_REST] text
     Py_ssize_t size
 
+cdef struct Head:
+    double timestamp
+    Py_ssize_t num_events
+    bint has_rank
+
+
+@cython.final
+@cython.no_gc
+cdef class Piece:
+    """The event that was split last."""
+    cdef Rest rest
+    cdef array.array hashes, tokens
+    cdef object parent
+
 
 cdef inline Py_ssize_t read_map_length(Reader* reader) noexcept nogil:
     cdef uint64_t tag, count
@@ -130,81 +144,91 @@ cdef Py_ssize_t join_repeats(Reader* reader, Reader head, Reader tail, array.arr
     return joined
 
 
-cdef tuple split_event(Reader* reader, Py_ssize_t* num_left):
+cdef Py_ssize_t split_event(Reader* reader, Py_ssize_t most, Piece piece) except -1:
+    """Returns how many events the piece stands for, or 0 if the next is out of the ordinary."""
     cdef Reader inside = reader[0], head = inside, tail = inside
     cdef Py_ssize_t count = read_map_length(&inside), place
     cdef bint is_map = count >= 0, is_store = False, has_only_hashes = True
-    cdef Rest rest
+    cdef Rest* rest = &piece.rest
     cdef Field field
     cdef uint64_t word
-    cdef array.array hashes = None
-    parent = tokens = None
+    piece.hashes = piece.tokens = piece.parent = None
     if not is_map:
         inside = reader[0]
         count = read_array_length(&inside)
         is_store = is_next(&inside, b"\xabBlockStored", 12)
     rest.size = 0
-    if count < 0 or not keep(&rest, reader.at, inside.at - reader.at):
-        return None
+    if count < 0 or not keep(rest, reader.at, inside.at - reader.at):
+        return 0
     for place in range(count):
         field = field_named(&inside) if is_map else field_at(place, is_store)
-        if is_map and not keep_value(&rest, &inside):
-            return None
+        if is_map and not keep_value(rest, &inside):
+            return 0
         has_only_hashes &= field == OTHER or field == HASHES
         if field == HASHES:
+            if piece.hashes is not None:
+                return 0
             head.end = inside.at
-            if hashes is not None or (hashes := read_hash_list(&inside)) is None:
-                return None
+            piece.hashes = read_hash_list(&inside)
             tail.at = inside.at
+            if piece.hashes is None:
+                return 0
         elif field == PARENT:
             if is_next(&inside, b"\xc0", 1):
-                inside.at, parent = inside.at + 1, None
+                inside.at, piece.parent = inside.at + 1, None
             elif read_hash(&inside, &word):
-                parent = word
+                piece.parent = word
             else:
-                return None
+                return 0
         elif field == TOKENS:
-            if (ids := read_ids(&inside)) is None or not keep(&rest, b"\xc3" if ids[1] else b"\xc2", 1):
-                return None
-            tokens = ids[0]
+            if (ids := read_ids(&inside)) is None or not keep(rest, b"\xc3" if ids[1] else b"\xc2", 1):
+                return 0
+            piece.tokens = ids[0]
         elif field == EXTRAS:
-            if hashes is None or not keep_extras(&rest, &inside, len(hashes)):
-                return None
-        elif not keep_value(&rest, &inside):
-            return None
+            if piece.hashes is None or not keep_extras(rest, &inside, len(piece.hashes)):
+                return 0
+        elif not keep_value(rest, &inside):
+            return 0
     reader[0], tail.end = inside, inside.at
-    count = 1
-    if has_only_hashes and hashes:
-        count += join_repeats(reader, head, tail, hashes, num_left[0] - 1)
-    num_left[0] -= count
-    return (<char*>rest.text)[:rest.size], hashes, parent, tokens, count
+    if has_only_hashes and piece.hashes is not None and len(piece.hashes):
+        return 1 + join_repeats(reader, head, tail, piece.hashes, most - 1)
+    return 1
+
+
+cdef bint read_head(Reader* reader, Head* head, Py_ssize_t max_events) noexcept nogil:
+    cdef Py_ssize_t size = read_array_length(reader)
+    cdef uint64_t word
+    if not 2 <= size <= 3 or not is_next(reader, b"\xcb", 1):
+        return False
+    reader.at += 1
+    if not read_big_endian(reader, 8, &word):
+        return False
+    memcpy(&head.timestamp, &word, 8)
+    head.num_events, head.has_rank = read_array_length(reader), size == 3
+    return 0 <= head.num_events <= max_events
+
+
+cdef bint read_end(Reader* reader, Head* head, uint64_t* rank) noexcept nogil:
+    if head.has_rank and is_next(reader, b"\xc0", 1):
+        reader.at, head.has_rank = reader.at + 1, False
+    return (not head.has_rank or read_integer(reader, rank)) and reader.at == reader.end
 
 
 def split_batch(bytes payload not None, Py_ssize_t max_events):
     cdef const uint8_t* start = payload
     cdef Reader reader = Reader(start, start + len(payload))
-    cdef Py_ssize_t size = read_array_length(&reader)
-    cdef uint64_t word
-    cdef double timestamp
-    if not 2 <= size <= 3 or not is_next(&reader, b"\xcb", 1):
+    cdef Head head
+    cdef Piece piece = Piece.__new__(Piece)
+    cdef Py_ssize_t count
+    cdef uint64_t rank = 0
+    cdef list pieces = []
+    if not read_head(&reader, &head, max_events):
         return None
-    reader.at += 1
-    if not read_big_endian(&reader, 8, &word):
-        return None
-    memcpy(&timestamp, &word, 8)
-    cdef Py_ssize_t count = read_array_length(&reader)
-    if not 0 <= count <= max_events:
-        return None
-    cdef list events = []
-    while count:
-        if (event := split_event(&reader, &count)) is None:
+    while head.num_events:
+        if not (count := split_event(&reader, head.num_events, piece)):
             return None
-        events.append(event)
-    rank = None
-    if size == 3 and is_next(&reader, b"\xc0", 1):
-        reader.at += 1
-    elif size == 3:
-        if not read_integer(&reader, &word):
-            return None
-        rank = word
-    return (timestamp, rank, events) if reader.at == reader.end else None
+        pieces.append(((<char*>piece.rest.text)[:piece.rest.size], piece.hashes, piece.parent, piece.tokens, count))
+        head.num_events -= count
+    if not read_end(&reader, &head, &rank):
+        return None
+    return head.timestamp, <object>rank if head.has_rank else None, pieces

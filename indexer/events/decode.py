@@ -145,16 +145,11 @@ _TEMPLATES: Templates = {}
 
 def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
     """Decode a batch. Removals in a row that differ only in their hashes may come as one event."""
-    if split := core.split_batch(payload, MAX_EVENTS):
-        timestamp, rank, pieces = split
-        rank = default_rank if rank is None else rank
-        if (
-            rank <= MAX_RANK
-            and (events := core.fill_templates(pieces, _TEMPLATES, Stored, Removed)) is not None
-        ):
-            return Batch(timestamp, rank, events, [])
+    known = core.read_batch(payload, default_rank, MAX_EVENTS, _TEMPLATES, Batch, Stored, Removed)
+    if known is not None and known.rank <= MAX_RANK:
+        return known
     batch = decode_in_full(payload, default_rank)
-    if split and isinstance(batch, Batch) and not batch.rejections:
+    if isinstance(batch, Batch) and not batch.rejections and (split := core.split_batch(payload, MAX_EVENTS)):
         learn_templates(_TEMPLATES, split[2], batch.events)
     return batch
 

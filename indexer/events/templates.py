@@ -10,7 +10,7 @@ MAX_TEMPLATES = 4096
 
 
 Templates: TypeAlias = dict[bytes, tuple[int, int, Form | str, str | int | None]]
-"""A memo of decoded events by their other bytes, as `core.fill_templates` takes it."""
+"""A memo of decoded events by their other bytes, as `core.read_batch` takes it."""
 
 
 def learn_templates(templates: Templates, pieces: Sequence[SplitEvent], events: Sequence[Event]) -> None:

@@ -332,13 +332,13 @@ class ZmqTransport:
 
     def _read_reply(self, socket: Socket, key: ReplayKey) -> bool:
         """Deliver one reply, since each may end the request. Returns whether there may be more."""
-        messages, _ = core.receive_messages(socket, 1, TURN_BYTES)
-        for frames, _ in messages:
+        runs, _ = core.receive_messages(socket, 1, TURN_BYTES)
+        for [frames], _ in runs:
             if len(frames) in (3, 4) and len(frames[-2]) == 8:
                 seq = None if frames[-2] == _END_OF_REPLAY else int.from_bytes(frames[-2])
                 topic = frames[1][:MAX_TOPIC_BYTES] if len(frames) == 4 else None
                 self._deliveries.append(ReplayReply(key, topic, seq, frames[-1]))
-        return bool(messages)
+        return bool(runs)
 
     def _read_live(self, subscription: _Subscription) -> bool:
         """Deliver one turn's messages. Returns whether there may be more."""
@@ -361,16 +361,19 @@ class ZmqTransport:
 
     def _read(self, subscription: _Subscription, most: int) -> tuple[list[LiveMessages], bool]:
         """Take waiting messages, grouped by connection and topic, and say whether they were the last."""
-        messages, is_empty = core.receive_messages(subscription.socket, most, TURN_BYTES)
-        subscription.num_reads += len(messages)
+        runs, is_empty = core.receive_messages(subscription.socket, most, TURN_BYTES)
         groups: dict[tuple[int, bytes], LiveMessages] = {}
-        for frames, descriptor in messages:
-            source = 0 if subscription.is_dialled else descriptor, frames[0][:MAX_TOPIC_BYTES]
-            if (group := groups.get(source)) is None:
-                group = groups[source] = LiveMessages(self._sender(subscription, *source), source[1], deque())
-                self._intake.note_message(group.connection)
-            group.queue.append(frames)
-        if not messages and not subscription.is_dialled:
+        for run, descriptor in runs:
+            subscription.num_reads += len(run)
+            topic = run[0][0][:MAX_TOPIC_BYTES]
+            source = 0 if subscription.is_dialled else descriptor, topic
+            if source in groups:
+                groups[source].queue.extend(run)
+            else:
+                connection = self._sender(subscription, source[0], topic)
+                groups[source] = LiveMessages(connection, topic, deque(run))
+                self._intake.note_message(connection)
+        if not runs and not subscription.is_dialled:
             subscription.closed.clear()
         return list(groups.values()), is_empty
 

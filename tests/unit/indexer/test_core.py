@@ -3,6 +3,7 @@
 import json
 import random
 from array import array
+from itertools import groupby
 
 import msgspec
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from kvindex.indexer.core import compiled, plain
 from kvindex.indexer.events import decode
 from kvindex.indexer.events.decode import decode_batch, decode_in_full
-from kvindex.indexer.events.types import Removed, Stored
+from kvindex.indexer.events.types import Batch, Removed, Stored
 from tests.support.wire import as_array, removed, stored, with_removals_joined
 
 IDS = st.lists(
@@ -147,8 +148,15 @@ def test_a_batch_made_from_templates_is_what_the_decoder_makes(parts, form, rank
     payload = msgspec.msgpack.encode([1.5, [form(event) for part in parts for event in part], *rank])
     expected = with_removals_joined(decode_in_full(payload, 5))
     assert [with_removals_joined(decode_batch(payload, 5)) for _ in range(2)] == [expected] * 2
-    if split := compiled.split_batch(payload, 100):
-        assert_same("fill_templates", split[2], decode._TEMPLATES, Stored, Removed)
+
+
+def test_a_decode_step_is_read_from_its_templates_alone():
+    events = [event for n in range(3) for event in (removed(n), stored([10 + n], parent=9 + n))]
+    payload = msgspec.msgpack.encode([1.5, events, None])
+    expected = decode_batch(payload, 5)
+    assert len(expected.events) == 6
+    assert compiled.read_batch(payload, 5, 6, decode._TEMPLATES, Batch, Stored, Removed) == expected
+    assert compiled.read_batch(payload, 5, 5, decode._TEMPLATES, Batch, Stored, Removed) is None
 
 
 def test_a_steps_removals_are_read_as_one_event():
@@ -272,7 +280,11 @@ def test_both_cores_take_the_same_messages_from_a_socket():
                 engine.send_multipart(frames)
             runs = []
             while sum(map(len, runs)) < len(sent) and inbox.poll(20_000):
-                messages, is_empty = core.receive_messages(inbox, 3, 1000)
+                alike, is_empty = core.receive_messages(inbox, 3, 1000)
+                assert [{frames[0] for frames in run} for run, _ in alike] == [
+                    {topic} for topic, _ in groupby(frames[0] for run, _ in alike for frames in run)
+                ]
+                messages = [(frames, descriptor) for run, descriptor in alike for frames in run]
                 assert is_empty == (bool(runs) and len(messages) < 3)
                 runs.append(messages)
             assert [frames for run in runs for frames, _ in run] == sent

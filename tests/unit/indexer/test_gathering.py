@@ -86,7 +86,7 @@ def test_gathered_events_leave_what_single_ones_do(use_core, monkeypatch, pod, m
         use_core("compiled")
         monkeypatch.setattr(core, "gather_events", by_both_cores)
         together = list(states(seed, pod, max_blocks))
-        monkeypatch.setattr(core, "split_batch", plain.split_batch)
+        monkeypatch.setattr(core, "read_batch", plain.read_batch)
         monkeypatch.setattr(core, "gather_events", one_removal)
         assert together == list(states(seed, pod, max_blocks)), seed
     assert max(sizes) > 1
