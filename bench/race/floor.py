@@ -19,7 +19,7 @@ from bench.workloads import Probe
 from kvindex.app.allocator import keep_large_buffers
 from kvindex.indexer import core
 from kvindex.indexer.ingest.sockets import Context, open_socket
-from kvindex.indexer.ingest.zmq_transport import REST_SECONDS
+from kvindex.indexer.ingest.zmq_transport import LONGEST_REST_SECONDS
 
 
 class _Hasher(asyncio.Protocol):
@@ -80,7 +80,7 @@ def _receive(endpoints: Sequence[str]) -> None:
         for descriptor, _ in signals.poll():
             while not core.receive_messages(sockets[descriptor], 64, 2**20)[1]:
                 pass
-        time.sleep(REST_SECONDS)
+        time.sleep(LONGEST_REST_SECONDS)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ _TURNS, _STEPS_A_TURN = 2, 325
 _LEAD_IN_MESSAGES = 600
 """Of a turn. They are not counted, so that chores which a server does on a timer have reached their pace."""
 _MOST_LATENESS = 1.25
-_REST_SECONDS = 0.02
+_REST_SECONDS = 0.05
 """After a turn, so that its last messages' work counts."""
 
 

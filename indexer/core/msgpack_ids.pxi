@@ -119,8 +119,9 @@ cdef inline bint read_hash(Reader* reader, uint64_t* out) noexcept nogil:
         return True
     if reader.at == reader.end or not 0xC4 <= reader.at[0] <= 0xC6:
         return read_integer(reader, out)
+    cdef int size_bytes = 1 << (reader.at[0] - 0xC4)
     reader.at += 1
-    if not read_big_endian(reader, 1 << (reader.at[-1] - 0xC4), &size) or size > <uint64_t>(reader.end - reader.at):
+    if not read_big_endian(reader, size_bytes, &size) or size > <uint64_t>(reader.end - reader.at):
         return False
     out[0] = xxh64(reader.at, size, 0)
     reader.at += size

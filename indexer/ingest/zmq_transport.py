@@ -47,10 +47,11 @@ TURN_BYTES = 32_768
 """A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
 TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
-REST_SECONDS = 0.01
-"""Waking costs more than applying a message, so while messages keep coming they are looked for this often."""
+REST_SECONDS, LONGEST_REST_SECONDS = 0.002, 0.02
+"""Waking costs more than applying a message, so while messages keep coming they are looked for after rests.
+Each is twice the last, so only a steady flow waits for the longest, which is about one step of an engine."""
 SHARED_REST_SECONDS = 0.03
-"""The same on a shared store, where each look ends in a flush that costs far more than the waking."""
+"""Every rest on a shared store, where each look ends in a flush that costs far more than the waking."""
 
 _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 """libzmq reads from a connection again each time half of its queue has been taken."""
@@ -242,12 +243,13 @@ class ZmqTransport:
 
     def _stir(self) -> None:
         self._loop.remove_reader(self._signals.fileno())
-        self._look()
+        self._look(self._rest_seconds)
 
-    def _look(self) -> None:
+    def _look(self, rest_seconds: float) -> None:
         """Take the signals, and look again after a rest. If there is none, wait for the next."""
         if self._take_signals():
-            self._rest = self._loop.call_later(self._rest_seconds, self._look)
+            longer = max(rest_seconds, min(2 * rest_seconds, LONGEST_REST_SECONDS))
+            self._rest = self._loop.call_later(rest_seconds, self._look, longer)
         else:
             self._rest = None
             self._loop.add_reader(self._signals.fileno(), self._stir)
