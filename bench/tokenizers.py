@@ -3,16 +3,18 @@
 Exits with status 1 if ids differ or a target is missed.
 """
 
-import asyncio
+import argparse
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
 import msgspec
+import uvloop
 
 from bench.meter import Connection, Meter
 from kvindex.tokenization.backend import Api, Job, ModelSpec
@@ -70,6 +72,7 @@ async def _time_pool(folder: Path, chats: list[Chat], seen_turns: int) -> float:
 
 
 def against_transformers(name: str, folder: Path, turns: int, seen_turns: int, target: int) -> bool:
+    """The target for a new chat counts from parsed messages, and that for a next turn from the body."""
     rng = random.Random(turns)
     chats = [chat(rng, turns, TURN_CHARACTERS) for _ in range(CHATS)]
     rounds = []
@@ -81,12 +84,13 @@ def against_transformers(name: str, folder: Path, turns: int, seen_turns: int, t
         if [ids for _, ids in theirs] != [ids for _, ids in ours]:
             sys.exit(f"{name}: our ids differ from those of transformers")
         medians = [median(seconds for seconds, _ in results) for results in (theirs, ours)]
-        rounds.append([*medians, asyncio.run(_time_pool(folder, chats, seen_turns))])
+        rounds.append([*medians, uvloop.run(_time_pool(folder, chats, seen_turns))])
     slow, fast, pooled = (1e3 * median(seconds) for seconds in zip(*rounds, strict=True))
     figure = f"{fast:.2f} ms against {slow:.1f}: {slow / fast:.0f} times less"
     figure += f". With JSON decoding and the thread, {pooled:.2f} ms: {slow / pooled:.0f} times"
     tokens = median(len(ids) for _, ids in ours)
-    return _report(f"{name} ({tokens:,.0f} tokens)", figure, f"{target} times", slow / fast >= target)
+    holds = slow / (pooled if seen_turns else fast) >= target
+    return _report(f"{name} ({tokens:,.0f} tokens)", figure, f"{target} times", holds)
 
 
 def _as_kind(api: Api, messages: Chat) -> bytes:
@@ -193,17 +197,25 @@ def _report(name: str, figure: str, target: str, holds: bool) -> bool:
 
 def main() -> int:
     folder = find_folder(MODEL)
-    print("| what | measured | target |\n|---|---|---|")
     with TemporaryDirectory() as scratch:
-        results = [
-            against_transformers("A new chat", folder, turns=25, seen_turns=0, target=20),
-            against_transformers("The next turn of a chat", folder, turns=101, seen_turns=99, target=100),
-            against_a_chat(folder, Api.RESPONSES),
-            against_a_chat(folder, Api.MESSAGES),
-            sidecar_cost(folder, Path(scratch, "socket")),
-            sidecar_memory(folder, Path(scratch, "socket")),
-            scores_beside_a_huge_text(folder),
-        ]
+        rows = {
+            "new-chat": partial(against_transformers, "A new chat", folder, 25, seen_turns=0, target=20),
+            "next-turn": partial(
+                against_transformers, "The next turn of a chat", folder, 101, seen_turns=99, target=100
+            ),
+            "responses": partial(against_a_chat, folder, Api.RESPONSES),
+            "messages": partial(against_a_chat, folder, Api.MESSAGES),
+            "sidecar-cost": partial(sidecar_cost, folder, Path(scratch, "socket")),
+            "sidecar-memory": partial(sidecar_memory, folder, Path(scratch, "socket")),
+            "huge-text": partial(scores_beside_a_huge_text, folder),
+        }
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument(
+            "--only", nargs="+", choices=list(rows), default=list(rows), help="the rows to run"
+        )
+        chosen = parser.parse_args().only
+        print("| what | measured | target |\n|---|---|---|")
+        results = [rows[name]() for name in chosen]
     return 0 if all(results) else 1
 
 

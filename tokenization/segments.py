@@ -5,7 +5,7 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import accumulate, compress, groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -16,15 +16,22 @@ from kvindex.tokenization.backend import ANY_LENGTH, Ids
 from kvindex.tokenization.encoders import AddedTokenSpec, Encoder
 from kvindex.tokenization.windows import encode_within
 
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 600
 _MAX_SEGMENTS = 16_384
 _LARGEST_SHARE = 16
 """One segment may take a sixteenth of the cache, so that a huge text does not empty it."""
 
 _LONG_PART = 4096
+_END_CHARS = 64
 
-_Key: TypeAlias = tuple[bytes, str]
-"""A digest of the encoders and any cache salt, and the segment's text."""
+_Key: TypeAlias = tuple[bytes, int, str]
+"""A digest of the encoders and any cache salt, the segment's length, and its end.
+
+Hashing a text costs ten times as much as comparing it. So the whole text takes the place of its end only
+if another segment has that key.
+"""
+_Entry: TypeAlias = tuple[str, tuple[bytes, ...]]
+"""A segment, and the ids of each encoder. Encoders that agree share one object."""
 
 
 def is_safe_marker(token: AddedTokenSpec, added: Sequence[AddedTokenSpec]) -> bool:
@@ -58,8 +65,7 @@ class SegmentCache:
     def __init__(self, max_bytes: int) -> None:
         self.bytes = 0
         self._max_bytes = max_bytes
-        self._entries: OrderedDict[_Key, tuple[bytes, ...]] = OrderedDict()
-        """The ids of each encoder. Encoders that agree share one object."""
+        self._entries: OrderedDict[_Key, _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
     def encode(
@@ -77,45 +83,61 @@ class SegmentCache:
         digest = encoders[0].digest
         if salt or len(encoders) > 1:
             digest = hashlib.sha256(repr(([each.digest for each in encoders], salt)).encode()).digest()
-        entries = self._entries
-        keys = [(digest, text) for text in (_segments(parts, marker) if marker else ["".join(parts)]) if text]
-        with self._lock:
-            found = list(map(entries.get, keys))
-            for key in compress(keys, found):
-                entries.move_to_end(key)
-        if keys and not any(found):
-            return self._encode_together(encoders, marker, keys, max_tokens)
-        results, start = [array("I") for _ in encoders], 0
+        texts = list(filter(None, _segments(parts, marker) if marker else ["".join(parts)]))
+        found = self._find(digest, texts)
+        if texts and not any(found):
+            return self._encode_together(encoders, marker, digest, texts, max_tokens)
+        runs: list[list[bytes | Ids]] = [[] for _ in encoders]
+        start, room = 0, max_tokens
         for is_known, run in groupby(found, bool):
             known = list(run)
             if is_known:
-                for column, ids in enumerate(results):
-                    ids.frombytes(b"".join([packed[column] for packed in known if packed]))
+                for column, pieces in zip(zip(*known, strict=True), runs, strict=True):
+                    pieces += column
+                room -= sum(map(len, runs[0][-len(known) :])) // 4
             else:
                 work.check()
-                room = max_tokens - len(results[0])
-                new = self._encode_together(encoders, marker, keys[start : start + len(known)], room)
-                for ids, more in zip(results, new, strict=True):
-                    ids.extend(more)
-            if len(results[0]) > max_tokens:
+                new = self._encode_together(encoders, marker, digest, texts[start : start + len(known)], room)
+                for pieces, ids in zip(runs, new, strict=True):
+                    pieces.append(ids)
+                room -= len(new[0])
+            if room < 0:
                 raise TooManyTokensError
             start += len(known)
-        return results
+        return [array("I", b"".join(pieces)) for pieces in runs]
+
+    def _find(self, digest: bytes, texts: list[str]) -> list[tuple[bytes, ...]]:
+        """Return each text's ids by encoder, or an empty tuple."""
+        found: list[tuple[bytes, ...]] = []
+        get, touch = self._entries.get, self._entries.move_to_end
+        with self._lock:
+            for text in texts:
+                if entry := get(key := (digest, len(text), text[-_END_CHARS:])):
+                    touch(key)
+                    if entry[0] != text and (entry := get(key := (digest, len(text), text))):
+                        touch(key)
+                found.append(entry[1] if entry else ())
+        return found
 
     def _encode_together(
-        self, encoders: Sequence[Encoder], marker: str | None, keys: list[_Key], max_tokens: int
+        self,
+        encoders: Sequence[Encoder],
+        marker: str | None,
+        digest: bytes,
+        texts: list[str],
+        max_tokens: int,
     ) -> list[Ids]:
         """Encode and remember segments in one call, at half the cost. The marker's id shows where to cut."""
-        whole = "".join([text for _, text in keys])
+        whole = "".join(texts)
         results = [encode_within(encoder, whole, max_tokens) for encoder in encoders]
         columns = []
         for encoder, ids in zip(encoders, results, strict=True):
             cuts = []
-            if marker and len(keys) > 1:
+            if marker and len(texts) > 1:
                 places = np.flatnonzero(np.frombuffer(ids, np.uint32) == encoder.token_id(marker)).tolist()
-                counts: list[int] = [text.startswith(marker) for _, text in keys]
+                counts: list[int] = [text.startswith(marker) for text in texts]
                 if sum(counts) != len(places):  # Usually each has just that one, and need not be searched.
-                    counts = [text.count(marker) for _, text in keys]
+                    counts = [text.count(marker) for text in texts]
                 *markers_before, total = accumulate(counts)
                 if len(places) != total:  # Other text gave that id, as it can for the unknown token.
                     return results
@@ -123,23 +145,25 @@ class SegmentCache:
             view = memoryview(ids)
             columns.append([view[start:end] for start, end in pairwise([0, *cuts, len(ids)])])
         with self._lock:
-            for key, views in zip(keys, zip(*columns, strict=True), strict=True):
-                self._remember(key, views)
+            for text, views in zip(texts, zip(*columns, strict=True), strict=True):
+                self._remember(digest, text, views)
         return results
 
-    def _remember(self, key: _Key, views: tuple[memoryview, ...]) -> None:
-        size = _size(key, views[0].nbytes)
+    def _remember(self, digest: bytes, text: str, views: tuple[memoryview, ...]) -> None:
+        size, key = _size(text, views[0].nbytes), (digest, len(text), text[-_END_CHARS:])
+        if (other := self._entries.get(key)) and other[0] != text:
+            key = (digest, len(text), text)
         if size * _LARGEST_SHARE > self._max_bytes or key in self._entries:
             return
         first = views[0].tobytes()
         packed: tuple[bytes, ...] = (first,)
         if len(views) > 1:
             packed += tuple(first if view == views[0] else view.tobytes() for view in views[1:])
-            size = _size(key, _id_bytes(packed))
-        self._entries[key] = packed
+            size = _size(text, _id_bytes(packed))
+        self._entries[key] = text, packed
         self.bytes += size
         while self.bytes > self._max_bytes:
-            oldest, packed = self._entries.popitem(last=False)
+            _, (oldest, packed) = self._entries.popitem(last=False)
             self.bytes -= _size(oldest, _id_bytes(packed))
 
 
@@ -169,7 +193,6 @@ def _segments(parts: list[str], marker: str) -> list[str]:
     return [*segments, "".join(current)]
 
 
-def _size(key: _Key, id_bytes: int) -> int:
+def _size(text: str, id_bytes: int) -> int:
     """Return an entry's bytes, with the UTF-8 copy that Python may attach to text that is not ASCII."""
-    text = key[1]
     return _ENTRY_BYTES + len(text) * (1 if text.isascii() else 6) + id_bytes

@@ -1,6 +1,6 @@
 """One job on a tokenizer's thread, and the points at which it can be stopped.
 
-A thread cannot be killed. So templates call `step` in each turn of a loop, and encoders `check` between
+A thread cannot be killed. So templates take a step in each turn of a loop, and encoders `check` between
 windows. What these raise is no `Exception`, lest it pass for a template's refusal of one profile.
 """
 
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
+from itertools import cycle
 from typing import Any, Generic, TypeVar
 
 from kvindex.errors import SlowTemplateError, UnavailableError
@@ -36,14 +37,13 @@ def template_seconds(num_bytes: int) -> float:
 class Work(Generic[_T]):
     """A job that one thread runs, and that any thread may drop."""
 
-    __slots__ = ("_deadline", "_job", "_seconds", "_steps")
+    __slots__ = ("_deadline", "_job", "_seconds")
 
     def __init__(self, job: Callable[[], _T], seconds: float = TEMPLATE_SECONDS) -> None:
         """`seconds` is the CPU time that its templates may take."""
         self._job: Callable[[], _T] | None = job
         self._seconds = seconds
         self._deadline = 0.0
-        self._steps = 0
 
     def drop(self) -> None:
         """Stop the job at its next check. One that still queues lets go of its request at once."""
@@ -97,11 +97,15 @@ def check() -> None:
         raise _Dropped
 
 
-def step(_: object = None) -> None:
-    """Count one turn of a template's loop, and end the job if it has been dropped or is overdue."""
-    if work := _current.work:
-        work._steps += 1
-        if not work._steps % _STEPS_A_LOOK:
+class Steps(threading.local):
+    """Each thread's count of its templates' steps. A step calls no Python code until a look is due."""
+
+    def __init__(self) -> None:
+        self.are_due = cycle([False] * (_STEPS_A_LOOK - 1) + [True])
+
+    def look(self) -> None:
+        """End this thread's job if it has been dropped or is overdue."""
+        if work := _current.work:
             check()
             now = time.thread_time()
             work._deadline = work._deadline or now + work._seconds

@@ -95,3 +95,12 @@ def test_threads_and_vocabularies_share_one_cache(smol_folder, tmp_path):
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(check, range(4000)))
     assert 0 < cache.bytes <= 20_000
+
+
+def test_turns_of_one_length_that_end_alike_are_kept_apart(smol_folder, monkeypatch):
+    encoder, cache = load(smol_folder).encoder, SegmentCache(10**6)
+    texts = [start + " and so on" * 20 for start in ("one", "two", "six")]
+    expected = [encoder.encode(text) for text in texts]
+    assert [cached(cache, encoder, None, text) for text in texts] == expected
+    monkeypatch.delattr(type(encoder), "encode")
+    assert [cached(cache, encoder, None, text) for text in texts] == expected
