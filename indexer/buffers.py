@@ -13,6 +13,15 @@ Keys: TypeAlias = "array[int]"
 EngineHashes = NewType("EngineHashes", "array[int]")
 """The ids that one engine gave its blocks, folded to 64 bits, typecode `Q`. Never keys."""
 
+Column: TypeAlias = "array[int]"
+"""A whole number for each of some streams, typecode `Q`."""
+
+Figures: TypeAlias = "array[float]"
+"""An amount for each of some streams, typecode `d`."""
+
+Edges: TypeAlias = list[tuple[int, int]]
+"""Places in a prompt, with the holders that begin or cease to hold it there. Each holder's are in order."""
+
 SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | None, int]"
 """An event's other bytes, with the one entry that `extra_keys` repeats; its hashes, parent and tokens;
 and how many events it stands for, since removals in a row that differ only in their hashes are joined."""

@@ -67,7 +67,7 @@ class IndexMetrics:
         book = self._backend.claims
         book.expire(time.monotonic())
         yield GaugeMetricFamily("kvindex_claims", "Claims that still last", len(book))
-        pending = int(book.loads.prefill_tokens.sum())
+        pending = int(sum(book.loads.prefill_tokens))
         yield GaugeMetricFamily("kvindex_pending_prefill_tokens", "Claimed tokens not yet stored", pending)
         yield CounterMetricFamily("kvindex_claims_dropped", "Claims ended early, for room", book.dropped)
         yield from self._feedback.metrics()

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, get_args
 
 from prometheus_client import ProcessCollector
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
 
 _UNSTAGED = {"/v1/tokenize", "/v1/detokenize", "/v1/feedback", "/v1/explain", "/v1/claims/{claim_id}"}
+_CACHED = itemgetter(1)
 _COUNTED_AT_ONCE = 32
 _MOST_SIGHTINGS = 64
 _MOST_MODELS = 1024
@@ -89,7 +91,7 @@ class RequestMetrics:
     def count_ranking(self, ranking: Ranking) -> None:
         self.prompt_tokens += ranking.prompt_tokens or 0
         if isinstance(ranking, BriefRanking):
-            self.cached_tokens += max(length if holders else 0 for length, holders in ranking.prefixes)
+            self.cached_tokens += max(map(_CACHED, ranking.worths))
         elif ranking.pods:
             self.cached_tokens += ranking.pods[0].cached_tokens
         for warning in ranking.warnings:

@@ -10,7 +10,7 @@ from statistics import median
 
 from bench import workloads
 from bench.meter import spread
-from bench.race import exactness, floor, paced, picks, replicas, steps
+from bench.race import exactness, paced, picks, replicas, steps
 from bench.race.contenders import Dynamo, Kvindex
 from bench.race.plot import Bar, plot
 from bench.race.rounds import FLOOR, INGEST, MEMORY, PACKED_SCORE, Figures, memory, race
@@ -91,11 +91,9 @@ def _stall() -> bool:
     return stall <= MAX_STALL_MILLISECONDS
 
 
-def _floors_and_replicas() -> None:
+def _replicas() -> None:
     load = _main()
     _say("")
-    for name, cost in floor.floors(load.probes).items():
-        _say(f"reading and hashing {name} packed ids alone: {cost:.0f} µs")
     for count, rates in replicas.throughputs(load, _OTHER_ROUNDS).items():
         _say(f"8k-token scores a second, from {count} of 2 replicas: {spread(rates)}")
 
@@ -129,7 +127,7 @@ def main() -> int:
     for workload, measure, rounds in (RACES[name] for name in flags.only or RACES):
         bars += _rows(workload, measure(flags.rounds or rounds))
     if not flags.only:
-        _floors_and_replicas()
+        _replicas()
         holds &= _exactness()
     if flags.plot:
         flags.plot.write_text(plot(bars))

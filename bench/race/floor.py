@@ -1,11 +1,10 @@
-"""The least that work can cost in this stack: servers that only hash packed ids, or only receive events."""
+"""The least that work can cost in this stack: processes that only receive requests, or only events."""
 
 import asyncio
 import select
 import socket
 import time
-from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing import get_context
 from typing import cast
@@ -13,55 +12,48 @@ from typing import cast
 import uvloop
 import zmq
 
-from bench.meter import Meter
-from bench.race.rounds import packed_body
-from bench.workloads import Probe
+from bench.meter import Connection, Meter
 from kvindex.app.allocator import keep_large_buffers
 from kvindex.indexer import core
 from kvindex.indexer.ingest.sockets import Context, open_socket
 from kvindex.indexer.ingest.zmq_transport import LONGEST_REST_SECONDS
 
 
-class _Hasher(asyncio.Protocol):
+class _Sink(asyncio.Protocol):
+    """Finds the end of each request, and sends an empty reply."""
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._pieces: list[bytes] = []
         self._missing = 0
 
     def data_received(self, data: bytes) -> None:
         if not self._missing:
-            head, _, data = data.partition(b"\r\n\r\n")
-            self._missing = int(head.rpartition(b" ")[2])
-        self._pieces.append(data)
+            end = data.index(b"\r\n\r\n")
+            self._missing = end + 4 + int(data[:end].partition(b"Content-Length:")[2] or 0)
         self._missing -= len(data)
         if not self._missing:
-            body, tokens, self._pieces = b"".join(self._pieces), array("I"), []
-            tokens.frombytes(memoryview(body)[body.index(b"\n") + 1 :])
-            core.chain_keys(tokens, 0, len(tokens) // 16, 0, 16, 0)
             self._transport.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
 
 
 def _serve(listening: socket.socket) -> None:
     async def serve() -> None:
-        await (await asyncio.get_running_loop().create_server(_Hasher, sock=listening)).serve_forever()
+        await (await asyncio.get_running_loop().create_server(_Sink, sock=listening)).serve_forever()
 
     keep_large_buffers()
     uvloop.run(serve())
 
 
-def floors(probes: Mapping[str, Probe]) -> dict[str, float]:
-    """Microseconds of CPU time a request."""
+@contextmanager
+def sink() -> Iterator[tuple[str, Meter]]:
+    """A server on kvindex's event loop that drops its requests. Yields its URL and its meter."""
     with socket.create_server(("127.0.0.1", 0)) as listening:
         url = f"http://127.0.0.1:{listening.getsockname()[1]}/"
         server = get_context("spawn").Process(target=_serve, args=(listening,), daemon=True)
         server.start()
         try:
-            meter = Meter(server.pid or 0)
-            bodies = {
-                name: [packed_body(prompt) for prompt in probe.prompts] for name, probe in probes.items()
-            }
-            meter.seconds_per_request(url, bodies["1k"])  # Its start-up goes into this.
-            return {name: 1e6 * meter.seconds_per_request(url, bodies[name]) for name in ("1k", "8k", "128k")}
+            with Connection(url) as connection:
+                connection.ask(b"")  # Its start-up is then over.
+            yield url, Meter(server.pid or 0)
         finally:
             server.kill()
             server.join()

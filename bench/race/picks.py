@@ -9,8 +9,9 @@ from itertools import count
 import msgspec
 
 from bench.meter import Connection, Meter
+from bench.race import floor
 from bench.race.contenders import Dynamo, Kvindex
-from bench.race.rounds import Figures, no_figures
+from bench.race.rounds import FLOOR, Figures, no_figures
 from bench.workloads import MODEL, Workload, pod_names
 from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo
@@ -22,6 +23,7 @@ SYSTEM_TOKENS, PROMPT_TOKENS = 2048, 8192
 RUNNING_A_POD, MOST_RUNNING = 2, 400
 
 _TURNS, _TURN_SECONDS = 6, 0.15
+_OUR_BODY = b'{"model":"%b","token_ids":%%b,"hold_seconds":600,"limit":0}' % MODEL.encode()
 
 
 class Picker:
@@ -30,9 +32,9 @@ class Picker:
     name: str
     path: str
 
-    def __init__(self, server: RunningService | RunningDynamo, prompt: Sequence[int]) -> None:
-        self.meter = Meter(server.process.pid)
-        self.connection = Connection(server.url + self.path)
+    def __init__(self, url: str, meter: Meter, prompt: Sequence[int]) -> None:
+        self.meter = meter
+        self.connection = Connection(url + self.path)
         self.running: deque[tuple[object, str]] = deque()
         """Each request's pod, and the path that ends it."""
         self._numbers = count()
@@ -76,9 +78,18 @@ class OurPicker(Picker):
         return RunningService(*(f"--connect={engine.endpoint}" for engine in engines.values()))
 
     def pick(self, number: int, ids: bytes) -> tuple[object, str, int]:
-        body = b'{"model":"%b","token_ids":%b,"hold_seconds":600,"limit":0}' % (MODEL.encode(), ids)
-        reply = msgspec.json.decode(self.connection.ask(body))
+        reply = msgspec.json.decode(self.connection.ask(_OUR_BODY % ids))
         return reply["pod"], f"/v1/claims/{reply['claim_id']}", reply["cached_tokens"]
+
+
+class _NoPicker(Picker):
+    """Sends kvindex's requests to a server that drops them."""
+
+    name, path = FLOOR, ""
+
+    def pick(self, number: int, ids: bytes) -> tuple[object, str, int]:
+        self.connection.ask(_OUR_BODY % ids)
+        return number, f"/v1/claims/{number:022}", SYSTEM_TOKENS
 
 
 class DynamosPicker(Picker):
@@ -108,6 +119,8 @@ def race_picks(num_pods: int, rounds: int) -> Figures:
         with ExitStack() as exits:
             kinds = (OurPicker, DynamosPicker)[:: -1 if number % 2 else 1]
             pickers = [exits.enter_context(_busy(kind, load, prompt)) for kind in kinds]
+            pickers.append(idle := _NoPicker(*exits.enter_context(floor.sink()), prompt))
+            exits.enter_context(idle.connection)
             seconds = [[picker.seconds_a_pick() for picker in pickers] for _ in range(_TURNS)]
             for picker, own in zip(pickers, zip(*seconds, strict=True), strict=True):
                 _check_spread(picker, num_pods)
@@ -127,7 +140,7 @@ def _busy(kind: type[Picker], load: Workload, prompt: Sequence[int]) -> Iterator
             engines[message.pod].socket.send_multipart(message.frames)
         meter = Meter(server.process.pid)
         wait_for(meter.is_idle, "the events to be applied", 120)
-        picker = kind(server, prompt)
+        picker = kind(server.url, meter, prompt)
         exits.enter_context(picker.connection)
         for _ in range(min(RUNNING_A_POD * len(engines), MOST_RUNNING)):
             picker.start_request()
@@ -135,6 +148,6 @@ def _busy(kind: type[Picker], load: Workload, prompt: Sequence[int]) -> Iterator
 
 
 def _check_spread(picker: Picker, num_pods: int) -> None:
-    most = max(Counter(pod for pod, _ in picker.running).values())
+    most = max(Counter(pod for pod, _ in picker.running).values(), default=0)
     if most > len(picker.running) / num_pods + 3:
         sys.exit(f"{picker.name} has put {most} of {len(picker.running)} requests on one of {num_pods} pods")

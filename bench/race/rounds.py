@@ -7,11 +7,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from statistics import mean
 from typing import TypeAlias
 
+from bench.meter import Meter
+from bench.race import floor
 from bench.race.contenders import Contender, Dynamo, Kvindex, running
 from bench.workloads import MODEL, Message, Probe, Workload
+from kvindex.app.api.replies import JSON
 from kvindex.app.bodies import PACKED
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
@@ -45,8 +49,9 @@ def race(load: Workload, rounds: int) -> Figures:
             for contender in contenders:
                 seconds = fill(contender, load, marker)
                 figures[INGEST][contender.name].append(1e6 * seconds / load.blocks)
-            for name, probe in load.probes.items():
-                _score(contenders, name, probe, figures)
+            with floor.sink() as sink:
+                for name, probe in load.probes.items():
+                    _score(contenders, sink, name, probe, figures)
     return figures
 
 
@@ -95,19 +100,21 @@ def send_paced(send: Callable[[Message], object], messages: Sequence[Message], s
         send(message)
 
 
-def _score(contenders: Sequence[Contender], name: str, probe: Probe, figures: Figures) -> None:
+def _score(
+    contenders: Sequence[Contender], sink: tuple[str, Meter], name: str, probe: Probe, figures: Figures
+) -> None:
     """In short turns, since the machine's speed changes from one second to the next."""
     turns = []
     for contender in contenders:
         _check(contender, name, probe)
-        turn = partial(contender.meter.seconds_per_request, contender.url, least=_TURN_SECONDS)
-        by_json = partial(turn, [contender.body(prompt) for prompt in probe.prompts])
-        turns.append((f"score {name}, µs", contender.name, by_json))
+        is_ours = isinstance(contender, Kvindex)
+        bodies = [contender.body(prompt) for prompt in probe.prompts]
+        forms = {f"score {name}, µs": (bodies, JSON)}
         if name == "128k":  # Dynamo has only JSON.
-            packed = partial(turn, [packed_body(prompt) for prompt in probe.prompts], PACKED)
-            turns.append(
-                (PACKED_SCORE, contender.name, packed if isinstance(contender, Kvindex) else by_json)
-            )
+            forms[PACKED_SCORE] = (list(map(packed_body, probe.prompts)), PACKED) if is_ours else (bodies, JSON)
+        servers = {contender.name: (contender.url, contender.meter)} | ({FLOOR: sink} if is_ours else {})
+        for (figure, form), (who, (url, meter)) in product(forms.items(), servers.items()):
+            turns.append((figure, who, partial(meter.seconds_per_request, url, *form, _TURN_SECONDS)))
     seconds = [[take() for _, _, take in turns] for _ in range(_TURNS)]
     for (figure, who, _), own in zip(turns, zip(*seconds, strict=True), strict=True):
         figures[figure][who].append(1e6 * mean(own))

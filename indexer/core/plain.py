@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 from xxhash import xxh64_intdigest
 
-from kvindex.indexer.buffers import EngineHashes, Keys, SplitEvent, Tokens
+from kvindex.indexer.buffers import Column, Edges, EngineHashes, Figures, Keys, SplitEvent, Tokens
 
 if TYPE_CHECKING:
     import zmq
@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 NAME = "python"
 
 _T = TypeVar("_T")
+_Number = TypeVar("_Number", int, float)
+
 _GATHERED_BLOCKS = 64
+_MIXER = 0x5851F42D4C957F2D
 _JSON_IDS = msgspec.json.Decoder(list[int])
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -338,3 +341,110 @@ class HolderTable:
         """Cut the keys where their holders change: (number of keys, holders) for each piece."""
         pieces = groupby(map(self._holders.get, keys, repeat(0)))
         return [(len(list(piece)), holders) for holders, piece in pieces]
+
+
+def sort_alike(forms: Column, edges: Edges) -> tuple[Column, list[tuple[int, dict[int, list[int]]]]]:
+    """Give one label to the streams of a kind whose slots are, one for one, in the same edges.
+
+    `forms` has, for each stream in turn, its kind, its number of slots, and those slots. Kind 0 has label 0.
+    Returns each stream's label, and for each label from 1 on, its first stream's place and spans by slot.
+    """
+    trails: dict[int, list[int]] = {}
+    for number, (_, holders) in enumerate(edges):
+        while holders:
+            slot = holders.bit_length() - 1
+            holders ^= 1 << slot
+            trails.setdefault(slot, []).append(number)
+    labels, cases, at = array("Q"), [], 0
+    known: dict[object, int] = {}
+    while at < len(forms):
+        kind, slots = forms[at], forms[at + 2 : at + 2 + forms[at + 1]]
+        case = kind, *(tuple(trails.get(slot, ())) for slot in slots)
+        if kind and case not in known:
+            spans = {slot: [edges[number][0] for number in trails[slot]] for slot in slots if slot in trails}
+            cases.append((len(labels), spans))
+            known[case] = len(cases)
+        labels.append(known.get(case, 0))
+        at += 2 + len(slots)
+    return labels, cases
+
+
+def take(values: "array[_Number]", places: Column) -> "array[_Number]":
+    """Return the value at each place. A place past the end gives 0."""
+    taken, size = values[:0], len(values)
+    taken.extend([values[place] if place < size else 0 for place in places])
+    return taken
+
+
+def bounds(values: Figures) -> tuple[float, float]:
+    return min(values, default=0), max(values, default=0)
+
+
+def pass_over(rows: Column, passed_over: Column, last_used: Column, clock: int) -> int:
+    """Count one more pick for each row, once, and note its moment. Returns the highest count."""
+    for row in rows:
+        passed_over[row] += last_used[row] != clock
+        last_used[row] = clock
+    return max((passed_over[row] for row in rows), default=0)
+
+
+def tokens_with(
+    running_tokens: Figures, rows: Column, num_tokens: float, shared: list[tuple[dict[int, int], int]]
+) -> Figures:
+    """Add a prompt to each row's tokens. `shared` has the rows that have a part already, and its length."""
+    had = [0] * len(running_tokens)
+    for sharers, length in shared:
+        for row in sharers:
+            had[row] += length
+    return array("d", [running_tokens[row] + num_tokens - had[row] for row in rows])
+
+
+def find_cheapest(
+    saved: Figures,
+    queued: Figures,
+    requests: Figures,
+    running: Figures,
+    capacities: Figures,
+    prices: list[tuple[float, float]],
+    weights: tuple[float, float, float, float, float],
+) -> Column:
+    """Return the places of the candidates that cost least.
+
+    `prices` has places in the prompt, each with the price of all tokens before it. It rises evenly between
+    them. A candidate pays for the tokens that it does not save, and for its load as in docs/routing.md.
+    """
+    request_tokens, max_imbalance, memory_weight, roomy_weight, full_share = weights
+    most_requests = min(requests, default=0) + max_imbalance
+    price_by_saved = {tokens: _price_of(tokens, prices) for tokens in set(saved)}
+    costs = {
+        place: price_by_saved[saved[place]]
+        + (queued[place] + request_tokens * requests[place])
+        + memory_weight * (roomy_weight * tokens + max(0, tokens - full_share * capacities[place]))
+        for place, tokens in enumerate(running)
+        if requests[place] <= most_requests
+    }
+    least = min(costs.values(), default=0)
+    return array("Q", [place for place, cost in costs.items() if cost == least])
+
+
+def _price_of(saved: float, prices: list[tuple[float, float]]) -> float:
+    start = before = 0.0
+    for end, total in prices:
+        if saved < end:
+            return prices[-1][1] - ((total - before) / (end - start) * (saved - start) + before)
+        start, before = end, total
+    return 0
+
+
+def draw(rows: Column, name_hashes: Column, passed_over: Column, key: bytes, patience: int) -> int:
+    """Return the place of the row that a key of 8 bytes draws, or with no key, of the most passed over.
+
+    Rows that have been passed over more than `patience` times go first.
+    """
+    word = int.from_bytes(key)
+
+    def order(place: int) -> tuple[bool, int]:
+        count, mixed = passed_over[rows[place]], (name_hashes[rows[place]] ^ word) * _MIXER
+        return count <= patience, (mixed + 2**63) % 2**64 if len(key) == 8 else -count
+
+    return min(range(len(rows)), key=order, default=0)

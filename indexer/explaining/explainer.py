@@ -23,9 +23,9 @@ from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.caveats import CACHE_BYPASSED
-from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_spans, run_in_memory
+from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_edges, run_in_memory, spans_of
 from kvindex.indexer.scoring.names import find_candidates
-from kvindex.indexer.scoring.pooled_hits import share_spans
+from kvindex.indexer.scoring.pooled_hits import share_edges
 from kvindex.indexer.scoring.scorer import Scorer
 from kvindex.indexer.scoring.spans import Spans
 from kvindex.indexer.scoring.types import PodScore, Query
@@ -53,8 +53,8 @@ def explain(
     reasons: dict[StreamName, MatchEnd] = {}
     if tokens is not None and streams:
         to_the_end = [with_fields(key_group, unbounded=EVERY_HOLDER) for key_group in table.key_groups]
-        spans = yield from find_spans(to_the_end, model, query, tokens, EVERY_HOLDER, windows)
-        share_spans(table.pools, spans)
+        edges = yield from find_edges(to_the_end, query, tokens, EVERY_HOLDER, windows)
+        spans = spans_of(share_edges(table.pools, edges))
         gaps: defaultdict[KeyStyle, dict[StreamName, Gap]] = defaultdict(dict)
         for row in ranking.pods:
             name = row.pod, row.dp_rank

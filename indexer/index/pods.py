@@ -74,19 +74,6 @@ class KeyGroup:
 
 
 @dataclass(slots=True)
-class DenseGroup:
-    """A group of streams that all have one full-attention group of one size, on the GPU alone, as most do.
-
-    A hit is then a plain prefix, and the streams whose prefixes end together are scored together.
-    """
-
-    layout: Layout
-    """Any stream's. They differ only in their slots and their doubts."""
-    holders: int
-    by_slot: dict[int, StreamInfo]
-
-
-@dataclass(slots=True)
 class Pool:
     """One attention group's holders in a store that their pods share, and that each announces a part of."""
 
@@ -95,7 +82,6 @@ class Pool:
     """Any member's layout. Only pods of its key style and block size can read the store."""
     is_common: bool
     """False for a tier that may as well be each pod's own, such as a folder. It then only casts doubt."""
-    slots: list[int] = field(default_factory=list)
     holders: int = 0
     members: set[StreamInfo] = field(default_factory=set)
     is_whole: bool = True
@@ -105,13 +91,6 @@ class Pool:
 def is_common_store(offload: Offload, rule: TierRule) -> bool:
     """Tell whether the pods that have such a tier read each other's blocks."""
     return rule.is_pooled or offload.tier in _COMMON
-
-
-def _dense_form(layout: Layout) -> object:
-    is_dense = len(layout.groups) == 1 and layout.groups[0].lookback is None and not layout.unseen
-    if not is_dense or layout.offloads or layout.drops_last_block or layout.implied is not None:
-        return None
-    return layout.style, layout.groups[0].block_size, layout.alignment, layout.uncacheable_tail
 
 
 class PodTable:
@@ -154,15 +133,15 @@ class PodTable:
         """Forget what was derived from the streams' layouts and groups."""
         for derived in _DERIVED:
             self.__dict__.pop(derived, None)
-        self._selections.clear()
+        self._selections = {}
 
     def selections(self) -> dict[object, object]:
-        """Return a memo for sets of candidates. Any change of a layout, a doubt or a capacity empties it."""
+        """Return a memo for sets of candidates. Any change of a layout, a doubt or a capacity replaces it."""
         while self._touched:
             stream, _ = self._touched.popitem()
             if (condition := (stream.doubts, stream.capacity_tokens)) != self._conditions.get(stream):
                 self._conditions[stream] = condition
-                self._selections.clear()
+                self._selections = {}
         return self._selections
 
     def of_group(self, group: str | None) -> "PodTable":
@@ -223,20 +202,10 @@ class PodTable:
                 if is_common or offload.tier.startswith(_PERHAPS_COMMON):
                     key = layout.style, layout.alignment, offload.tier, offload.number, offload.chunk_size
                     pool = pools.setdefault(key, Pool(offload.tier, layout, is_common))
-                    pool.slots.append(offload.slot)
                     pool.holders |= 1 << offload.slot
                     pool.members.add(stream)
                     pool.is_whole &= not rule.if_short
         return list(pools.values())
-
-    @cached_property
-    def dense(self) -> DenseGroup | None:
-        layouts = [(stream, layout) for stream in self.streams if (layout := stream.layout)]
-        forms = {_dense_form(layout) for _, layout in layouts}
-        if len(forms) != 1 or None in forms:
-            return None
-        by_slot = {layout.groups[0].slot: stream for stream, layout in layouts}
-        return DenseGroup(layouts[0][1], sum(1 << slot for slot in by_slot), by_slot)
 
     @cached_property
     def key_groups(self) -> list[KeyGroup]:

@@ -3,8 +3,8 @@
 import heapq
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvindex.indexer.buffers import Keys
 from kvindex.indexer.index.stream import StreamName
@@ -18,8 +18,7 @@ CHECK_SECONDS_A_PROMPT = 20e-6
 """The least time between two checks of the prefills, for each that is pending. It bounds their cost."""
 
 
-@dataclass(slots=True, eq=False)
-class _Running:
+class _Running(Struct, eq=False):
     """A prompt of a live claim."""
 
     model: str
@@ -29,7 +28,7 @@ class _Running:
     is_new_to_pod: bool
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct):
     """A live claim."""
 
     end: float
@@ -37,7 +36,7 @@ class _Entry(NamedTuple):
     prompts: list[_Running]
 
 
-class PrefillCheck(NamedTuple):
+class PrefillCheck(Struct):
     """The prompts that are not known to be stored, and their last keys."""
 
     prompts: list[_Running]
@@ -73,9 +72,13 @@ class ClaimBook:
     def match(self, prefix_keys: bytes) -> list[Match]:
         return self._tree.match(prefix_keys)
 
-    def add(self, claim: Claim, now: float, seconds: float) -> None:
-        """Add a claim, unless it is there. If the book is then too full, those that end soonest go."""
-        self.expire(now)
+    def add(self, claim: Claim, now: float, seconds: float, matches: Sequence[Match] | None = None) -> None:
+        """Add a claim, unless it is there. If the book is then too full, those that end soonest go.
+
+        `matches` are those of its one prompt, if the book has been expired to `now` and not changed since.
+        """
+        if matches is None:
+            self.expire(now)
         if claim.id in self.live:
             return
         if (size := claim.size) > self.max_bytes:  # It would push out others, and then go itself.
@@ -84,11 +87,12 @@ class ClaimBook:
             return
         row = self.loads.row_of((claim.pod, claim.rank))
         self.loads.passed_over[row] = 0
-        prompts = [self._start(claim, row, prompt) for prompt in claim.prompts]
-        entry = self.live[claim.id] = _Entry(now + seconds, size, prompts)
-        self._bytes += entry.size
+        entry = self.live[claim.id] = _Entry(now + seconds, size, [])
+        self._bytes += size
         heapq.heappush(self._by_end, (entry.end, claim.id))
         for place, prompt in enumerate(claim.prompts):
+            own = self._tree.match(prompt.prefix_keys) if matches is None else matches
+            entry.prompts.append(self._start(claim, row, prompt, own))
             if 0 < prompt.most_seconds < seconds:
                 heapq.heappush(self._by_prefill_end, (now + prompt.most_seconds, claim.id, place))
         while self._bytes > self.max_bytes:
@@ -170,11 +174,12 @@ class ClaimBook:
         layouts = (each.layout for each in streams if each.rank == rank or prompt.is_new_to_pod)
         return sum(1 << group.slot for layout in layouts if layout for group in layout.groups)
 
-    def _start(self, claim: Claim, row: int, prompt: ClaimedPrompt) -> _Running:
+    def _start(self, claim: Claim, row: int, prompt: ClaimedPrompt, matches: Sequence[Match]) -> _Running:
         keys, prefill_tokens = prompt.prefix_keys, prompt.prefill_tokens
         # Replicas that race each take a new prefix for unclaimed, yet the pod computes it only once.
-        if promised := _reach(matches := self._tree.match(keys), row):
-            prefill_tokens = min(prefill_tokens, len(keys) // KEY_BYTES * STEP - promised + STEP - 1)
+        for stretch, end in matches:
+            if row in stretch.promised:
+                prefill_tokens = min(prefill_tokens, len(keys) // KEY_BYTES * STEP - end + STEP - 1)
         last, new_tokens = self._tree.add(keys, matches, row)
         running = _Running(claim.model, row, last, prefill_tokens, claim.is_new_to_pod)
         self.prefilling[running] = prompt.last_key
@@ -194,7 +199,3 @@ class ClaimBook:
 
     def _end_first(self) -> bool:
         return self.withdraw(heapq.heappop(self._by_end)[1])
-
-
-def _reach(matches: Sequence[Match], row: int) -> int:
-    return next((end for stretch, end in reversed(matches) if row in stretch.promised), 0)

@@ -2,12 +2,13 @@
 
 import re
 import secrets
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
-from kvindex.indexer.scoring.lookup import marks_for
+from kvindex.indexer.keys import Mark, Scheme, media_mark, root_key, step_keys
+from kvindex.indexer.scoring.lookup import Hashed, marks_for
 from kvindex.indexer.scoring.types import Query
 
 STEP = 16
@@ -48,7 +49,10 @@ class Claim(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     @property
     def size(self) -> int:
-        return sum(max(len(prompt.prefix_keys), LEAST_BYTES) for prompt in self.prompts)
+        size = 0
+        for prompt in self.prompts:
+            size += max(len(prompt.prefix_keys), LEAST_BYTES)
+        return size
 
     @property
     def num_tokens(self) -> int:
@@ -59,14 +63,31 @@ def new_claim_id() -> str:
     return secrets.token_urlsafe(16)
 
 
-def prefix_keys_of(query: Query) -> bytes:
-    """Return the prompt's chained keys, end to end. Two such agree for as long as their prompts do."""
+def claim_ids() -> Iterator[str]:
+    """Yield new ids. Drawing many at once saves a system call for each."""
+    while True:
+        yield from CLAIM_ID.findall(secrets.token_urlsafe(1024))
+
+
+def prefix_keys_of(query: Query, hashed: Hashed | None = None) -> bytes:
+    """Return the prompt's chained keys, end to end. Two such agree for as long as their prompts do.
+
+    `hashed` is from the lookup of the same query, which has often made them already.
+    """
     tokens, target = query.tokens, query.target
     if tokens is None or query.bypasses_cache:
         return b""
-    marks = sorted(media_mark(item.offset, item.id, target.adapter) for item in query.media)
-    seed = root_key(_SCHEME, target.model or "", target.adapter, query.salt)
-    return step_keys(tokens, 0, len(tokens) // STEP * STEP, seed, _SCHEME, marks).tobytes()
+    seed = root = root_key(_SCHEME, target.model or "", target.adapter, query.salt)
+    start, end, pieces = 0, len(tokens) // STEP * STEP, []
+    marks: Sequence[Mark] = ()
+    if query.media:
+        marks = sorted(media_mark(item.offset, item.id, target.adapter) for item in query.media)
+    while hashed and not marks and (keys := hashed.get((root, start))):
+        pieces.append(keys)
+        start, seed = start + len(keys) * STEP, keys[-1]
+    if start < end:
+        pieces.append(step_keys(tokens, start, end, seed, _SCHEME, marks))
+    return b"".join(pieces)
 
 
 def last_key_of(query: Query, prefix_keys: bytes, layout: Layout | None) -> int:

@@ -27,6 +27,13 @@ def is_down(stream: StreamInfo | None) -> bool:
     return stream is not None and stream.state is State.DOWN and _RETURNED not in stream.doubts
 
 
+def promising(matches: Sequence[Match], least_cached: float) -> Sequence[Match]:
+    """Return the matches that may earn credit. Most are of a system prompt, which every pod holds."""
+    if not matches or matches[-1][1] <= least_cached:
+        return ()
+    return [(stretch, end) for stretch, end in matches if end > least_cached and stretch.promised]
+
+
 def promises(matches: Sequence[Match], loads: LoadTable) -> dict[StreamName, int]:
     """Return how much of a prompt each stream has claimed and not yet stored."""
     ends: dict[int, int] = {}
@@ -46,17 +53,19 @@ def credit(
             if row is None and stream:
                 is_exact = not (stream.doubts or request_doubts(stream, query, 0))
                 row = PodScore(spelt, stream.rank, 0.0, 0, {}, stream.state, is_exact)
-            if row is None or end <= row.cached_tokens or is_down(stream):
+            if row is None or end <= row.cached_tokens:
                 continue
-            if (claimed := _reusable(end, stream, len(query.tokens or ())) - row.cached_tokens) > 0:
+            if (claimed := reusable(end, stream, len(query.tokens or ())) - row.cached_tokens) > 0:
                 by_name[spelt, name[1]], is_changed = replace(row, claimed_tokens=claimed), True
     if not is_changed:
         return rows
     return sorted(sorted(by_name.values(), key=ROW_NAME), key=_WORTH, reverse=True)
 
 
-def _reusable(tokens: int, stream: StreamInfo | None, prompt_tokens: int) -> int:
-    """Whole blocks, and never the prompt's last token."""
+def reusable(tokens: int, stream: StreamInfo | None, prompt_tokens: int) -> int:
+    """Return what a claim of some tokens is worth: whole blocks, and never the prompt's last token."""
+    if is_down(stream):
+        return 0
     if stream and stream.layout:
         return stream.layout.reusable(tokens, prompt_tokens)
     return min(tokens, prompt_tokens - 1) // STEP * STEP

@@ -1,27 +1,30 @@
 """The candidates that may be picked, as columns, so that a pick takes no Python step for each."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Column, Figures
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import StreamInfo
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import StreamName
-from kvindex.indexer.routing.claims import STEP
-from kvindex.indexer.routing.credit import is_down
-from kvindex.indexer.routing.loads import Column, LoadTable
-from kvindex.indexer.routing.picker import Figures, Load, Prompt, Standings
+from kvindex.indexer.routing.credit import is_down, promising, reusable
+from kvindex.indexer.routing.loads import LoadTable
+from kvindex.indexer.routing.picker import Load, Prompt, Standings
 from kvindex.indexer.scoring.candidates import Candidates
+from kvindex.indexer.scoring.shared_hits import Worth
 from kvindex.indexer.scoring.types import PodScore
 
 _UNWRITTEN = Doubt(DoubtKind.UNWRITTEN)
+_NO_SEAT = 2**32
 _NO_ROW = PodScore("", 0, 0.0, 0, {}, State.UNKNOWN, False)
-_FIGURES = attrgetter("cached_tokens"), attrgetter("score"), attrgetter("claimed_tokens")
 
 
 class Entry(NamedTuple):
@@ -31,6 +34,8 @@ class Entry(NamedTuple):
     """Its name as the caller gave it."""
     stream: StreamInfo | None
     """None for a pod that only the caller knows."""
+    seat: int = _NO_SEAT
+    """The place of its hit among those of `Candidates.named`, if it can have one."""
 
     @property
     def name(self) -> StreamName:
@@ -41,7 +46,10 @@ class Lineup:
     """The candidates that may be picked. It holds until a stream's doubts, or the rows of load, change."""
 
     def __init__(self, candidates: Candidates, loads: LoadTable, *, takes_unknown: bool) -> None:
-        entries = [Entry((name, stream.rank), stream) for name, stream in candidates.named]
+        entries = [
+            Entry((name, stream.rank), stream, _NO_SEAT if stream.state is State.DOWN else seat)
+            for seat, (name, stream) in enumerate(candidates.named)
+        ]
         entries += [Entry((name, 0), None) for name in candidates.unknown if takes_unknown]
         self.pods = {entry.spelt[0] for entry in entries}
         """The names of all the candidates, even those that may not be picked."""
@@ -50,39 +58,37 @@ class Lineup:
         self._rows = loads.rows_of([entry.name for entry in self.entries])
         self.generation = loads.generation
         streams = [entry.stream for entry in self.entries]
-        self._capacities = np.array([(each and each.capacity_tokens) or np.inf for each in streams], float)
+        self._capacities = array("d", [(each and each.capacity_tokens) or np.inf for each in streams])
+        self._seats = array("Q", [entry.seat for entry in self.entries])
 
     def standings_by_rows(self, rows: Mapping[StreamName, PodScore], num_tokens: int) -> Standings:
         """Begin a pick, from a ranking that shows the claims."""
         own = [rows.get(entry.spelt, _NO_ROW) for entry in self.entries]
-        cached, scores, claimed = (np.fromiter(map(figure, own), float, len(own)) for figure in _FIGURES)
-        return self._standings(cached, np.minimum(scores * num_tokens + claimed, num_tokens))
+        cached = array("d", [row.cached_tokens for row in own])
+        saved = np.array([row.score * num_tokens + row.claimed_tokens for row in own], float)
+        return self._standings(cached, _at_most(saved, num_tokens), core.bounds(cached)[1])
 
-    def standings_by_prefixes(
-        self, prefixes: Sequence[tuple[int, int]], weight: float, prompt: Prompt
-    ) -> tuple[Standings, Figures | None]:
-        """Begin a pick, from the holders of each length of prefix. Also returns any claimed tokens."""
-        slots, every_holder, alignments, tails, is_up = self._layouts
-        cached: Figures = np.zeros(len(slots))
-        for length, holders in prefixes:
-            if length and holders & every_holder == every_holder:
-                cached[slots >= 0] = length
-            elif length and holders:
-                size = max(holders, every_holder).bit_length() // 8 + 1  # The last bit stays 0, for slot -1.
-                bits = np.frombuffer(holders.to_bytes(size, "little"), np.uint8)
-                cached[np.unpackbits(bits, bitorder="little").view(bool)[slots]] = length
-        least = cached[cached.argmin()]
-        # Most claims share only a system prompt, which every pod holds already.
-        if not (
-            promises := [match for match in prompt.matches if match.end > least and match.stretch.promised]
-        ):
-            return self._standings(cached, weight * cached), None
-        promised = np.zeros(len(self._loads.requests), np.int64)
-        for stretch, end in promises:
-            promised[np.fromiter(stretch.promised, np.int64, len(stretch.promised))] = end
-        reach = np.minimum(promised[self._rows], prompt.num_tokens - tails)
-        claimed: Figures = np.maximum(-cached + (reach - reach % alignments), 0) * is_up
-        return self._standings(cached, weight * cached + claimed), claimed
+    def standings_by_labels(
+        self, labels: Column, worths: Sequence[Worth], prompt: Prompt
+    ) -> tuple[Standings, NDArray[np.float64] | None]:
+        """Begin a pick, from the hits that a `BriefRanking` has. Also returns any claimed tokens."""
+        labels, num_tokens = core.take(labels, self._seats), prompt.num_tokens
+        cached, saved = array("d"), array("d")
+        for score, tokens, _, _ in worths:
+            cached.append(tokens)
+            saved.append(score * num_tokens if score < 1 else num_tokens)
+        cached, saved = core.take(cached, labels), core.take(saved, labels)
+        least, most = core.bounds(cached)
+        if not (promises := promising(prompt.matches, least)):
+            return self._standings(cached, saved, most), None
+        samples, kinds = self._kinds
+        ends = 0, *(end for _, end in promises)
+        reaches = np.array([[reusable(end, stream, num_tokens) for end in ends] for stream in samples])
+        longest = np.zeros(len(self._loads.requests), np.intp)
+        for number, (stretch, _) in enumerate(promises, 1):
+            longest[np.fromiter(stretch.promised, np.intp, len(stretch.promised))] = number
+        claimed = np.maximum(reaches[kinds, longest[self._rows]] - np.asarray(cached), 0)
+        return self._standings(cached, _at_most(claimed + saved, num_tokens), most), claimed
 
     def add_reports(self, standings: Standings, reported: Mapping[str, Load]) -> None:
         """Count the loads that the caller has given. A pod's ranks share its load evenly."""
@@ -94,13 +100,15 @@ class Lineup:
                     standings.queued_tokens[place] = load.prefill_tokens / len(places)
 
     def most_cached_on(self, pod: str, standings: Standings) -> float:
-        return float(max(standings.cached_tokens[place] for place in self._places[pod]))
+        return max(map(standings.cached_tokens.__getitem__, self._places[pod]))
 
-    def _standings(self, cached: Figures, saved: Figures) -> Standings:
+    def _standings(self, cached: Figures, saved: Figures, most_cached: float) -> Standings:
         loads, rows = self._loads, self._rows
-        loads.begin_pick(rows)
-        requests, queued = loads.requests[rows].astype(float), loads.prefill_tokens[rows].astype(float)
-        return Standings(rows, cached, saved, requests, queued, self._capacities)
+        requests, queued = core.take(loads.requests, rows), core.take(loads.prefill_tokens, rows)
+        most_passed_over = loads.begin_pick(rows)
+        return Standings(
+            rows, cached, saved, requests, queued, self._capacities, most_cached, most_passed_over
+        )
 
     @cached_property
     def _places(self) -> dict[str, list[int]]:
@@ -110,16 +118,18 @@ class Lineup:
         return places
 
     @cached_property
-    def _layouts(self) -> tuple[Column, int, Column, Column, Column]:
-        """Of a dense fleet: each slot, or -1 for one that has no hits; all slots; and how claims count."""
-        columns = []
-        for _, stream in self.entries:
-            layout = stream and stream.layout
-            slot = layout.groups[0].slot if stream and layout and stream.state is not State.DOWN else -1
-            rounding = (layout.alignment, layout.uncacheable_tail) if layout else (STEP, 1)
-            columns.append((slot, *rounding, not is_down(stream)))
-        slots, alignments, tails, is_up = np.array(columns, np.int64).T.copy()
-        return slots, sum(1 << slot for slot in set(slots.tolist()) - {-1}), alignments, tails, is_up
+    def _kinds(self) -> tuple[list[StreamInfo | None], NDArray[np.intp]]:
+        """One stream of each kind, by what a claim is worth on it, and the number of each candidate's kind."""
+        found: dict[object, tuple[int, StreamInfo | None]] = {}
+        numbers = []
+        for _, stream, _ in self.entries:
+            kind = is_down(stream), stream and stream.layout and stream.layout.rules
+            numbers.append(found.setdefault(kind, (len(found), stream))[0])
+        return [stream for _, stream in found.values()], np.array(numbers, np.intp)
+
+
+def _at_most(figures: NDArray[np.float64], most: float) -> Figures:
+    return array("d", np.minimum(figures, most).tobytes())
 
 
 def _usable(entries: Sequence[Entry]) -> list[Entry]:

@@ -1,15 +1,15 @@
 """The claimed prompts, as a radix tree over their chained keys."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from msgspec import Struct, field
 
 from kvindex.indexer.routing.claims import KEY_BYTES, STEP
 
 
-@dataclass(slots=True, eq=False)
-class Stretch:
+class Stretch(Struct, eq=False):
     """A node: consecutive keys that the same claimed prompts have. Streams go by their rows of load."""
 
     parent: "Stretch | None"
@@ -23,11 +23,8 @@ class Stretch:
     """By their first keys."""
 
 
-class Match(NamedTuple):
-    """A stretch that a prompt shares, wholly or in part, and the token at which that ends."""
-
-    stretch: Stretch
-    end: int
+Match: TypeAlias = tuple[Stretch, int]
+"""A stretch that a prompt shares, wholly or in part, and the token at which that ends."""
 
 
 class PrefixTree:
@@ -43,10 +40,10 @@ class PrefixTree:
         """Return the stretches that a prompt shares, from its start on. Changes nothing."""
         matches, stretch, start = [], self._root, 0
         while child := stretch.children.get(keys[start : start + KEY_BYTES]):
-            shared = _shared_bytes(child.keys, keys, start)
-            stretch, start = child, start + shared
-            matches.append(Match(child, start // KEY_BYTES * STEP))
-            if shared < len(child.keys):
+            is_whole = keys.startswith(own := child.keys, start)
+            stretch, start = child, start + (len(own) if is_whole else _shared_bytes(own, keys, start))
+            matches.append((child, start // KEY_BYTES * STEP))
+            if not is_whole:
                 break
         return matches
 
@@ -54,7 +51,7 @@ class PrefixTree:
         """Add a stream's prompt, given its matches. Returns its last stretch, and the stream's new tokens."""
         last, end = matches[-1] if matches else (self._root, 0)
         if matches:
-            last = _split(last, (end - (matches[-2].end if matches[1:] else 0)) // STEP * KEY_BYTES)
+            last = _split(last, (end - (matches[-2][1] if matches[1:] else 0)) // STEP * KEY_BYTES)
         if rest := keys[end // STEP * KEY_BYTES :]:
             last = last.children.setdefault(rest[:KEY_BYTES], Stretch(last, rest))
         new_bytes = 0
@@ -102,14 +99,15 @@ def _shared_bytes(own: bytes, keys: bytes, start: int) -> int:
         place = number * KEY_BYTES
         return not keys.startswith(own[place : place + KEY_BYTES], start + place)
 
-    count = len(own) // KEY_BYTES
-    return KEY_BYTES * (bisect_left(range(count), True, key=differs) if differs(count - 1) else count)
+    return KEY_BYTES * bisect_left(range(len(own) // KEY_BYTES), True, key=differs)
 
 
-def _up_from(stretch: Stretch) -> Iterator[Stretch]:
+def _up_from(stretch: Stretch) -> list[Stretch]:
+    stretches = []
     while stretch.parent:
-        yield stretch
+        stretches.append(stretch)
         stretch = stretch.parent
+    return stretches
 
 
 def _count_down(counts: dict[int, int], row: int) -> None:

@@ -1,7 +1,7 @@
 """Claims and picks for rankings. The service and the simulator both route through this."""
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,18 +14,20 @@ from kvindex.indexer.routing.book import ClaimBook
 from kvindex.indexer.routing.claims import (
     Claim,
     ClaimedPrompt,
+    claim_ids,
     last_key_of,
     may_go_unseen,
-    new_claim_id,
     prefix_keys_of,
 )
-from kvindex.indexer.routing.credit import ROW_NAME, credit, promises
+from kvindex.indexer.routing.credit import ROW_NAME, credit, promises, promising
 from kvindex.indexer.routing.lineup import Entry, Lineup
 from kvindex.indexer.routing.picker import Load, Prompt, RouteSettings, pick, prefill_tokens
 from kvindex.indexer.scoring.candidates import Candidates, candidates_of
 from kvindex.indexer.scoring.names import listed, match_names
 from kvindex.indexer.scoring.scorer import BriefRanking
 from kvindex.indexer.scoring.types import Caveat, PodScore, Query, Ranking, Share, WarningCode
+
+_CACHED = attrgetter("cached_tokens")
 
 
 class Choice(NamedTuple):
@@ -38,15 +40,6 @@ class Choice(NamedTuple):
     """How long the claim lasts, unless it is ended."""
 
 
-class _Picked(NamedTuple):
-    """The candidate to claim."""
-
-    entry: Entry
-    row: PodScore
-    most_cached: float
-    """On any rank of its pod."""
-
-
 class Router:
     """Adds claims to rankings, and picks. No method pauses, so a burst's requests see each other.
 
@@ -57,12 +50,13 @@ class Router:
         self.book = book
         self.settings = settings
         self._lineups: WeakKeyDictionary[Candidates, Lineup] = WeakKeyDictionary()
+        self._ids = claim_ids()
 
     def show_claims(self, view: IndexView, query: Query, ranking: Ranking, now: float) -> None:
         self.book.expire(now)
         if self.book.prefilling:
             prompt = self._prompt(query, ranking, now, ())
-            if prompt.matches and prompt.matches[0].stretch.promised:
+            if prompt.matches and prompt.matches[0][0].promised:
                 self._credit(candidates_of(_table(view, query), query), query, prompt, ranking)
 
     def claim(
@@ -82,7 +76,7 @@ class Router:
         streams = {(name, stream.rank): stream for name, stream in candidates.named}
         for row in ranking.pods:
             if rank in (None, row.dp_rank) and (stream := streams.get(name := (row.pod, row.dp_rank))):
-                picked = _Picked(Entry(name, stream), row, max(each.cached_tokens for each in ranking.pods))
+                picked = Entry(name, stream), row, max(each.cached_tokens for each in ranking.pods)
                 return self._take(view, picked, query, prompt, now, shares, hold_seconds)
         if streams:
             raise UnknownPodError(
@@ -104,7 +98,7 @@ class Router:
         prompt = self._prompt(query, ranking, now, shares)
         if isinstance(ranking, BriefRanking):
             lineup = self._lineup(ranking.candidates, query, ranking)
-            standings, claimed = lineup.standings_by_prefixes(ranking.prefixes, ranking.weight, prompt)
+            standings, claimed = lineup.standings_by_labels(ranking.labels, ranking.worths, prompt)
         else:
             candidates = candidates_of(_table(view, query), query)
             lineup = self._lineup(candidates, query, ranking)
@@ -119,15 +113,10 @@ class Router:
             lineup.add_reports(standings, {pod: loads[name] for name, pod in meant.items()})
         best = lineup.entries[place := pick(standings, prompt, self.book.loads, self.settings)]
         if isinstance(ranking, BriefRanking):
-            row = _row(
-                best,
-                int(standings.cached_tokens[place]),
-                0 if claimed is None else int(claimed[place]),
-                ranking,
-            )
+            row = _row(best, ranking, 0 if claimed is None else int(claimed[place]))
         else:
             row = rows.get(best.spelt) or PodScore(*best.spelt, 0.0, 0, {}, State.UNKNOWN, False)
-        picked = _Picked(best, row, lineup.most_cached_on(row.pod, standings))
+        picked = best, row, lineup.most_cached_on(row.pod, standings)
         return self._take(view, picked, query, prompt, now, shares, hold_seconds)
 
     def _lineup(self, candidates: Candidates, query: Query, ranking: Ranking) -> Lineup:
@@ -161,39 +150,46 @@ class Router:
 
     def _prompt(self, query: Query, ranking: Ranking, now: float, shares: Sequence[Share]) -> Prompt:
         self.book.expire(now)
-        keys = prefix_keys_of(query)
+        keys = prefix_keys_of(query, ranking.hashed if isinstance(ranking, BriefRanking) else None)
         return Prompt(ranking.prompt_tokens or 0, keys, () if shares else self.book.match(keys))
 
     def _credit(self, candidates: Candidates, query: Query, prompt: Prompt, ranking: Ranking) -> None:
-        if promised := promises(prompt.matches, self.book.loads):
+        has_every_row = prompt.matches and len(ranking.pods) >= len(candidates.named)
+        least = min(map(_CACHED, ranking.pods), default=0) if has_every_row else 0
+        if promised := promises(promising(prompt.matches, least), self.book.loads):
             ranking.pods = credit(promised, candidates, query, ranking.pods)
 
     def _take(
         self,
         view: IndexView,
-        picked: _Picked,
+        picked: tuple[Entry, PodScore, float],
         query: Query,
         prompt: Prompt,
         now: float,
         shares: Sequence[Share],
         hold_seconds: float | None,
     ) -> Choice:
-        (candidate, row, most_cached), keyed = picked, [(query, prompt.prefix_keys)]
+        """Claim a candidate. `picked` also has its row, and the most that any rank of its pod has cached."""
+        candidate, row, most_cached = picked
+        layout = candidate.stream.layout if candidate.stream else None
+        if not (
+            layout and layout.groups
+        ):  # A pod that has stored nothing yet is taken to be like the others.
+            layouts = (stream.layout for stream in _table(view, query).streams)
+            layout = next((each for each in layouts if each and each.groups), None)
+        left = prefill_tokens(row, prompt.num_tokens)
         if shares:
-            share = next((share for share in shares if row.pod in share.pods), shares[0])
-            keyed = [(each, prefix_keys_of(each)) for each in share.queries]
-        num_tokens = sum(len(each.tokens or ()) for each, _ in keyed)
-        per_token = prefill_tokens(row, prompt.num_tokens) / (num_tokens or 1)
-        # A pod that has stored nothing yet is taken to be like the others.
-        streams = chain([candidate.stream], _table(view, query).streams)
-        layout = next((each.layout for each in streams if each and each.layout and each.layout.groups), None)
-        prompts = tuple(self._claimed(each, keys, per_token, layout) for each, keys in keyed)
-        is_new = not shares and most_cached < (
-            layout.reusable(num_tokens, num_tokens) if layout else num_tokens
-        )
-        claim = Claim(new_claim_id(), query.target.model or "", *candidate.name, prompts, is_new)
+            queries = next((share for share in shares if row.pod in share.pods), shares[0]).queries
+            per_token = left / (sum(len(each.tokens or ()) for each in queries) or 1)
+            prompts = tuple(self._claimed(each, prefix_keys_of(each), per_token, layout) for each in queries)
+            is_new = False
+        else:
+            num_tokens = len(query.tokens or ())
+            prompts = (self._claimed(query, prompt.prefix_keys, left / (num_tokens or 1), layout),)
+            is_new = most_cached < (layout.reusable(num_tokens, num_tokens) if layout else num_tokens)
+        claim = Claim(next(self._ids), query.target.model or "", *candidate.name, prompts, is_new)
         seconds = hold_seconds or self.settings.claim_seconds
-        self.book.add(claim, now, seconds)
+        self.book.add(claim, now, seconds, None if shares else prompt.matches)
         return Choice(row, claim, seconds)
 
     def _claimed(self, query: Query, keys: bytes, per_token: float, layout: Layout | None) -> ClaimedPrompt:
@@ -202,11 +198,11 @@ class Router:
         return ClaimedPrompt(keys, round(per_token * len(query.tokens or ())), last_key, most_seconds)
 
 
-def _row(entry: Entry, cached: int, claimed: int, ranking: BriefRanking) -> PodScore:
-    stream, tiers = entry.stream, {"gpu": cached} if cached else {}
-    state, is_exact = (stream.state, not stream.doubts) if stream else (State.UNKNOWN, False)
-    score = ranking.weight * cached / (ranking.prompt_tokens or 1)
-    return PodScore(*entry.spelt, score, cached, tiers, state, is_exact, claimed)
+def _row(entry: Entry, ranking: BriefRanking, claimed: int) -> PodScore:
+    (pod, rank), stream, seat = entry
+    score, cached, tiers, doubts = ranking.worths[ranking.labels[seat] if seat < len(ranking.labels) else 0]
+    state, is_exact = (stream.state, not (stream.doubts or doubts)) if stream else (State.UNKNOWN, False)
+    return PodScore(pod, rank, score, cached, tiers.copy(), state, is_exact, claimed)
 
 
 def _table(view: IndexView, query: Query) -> PodTable:

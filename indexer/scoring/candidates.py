@@ -1,9 +1,12 @@
 """The candidates of a query, which are remembered for as long as their pods stay as they are."""
 
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 
+from kvindex.indexer.buffers import Column
 from kvindex.indexer.index.pods import PodTable, StreamInfo
+from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.scoring import caveats
 from kvindex.indexer.scoring.lookup import EVERY_HOLDER
@@ -24,6 +27,40 @@ class Candidates:
         if not self.holders:
             for _, stream in self.named:
                 self.holders |= stream.layout.slots if stream.layout else 0
+
+    def afresh(self) -> "Candidates":
+        """Return the same streams, with nothing that was derived from what they were like."""
+        fresh = Candidates(PodTable(), None)
+        fresh.named, fresh.unknown, fresh.holders = self.named, self.unknown, self.holders
+        return fresh
+
+    @cached_property
+    def forms(self) -> Column:
+        """Each stream's kind and slots, for `core.sort_alike`. Layouts of a kind differ only in slots."""
+        forms = array("Q")
+        kinds: dict[object, int] = {}
+        for _, stream in self.named:
+            if layout := stream.layout:
+                slots = layout.slot_list
+                forms.extend([kinds.setdefault(layout.rules, len(kinds) + 1), len(slots), *slots])
+            else:
+                forms.extend([0, 0])
+        return forms
+
+    @cached_property
+    def heads(self) -> list[tuple[str, int, State, bool]]:
+        """What each stream's row says whatever the prompt: name, rank, state, and whether it is exact."""
+        return [(name, stream.rank, stream.state, not stream.doubts) for name, stream in self.named]
+
+    @cached_property
+    def down(self) -> list[int]:
+        """The places of the streams that are down."""
+        return [place for place, (_, stream) in enumerate(self.named) if stream.state is State.DOWN]
+
+    @cached_property
+    def doubted(self) -> list[int]:
+        """The places of the streams that have doubts of their own."""
+        return [place for place, (_, stream) in enumerate(self.named) if stream.doubts]
 
     @cached_property
     def spellings(self) -> dict[StreamName, list[tuple[str, StreamInfo | None]]]:
@@ -54,13 +91,13 @@ class Candidates:
 
 
 def candidates_of(table: PodTable, query: Query) -> Candidates:
-    """Return a query's candidates. What they say of the streams' doubts holds until the next pause."""
-    members, names = table.of_group(query.group), query.pods
+    """Return a query's candidates. What they say of the streams holds until the table's memo is replaced."""
+    members, names = table if query.group is None else table.of_group(query.group), query.pods
     # A claim's one pod is quickly found, and a list far longer than the fleet would only take up memory.
     if names is not None and not (names is members.pod_names or 1 < len(names) < 2 * len(table.streams) + 64):
         return Candidates(members, names)
     selections = table.selections()
-    key = query.group, "all" if names is members.pod_names else names and tuple(names)
+    key = query.group, names and ("all" if names is members.pod_names else tuple(names))
     if (candidates := selections.get(key)) is None:
         if len(selections) == _MOST_REMEMBERED:
             del selections[next(iter(selections))]

@@ -2,30 +2,42 @@
 
 from collections.abc import Sequence
 
+from kvindex.indexer.buffers import Edges
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import Pool, StreamInfo
 from kvindex.indexer.index.status import State
 from kvindex.indexer.scoring.shared_hits import NOTHING, Worth, unproven_reader, with_doubts
-from kvindex.indexer.scoring.spans import Spans, union
+from kvindex.indexer.scoring.spans import Spans
 
 
-def share_spans(pools: Sequence[Pool], spans: dict[int, Spans]) -> None:
+def share_edges(pools: Sequence[Pool], edges: Edges) -> Edges:
     """Give each holder of a pool what any of them has, so that its pod's own rule counts it."""
     for pool in pools:
-        if pool.is_common and (held := [spans[slot] for slot in pool.slots if slot in spans]):
-            spans.update(dict.fromkeys(pool.slots, union(held)))
+        if pool.is_common and (held := _held_by_any(pool, edges)):
+            edges = [(position, others) for position, holders in edges if (others := holders & ~pool.holders)]
+            edges += [(position, pool.holders) for position in held]
+    return edges
+
+
+def _held_by_any(pool: Pool, edges: Edges) -> Spans:
+    """A pool's holders have one chunk size and key style, so their edges are in order among themselves."""
+    spans, holding = [], 0
+    for position, holders in edges:
+        before, holding = holding, holding ^ holders & pool.holders
+        if bool(before) != bool(holding):
+            spans.append(position)
+    return spans
 
 
 def add_pool_doubts(
     pool: Pool,
     candidates: Sequence[tuple[str, StreamInfo]],
-    spans: dict[int, Spans],
+    edges: Edges,
     hits: dict[StreamInfo, Worth],
     num_tokens: int,
 ) -> None:
     """Doubt the hits that the pool could lengthen, if it may hold more than we know or have more readers."""
-    slots = pool.slots[:1] if pool.is_common else pool.slots
-    held = union(spans[slot] for slot in slots if slot in spans)
+    held = _held_by_any(pool, edges)
     is_whole = not pool.is_common or (pool.is_whole and all(map(_is_heard_whole, pool.members)))
     if is_whole and not held:
         return

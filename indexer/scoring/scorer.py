@@ -1,36 +1,35 @@
 """The scorer, which ranks the pods for one request."""
 
-from collections.abc import Generator, Sequence
-from operator import attrgetter
+from array import array
+from collections.abc import Generator, Iterator, Sequence
+from itertools import compress
+from operator import attrgetter, itemgetter
 
 from kvindex.errors import QueryError
-from kvindex.indexer.buffers import Keys, Tokens
+from kvindex.indexer import core
+from kvindex.indexer.buffers import Column, Edges, Keys, no_keys
 from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.index.pods import DenseGroup, PodTable, StreamInfo
+from kvindex.indexer.index.pods import PodTable
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring import caveats
 from kvindex.indexer.scoring.candidates import Candidates, candidates_of
 from kvindex.indexer.scoring.hit_rule import find_hit
-from kvindex.indexer.scoring.lookup import (
-    Runs,
-    Windows,
-    find_prefixes,
-    find_spans,
-    run_in_memory,
-)
-from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_spans
+from kvindex.indexer.scoring.lookup import Hashed, Runs, Windows, find_edges, run_in_memory
+from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_edges
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
 from kvindex.indexer.scoring.spans import Spans
-from kvindex.indexer.scoring.types import MediaItem, PodScore, Query, Ranking, Rule
+from kvindex.indexer.scoring.types import Caveat, MediaItem, PodScore, Query, Ranking, Rule
 from kvindex.indexer.scoring.unseen import find_hit_with
 from kvindex.indexer.settings import DEFAULT_TIER_WEIGHTS, OTHER_TIER_WEIGHT, IndexSettings
 
 _NAME, _SCORE = attrgetter("pod", "dp_rank"), attrgetter("score")
-_RULES = {Rule.ENGINE: find_hit, Rule.ANY_TIER: prefix_on_any_tier, Rule.TIER_BY_TIER: prefix_tier_by_tier}
+_DOUBTS = itemgetter(3)
+_ENGINE = Rule.ENGINE
+_PREFIX_RULES = {Rule.ANY_TIER: prefix_on_any_tier, Rule.TIER_BY_TIER: prefix_tier_by_tier}
 
 
 class _TierWeights(dict[str, float]):
@@ -41,12 +40,13 @@ class _TierWeights(dict[str, float]):
 
 
 class BriefRanking(Ranking):
-    """The ranking of a dense fleet, with the holders of each length of prefix in place of the rows."""
+    """A ranking with the hits of its candidates in place of the rows."""
 
     candidates: Candidates
-    prefixes: list[tuple[int, int]]
-    weight: float
-    """That of the GPU."""
+    labels: Column
+    """For each of `candidates.named`, the place of its hit in `worths`."""
+    worths: list[Worth]
+    hashed: Hashed
 
 
 class Scorer:
@@ -65,161 +65,173 @@ class Scorer:
     ) -> Generator[list[Keys], list[Runs], Ranking]:
         """Rank from any store. This yields keys, and must be sent their runs."""
         target, tokens = query.target, query.tokens
-        ranking = Ranking(target.name, None if tokens is None else len(tokens), [], [])
         if query.media and tokens is not None:
             _check_media(query.media, len(tokens))
         table = view.by_model.get(target.model or "")
         if target.model is None or table is None or tokens is None:
-            ranking.warnings.append(caveats.no_such_model(view, target.name))
-            if not view.has_writer:
-                ranking.warnings.append(caveats.NO_WRITER)
-            ranking.warnings += map(caveats.about_doubt, query.doubts)
-            unknown = list(dict.fromkeys(query.pods or ()))
-        else:
-            ranking, unknown = yield from self._rank_table(view, table, query, tokens, ranking, windows)
-        if query.group is not None:
-            ranking.warnings += caveats.about_group(table or PodTable(), target.name, query.group, unknown)
-            unknown = []  # Nothing shows that they are in the group.
-        if query.pods is not None:
-            ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
-            ranking.pods.sort(key=_NAME)
-        ranking.pods.sort(key=_SCORE, reverse=True)
-        if view.leaves_out_streams:
-            ranking.warnings.append(caveats.streams_refused(view))
-        return ranking
-
-    def _rank_table(
-        self,
-        view: IndexView,
-        table: PodTable,
-        query: Query,
-        tokens: Tokens,
-        ranking: Ranking,
-        windows: Windows | None,
-    ) -> Generator[list[Keys], list[Runs], tuple[Ranking, list[str]]]:
-        """Add the known candidates to the ranking. Also returns the names that mean none."""
-        model, chosen = query.target.model or "", candidates_of(table, query)
-        shared = None if query.skips_shared else view.shared_tiers.get(model)
-        hits: dict[StreamInfo, Worth] = {}
-        has_hit = False
-        if query.bypasses_cache:
-            ranking.warnings.append(caveats.CACHE_BYPASSED)
-        elif dense := table.dense:
-            prefixes = yield from find_prefixes(dense, model, query, tokens, chosen.holders, windows)
-            # A store may have changed the streams' doubts during the lookup, or the streams themselves.
-            is_brief = query.skips_rows and not shared and table.dense is dense
-            if is_brief and not (now := candidates_of(table, query)).may_doubt(query):
-                chosen, weight = now, self._weights["gpu"]
-                ranking = BriefRanking(ranking.model, len(tokens), [], now.warnings[:], now, prefixes, weight)
-                has_hit = any(length and holders for length, holders in prefixes)
-            else:
-                hits = self._dense_hits(dense, prefixes, len(tokens))
-        else:
-            hits = yield from self._any_hits(table, chosen.named, chosen.holders, query, tokens, windows)
-        if shared and not query.bypasses_cache:
-            chunk_size = view.settings.of_model(model).offload_chunk_tokens
-            yield from SharedHits(query, tokens, self._weights).add(shared, table, hits, chunk_size, windows)
-        if not isinstance(ranking, BriefRanking):
-            _add_rows(chosen, hits, query, ranking)
-        if chosen.unknown and query.group is None:
-            ranking.warnings += map(caveats.about_doubt, () if chosen.named else query.doubts)
-            ranking.warnings.append(caveats.no_such_pods(view, table, model, chosen.unknown))
-        if (adapter := query.target.adapter) and not (has_hit or _knows_adapter(table, hits, adapter)):
-            ranking.warnings.append(caveats.no_such_adapter(adapter, model))
-        return ranking, chosen.unknown
-
-    def _dense_hits(
-        self, dense: DenseGroup, prefixes: list[tuple[int, int]], num_tokens: int
-    ) -> dict[StreamInfo, Worth]:
-        hits: dict[StreamInfo, Worth] = {}
-        for length, holders in prefixes:
-            if length:
-                worth = self._weights["gpu"] * length / num_tokens, length, {"gpu": length}, ()
-                if holders == dense.holders:
-                    return dict.fromkeys(dense.by_slot.values(), worth)
-                while holders:
-                    slot = holders.bit_length() - 1
-                    holders ^= 1 << slot
-                    hits[dense.by_slot[slot]] = worth
-        return hits
-
-    def _any_hits(
-        self,
-        table: PodTable,
-        candidates: list[tuple[str, StreamInfo]],
-        wanted: int,
-        query: Query,
-        tokens: Tokens,
-        windows: Windows | None,
-    ) -> Generator[list[Keys], list[Runs], dict[StreamInfo, Worth]]:
-        """Find the hits of pods of any layout."""
-        model = query.target.model or ""
+            return _with_nobody(view, table, query)
+        memo, chosen = table.selections(), candidates_of(table, query)
         pools = () if query.skips_shared else table.pools
-        for pool in pools:
-            wanted |= pool.holders
-        spans = yield from find_spans(table.key_groups, model, query, tokens, wanted, windows)
-        share_spans(pools, spans)
-        has_extras = bool(query.salt or query.media or query.target.adapter)
-        is_blind = bool(table.lmcaches) and (has_extras or any(table.lmcaches))
-        is_judged = spans or (tokens and (table.judges_misses or is_blind))
-        hits = self._hits(candidates, spans, query, len(tokens), is_blind) if is_judged else {}
-        for pool in pools:
-            add_pool_doubts(pool, candidates, spans, hits, len(tokens))
-        return hits
+        shared = None if query.skips_shared else view.shared_tiers.get(target.model)
+        hashed: Hashed | None = {} if query.skips_rows else None
+        if query.bypasses_cache:
+            labels, worths = no_keys(len(chosen.named)), [NOTHING]
+        else:
+            wanted = chosen.holders
+            for pool in pools:
+                wanted |= pool.holders
+            edges = yield from find_edges(table.key_groups, query, tokens, wanted, windows, hashed)
+            if table.selections() is not memo:  # A store has changed the streams during the lookup.
+                chosen, hashed = chosen.afresh(), None
+            edges = share_edges(pools, edges) if pools else edges
+            labels, worths = self._hits(table, chosen, edges, query, len(tokens))
+            if pools or shared:
+                streams = [stream for _, stream in chosen.named]
+                hits = dict(zip(streams, map(worths.__getitem__, labels), strict=True))
+                for pool in pools:
+                    add_pool_doubts(pool, chosen.named, edges, hits, len(tokens))
+                if shared:
+                    chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
+                    sharing = SharedHits(query, tokens, self._weights)
+                    yield from sharing.add(shared, table, hits, chunk_size, windows)
+                    if table.selections() is not memo:
+                        chosen, hashed = chosen.afresh(), None
+                labels = array("Q", range(1, len(streams) + 1))
+                worths = [NOTHING, *map(hits.__getitem__, streams)]
+        return _ranking(view, table, query, chosen, labels, worths, hashed)
 
     def _hits(
-        self,
-        candidates: list[tuple[str, StreamInfo]],
-        spans: dict[int, Spans],
-        query: Query,
-        num_tokens: int,
-        is_lmcache_blind: bool,
-    ) -> dict[StreamInfo, Worth]:
-        """Apply the rule once for all pods that have the same rules and hold the same stretches."""
-        hits: dict[StreamInfo, Worth] = {}
-        known: dict[tuple[object, ...], Worth] = {}
-        held = {slot: tuple(edges) for slot, edges in spans.items()}.get
-        for _, stream in candidates:
-            if layout := stream.layout:
-                if (worth := known.get(case := (layout.rules, *map(held, layout.slot_list)))) is None:
-                    layout = layout.with_blind_lmcache if is_lmcache_blind else layout
-                    worth = known[case] = self._worth(layout, spans, query.rule, num_tokens)
-                hits[stream] = worth
-        return hits
+        self, table: PodTable, chosen: Candidates, edges: Edges, query: Query, num_tokens: int
+    ) -> tuple[Column, list[Worth]]:
+        """Apply the rule once for all pods that have the same rules and hold the same stretches.
+
+        Returns each candidate's label, and each label's hit. The first is `NOTHING`.
+        """
+        worths, lmcaches = [NOTHING], table.lmcaches
+        is_blind = lmcaches and (query.salt or query.media or query.target.adapter or any(lmcaches))
+        if not (edges or (num_tokens and (table.judges_misses or is_blind))):
+            return no_keys(len(chosen.named)), worths
+        labels, cases = core.sort_alike(chosen.forms, edges)
+        for place, spans in cases:
+            layout = chosen.named[place][1].layout
+            assert layout
+            worths.append(
+                self._worth(layout.with_blind_lmcache if is_blind else layout, spans, query.rule, num_tokens)
+            )
+        return labels, worths
 
     def _worth(self, layout: Layout, spans: dict[int, Spans], rule: Rule, num_tokens: int) -> Worth:
         weights = self._weights
-        if layout.unseen and rule is Rule.ENGINE:
+        if rule is not _ENGINE:
+            cached, tiers, doubts = _PREFIX_RULES[rule](layout, spans, num_tokens, weights)
+        elif layout.unseen:
             cached, tiers, doubts = find_hit_with(layout.unseen, layout, spans, num_tokens, weights)
         else:
-            cached, tiers, doubts = _RULES[rule](layout, spans, num_tokens, weights)
+            cached, tiers, doubts = find_hit(layout, spans, num_tokens, weights)
         score = 0.0
         for tier, count in tiers.items():
             score += weights[tier] * count
         return score / num_tokens, cached, tiers, doubts
 
 
-def _add_rows(candidates: Candidates, hits: dict[StreamInfo, Worth], query: Query, ranking: Ranking) -> None:
-    is_plain = not candidates.may_doubt(query)
-    wants_all, rows = query.pods is not None, ranking.pods
+def _with_nobody(view: IndexView, table: PodTable | None, query: Query) -> Ranking:
+    """Rank for a model that no pod serves, or a prompt that has no ids."""
+    name, tokens = query.target.name, query.tokens
+    ranking = Ranking(name, None if tokens is None else len(tokens), [], [caveats.no_such_model(view, name)])
+    if not view.has_writer:
+        ranking.warnings.append(caveats.NO_WRITER)
+    ranking.warnings += map(caveats.about_doubt, query.doubts)
+    return _finish(view, table or PodTable(), query, ranking, list(dict.fromkeys(query.pods or ())))
+
+
+def _ranking(
+    view: IndexView,
+    table: PodTable,
+    query: Query,
+    chosen: Candidates,
+    labels: Column,
+    worths: list[Worth],
+    hashed: Hashed | None,
+) -> Ranking:
+    """Make the ranking of the candidates' hits. With `hashed` it may be brief."""
+    target, num_tokens = query.target, len(query.tokens or ())
+    warnings = [caveats.CACHE_BYPASSED] if query.bypasses_cache else []
+    is_plain, has_doubted_hit = not chosen.may_doubt(query), any(map(_DOUBTS, worths))
+    if is_plain and hashed is not None:
+        warnings += _about_doubted_hits(chosen, labels, worths) if has_doubted_hit else chosen.warnings
+        ranking: Ranking = BriefRanking(target.name, num_tokens, [], warnings, chosen, labels, worths, hashed)
+    elif has_doubted_hit or not is_plain:
+        ranking = Ranking(target.name, num_tokens, [], warnings)
+        _add_doubted_rows(chosen, _by_place(chosen, labels, worths), query, ranking)
+    else:
+        ranking = Ranking(target.name, num_tokens, [], warnings + chosen.warnings)
+        wants_zeros = query.pods is not None and not query.skips_zeros
+        if wants_zeros or len(worths) > 1:
+            rows = zip(chosen.heads, _by_place(chosen, labels, worths))  # noqa: B905
+            ranking.pods = [
+                PodScore(name, rank, score, cached, tiers.copy(), state, is_exact)
+                for (name, rank, state, is_exact), (score, cached, tiers, _) in rows
+                if cached or wants_zeros
+            ]
+    if chosen.unknown and query.group is None:
+        ranking.warnings += map(caveats.about_doubt, () if chosen.named else query.doubts)
+        ranking.warnings.append(caveats.no_such_pods(view, table, target.model, chosen.unknown))
+    if target.adapter and not _knows_adapter(table, worths, target.adapter):
+        ranking.warnings.append(caveats.no_such_adapter(target.adapter, target.model or ""))
+    return _finish(view, table, query, ranking, chosen.unknown)
+
+
+def _finish(view: IndexView, table: PodTable, query: Query, ranking: Ranking, unknown: list[str]) -> Ranking:
+    """Account for the names that mean no stream, and put the rows in order."""
+    if query.group is not None:
+        ranking.warnings += caveats.about_group(table, query.target.name, query.group, unknown)
+    elif unknown:  # Nothing would show that they are in a group.
+        ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
+    if ranking.pods:
+        if query.pods is not None:
+            ranking.pods.sort(key=_NAME)
+        ranking.pods.sort(key=_SCORE, reverse=True)
+    if view.leaves_out_streams:
+        ranking.warnings.append(caveats.streams_refused(view))
+    return ranking
+
+
+def _by_place(chosen: Candidates, labels: Column, worths: list[Worth]) -> Iterator[Worth]:
+    """Return each candidate's hit. One that is down has none."""
+    for place in chosen.down:
+        labels[place] = 0
+    return map(worths.__getitem__, labels)
+
+
+def _about_doubted_hits(chosen: Candidates, labels: Column, worths: list[Worth]) -> list[Caveat]:
+    """Return the warnings that the rows would give, with a step for only those that have a doubt."""
+    has_doubt = core.take(array("Q", map(bool, map(_DOUBTS, worths))), labels)
+    places = {*compress(range(len(labels)), has_doubt), *chosen.doubted}
+    doubted = []
+    for place in sorted(places):
+        name, stream = chosen.named[place]
+        doubts = () if stream.state is State.DOWN else worths[labels[place]][3]
+        doubted.append((name, stream.doubts + doubts))
+    return caveats.about_doubts(doubted)
+
+
+def _add_doubted_rows(chosen: Candidates, hits: Iterator[Worth], query: Query, ranking: Ranking) -> None:
+    is_plain, wants_all = not chosen.may_doubt(query), query.pods is not None
     doubted: list[tuple[str, tuple[Doubt, ...]]] = []
-    live = State.LIVE
-    for name, stream in candidates.named:
-        own = stream.doubts  # Every state but `live` has a doubt.
-        state = stream.state if own else live
-        score, cached, tiers, doubts = NOTHING if own and state is State.DOWN else hits.get(stream, NOTHING)
+    for (name, stream), (score, cached, tiers, doubts) in zip(chosen.named, hits, strict=True):
         if not is_plain:
             doubts = caveats.request_doubts(stream, query, cached) + doubts
-        if own or doubts:
-            doubted.append((name, own + doubts))
+        if every := stream.doubts + doubts:
+            doubted.append((name, every))
         if cached or (doubts if query.skips_zeros else wants_all):
-            rows.append(PodScore(name, stream.rank, score, cached, tiers.copy(), state, not (own or doubts)))
-    if doubted:
-        ranking.warnings += caveats.about_doubts(doubted)
+            ranking.pods.append(
+                PodScore(name, stream.rank, score, cached, tiers.copy(), stream.state, not every)
+            )
+    ranking.warnings += caveats.about_doubts(doubted)
 
 
-def _knows_adapter(table: PodTable, hits: dict[StreamInfo, Worth], adapter: str) -> bool:
-    has_hit = any(cached for _, cached, _, _ in hits.values())
+def _knows_adapter(table: PodTable, worths: list[Worth], adapter: str) -> bool:
+    has_hit = any(cached for _, cached, _, _ in worths)
     return has_hit or any(adapter in stream.adapters for stream in table.streams)
 
 

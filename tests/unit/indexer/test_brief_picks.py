@@ -15,13 +15,14 @@ from kvindex.indexer.routing.router import Router
 from kvindex.indexer.scoring.scorer import BriefRanking, Scorer
 from kvindex.indexer.scoring.types import Query, Target
 from kvindex.indexer.settings import IndexSettings
-from tests.support.wire import CLEARED, stored
+from tests.support.wire import CLEARED, removed, stored
 
 PODS = [f"10.0.0.{number}:80" for number in range(12)]
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_pick_is_the_same_with_and_without_rows(seed):
+@pytest.mark.parametrize("is_mixed", [False, True], ids=["alike", "with hybrid and offloading pods"])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_pick_is_the_same_with_and_without_rows(seed, is_mixed):
     rng, index = random.Random(seed), LocalIndex(IndexSettings(tier_weights={"gpu": (1, 0.5)[seed % 2]}))
     scorer, size, num_brief = Scorer(index.settings), rng.choice([4, 16, 32]), 0
     routers = [Router(ClaimBook(2**20), RouteSettings()) for _ in range(2)]
@@ -30,14 +31,20 @@ def test_a_pick_is_the_same_with_and_without_rows(seed):
         turns = rng.choices(range(3), (6, 1, 1), k=rng.choice([1, 2, 4, 8]))
         return [token for token in turns for _ in range(256 // len(turns))]
 
-    def send(pod, rank, event):
+    def send(pod, rank, *events):
         seq = stream.last_seq + rng.choices((1, 2), (30, 1))[0] if (stream := index.find(pod, rank)) else 0
-        index.receive(Origin(pod, "m"), seq, msgspec.msgpack.encode([float(seq), [event], rank]))
+        index.receive(Origin(pod, "m"), seq, msgspec.msgpack.encode([float(seq), events, rank]))
 
     def store(pod, rank):
         prompt = new_prompt()[: size * rng.randint(1, 256 // size)]
         hashes = [hash(tuple(prompt[:end])) % 2**63 for end in range(size, len(prompt) + 1, size)]
-        send(pod, rank, stored(hashes, prompt, size=size))
+        events = [stored(hashes, prompt, size=size, group_idx=0)]
+        if is_mixed and pod in PODS[::3]:
+            window = {"kv_cache_spec_kind": "sliding_window", "kv_cache_spec_sliding_window": 2 * size}
+            events.append(stored(hashes, prompt, size=size, group_idx=1, **window))
+        elif is_mixed and pod in PODS[1::3]:
+            events += [events[0] | {"medium": "CPU"}, removed(rng.choice(hashes), group_idx=0)]
+        send(pod, rank, *events)
 
     store("steady", 0)
     for now in range(250):
@@ -62,5 +69,5 @@ def test_a_pick_is_the_same_with_and_without_rows(seed):
             answers.append((row, claim.prompts, ranking.warnings))
         assert answers[0] == answers[1]
         doubts = index.find(row.pod, row.dp_rank).doubts if row.pod in index.by_model["m"].by_pod else None
-        assert doubts is None or salt or row.exact == (not doubts)
+        assert doubts is None or salt or 'cpu' in row.tiers or row.exact == (not doubts)
     assert num_brief > 200

@@ -292,3 +292,57 @@ def test_both_cores_take_the_same_messages_from_a_socket():
             descriptors |= {descriptor for run in runs for _, descriptor in run}
         assert len(descriptors) == 1
         assert min(descriptors) > 2
+
+
+def column(rng, count, below):
+    return array("Q", [rng.randrange(below) for _ in range(count)])
+
+
+def amounts(rng, count, choices):
+    return array("d", rng.choices(choices, k=count))
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_streams_are_sorted_alike(seed):
+    rng, forms = random.Random(seed), array("Q")
+    slots = rng.sample(range(200), 200)
+    for _ in range(rng.choice([0, 1, 5, 60])):
+        kind = rng.randrange(4)
+        forms.extend([kind, kind, *(slots.pop() for _ in range(kind))])
+    holders = [2**220 - 1, 0, rng.getrandbits(220), rng.getrandbits(30), 1 << rng.randrange(200)]
+    edges = [(16 * number, rng.choice(holders)) for number in range(rng.randrange(12))]
+    assert_same("sort_alike", forms, edges)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_the_loops_of_a_pick(seed):
+    rng = random.Random(seed)
+    count, size = rng.choice([0, 1, 3, 40]), 50
+    rows, running = column(rng, count, size), amounts(rng, size, [0, 2048, 9000.5])
+    assert_same("take", running, column(rng, count, size + 5))
+    assert_same("take", column(rng, size, 2**64), rows)
+    assert_same("bounds", running[:count])
+    shared = [(dict.fromkeys(column(rng, 9, size), 1), 16 * rng.randrange(99)) for _ in range(3)]
+    assert_same("tokens_with", running, rows, 8192, shared)
+    saved, requests = amounts(rng, count, [0, 100.5, 2048, 8192]), amounts(rng, count, [0, 1, 2.5, 99])
+    figures = saved, amounts(rng, count, [0, 64]), requests, running[:count]
+    prices = rng.choice([[(8192, 65536.0)], [(16, 40.0), (2048, 3000.1), (8192, 52152.1)]])
+    capacities = amounts(rng, count, [4096, float("inf")])
+    assert_same("find_cheapest", *figures, capacities, prices, (64.0, 64.0, 2.0, 0.01, 0.9))
+    passed_over, last_used = column(rng, size, 9), column(rng, size, 9)
+    assert_same("draw", rows, column(rng, size, 2**63), passed_over, rng.randbytes(rng.choice([0, 8])), 6)
+    ours, twins = (passed_over[:], last_used[:]), (passed_over, last_used)
+    assert compiled.pass_over(rows, *ours, 8) == plain.pass_over(rows, *twins, 8)
+    assert ours == twins
+
+
+def test_the_compiled_loops_stay_within_their_columns():
+    one, far, figure = array("Q", [0]), array("Q", [1]), array("d", [0])
+    with pytest.raises(IndexError):
+        compiled.pass_over(far, one, one, 1)
+    with pytest.raises(IndexError):
+        compiled.tokens_with(figure, one, 1, [({1: 1}, 16)])
+    with pytest.raises(ValueError, match="differ in length"):
+        compiled.find_cheapest(figure, figure, figure, figure * 2, figure, [], (1, 1, 1, 1, 1))
+    with pytest.raises(ValueError, match="cut short"):
+        compiled.sort_alike(array("Q", [1, 2, 0]), [])
