@@ -111,7 +111,9 @@ def _score(
         bodies = [contender.body(prompt) for prompt in probe.prompts]
         forms = {f"score {name}, µs": (bodies, JSON)}
         if name == "128k":  # Dynamo has only JSON.
-            forms[PACKED_SCORE] = (list(map(packed_body, probe.prompts)), PACKED) if is_ours else (bodies, JSON)
+            forms[PACKED_SCORE] = (
+                (list(map(packed_body, probe.prompts)), PACKED) if is_ours else (bodies, JSON)
+            )
         servers = {contender.name: (contender.url, contender.meter)} | ({FLOOR: sink} if is_ours else {})
         for (figure, form), (who, (url, meter)) in product(forms.items(), servers.items()):
             turns.append((figure, who, partial(meter.seconds_per_request, url, *form, _TURN_SECONDS)))

@@ -1,11 +1,13 @@
 from kvindex.indexer.core.plain import NAME as NAME
 from kvindex.indexer.core.plain import CopyTable as CopyTable
 from kvindex.indexer.core.plain import HolderTable as HolderTable
+from kvindex.indexer.core.plain import Search as Search
 from kvindex.indexer.core.plain import bounds as bounds
 from kvindex.indexer.core.plain import chain_keys as chain_keys
 from kvindex.indexer.core.plain import draw as draw
 from kvindex.indexer.core.plain import find_cheapest as find_cheapest
 from kvindex.indexer.core.plain import gather_events as gather_events
+from kvindex.indexer.core.plain import make_rows as make_rows
 from kvindex.indexer.core.plain import measure_json as measure_json
 from kvindex.indexer.core.plain import parse_json_ids as parse_json_ids
 from kvindex.indexer.core.plain import parse_msgpack_hashes as parse_msgpack_hashes

@@ -5,6 +5,7 @@ cimport cython
 from cpython cimport array
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport EAGAIN, EINTR, errno
+from libc.math cimport INFINITY
 from libc.stdint cimport UINT32_MAX, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcmp, memcpy
@@ -42,4 +43,5 @@ include "copy_table.pxi"
 include "holder_table.pxi"
 include "columns.pxi"
 include "picks.pxi"
+include "lookups.pxi"
 include "events.pxi"

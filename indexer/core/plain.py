@@ -2,9 +2,10 @@
 
 import re
 from array import array
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import accumulate, groupby, repeat
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
     import zmq
 
 NAME = "python"
+
+BY_SCORE = attrgetter("score")
 
 _T = TypeVar("_T")
 _Number = TypeVar("_Number", int, float)
@@ -341,6 +344,81 @@ class HolderTable:
         """Cut the keys where their holders change: (number of keys, holders) for each piece."""
         pieces = groupby(map(self._holders.get, keys, repeat(0)))
         return [(len(list(piece)), holders) for holders, piece in pieces]
+
+
+class Search:
+    """The lookup of a prompt for the `wanted` holders of a `KeyGroup`.
+
+    The prompt is hashed and looked up in growing windows, until no hit can go further. So a miss is cheap.
+    `windows` has the tokens of the first, their growth, and the most tokens of any.
+    `make_keys(start, stop, seed)` is given if tokens alone do not decide the keys.
+    """
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        root: int,
+        group: Any,
+        wanted: int,
+        windows: tuple[int, int, int],
+        make_keys: Callable[[int, int, int], Keys] | None,
+    ) -> None:
+        self.edges: Edges = []
+        self.keys: list[Keys] = []
+        """Those of each window so far."""
+        self._tokens, self._seed, self._group, self._wanted = tokens, root, group, wanted
+        self._make_keys = make_keys
+        step, lookahead = group.style.scheme
+        self._end = max(0, len(tokens) - lookahead) // step * step
+        self._window, self._growth, self._widest = windows
+        self._start = self._stop = self._held = 0
+
+    def go_on(self, answers: list[list[tuple[int, int]]]) -> list[Keys]:
+        """Take the runs of the keys last asked for. Returns the next of each size, or none at the end."""
+        group, (step, lookahead) = self._group, self._group.style.scheme
+        if self.keys:
+            self._note(answers)
+            self._start, self._window = self._stop, self._window * self._growth
+            if self._start >= self._end or not (
+                self._held & group.unbroken or self._wanted & group.unbounded
+            ):
+                for size, holders in group.holders_by_size.items():
+                    if holders & self._held:
+                        self.edges.append((self._start - self._start % size, holders & self._held))
+                return []
+        elif not self._end:
+            return []
+        start, self._window = self._start, min(self._window, self._widest)
+        self._stop = min(start + self._window + -self._window % group.common_size, self._end)
+        if self._make_keys:
+            keys = self._make_keys(start, self._stop, self._seed)
+        else:
+            keys = chain_keys(self._tokens, start, (self._stop - start) // step, self._seed, step, lookahead)
+        self.keys.append(keys)
+        self._seed = keys[-1]
+        return [keys[size // step - 1 :: size // step] for size in group.holders_by_size]
+
+    def _note(self, answers: list[list[tuple[int, int]]]) -> None:
+        for (size, holders), runs in zip(self._group.holders_by_size.items(), answers, strict=True):
+            position = self._start
+            for count, now in runs:
+                if changed := (self._held ^ now) & holders & self._wanted:
+                    self.edges.append((position, changed))
+                    self._held ^= changed
+                position += count * size
+
+
+def make_rows(
+    row_type: Callable[..., _T], heads: list[Any], labels: Column, worths: list[Any], wants_zeros: bool
+) -> list[_T]:
+    """Join each candidate's head to the hit that its label names. The rows are best first."""
+    hits = zip(heads, map(worths.__getitem__, labels), strict=True)
+    rows = [
+        row_type(name, rank, score, cached, tiers.copy(), state, is_exact)
+        for (name, rank, state, is_exact), (score, cached, tiers, _) in hits
+        if cached or wants_zeros
+    ]
+    return sorted(rows, key=BY_SCORE, reverse=True)
 
 
 def sort_alike(forms: Column, edges: Edges) -> tuple[Column, list[tuple[int, dict[int, list[int]]]]]:

@@ -53,7 +53,7 @@ def explain(
     reasons: dict[StreamName, MatchEnd] = {}
     if tokens is not None and streams:
         to_the_end = [with_fields(key_group, unbounded=EVERY_HOLDER) for key_group in table.key_groups]
-        edges = yield from find_edges(to_the_end, query, tokens, EVERY_HOLDER, windows)
+        edges = yield from find_edges(to_the_end, query, tokens, windows)
         spans = spans_of(share_edges(table.pools, edges))
         gaps: defaultdict[KeyStyle, dict[StreamName, Gap]] = defaultdict(dict)
         for row in ranking.pods:

@@ -2,12 +2,13 @@
 
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import msgspec
 
+from kvindex.indexer import core
 from kvindex.indexer.index.layout import Layout
-from kvindex.indexer.keys import Mark, Scheme, media_mark, root_key, step_keys
+from kvindex.indexer.keys import Scheme, media_mark, root_key, step_keys
 from kvindex.indexer.scoring.lookup import Hashed, marks_for
 from kvindex.indexer.scoring.types import Query
 
@@ -77,17 +78,16 @@ def prefix_keys_of(query: Query, hashed: Hashed | None = None) -> bytes:
     tokens, target = query.tokens, query.target
     if tokens is None or query.bypasses_cache:
         return b""
-    seed = root = root_key(_SCHEME, target.model or "", target.adapter, query.salt)
-    start, end, pieces = 0, len(tokens) // STEP * STEP, []
-    marks: Sequence[Mark] = ()
+    root = root_key(_SCHEME, target.model or "", target.adapter, query.salt)
     if query.media:
         marks = sorted(media_mark(item.offset, item.id, target.adapter) for item in query.media)
-    while hashed and not marks and (keys := hashed.get((root, start))):
-        pieces.append(keys)
-        start, seed = start + len(keys) * STEP, keys[-1]
-    if start < end:
-        pieces.append(step_keys(tokens, start, end, seed, _SCHEME, marks))
-    return b"".join(pieces)
+        return step_keys(tokens, 0, len(tokens) // STEP * STEP, root, _SCHEME, marks).tobytes()
+    pieces = hashed.get(root, ()) if hashed else ()
+    count = sum(map(len, pieces))
+    seed = pieces[-1][-1] if pieces else root
+    return b"".join(
+        [*pieces, core.chain_keys(tokens, count * STEP, len(tokens) // STEP - count, seed, STEP, 0)]
+    )
 
 
 def last_key_of(query: Query, prefix_keys: bytes, layout: Layout | None) -> int:

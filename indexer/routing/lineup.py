@@ -47,8 +47,7 @@ class Lineup:
 
     def __init__(self, candidates: Candidates, loads: LoadTable, *, takes_unknown: bool) -> None:
         entries = [
-            Entry((name, stream.rank), stream, _NO_SEAT if stream.state is State.DOWN else seat)
-            for seat, (name, stream) in enumerate(candidates.named)
+            Entry((name, stream.rank), stream, seat) for seat, (name, stream) in enumerate(candidates.named)
         ]
         entries += [Entry((name, 0), None) for name in candidates.unknown if takes_unknown]
         self.pods = {entry.spelt[0] for entry in entries}
@@ -119,7 +118,7 @@ class Lineup:
 
     @cached_property
     def _kinds(self) -> tuple[list[StreamInfo | None], NDArray[np.intp]]:
-        """One stream of each kind, by what a claim is worth on it, and the number of each candidate's kind."""
+        """One stream of each kind, by what a claim is worth on it, and each candidate's kind by number."""
         found: dict[object, tuple[int, StreamInfo | None]] = {}
         numbers = []
         for _, stream, _ in self.entries:

@@ -1,10 +1,13 @@
 """The lookup, which finds the stretches of a prompt that each holder has."""
 
 from collections.abc import Generator
+from functools import partial
 from typing import NamedTuple, TypeAlias, TypeVar
 
+from kvindex.indexer import core
 from kvindex.indexer.buffers import Edges, Keys, Tokens
-from kvindex.indexer.index.layout import KeyStyle
+from kvindex.indexer.core.plain import Search
+from kvindex.indexer.index.layout import PAST_ANY_PROMPT, KeyStyle
 from kvindex.indexer.index.pods import KeyGroup
 from kvindex.indexer.index.table import BlockTable
 from kvindex.indexer.keys import Mark, media_mark, root_key, step_keys
@@ -14,8 +17,8 @@ from kvindex.indexer.scoring.types import Query
 Runs: TypeAlias = list[tuple[int, int]]
 """(number of keys, holders) for each stretch of keys with the same holders."""
 
-Hashed: TypeAlias = dict[tuple[int, int], Keys]
-"""The keys that a lookup has made of tokens alone, by their root key and the token at which they start."""
+Hashed: TypeAlias = dict[int, list[Keys]]
+"""The keys that a lookup has made of tokens alone, window by window, by their root key."""
 
 _T = TypeVar("_T")
 
@@ -42,21 +45,60 @@ def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: BlockTabl
         return result
 
 
-def find_edges(
+class _SideBySide:
+    """Searches that ask together."""
+
+    def __init__(self, searches: "list[Search]") -> None:
+        self.edges: Edges = []
+        self._asking = [(search, 0) for search in searches]
+
+    def go_on(self, answers: list[Runs]) -> list[Keys]:
+        before, self._asking, asked, start = self._asking, [], [], 0
+        for search, count in before:
+            if own := search.go_on(answers[start : start + count]):
+                self._asking.append((search, len(own)))
+                asked += own
+            else:
+                self.edges += search.edges
+            start += count
+        return asked
+
+
+def begin_search(
     key_groups: list[KeyGroup],
     query: Query,
     tokens: Tokens,
     wanted: int,
     windows: Windows | None,
     hashed: Hashed | None = None,
-) -> Generator[list[Keys], list[Runs], Edges]:
-    """Find what the holders in `wanted` have of a prompt. Yields keys, and is sent their runs.
+) -> "Search | _SideBySide":
+    """Begin to find what the holders in `wanted` have of a prompt."""
+    target, searches = query.target, []
+    for group in key_groups:
+        scheme, make_keys = group.style.scheme, None
+        root = root_key(scheme, target.model or "", target.adapter, query.salt)
+        if query.media:
+            make_keys = partial(step_keys, tokens, scheme=scheme, marks=marks_for(query, group.style))
+        if windows:
+            first = windows.first_blocks * max(group.holders_by_size, default=1)
+            sizes = first, WINDOW_GROWTH, windows.most_steps * scheme.step
+        else:
+            sizes = FIRST_WINDOW_STEPS * scheme.step, WINDOW_GROWTH, PAST_ANY_PROMPT
+        searches.append(search := core.Search(tokens, root, group, wanted, sizes, make_keys))
+        if hashed is not None and not make_keys:
+            hashed[root] = search.keys
+    return searches[0] if len(searches) == 1 else _SideBySide(searches)
 
-    The prompt is hashed and looked up in growing windows, until no hit can go further. So a miss is cheap.
-    """
-    if len(key_groups) == 1:
-        return _search(key_groups[0], query, tokens, wanted, windows, hashed)
-    return _side_by_side([_search(each, query, tokens, wanted, windows, hashed) for each in key_groups])
+
+def find_edges(
+    key_groups: list[KeyGroup], query: Query, tokens: Tokens, windows: Windows | None
+) -> Generator[list[Keys], list[Runs], Edges]:
+    """Find what every holder has of a prompt. Yields keys, and is sent their runs."""
+    search = begin_search(key_groups, query, tokens, EVERY_HOLDER, windows)
+    asked = search.go_on([])
+    while asked:
+        asked = search.go_on((yield asked))
+    return search.edges
 
 
 def spans_of(edges: Edges) -> dict[int, Spans]:
@@ -68,68 +110,6 @@ def spans_of(edges: Edges) -> dict[int, Spans]:
             holders ^= 1 << slot
             spans.setdefault(slot, []).append(position)
     return spans
-
-
-def _side_by_side(
-    searches: list[Generator[list[Keys], list[Runs], Edges]],
-) -> Generator[list[Keys], list[Runs], Edges]:
-    """Run searches so that they ask together."""
-    edges: Edges = []
-    asking = {search: keys for search in searches if (keys := next(search, None))}
-    while asking:
-        answers = iter((yield [keys for several in asking.values() for keys in several]))
-        asked, asking = asking, {}
-        for search, several in asked.items():
-            try:
-                asking[search] = search.send([next(answers) for _ in several])
-            except StopIteration as end:
-                edges += end.value
-    return edges
-
-
-def _search(
-    key_group: KeyGroup,
-    query: Query,
-    tokens: Tokens,
-    wanted: int,
-    windows: Windows | None,
-    hashed: Hashed | None,
-) -> Generator[list[Keys], list[Runs], Edges]:
-    style, by_size, target = key_group.style, key_group.holders_by_size, query.target
-    step, lookahead = scheme = style.scheme
-    marks = marks_for(query, style) if query.media else ()
-    seed = root = root_key(scheme, target.model or "", target.adapter, query.salt)
-    end = (len(tokens) - lookahead) // step * step
-    window, widest = FIRST_WINDOW_STEPS * step, end
-    if windows:
-        window, widest = windows.first_blocks * max(by_size, default=1), windows.most_steps * step
-    edges: Edges = []
-    start = held = 0
-    while start < end:
-        window = widest if window > widest else window
-        stop = start + window + -window % key_group.common_size
-        stop = end if stop > end else stop
-        keys = step_keys(tokens, start, stop, seed, scheme, marks)
-        if hashed is not None and not marks:
-            hashed[root, start] = keys
-        asked = []
-        for size in by_size:
-            asked.append(keys if size == step else keys[size // step - 1 :: size // step])
-        answers = iter((yield asked))
-        for size, holders in by_size.items():
-            position, holders = start, holders & wanted
-            for count, now in next(answers):
-                if changed := (held ^ now) & holders:
-                    edges.append((position, changed))
-                    held ^= changed
-                position += count * size
-        start, seed, window = stop, keys[-1], window * WINDOW_GROWTH
-        if not (held & key_group.unbroken or wanted & key_group.unbounded):
-            break
-    for size, holders in by_size.items():
-        if holders := holders & held:
-            edges.append((start - start % size, holders))
-    return edges
 
 
 def marks_for(query: Query, style: KeyStyle) -> list[Mark]:

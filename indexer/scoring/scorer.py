@@ -17,7 +17,7 @@ from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring import caveats
 from kvindex.indexer.scoring.candidates import Candidates, candidates_of
 from kvindex.indexer.scoring.hit_rule import find_hit
-from kvindex.indexer.scoring.lookup import Hashed, Runs, Windows, find_edges, run_in_memory
+from kvindex.indexer.scoring.lookup import Hashed, Runs, Windows, begin_search, run_in_memory
 from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_edges
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
 from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
@@ -80,10 +80,13 @@ class Scorer:
             wanted = chosen.holders
             for pool in pools:
                 wanted |= pool.holders
-            edges = yield from find_edges(table.key_groups, query, tokens, wanted, windows, hashed)
+            search = begin_search(table.key_groups, query, tokens, wanted, windows, hashed)
+            asked = search.go_on([])
+            while asked:
+                asked = search.go_on((yield asked))
             if table.selections() is not memo:  # A store has changed the streams during the lookup.
                 chosen, hashed = chosen.afresh(), None
-            edges = share_edges(pools, edges) if pools else edges
+            edges = share_edges(pools, search.edges) if pools else search.edges
             labels, worths = self._hits(table, chosen, edges, query, len(tokens))
             if pools or shared:
                 streams = [stream for _, stream in chosen.named]
@@ -157,22 +160,19 @@ def _ranking(
     target, num_tokens = query.target, len(query.tokens or ())
     warnings = [caveats.CACHE_BYPASSED] if query.bypasses_cache else []
     is_plain, has_doubted_hit = not chosen.may_doubt(query), any(map(_DOUBTS, worths))
+    for place in chosen.down:
+        labels[place] = 0
     if is_plain and hashed is not None:
         warnings += _about_doubted_hits(chosen, labels, worths) if has_doubted_hit else chosen.warnings
         ranking: Ranking = BriefRanking(target.name, num_tokens, [], warnings, chosen, labels, worths, hashed)
     elif has_doubted_hit or not is_plain:
         ranking = Ranking(target.name, num_tokens, [], warnings)
-        _add_doubted_rows(chosen, _by_place(chosen, labels, worths), query, ranking)
+        _add_doubted_rows(chosen, map(worths.__getitem__, labels), query, ranking)
     else:
         ranking = Ranking(target.name, num_tokens, [], warnings + chosen.warnings)
         wants_zeros = query.pods is not None and not query.skips_zeros
         if wants_zeros or len(worths) > 1:
-            rows = zip(chosen.heads, _by_place(chosen, labels, worths))  # noqa: B905
-            ranking.pods = [
-                PodScore(name, rank, score, cached, tiers.copy(), state, is_exact)
-                for (name, rank, state, is_exact), (score, cached, tiers, _) in rows
-                if cached or wants_zeros
-            ]
+            ranking.pods = core.make_rows(PodScore, chosen.heads, labels, worths, wants_zeros)
     if chosen.unknown and query.group is None:
         ranking.warnings += map(caveats.about_doubt, () if chosen.named else query.doubts)
         ranking.warnings.append(caveats.no_such_pods(view, table, target.model, chosen.unknown))
@@ -182,25 +182,17 @@ def _ranking(
 
 
 def _finish(view: IndexView, table: PodTable, query: Query, ranking: Ranking, unknown: list[str]) -> Ranking:
-    """Account for the names that mean no stream, and put the rows in order."""
+    """Account for the names that mean no stream, and order rows of equal scores by name."""
     if query.group is not None:
         ranking.warnings += caveats.about_group(table, query.target.name, query.group, unknown)
     elif unknown:  # Nothing would show that they are in a group.
         ranking.pods += [PodScore(name, 0, 0.0, 0, {}, State.UNKNOWN, False) for name in unknown]
-    if ranking.pods:
-        if query.pods is not None:
-            ranking.pods.sort(key=_NAME)
+    if query.pods is not None and ranking.pods:
+        ranking.pods.sort(key=_NAME)
         ranking.pods.sort(key=_SCORE, reverse=True)
     if view.leaves_out_streams:
         ranking.warnings.append(caveats.streams_refused(view))
     return ranking
-
-
-def _by_place(chosen: Candidates, labels: Column, worths: list[Worth]) -> Iterator[Worth]:
-    """Return each candidate's hit. One that is down has none."""
-    for place in chosen.down:
-        labels[place] = 0
-    return map(worths.__getitem__, labels)
 
 
 def _about_doubted_hits(chosen: Candidates, labels: Column, worths: list[Worth]) -> list[Caveat]:
@@ -210,8 +202,7 @@ def _about_doubted_hits(chosen: Candidates, labels: Column, worths: list[Worth])
     doubted = []
     for place in sorted(places):
         name, stream = chosen.named[place]
-        doubts = () if stream.state is State.DOWN else worths[labels[place]][3]
-        doubted.append((name, stream.doubts + doubts))
+        doubted.append((name, stream.doubts + worths[labels[place]][3]))
     return caveats.about_doubts(doubted)
 
 
@@ -227,6 +218,7 @@ def _add_doubted_rows(chosen: Candidates, hits: Iterator[Worth], query: Query, r
             ranking.pods.append(
                 PodScore(name, stream.rank, score, cached, tiers.copy(), stream.state, not every)
             )
+    ranking.pods.sort(key=_SCORE, reverse=True)
     ranking.warnings += caveats.about_doubts(doubted)
 
 

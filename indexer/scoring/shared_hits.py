@@ -12,7 +12,7 @@ from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import KeyStyle, Layout
 from kvindex.indexer.index.ledger.tier_spec import ENOUGH_CHUNKS
 from kvindex.indexer.index.pods import KeyGroup, PodTable, StreamInfo
-from kvindex.indexer.scoring.lookup import EVERY_HOLDER, Runs, Windows, find_edges, spans_of
+from kvindex.indexer.scoring.lookup import Runs, Windows, find_edges, spans_of
 from kvindex.indexer.scoring.prefix_rules import LOWEST_TIER
 from kvindex.indexer.scoring.spans import Spans, end_of_span_at, union
 from kvindex.indexer.scoring.types import Query, Rule
@@ -82,7 +82,7 @@ class SharedHits:
     ) -> Generator[list[Keys], list[Runs], dict[int, Spans]]:
         slots, query = sum(tier.layout.slots for tier in tiers if tier.layout), self._query
         group = KeyGroup(style, {size: slots}, size, unbounded=slots)
-        steps = find_edges([group], query, self._tokens, EVERY_HOLDER, windows)
+        steps = find_edges([group], query, self._tokens, windows)
         try:
             asked = next(steps)
             while True:

@@ -69,5 +69,5 @@ def test_a_pick_is_the_same_with_and_without_rows(seed, is_mixed):
             answers.append((row, claim.prompts, ranking.warnings))
         assert answers[0] == answers[1]
         doubts = index.find(row.pod, row.dp_rank).doubts if row.pod in index.by_model["m"].by_pod else None
-        assert doubts is None or salt or 'cpu' in row.tiers or row.exact == (not doubts)
+        assert doubts is None or salt or "cpu" in row.tiers or row.exact == (not doubts)
     assert num_brief > 200

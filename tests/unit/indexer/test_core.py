@@ -1,8 +1,10 @@
 """Each compiled primitive against its plain twin."""
 
 import json
+import math
 import random
 from array import array
+from functools import partial
 from itertools import groupby
 
 import msgspec
@@ -15,6 +17,10 @@ from kvindex.indexer.core import compiled, plain
 from kvindex.indexer.events import decode
 from kvindex.indexer.events.decode import decode_batch, decode_in_full
 from kvindex.indexer.events.types import Batch, Removed, Stored
+from kvindex.indexer.index.layout import KeyStyle
+from kvindex.indexer.index.pods import KeyGroup
+from kvindex.indexer.keys import Scheme, media_mark, step_keys
+from kvindex.indexer.scoring.types import PodScore
 from tests.support.wire import as_array, removed, stored, with_removals_joined
 
 IDS = st.lists(
@@ -346,3 +352,30 @@ def test_the_compiled_loops_stay_within_their_columns():
         compiled.find_cheapest(figure, figure, figure, figure * 2, figure, [], (1, 1, 1, 1, 1))
     with pytest.raises(ValueError, match="cut short"):
         compiled.sort_alike(array("Q", [1, 2, 0]), [])
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_search_asks_and_finds_the_same(seed):
+    rng = random.Random(seed)
+    scheme, sizes = Scheme(4, rng.randrange(2)), rng.sample([4, 8, 12], rng.randint(1, 3))
+    by_size = {size: 7 << 50 * number for number, size in enumerate(sizes)}
+    style, unbounded = KeyStyle(scheme, True, True, 0), rng.choice([0, 0, 2])
+    group = KeyGroup(style, by_size, math.lcm(*sizes), 1 | 1 << 50, unbounded)
+    tokens, wanted = array("I", range(rng.choice([0, 4, 5, 99, 400]))), rng.choice([-1, rng.getrandbits(110)])
+    marked = partial(step_keys, tokens, scheme=scheme, marks=[media_mark(9, "x", None)])
+    options = (rng.choice([4, 20]), 2, rng.choice([28, 2**40])), rng.choice([None, marked])
+    ours, twin = (core.Search(tokens, seed, group, wanted, *options) for core in (compiled, plain))
+    answers = []
+    while asked := twin.go_on(answers):
+        assert ours.go_on(answers) == asked
+        answers = [[(1, rng.choice([2**110 - 1, rng.getrandbits(110)])) for _ in keys] for keys in asked]
+    assert ours.go_on(answers) == []
+    assert (ours.edges, ours.keys) == (twin.edges, twin.keys)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_rows_are_made_the_same(seed):
+    rng = random.Random(seed)
+    worths = [(0.0, 0, {}, ()), *((rng.choice([0.25, 0.5]), n, {"gpu": n}, ()) for n in (16, 32, 48))]
+    heads = [(f"pod-{number}", 0, "live", bool(number % 2)) for number in range(rng.choice([0, 2, 20]))]
+    assert_same("make_rows", PodScore, heads, column(rng, len(heads), 4), worths, bool(seed % 2))
