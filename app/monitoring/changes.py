@@ -12,14 +12,14 @@ from kvindex.indexer.index.status import Notice
 
 _PAUSE_SECONDS = 0.25
 _MOST_BATCHES = 1024
-_SHARE = 0.01
-_MOST_SAVED_SECONDS = 0.02
+_SHARE = 0.005
+_MOST_SAVED_SECONDS = 0.01
 _SLICE_SECONDS = 0.001
 _MOST_NOTICES = 4
 
 
 class ChangeWatch:
-    """Gives the detector as many batches as fit in a hundredth of the time.
+    """Gives the detector as many batches as fit in half a percent of the time.
 
     Only those are kept for it, since ingest is much slower when it cannot reuse a batch's memory at once.
     What is found goes into the streams' reports, which a shared store takes to every replica's doctor.

@@ -2,6 +2,7 @@
 
 cdef enum:
     GATHERED_BLOCKS = 64
+    GATHERED_REMOVALS = 1024
 
 
 cdef event_of(Piece piece, tuple template, stored, removed):
@@ -65,6 +66,18 @@ cdef inline bint has_any(Gathered* blocks, array.array hashes) except -1:
     return False
 
 
+cdef inline bint is_among(dict removals, uint64_t engine_hash) except -1:
+    cdef array.array hashes
+    cdef uint64_t* ids
+    cdef Py_ssize_t i
+    for hashes in removals.values():
+        ids = words(hashes)
+        for i in range(len(hashes)):
+            if ids[i] == engine_hash:
+                return True
+    return False
+
+
 cdef inline bint has_other_key(Gathered* blocks, array.array hashes, array.array keys) except -1:
     cdef Py_ssize_t count = common_length(hashes, keys), place, i
     for i in range(count if blocks.count else 0):
@@ -103,27 +116,27 @@ cdef bint is_new(uint64_t engine_hash, list tables, Gathered* come) except -1:
 
 def gather_events(list events not None, Py_ssize_t start, dict usual not None, holders, Py_ssize_t room,
                   uint64_t root, stored, removed):
-    cdef Py_ssize_t stop = max(start, 0), size = 0, step = 0, lookahead = 0, stride = 0
+    cdef Py_ssize_t stop = max(start, 0), num_stored = 0, num_removed = 0, step = 0, lookahead = 0, stride = 0
     cdef dict removals = {}, stores = {}
     cdef list placed = [], tables = [<CopyTable?>holder.blocks for holder in holders]
     cdef array.array hashes, keys
     cdef tuple so_far
     cdef uint64_t seed
-    cdef Gathered gone, come
-    gone.count = come.count = 0
+    cdef Gathered come
+    come.count = 0
     last_form = last_adapter = store_group = None
-    while stop < len(events) and size < GATHERED_BLOCKS:
+    while stop < len(events) and num_stored < GATHERED_BLOCKS and num_removed < GATHERED_REMOVALS:
         event = events[stop]
         if type(event) is removed and event.medium == "GPU":
             hashes, group = <array.array?>event.hashes, event.group
             if has_any(&come, hashes):
                 break
-            gather(&gone, hashes, hashes)
+            num_removed += len(hashes)
             if (keys := removals.get(group)) is None:
                 keys = removals[group] = new_keys(0)
             array.extend(keys, hashes)
         elif type(event) is stored and (parent := event.parent) != 0:
-            if parent is not None and place_among(&gone, parent) >= 0:
+            if parent is not None and is_among(removals, parent):
                 break
             hashes, form, adapter = <array.array?>event.hashes, event.form, event.adapter
             if form is not last_form or adapter is not last_adapter:
@@ -141,13 +154,14 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
                 seed = root if is_new(words(hashes)[0], tables, &come) else 0
             else:
                 break
-            if size + len(hashes) > room or not seed:
+            if num_stored + len(hashes) > room or not seed:
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)
             keys = keys if stride == 1 else keys[stride - 1 :: stride]
             if has_other_key(&come, hashes, keys):
                 break
             gather(&come, hashes, keys)
+            num_stored += len(hashes)
             placed.append((event, seed))
             if (so_far := stores.get(store_group)) is None:
                 so_far = stores[store_group] = new_keys(0), new_keys(0)
@@ -155,6 +169,5 @@ def gather_events(list events not None, Py_ssize_t start, dict usual not None, h
             array.extend(so_far[1], keys)
         else:
             break
-        size += len(hashes)
         stop += 1
     return stop, removals, stores, placed

@@ -23,7 +23,7 @@ BY_SCORE = attrgetter("score")
 _T = TypeVar("_T")
 _Number = TypeVar("_Number", int, float)
 
-_GATHERED_BLOCKS = 64
+_GATHERED_BLOCKS, _GATHERED_REMOVALS = 64, 1024
 _MIXER = 0x5851F42D4C957F2D
 _JSON_IDS = msgspec.json.Decoder(list[int])
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
@@ -121,22 +121,24 @@ def gather_events(
     A store must fit in `room`, and have the `usual` form of its group and adapter, which comes with its step,
     its lookahead and the steps in a block. It must follow a block that `holders` or an earlier store has
     named. Or, given a `root` key, it may be several blocks with no parent or adapter, whose first is new.
-    Gathering stops at any other event, at one whose order matters, and after a few blocks.
-    Returns where it stopped, the hashes to remove, the hashes and keys to store, and each store's seed.
+    Gathering stops at any other event, at one whose order matters, and after a few stored blocks
+    or many removed ones. Returns where it stopped, the hashes to remove, the hashes and keys to store,
+    and each store's seed.
     """
-    stop, size = max(start, 0), 0
+    stop, num_stored, num_removed = max(start, 0), 0, 0
     removals: dict[int, Any] = {}
     stores: dict[int, Any] = {}
     placed: list[tuple[Any, int]] = []
     gone: set[int] = set()
     come: dict[int, int] = {}
-    while stop < len(events) and size < _GATHERED_BLOCKS:
+    while stop < len(events) and num_stored < _GATHERED_BLOCKS and num_removed < _GATHERED_REMOVALS:
         event = events[stop]
         if type(event) is removed and event.medium == "GPU":
             hashes, group = event.hashes, event.group
             if come and not come.keys().isdisjoint(hashes):
                 break
-            gone.update(hashes[:_GATHERED_BLOCKS])
+            gone.update(hashes)
+            num_removed += len(hashes)
             removals[group] = removals[group] + hashes if group in removals else hashes
         elif type(event) is stored and (parent := event.parent) != 0 and parent not in gone:
             hashes, group = event.hashes, event.form.group
@@ -149,7 +151,7 @@ def gather_events(
                 seed = 0 if any(hashes[0] in each.blocks for each in holders) else root
             else:
                 break
-            if size + len(hashes) > room or not seed or come.get(parent, seed) != seed:
+            if num_stored + len(hashes) > room or not seed or come.get(parent, seed) != seed:
                 break
             keys = chain_keys(event.tokens, 0, len(hashes) * stride, seed, step, lookahead)[
                 stride - 1 :: stride
@@ -158,12 +160,12 @@ def gather_events(
                 break
             for engine_hash, key in zip(hashes[:_GATHERED_BLOCKS], keys, strict=False):
                 come.setdefault(engine_hash, key)
+            num_stored += len(hashes)
             placed.append((event, seed))
             so_far = stores.get(group)
             stores[group] = (so_far[0] + hashes, so_far[1] + keys) if so_far else (hashes, keys)
         else:
             break
-        size += len(hashes)
         stop += 1
     return stop, removals, stores, placed
 

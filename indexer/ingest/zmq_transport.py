@@ -43,7 +43,7 @@ from kvindex.indexer.ingest.transport import (
 logger = logging.getLogger("kvindex")
 
 TURN_MESSAGES = 64
-TURN_BYTES = 32_768
+TURN_BYTES = 131_072
 """A socket's turn ends at either limit, so that a busy one cannot starve the rest."""
 TURN_CHANGES = 16
 RELIEF_SECONDS = 1.0
