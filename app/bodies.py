@@ -153,7 +153,8 @@ def parse_packed_body(
     start = body.find(b"\n") + 1
     if not start:
         raise QueryError("body: a packed body is a JSON object, a line feed, and then the ids")
-    fields = _decode(body[:start], kind, settings.max_nesting, num_prompts=0)
+    decode = _decode if start > _REMEMBERED_BYTES else _decode_usual
+    fields: Body = decode(body[:start], kind, settings.max_nesting, 0)
     count, odd_bytes = divmod(len(body) - start, 4)
     if odd_bytes:
         raise QueryError(f"body: packed ids take 4 bytes each, but {len(body) - start} follow the first line")
@@ -227,6 +228,10 @@ def _decode(body: bytes, kind: type[Body], max_nesting: int, num_prompts: int = 
         rule = "needs exactly one" if num_prompts else "beside packed ids, takes none"
         raise QueryError(f"body: {rule} of token_ids, prompt, messages and input")
     return fields
+
+
+_decode_usual: Callable[..., Any] = lru_cache(64)(_decode)
+"""The same, remembered, for the line before packed ids."""
 
 
 def parse_ids(name: str, text: bytes, settings: Settings) -> Tokens:

@@ -20,6 +20,7 @@ from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Headers, HotRoute
 from kvindex.app.monitoring.stages import Stages
 from kvindex.errors import OverloadedError, UnauthorizedError
+from kvindex.indexer import core
 
 _MAX_DIGITS = 18
 _LENGTH = b"\r\ncontent-length: "
@@ -68,20 +69,29 @@ class InlineProtocol(HttpProtocol):
         self._fresh_data = b""
         """The bytes being parsed, if they start with the head that is being parsed."""
         self._known: _KnownHead | None = None
+        self._num_unread = 0
+        """The bytes that have yet to come of a body that follows that head."""
         self._known_deletion: _KnownHead | None = None
 
     def data_received(self, data: bytes) -> None:
-        """Skip the parser if the data is one whole request, with the head of an earlier one but for one part.
+        """Skip the parser for a request that has the head of an earlier one, but for one part.
 
-        A scheduler's requests seldom differ in more, and the parser's calls cost a tenth of a short score.
+        A scheduler's requests seldom differ in more. The parser's calls cost a tenth of a short score,
+        and it would copy a long body once more.
         """
+        if self._num_unread:
+            return self._take_body(data, 0)
         if self._known and self._is_between_requests and self._is_free():
             before, after, route, headers = self._known
-            end = data.find(after, len(before), len(before) + _MAX_DIGITS + len(after))
-            size = len(data) - end - len(after)
-            if end > 0 and data[:end] == b"%b%d" % (before, size) and size <= route.max_body_bytes:
-                self._idle_seconds = 0
-                return self._answer(route, data[end + len(after) :], headers)
+            start, size = core.match_head(data, before, after)
+            if start and size <= route.max_body_bytes:
+                if start + size == len(data):
+                    self._idle_seconds = 0
+                    return self._answer(route, data[start:], headers)
+                if start + size > len(data):
+                    self._route, self._request_headers, self._num_unread = route, headers, size
+                    self._is_between_requests = False
+                    return self._take_body(data, start)
         if self._known_deletion and self._is_between_requests and self._is_free():
             before, after, route, headers = self._known_deletion
             name = data[len(before) : -len(after)]
@@ -91,13 +101,7 @@ class InlineProtocol(HttpProtocol):
         self._fresh_data = data if self._is_between_requests else b""
         super().data_received(data)
         self._fresh_data = b""
-        if self._body:  # A body that is whole in one read, and answered at once, needs no room.
-            self._arriving = self._arriving or self._budget.admit(self._refuse_body)
-            try:
-                self._arriving.resize(self._body.tell())
-            except OverloadedError as error:
-                self._refuse_body(error)
-        return None
+        return self._find_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._body = None
@@ -135,9 +139,9 @@ class InlineProtocol(HttpProtocol):
         self.headers += listed
         super().on_headers_complete()
 
-    def on_body(self, body: bytes) -> None:
+    def on_body(self, body: bytes | memoryview) -> None:
         if self._route is None:
-            return super().on_body(body)
+            return super().on_body(bytes(body))
         self._unparsed_bytes = 0
         if self._body:
             self._body.write(body)
@@ -164,6 +168,31 @@ class InlineProtocol(HttpProtocol):
             self._keep_alive = False
         else:
             super().shutdown()
+
+    def _take_body(self, data: bytes, start: int) -> None:
+        """Take a piece of the body that follows a known head, as the parser would."""
+        piece = memoryview(data)[start : start + self._num_unread]
+        self._num_unread -= len(piece)
+        self._idle_seconds = 0
+        self._bytes_since_tick += len(piece)
+        if piece:
+            self.on_body(piece)
+        if self._num_unread:
+            self._give_way(len(data))
+            self._find_room()
+        else:
+            self.on_message_complete()
+            if rest := data[start + len(piece) :]:
+                self.data_received(rest)
+
+    def _find_room(self) -> None:
+        """Count the body so far. One that is whole in one read, and answered at once, needs no room."""
+        if self._body:
+            self._arriving = self._arriving or self._budget.admit(self._refuse_body)
+            try:
+                self._arriving.resize(self._body.tell())
+            except OverloadedError as error:
+                self._refuse_body(error)
 
     def _is_free(self) -> bool:
         """Whether a reply may be written now: none is owed before it, and the client is reading."""

@@ -206,11 +206,8 @@ class HttpProtocol(HttpToolsProtocol):
             else:
                 if self._unparsed_bytes > MAX_HEAD_BYTES:
                     self._end(_MALFORMED if self._is_in_body else _LONG_HEAD)
-                elif len(data) >= _LONG_READ_BYTES and not (
-                    self._is_between_requests or self.flow.read_paused
-                ):
-                    self.flow.pause_reading()
-                    self.loop.call_soon(self._read_on)
+                else:
+                    self._give_way(len(data))
                 return
 
     def eof_received(self) -> bool:  # type: ignore[override]
@@ -284,6 +281,11 @@ class HttpProtocol(HttpToolsProtocol):
 
         self._last_started = cycle
         self._run(cycle.run_asgi(run), cycle.scope["path"], body.allotment)
+
+    def _give_way(self, num_read: int) -> None:
+        if num_read >= _LONG_READ_BYTES and not (self._is_between_requests or self.flow.read_paused):
+            self.flow.pause_reading()
+            self.loop.call_soon(self._read_on)
 
     def _read_on(self) -> None:
         if not self.transport.is_closing():

@@ -32,6 +32,7 @@ else:
 
 NAME = _chosen.NAME
 parse_json_ids = _chosen.parse_json_ids
+match_head = _chosen.match_head
 measure_json = _chosen.measure_json
 parse_msgpack_ids = _chosen.parse_msgpack_ids
 split_batch = _chosen.split_batch

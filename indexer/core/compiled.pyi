@@ -8,6 +8,7 @@ from kvindex.indexer.core.plain import draw as draw
 from kvindex.indexer.core.plain import find_cheapest as find_cheapest
 from kvindex.indexer.core.plain import gather_events as gather_events
 from kvindex.indexer.core.plain import make_rows as make_rows
+from kvindex.indexer.core.plain import match_head as match_head
 from kvindex.indexer.core.plain import measure_json as measure_json
 from kvindex.indexer.core.plain import parse_json_ids as parse_json_ids
 from kvindex.indexer.core.plain import parse_msgpack_hashes as parse_msgpack_hashes

@@ -1,4 +1,4 @@
-# Reading a request body: its token ids straight into a buffer, and its size in values.
+# Reading a request: its token ids straight into a buffer, its size in values, and a head that is known.
 
 cdef enum:
     # Giving up the GIL can cost a wait to get it back, so only long texts do.
@@ -138,3 +138,17 @@ def measure_json(bytes data not None):
         with nogil:
             depth = deepest(text, size, &values)
     return depth, values
+
+
+def match_head(bytes data not None, bytes before not None, bytes after not None):
+    cdef const uint8_t* text = data
+    cdef Py_ssize_t size = len(data), first = len(before), at = first
+    cdef uint64_t number = 0
+    if size < first or memcmp(text, <const char*>before, first):
+        return 0, 0
+    while at < size and at - first < 18 and 48 <= text[at] <= 57:
+        number = number * 10 + (text[at] - 48)
+        at += 1
+    if at == first or size - at < len(after) or memcmp(text + at, <const char*>after, len(after)):
+        return 0, 0
+    return at + len(after), number

@@ -25,6 +25,7 @@ _Number = TypeVar("_Number", int, float)
 
 _GATHERED_BLOCKS, _GATHERED_REMOVALS = 64, 1024
 _MIXER = 0x5851F42D4C957F2D
+_DIGITS = re.compile(rb"\d{1,18}")
 _JSON_IDS = msgspec.json.Decoder(list[int])
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -53,6 +54,14 @@ def parse_json_ids(data: bytes, start: int, limit: int) -> tuple[Tokens, int]:
         return array("I", _JSON_IDS.decode(text)), end
     except (msgspec.DecodeError, OverflowError):
         raise ValueError("not an array of token ids") from None
+
+
+def match_head(data: bytes, before: bytes, after: bytes) -> tuple[int, int]:
+    """Match `before`, up to 18 digits and `after` at the start. Returns the end and the number, or zeros."""
+    digits = _DIGITS.match(data, len(before)) if data.startswith(before) else None
+    if digits and data.startswith(after, digits.end()):
+        return digits.end() + len(after), int(digits[0])
+    return 0, 0
 
 
 def measure_json(data: bytes) -> tuple[int, int]:

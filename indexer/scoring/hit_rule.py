@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping
-from typing import NamedTuple
+from typing import TypeAlias
 
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Attention, Layout
@@ -10,13 +10,8 @@ from kvindex.indexer.scoring.gpu_rule import longest_hit
 from kvindex.indexer.scoring.spans import Spans, total_length, union
 from kvindex.indexer.scoring.tier_rules import lengthen
 
-
-class Hit(NamedTuple):
-    """The tokens that a pod would reuse, in all and by tier."""
-
-    tokens: int
-    tiers: dict[str, int]
-    doubts: tuple[Doubt, ...] = ()
+Hit: TypeAlias = tuple[int, dict[str, int], tuple[Doubt, ...]]
+"""The tokens that a pod would reuse, in all and by tier, and why that may be wrong."""
 
 
 def find_hit(
@@ -43,8 +38,8 @@ def find_hit(
         end, of_tiers = lengthen(layout, spans, on_gpu, num_tokens)
         doubts += of_tiers
         if end > on_gpu:
-            return Hit(end, _split_by_tier(layout, spans, on_gpu, end, limit, weights), doubts)
-    return Hit(on_gpu, {"gpu": on_gpu} if on_gpu else {}, doubts)
+            return end, _split_by_tier(layout, spans, on_gpu, end, limit, weights), doubts
+    return on_gpu, {"gpu": on_gpu} if on_gpu else {}, doubts
 
 
 def _attention_chunk_matters(layout: Layout, spans: Mapping[int, Spans], on_gpu: int, limit: int) -> bool:

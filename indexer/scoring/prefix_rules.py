@@ -33,7 +33,7 @@ def prefix_tier_by_tier(
 
 
 def _shortest(hits: list[Hit]) -> Hit:
-    return min(hits, key=lambda hit: hit.tokens, default=Hit(0, {}))
+    return min(hits, key=lambda hit: hit[0], default=(0, {}, ()))
 
 
 def _held_by_tier(layout: Layout, spans: Mapping[int, Spans]) -> Iterator[dict[str, Spans]]:
@@ -59,7 +59,7 @@ def _on_any_tier(held: Mapping[str, Spans], weights: Mapping[str, float]) -> Hit
         if gained := total_length(wider) - total_length(covered):
             tiers[tier] = gained
         covered = wider
-    return Hit(end, tiers)
+    return end, tiers, ()
 
 
 def _tier_by_tier(held: dict[str, Spans]) -> Hit:
@@ -68,4 +68,4 @@ def _tier_by_tier(held: dict[str, Spans]) -> Hit:
         stretches = union(held.values()) if tier == LOWEST_TIER else held.pop(tier, [])
         if (further := end_of_span_at(stretches, end)) > end:
             tiers[tier], end = further - end, further
-    return Hit(end, tiers)
+    return end, tiers, ()

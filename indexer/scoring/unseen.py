@@ -29,8 +29,8 @@ def find_hit_with(
             doubts += (_LOADED_WINDOW,)
     if unseen.has_drafter:
         whole = {group.slot: [0, num_tokens] for group in layout.windows}
-        if find_hit(layout, ChainMap(whole, spans), num_tokens, weights).tokens > tokens:
+        if find_hit(layout, ChainMap(whole, spans), num_tokens, weights)[0] > tokens:
             doubts += (_DRAFTER,)
     if unseen.has_storage and tokens < layout.reusable(num_tokens, num_tokens):
         doubts += (_STORAGE,)
-    return Hit(tokens, tiers, doubts + unseen.doubts if tokens else doubts)
+    return tokens, tiers, doubts + unseen.doubts if tokens else doubts

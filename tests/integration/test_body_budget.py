@@ -72,6 +72,16 @@ def wait_for_buffered(service, num_bytes):
     wait_for(lambda: service.metric("kvindex_buffered_bytes") == num_bytes, f"{num_bytes} buffered bytes")
 
 
+def test_a_body_after_a_known_head_takes_room_until_it_is_answered(service, send):
+    client, request = send(post("/v1/score", 100)), post("/v1/score", LARGEST)
+    assert reply(client)[0] == 200
+    client.sendall(request[:-10])
+    wait_for_buffered(service, LARGEST - 10)
+    client.sendall(request[-10:])
+    assert reply(client)[0] == 200
+    wait_for_buffered(service, 0)
+
+
 def test_a_declared_length_takes_no_room(service, send, lane):
     request = post(f"/v1/score{lane}", LARGEST)
     for _ in range(20):

@@ -6,6 +6,7 @@ import re
 import struct
 import tracemalloc
 from contextlib import asynccontextmanager, closing
+from itertools import pairwise
 from urllib.parse import urlsplit
 
 import pytest
@@ -177,6 +178,22 @@ def test_a_score_by_ids_in_memory_starts_no_task():
             return [name for name in started if name in ("HotRoute.serve", "RequestResponseCycle.run_asgi")]
 
     assert uvloop.run(tasks_started()) == []
+
+
+def test_a_request_with_a_known_head_may_come_in_any_pieces(lane):
+    async def replies():
+        requests = [post("/v1/tokenize", {"token_ids": [n] * n}) for n in (1, 30, 7)]
+        async with serving() as (_, client):
+            whole = [await client.ask(request) for request in requests]
+            data, head = requests[1] + requests[2], requests[1].index(b"{")
+            for cuts in [head], [head + 1, head + 9], [head - 1], [head, len(requests[1]) + 5]:
+                for start, end in pairwise([0, *cuts, len(data)]):
+                    client.writer.write(data[start:end])
+                    await asyncio.sleep(0.02)
+                assert [await client.reply(), await client.reply()] == whole[1:]
+            return whole
+
+    assert [json.loads(body)["count"] for _, _, body in uvloop.run(replies())] == [1, 30, 7]
 
 
 def test_a_body_that_looks_like_a_known_request_is_only_a_body(lane):

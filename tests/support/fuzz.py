@@ -85,6 +85,7 @@ def fuzz_ids(data):
         for limit in (3, 1000):
             _assert_same("parse_json_ids", data, start, limit)
     _assert_same("measure_json", data)
+    _assert_same("match_head", data, b"[", b",")
     _assert_same("parse_msgpack_ids", _exactly(data))
     _assert_same("parse_msgpack_hashes", _exactly(data))
     _check_splitting(data)

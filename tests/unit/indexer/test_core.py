@@ -379,3 +379,9 @@ def test_rows_are_made_the_same(seed):
     worths = [(0.0, 0, {}, ()), *((rng.choice([0.25, 0.5]), n, {"gpu": n}, ()) for n in (16, 32, 48))]
     heads = [(f"pod-{number}", 0, "live", bool(number % 2)) for number in range(rng.choice([0, 2, 20]))]
     assert_same("make_rows", PodScore, heads, column(rng, len(heads), 4), worths, bool(seed % 2))
+
+
+@given(st.lists(st.sampled_from([b"POST ", b"0", b"7", b"9" * 17, b" ", b"\r\n", b"\r", b"{}"]), max_size=6))
+def test_heads_are_matched_the_same(pieces):
+    for start in b"", b"POST ", b"POST 1":
+        assert_same("match_head", start + b"".join(pieces), b"POST ", b"\r\n")
