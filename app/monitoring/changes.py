@@ -37,15 +37,15 @@ class ChangeWatch:
             await self._advance()
             had, count = credit, 0
             while sample.batches and credit > 0:
-                started, waiting = time.perf_counter(), len(sample.batches)
-                self._observe_until(started + _SLICE_SECONDS)
-                credit -= time.perf_counter() - started
+                started, waiting = time.thread_time(), len(sample.batches)
+                self._observe_until(time.perf_counter() + _SLICE_SECONDS)
+                credit -= time.thread_time() - started
                 count += waiting - len(sample.batches)
                 await asyncio.sleep(0)
             if sample.batches or sample.room < 0:
                 self._detector.skip()
                 sample.batches.clear()
-            seconds_each = (had - credit) / count if count else seconds_each
+            seconds_each = (had - credit) / count if count and credit < had else seconds_each
             credit = min(credit + _SHARE * _PAUSE_SECONDS, _MOST_SAVED_SECONDS)
             sample.room = min(max(math.ceil(credit / seconds_each), 0), _MOST_BATCHES)
 

@@ -1,11 +1,13 @@
 """Events over real sockets, in both directions."""
 
+import asyncio
 import socket
 from contextlib import ExitStack, closing
 
 import pytest
 
 from kvindex.app.tools.publisher import Publisher
+from kvindex.indexer.ingest.zmq_transport import ZmqTransport
 from tests.support.service import ThreadService, wait_for
 from tests.support.wire import PROMPT, blocks, stored
 
@@ -130,3 +132,21 @@ def test_a_cleared_pods_entries_are_reclaimed_with_no_further_message(service):
     engine.publish([stored(range(50_000), list(range(200_000)))])
     service.wait_for_pod("a", last_seq=engine.publish([{"type": "AllBlocksCleared"}]), blocks={"gpu": 0})
     assert wait_for(lambda: "\nkvindex_entries 0.0" in service.http.get("/metrics").text, "the sweep")
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"), [(0.002, [0.002, 0.004, 0.008, 0.016, 0.02, 0.02]), (0.03, [0.03] * 6)]
+)
+def test_rests_grow_while_messages_keep_coming_and_start_anew_after_a_lull(monkeypatch, first, expected):
+    async def run():
+        rests, signals = [], iter([True] * 6 + [False, True])
+        with closing(ZmqTransport(2**20, 2**20, first)) as transport, monkeypatch.context() as patch:
+            patch.setattr(transport, "_take_signals", lambda: next(signals))
+            patch.setattr(asyncio.get_running_loop(), "call_later", lambda *timer: rests.append(timer))
+            transport._stir()
+            for _, look, *arguments in rests:
+                look(*arguments)
+            transport._stir()
+        return [seconds for seconds, *_ in rests]
+
+    assert asyncio.run(run()) == [*expected, first]
