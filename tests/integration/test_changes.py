@@ -16,7 +16,7 @@ from tests.support.service import ThreadService, wait_for
 
 @pytest.fixture
 def play(monkeypatch):
-    clock = SimpleNamespace(now=0.0, readings=0, time=time.time, perf_counter=time.perf_counter)
+    clock = SimpleNamespace(**vars(time), now=0.0, readings=0)
 
     def monotonic():
         clock.readings += 1
