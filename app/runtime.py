@@ -256,7 +256,7 @@ class Runtime:
 
     def _writer_lag(self) -> float:
         figures = self.backend.writer_figures
-        return figures.lag_seconds if figures else 0
+        return figures.overdue_seconds if figures else 0
 
     async def _start_index(self) -> None:
         settings = self.settings

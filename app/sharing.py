@@ -20,12 +20,16 @@ LONGEST_WAIT_SECONDS = 0.75
 """A request that has waited this long is refused, however few wait."""
 REFUSALS_A_TURN = 32
 """Further refusals are spread over the next turns, which callers who try again at once would make long."""
+LAGGING_REFUSAL_SECONDS = 0.03
+"""While this replica's writes are late, such turns are this far apart, and those between are the writer's."""
 STORE_PORTION = 8
 """Requests in a portion on a shared store. Their work comes with its replies, so time cannot measure it."""
 STORE_SEATS = 32
 """How many requests may wait for a shared store at once."""
+SPARE_STORE_SEATS = 4
+"""While this replica writes, only so many more than are in use. A sudden crowd's work would make it late."""
 LAGGING_STORE_SEATS = 2
-"""The same while this replica's own writes are late, so that the loop's turns are the writer's."""
+"""How many may wait for the store while this replica's own writes are late."""
 SEAT_SECONDS = 0.25
 """After that, seats come back one at a time, at this interval. All at once would make it late again."""
 
@@ -38,6 +42,7 @@ _LONGEST_TURN_SECONDS = WAIT_SECONDS / 2
 _HOLD_SECONDS = 0.002
 _LAGGING_SECONDS = 0.15
 _LAG_SAMPLE_SECONDS = 0.05
+_WRITING_SECONDS = 1.0
 _REFUSAL = "more requests come than this replica can answer while it keeps up with events; try again"
 
 
@@ -71,7 +76,7 @@ class LoopShare:
         """The requests that wait for a shared store. Whoever asks it keeps the count."""
         self._writer_lag = writer_lag
         self._seats, self._seats_expire = STORE_SEATS, -math.inf
-        self._lagged = -math.inf
+        self._lagged = self._wrote = -math.inf
         self._is_lagging = False
         self._owed_until = -math.inf
         """The moment until which the loop is the late writer's, for the time that requests have taken."""
@@ -172,9 +177,15 @@ class LoopShare:
 
     def _may_refuse(self) -> bool:
         if not self._num_refused_in_turn:
-            self._loop.call_soon(self._refuse_surplus)
+            self._plan_refusals()
         self._num_refused_in_turn += 1
         return self._num_refused_in_turn <= REFUSALS_A_TURN
+
+    def _plan_refusals(self) -> None:
+        if self._is_lagging:
+            self._loop.call_later(LAGGING_REFUSAL_SECONDS, self._refuse_surplus)
+        else:
+            self._loop.call_soon(self._refuse_surplus)
 
     def _refuse_surplus(self) -> None:
         """Refuse a turn's worth, or a share of a great many, so that they cannot pile up."""
@@ -183,20 +194,27 @@ class LoopShare:
             self._answer(self._surplus.popleft(), may_go=False)
         self._num_refused_in_turn = REFUSALS_A_TURN if count else 0
         if count:
-            self._loop.call_soon(self._refuse_surplus)
+            self._plan_refusals()
 
     def _most_in_portion(self) -> float:
         if self._writer_lag is None:
             return math.inf
         if (now := self._clock()) > self._seats_expire:
-            self._is_lagging = self._writer_lag() > _LAGGING_SECONDS
-            if self._is_lagging:
-                self._lagged = now
-            self._seats = int(min(STORE_SEATS, LAGGING_STORE_SEATS + (now - self._lagged) / SEAT_SECONDS))
-            self._seats_expire = now + _LAG_SAMPLE_SECONDS
+            self._count_seats(now, self._writer_lag())
         if self._is_lagging and now < self._owed_until - PORTION_SECONDS:
             return 0
         return max(0, min(STORE_PORTION, self._seats - self.num_at_store))
+
+    def _count_seats(self, now: float, lag: float) -> None:
+        self._is_lagging = lag > _LAGGING_SECONDS
+        if self._is_lagging:
+            self._lagged = now
+        if lag:
+            self._wrote = now
+        self._seats = int(min(STORE_SEATS, LAGGING_STORE_SEATS + (now - self._lagged) / SEAT_SECONDS))
+        if now - self._wrote < _WRITING_SECONDS:
+            self._seats = min(self._seats, max(STORE_PORTION, self.num_at_store + SPARE_STORE_SEATS))
+        self._seats_expire = now + _LAG_SAMPLE_SECONDS
 
     def _begin_queue(self) -> None:
         self._room, self._num_to_wake = math.inf, 1

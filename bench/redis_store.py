@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple, TypeAlias
@@ -86,6 +87,12 @@ class Deployment:
         last = {message.pod: message.seq for message in messages}.items()
         wait_for(lambda: last <= {p["pod"]: p["last_seq"] for p in self.scorer.pods()}.items(), "ingest", 600)
 
+    def has_written(self, messages: Sequence[Message]) -> bool:
+        """Whether the table has come to these messages. It costs the writer and the scorer nothing."""
+        last = {f"p0@{message.pod}": message.seq for message in messages}
+        rows = zip(self.server.ask("HMGET", "kvindex:{table}", *last), last.values(), strict=True)
+        return all(row and msgspec.msgpack.decode(row)["seq"] >= seq for row, seq in rows)
+
     def holders(self, prompt: Sequence[int]) -> dict[str, int]:
         rows = self.scorer.score(model=MODEL, token_ids=prompt)["pods"]
         return {row["pod"]: row["cached_tokens"] for row in rows if row["cached_tokens"]}
@@ -108,7 +115,7 @@ def steps(run: Run, num_pods: int) -> tuple[Figures, Figures]:
         (figure, [make(count) for _ in range(_TURNS)], fleet.probes())
         for figure, make in ((PREFILL, fleet.prefill_steps), (DECODE, fleet.decode_steps))
     ]
-    beside = fleet.decode_steps(count)
+    beside = fleet.decode_steps(_TURNS * count)
     for _ in range(run.rounds):
         with (
             closing(Deployment(None, run.server)) as ours,
@@ -125,7 +132,8 @@ def steps(run: Run, num_pods: int) -> tuple[Figures, Figures]:
                     for probe in probes:
                         side.check(probe)
             for side, figures in zip((ours, theirs), sides, strict=True):
-                figures["from an event to its score, ms"].append(1000 * median(_delays(side, beside)))
+                for what, delays in _delays(side, beside).items():
+                    figures[f"from a busy pod's {what} to its score, ms"].append(1000 * median(delays))
     return sides
 
 
@@ -140,25 +148,27 @@ def _turn(side: Deployment, messages: Sequence[Message]) -> tuple[float, float, 
     send_paced(side.send, messages, _MESSAGE_SECONDS)
     rate = len(messages) / (time.perf_counter() - started)
     time.sleep(_REST_SECONDS)
-    field = f"p0@{messages[-1].pod}"
-    while msgspec.msgpack.decode(side.server.ask("HGET", "kvindex:{table}", field))["seq"] < messages[-1].seq:
+    while not side.has_written(messages[-64:]):
         time.sleep(_REST_SECONDS)
     both, part = (1e6 * (m.cpu_seconds() - b) / len(messages) for m, b in zip(meters, before, strict=True))
     return both, part, rate
 
 
-def _delays(side: Deployment, beside: Sequence[Message]) -> list[float]:
+def _delays(side: Deployment, beside: Sequence[Message]) -> Figures:
     """Time one more pod's stores until a score shows them, while the others go on with their steps."""
-    load, delays = Workload(16), list[float]()
+    load, delays = Workload(16), Figures(list)
+    kinds = cycle([("prefill", workloads.PREFILL_TOKENS), ("one block", 16)])
     with closing(side.writer.publisher("")) as engine, ThreadPoolExecutor(1) as sender:
         sending = sender.submit(send_paced, side.send, beside, _MESSAGE_SECONDS)
         while not sending.done():
-            load.store("watched", (prompt := [len(delays)] * 17)[:-1])
+            what, num_tokens = next(kinds)
+            load.store("watched", (prompt := [len(load.messages)] * (num_tokens + 1))[:-1])
             started = time.perf_counter()
             engine.socket.send_multipart(load.messages[-1].frames)
-            while not side.holders(prompt):
-                pass
-            delays.append(time.perf_counter() - started)
+            while side.holders(prompt) != {"watched": num_tokens}:
+                if time.perf_counter() - started > 60:
+                    sys.exit("a store has not shown in a score for a minute")
+            delays[what].append(time.perf_counter() - started)
             time.sleep(load.rng.uniform(0, 0.03))
     return delays
 
@@ -238,7 +248,7 @@ def _scores_after_adapters(side: Deployment, load: Workload) -> tuple[float, flo
             adapter = {"lora_name": f"adapter-{number}", "lora_id": number + 1} if number % 2 else {}
             later.send("pod-0", stored_event([number + 1], None, later.tokens(16), 16) | adapter)
             side.send(later.messages[-1])
-            time.sleep(0.03)
+            wait_for(partial(side.has_written, later.messages[-1:]), "the store")
             before = side.of_scoring.cpu_seconds()
             connection.time_request(body)
             (after if adapter else usual).append(side.of_scoring.cpu_seconds() - before)

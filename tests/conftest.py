@@ -29,7 +29,8 @@ settings.load_profile("seeded")
 
 TIMINGS = {
     "grace": "indexer.ingest.liveness.GRACE_SECONDS",
-    "flush_pause": "indexer.backends.redis.session.BEAT_SECONDS",
+    "flush_pause": "indexer.backends.redis.beats.BEAT_SECONDS",
+    "slow_beat": "indexer.backends.redis.beats.SLOW_BEAT_SECONDS",
     "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
     "audit": "indexer.backends.redis.audit.AUDIT_SECONDS",
     "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",

@@ -27,6 +27,8 @@ class WriterFigures(NamedTuple):
     """How long the oldest change has waited to be written."""
     rewrites: int
     """Streams that were written again, because the store had lost some of them."""
+    overdue_seconds: float
+    """The lag, less any wait by choice."""
 
 
 class IndexBackend(Protocol):

@@ -93,9 +93,12 @@ class Cursor:
 
     def recent(self, count: int = RECENT) -> tuple[bytes, bytes]:
         """The packed numbers and digests of the last messages, as far as they are remembered."""
-        places = [seq % RECENT for seq in range(max(0, self.seq + 1 - min(count, RECENT)), self.seq + 1)]
-        numbers, digests = (array("Q", [ring[i] for i in places]) for ring in (self._numbers, self._digests))
-        return numbers.tobytes(), digests.tobytes()
+        stop = self.seq % RECENT + 1
+        start = stop - max(0, min(count, RECENT, self.seq + 1))
+        numbers, digests = self._numbers, self._digests
+        if start < 0:
+            return (numbers[start:] + numbers[:stop]).tobytes(), (digests[start:] + digests[:stop]).tobytes()
+        return numbers[start:stop].tobytes(), digests[start:stop].tobytes()
 
     def recall(self, numbers: bytes, digests: bytes) -> None:
         """The reverse of `recent`."""

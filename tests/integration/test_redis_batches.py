@@ -8,8 +8,8 @@ from array import array
 import msgspec
 import pytest
 
+from kvindex.indexer.backends.redis.beats import PORTION
 from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames
-from kvindex.indexer.backends.redis.session import _FLUSHES_BEGUN_TOGETHER
 from kvindex.indexer.backends.redis.shard_writes import ShardWriter
 from kvindex.indexer.backends.redis.shards import _holders
 from kvindex.indexer.backends.redis.slots import Slots
@@ -91,7 +91,7 @@ def test_a_refused_write_and_a_repeated_one_change_nothing_and_spoil_no_other(re
 
 
 def test_streams_that_change_together_share_one_script_a_shard(redis_fleet, monkeypatch):
-    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(_FLUSHES_BEGUN_TOGETHER)], []
+    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(PORTION)], []
     for pod in pods:
         fleet.send(stored([1], OURS[:4]), pod=pod)
     client = fleet.backend.leases.session.client
@@ -106,6 +106,58 @@ def test_streams_that_change_together_share_one_script_a_shard(redis_fleet, monk
 def step(fleet, pod):
     payload = msgspec.msgpack.encode([time.time(), [stored(range(2, 22), OURS[4:84], parent=1)], 0])
     return fleet.index.find(pod, 0).origin, 1, payload
+
+
+def busy_fleet(redis_fleet, set_timing):
+    """Make a fleet whose pod has spent its flushes, and has a small change that waits for a slow beat."""
+    set_timing(slow_beat=10**9)
+    fleet = redis_fleet()
+    fleet.send(stored([1], OURS[:4]))
+    fleet.send(stored([2], OURS[4:8], parent=1))
+    fleet.level = False
+    fleet.send(stored([3], OURS[8:12], parent=2))
+    fleet.run(asyncio.sleep(0.05))
+    assert fleet.cached(OURS) == {"a": 8}
+    return fleet
+
+
+@pytest.mark.parametrize(
+    ("event", "cached"),
+    [
+        (stored(range(4, 260), OURS[12:1036], parent=3), 1036),
+        (removed(*range(3, 259)), 8),
+        (CLEARED, 0),
+        (stored([9], OURS[:4], parent=77), 12),
+        (stored([9], OURS[:4], lora_name="new", lora_id=1), 12),
+    ],
+    ids=["a prefill", "a large eviction", "a clear", "a new doubt", "a new adapter"],
+)
+def test_a_change_that_matters_to_a_pick_does_not_wait_for_a_slow_beat(
+    redis_fleet, set_timing, event, cached
+):
+    fleet = busy_fleet(redis_fleet, set_timing)
+    fleet.send(event)
+    fleet.until(lambda: not any(fleet.backend.leases.unwritten))
+    assert (fleet.row(OURS).cached_tokens, fleet.status().last_seq) == (cached, 3)
+
+
+def test_a_change_that_waits_holds_back_the_level_and_is_written_at_a_stop(redis_fleet, set_timing):
+    fleet = busy_fleet(redis_fleet, set_timing)
+    leases, waited = fleet.backend.leases, time.monotonic() - 0.05
+    levels = fleet.run(leases.levels(fleet._ingestor))
+    assert min([levels.usual, *levels.named.values()]) < waited
+    assert leases.overdue_seconds == 0 < leases.lag_seconds
+    fleet.hand_over()
+    assert fleet.cached(OURS) == {"a": 12}
+
+
+def test_a_decoding_pod_s_last_step_is_written_with_no_further_event(redis_fleet):
+    fleet = redis_fleet()
+    for block in range(8):
+        fleet.level = block < 7
+        fleet.send(stored([block + 1], OURS[4 * block : 4 * block + 4], parent=block or None))
+    fleet.until(lambda: not any(fleet.backend.leases.unwritten))
+    assert fleet.cached(OURS) == {"a": 32}
 
 
 def test_slots_that_are_opened_together_share_their_scripts(redis_fleet, valkey):

@@ -6,11 +6,13 @@ from collections import Counter
 import pytest
 
 from kvindex.app.sharing import (
+    LAGGING_REFUSAL_SECONDS,
     LAGGING_STORE_SEATS,
     LONGEST_WAIT_SECONDS,
     PORTION_SECONDS,
     REFUSALS_A_TURN,
     SEAT_SECONDS,
+    STORE_PORTION,
     STORE_SEATS,
     WAIT_SECONDS,
     LoopShare,
@@ -121,6 +123,23 @@ def test_few_requests_wait_for_a_shared_store_at_once_and_fewer_while_its_writer
     simulate(run)
 
 
+def test_a_sudden_crowd_gets_the_seats_of_a_writer_that_is_level_a_few_at_a_time():
+    async def run():
+        callers = Callers(lambda: 0.01)
+
+        async def ask():
+            if await callers.ask(1e-6) == "served":
+                callers.share.num_at_store += 1
+
+        asking = asyncio.gather(*(ask() for _ in range(STORE_SEATS)))
+        await asyncio.sleep(0.04)
+        assert callers.share.num_at_store == STORE_PORTION
+        await asking
+        assert callers.share.num_at_store == STORE_SEATS
+
+    simulate(run)
+
+
 def test_requests_wait_unrefused_while_ingest_makes_up_for_a_pause():
     async def run():
         callers = Callers(waking_until=asyncio.get_running_loop().time() + 0.5)
@@ -173,6 +192,27 @@ def test_callers_who_try_again_at_once_get_few_refusals_in_each_turn():
             await asyncio.sleep(0)
             counts.append(callers.share.refused - before)
         assert 0 < max(counts[len(counts) // 2 :]) <= 2 * REFUSALS_A_TURN
+
+    simulate(run)
+
+
+def test_callers_who_try_again_at_once_leave_a_late_writer_the_turns_between_their_refusals():
+    async def run():
+        callers = Callers(lambda: 1)
+        callers.share.num_at_store, end = LAGGING_STORE_SEATS, callers.loop.time() + 4
+
+        async def call():
+            while callers.loop.time() < end:
+                assert await callers.ask(0.003) == "refused"
+                callers.work(0.0002)
+                await asyncio.sleep(0)
+
+        calling = asyncio.gather(*(call() for _ in range(500)))
+        await asyncio.sleep(2)
+        before = callers.share.refused
+        await asyncio.sleep(1)
+        assert 0 < callers.share.refused - before < 1.5 * REFUSALS_A_TURN / LAGGING_REFUSAL_SECONDS
+        await calling
 
     simulate(run)
 

@@ -102,8 +102,9 @@ class RedisBackend:
 
     @property
     def writer_figures(self) -> WriterFigures | None:
-        leases = self.leases
-        return WriterFigures(leases.lag_seconds, leases.slots.num_rewrites) if leases else None
+        if not (leases := self.leases):
+            return None
+        return WriterFigures(leases.lag_seconds, leases.slots.num_rewrites, leases.overdue_seconds)
 
     async def start(self) -> None:
         try:

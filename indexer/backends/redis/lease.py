@@ -5,14 +5,16 @@ import logging
 import math
 from collections.abc import Mapping
 from enum import Enum, auto
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
+from kvindex.indexer.backends.redis.beats import Allowance
 from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevels
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
 from kvindex.indexer.backends.redis.name_exchange import NameExchange
 from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
 from kvindex.indexer.backends.redis.session import TASK_NAME, WriterSession
+from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
 from kvindex.indexer.backends.redis.slots import SlotAllocator
 from kvindex.indexer.backends.redis.standby import Backlog, Decision, Standby
 from kvindex.indexer.backends.redis.table import TableContents
@@ -30,6 +32,7 @@ logger = logging.getLogger("kvindex")
 MAX_BACKLOG_BYTES = 256 * 2**20
 
 _MESSAGES_A_TURN = 16
+_LEVELS_A_TURN = 4 * SLICE_STREAMS
 
 
 class Role(Enum):
@@ -52,6 +55,14 @@ class _Copy(Enum):
     PRESENT = auto()
 
 
+class Unwritten(NamedTuple):
+    """The leases that have changes to write, and since when."""
+
+    due: dict["StreamLease", float]
+    resting: dict["StreamLease", float]
+    """Those that wait for a slow beat. Each is due only from then."""
+
+
 class StreamLease:
     """This replica's part in one stream. `run` takes it through its roles."""
 
@@ -62,12 +73,12 @@ class StreamLease:
         slots: SlotAllocator,
         index: LocalIndex,
         budget: Budget,
+        unwritten: Unwritten,
     ) -> None:
         progress = session.contents.progress_of(name) if session.contents else None
         self.role = Role.STANDBY if progress else Role.UNDECIDED
         self.mirror: StreamMirror | None = None
         """There while it is the writer."""
-        self.unwritten_since: float | None = None
         self.flushed = -math.inf
         """When its last flush ended."""
         self.level: float | None = None
@@ -80,10 +91,14 @@ class StreamLease:
         self._slots = slots
         self._index = index
         self._backlog = Backlog(budget)
+        self._due, self._resting = unwritten
         self._endpoint = progress.endpoint if progress else None
         self._copy = _Copy.UNKNOWN
         self._generation: bytes | None = None
         self._changed = asyncio.Event()
+        self._allowance = Allowance()
+        self._rest: asyncio.Future[None] | None = None
+        """There while its changes wait for a slow beat."""
 
     @property
     def is_settled(self) -> bool:
@@ -97,8 +112,16 @@ class StreamLease:
         return self.role is Role.WRITER or self.role is Role.UNDECIDED
 
     def note_change(self) -> None:
-        self.unwritten_since = self.unwritten_since or self._session.clock()
         self._changed.set()
+        if not self._rest:
+            self._due.setdefault(self, self._session.clock())
+        elif not self._can_wait():
+            self.hurry()
+
+    def hurry(self) -> None:
+        """Have changes that wait for a slow beat written on the next."""
+        if self._rest and not self._rest.done():
+            self._rest.set_result(None)
 
     def suspect_copy(self) -> None:
         """Note that the store may not be as we left it."""
@@ -112,8 +135,10 @@ class StreamLease:
         if self.role is Role.WRITER:
             self.level = -math.inf
 
-    def release_backlog(self) -> None:
+    def close(self) -> None:
+        self.role = Role.STANDBY
         self._backlog.clear()
+        self._due.pop(self, None)
 
     async def run(self, ingestor: Ingestor) -> None:
         """Serve until this replica has no more to do with the stream."""
@@ -134,7 +159,8 @@ class StreamLease:
             await self._session.next_contents()
 
     def _stand_down(self) -> None:
-        self.role, self.mirror, self.unwritten_since = Role.STANDBY, None, None
+        self.role, self.mirror = Role.STANDBY, None
+        self._due.pop(self, None)
         self._index.hand_over(*self._name)
 
     async def _acquire(self, ingestor: Ingestor, last_fence: int) -> tuple[Owner, TableContents, bool] | None:
@@ -183,14 +209,14 @@ class StreamLease:
         """Become the writer, from the stored ledger unless ours is whole. Returns if a stream is left."""
         session, index, name = self._session, self._index, self._name
         self._copy = _Copy.UNKNOWN if self._copy is _Copy.SUSPECT else self._copy
-        self.unwritten_since, self._generation = session.clock(), contents.header.generation
+        self._due[self], self._generation = session.clock(), contents.header.generation
         head = await mirror.take()
         progress, stream = contents.progress_of(name), index.find(*name)
         is_behind = stream and progress and stream.position[0] < progress.timestamp
         is_whole = stream and stream.state is State.LIVE and not is_behind
         if head and not is_whole:
             self._stand_down()
-            self.unwritten_since = session.clock()
+            self._due[self] = session.clock()
             try:
                 stream = await mirror.restore(index, head)
                 logger.info("%s is resumed from the store at message %d", stream, stream.last_seq)
@@ -246,9 +272,11 @@ class StreamLease:
                 )  # Our lease must say so before the stream's row can be exact.
         while True:
             await self._changed.wait()
-            await self._session.next_beat()
+            if self._allowance.is_spent(self._session.clock()) and self._can_wait():
+                await self._take_rest()
+            await self._session.beats.next()
             self._changed.clear()
-            started = self._session.clock()
+            self._allowance.spend(started := self._session.clock())
             try:
                 if self._copy is _Copy.SUSPECT:
                     await self._acquire_again(mirror)
@@ -261,8 +289,25 @@ class StreamLease:
             else:
                 if self._copy is not _Copy.SUSPECT:
                     self._copy, self.level = _Copy.PRESENT, level
-                self.unwritten_since = started if self._changed.is_set() else None
+                if self._changed.is_set():
+                    self._due[self] = started
+                else:
+                    self._due.pop(self, None)
             self.flushed = self._session.clock()
+
+    def _can_wait(self) -> bool:
+        stream = self._index.find(*self._name)
+        return bool(self._copy is _Copy.PRESENT and stream and self.mirror and self.mirror.can_wait(stream))
+
+    async def _take_rest(self) -> None:
+        self._rest = self._session.beats.next_slow()
+        self._resting[self] = self._due.pop(self, self._session.clock())
+        try:
+            await self._rest
+        finally:
+            self._rest = None
+            del self._resting[self]
+        self._due[self] = self._session.clock()
 
     async def _acquire_again(self, mirror: StreamMirror) -> None:
         """Raise our fence, unless a later writer has the stream. An earlier one means a table set back."""
@@ -303,6 +348,7 @@ class LeaseTable(Leases):
         self.names = NameExchange(session, index)
         self.by_name: dict[StreamName, StreamLease] = {}
         self.num_deletions = 0
+        self.unwritten = Unwritten({}, {})
         self._index = index
         self._budget = Budget(MAX_BACKLOG_BYTES)
         self._tasks: dict[StreamName, asyncio.Task[None]] = {}
@@ -314,26 +360,34 @@ class LeaseTable(Leases):
     @property
     def lag_seconds(self) -> float:
         """How long the oldest change has waited to be written."""
+        overdue, now = self.overdue_seconds, self.session.clock()
+        return max(overdue, now - min(self.unwritten.resting.values(), default=now))
+
+    @property
+    def overdue_seconds(self) -> float:
+        """The same, apart from any wait for a slow beat. It shows whether this writer keeps up."""
         self.note_changes()
         now = self.session.clock()
-        return now - min((lease.unwritten_since or now for lease in self.by_name.values()), default=now)
+        return now - min(self.unwritten.due.values(), default=now)
 
-    def levels(self, ingestor: Ingestor) -> WriterLevels:
+    async def levels(self, ingestor: Ingestor) -> WriterLevels:
         """Find how far the store is level with the streams that this replica owns."""
-        self.note_changes()
-        of_all, prompt = ingestor.level_of_all(), self.session.clock() - PROMPT_SECONDS
-        usual, late = math.inf, {}
-        for name, lease in self.by_name.items():
-            if (level := lease.level) is None:
-                continue
-            if lease.unwritten_since is None and lease.role is Role.WRITER:
-                stream = self._index.find(*name) if of_all < prompt else None
-                level = lease.level = ingestor.level_at(stream) if stream else of_all
-            if level < prompt:
-                late[name] = level
-            elif level < usual:
-                usual = level
-        return WriterLevels.of(of_all if usual == math.inf else usual, late)
+        at_start, prompt = ingestor.level_of_all(), self.session.clock() - PROMPT_SECONDS
+        usual, late, (due, resting) = math.inf, {}, self.unwritten
+        async for names in in_slices(list(self.by_name), _LEVELS_A_TURN):
+            self.note_changes()
+            of_all = ingestor.level_of_all()
+            for name in names:
+                if (lease := self.by_name.get(name)) is None or (level := lease.level) is None:
+                    continue
+                if lease.role is Role.WRITER and lease not in due and lease not in resting:
+                    stream = self._index.find(*name) if of_all < prompt else None
+                    level = lease.level = ingestor.level_at(stream) if stream else of_all
+                if level < prompt:
+                    late[name] = level
+                elif level < usual:
+                    usual = level
+        return WriterLevels.of(at_start if usual == math.inf else usual, late)
 
     def admits(self, message: Message) -> bool:
         if lease := self.open((message.origin.pod, message.batch.rank)):
@@ -367,14 +421,16 @@ class LeaseTable(Leases):
     def open(self, name: StreamName) -> StreamLease | None:
         """Find or make a stream's lease, unless that is past the limit."""
         if name not in self.by_name and len(self.by_name) < self._index.settings.max_streams:
-            self.by_name[name] = StreamLease(name, self.session, self.slots, self._index, self._budget)
+            self.by_name[name] = StreamLease(
+                name, self.session, self.slots, self._index, self._budget, self.unwritten
+            )
             self._opened.put_nowait(name)
         return self.by_name.get(name)
 
     def drop(self, name: StreamName) -> None:
         """Have no more to do with a stream. What the store holds of it stays."""
         if lease := self.by_name.pop(name, None):
-            lease.release_backlog()
+            lease.close()
         if task := self._tasks.pop(name, None):
             task.cancel()
         self._index.forget(*name)

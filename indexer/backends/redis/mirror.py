@@ -23,6 +23,9 @@ from kvindex.indexer.index.saving import Restoration, encode_stored, read_head, 
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
 
+PROMPT_TOKENS = 1024
+"""A change of this many tokens at once is flushed on the next beat, however busy its stream."""
+
 _SMALL_BYTES = 64 * 1024
 
 
@@ -35,6 +38,11 @@ def _marked_stale(metadata: StreamMetadata) -> StreamMetadata:
     state = State.PARTIAL if metadata.state is State.LIVE else metadata.state
     doubts = tuple(dict.fromkeys((*metadata.doubts, Doubt(DoubtKind.REWRITING))))
     return replace(metadata, state=state, doubts=doubts)
+
+
+def _standing_of(stream: Stream) -> object:
+    """Gather what decides a stream's scores, other than its blocks."""
+    return stream.state, stream.doubts, tuple(stream.adapters), stream.layout, stream.group
 
 
 class Confirmed(NamedTuple):
@@ -80,6 +88,8 @@ class StreamMirror:
         self._renumbered: tuple[Layout | None, dict[int, int], Layout | None] = None, {}, None
         """The last layout, its slots' numbers in the store, and the layout with those."""
         self._seq = -1
+        self._standing: object = None
+        """That of the stream at the last flush."""
 
     async def take(self) -> bytes | None:
         """Shut earlier writers out of the stored ledger, and return its head."""
@@ -119,29 +129,40 @@ class StreamMirror:
         self._retire_slots()
         self._slots.release()
 
+    def can_wait(self, stream: Stream) -> bool:
+        """Whether all that has changed is a few blocks at a time, which can hardly change a pick."""
+        journal = self._journal
+        return (
+            journal is not None
+            and journal.most_blocks * (stream.ledger.spec.block_size or 1) < PROMPT_TOKENS
+            and not journal.retired
+            and self._has_all_changes(stream)
+            and not self._needs_metadata
+            and _standing_of(stream) == self._standing
+        )
+
     async def flush(self, stream: Stream) -> None:
         """Write what has changed. After a BehindError, the caller must check its lease and try again."""
-        session, tables = self._session, stream.ledger.tables
-        if self._has_all_changes(stream):
-            async with session.flush_turn():
-                if self._journal and self._has_all_changes(stream):
-                    await self._write_changes(stream, self._journal)
-                    return
-        if self._are_slots_lost and self._metadata:
-            await self._publish(_marked_stale(self._metadata), self._progress)
-        async with session.rewrite_turns if tables.saved_size > _SMALL_BYTES else session.flush_turn():
-            self._retire_slots()
-            self._slots.release(is_rewrite=self._are_slots_lost)
-            saved = save_stream(stream)
-            changes = {place: KeyChanges.of(keys, is_gain=True) for place, keys in saved.keys.items()}
-            await self._write(stream, list(changes), changes, saved.pieces, None)
+        beats = self._session.beats
+        beats.num_flushing += 1
+        try:
+            if self._journal and self._has_all_changes(stream):
+                return await self._write_changes(stream, self._journal)
+            if self._are_slots_lost and self._metadata:
+                await self._publish(_marked_stale(self._metadata), self._progress)
+            if stream.ledger.tables.saved_size <= _SMALL_BYTES:
+                return await self._write_all(stream)
+        finally:
+            beats.num_flushing -= 1
+        async with self._session.rewrite_turns:
+            return await self._write_all(stream)
 
     def confirmed(self) -> Confirmed | None:
         """Note what an audit that begins now must find, unless all is to be written again anyway."""
         if self._are_slots_lost:
             return None
-        slots = [replace(state, writes=list(state.writes)) for state in self._slots.by_place.values()]
-        return Confirmed(self._stored.audit(), slots, self._stored.fence, self._stored.step, self._published)
+        slots = [SlotState(s.place, s.number, s.mark, s.writes.copy()) for s in self._slots.by_place.values()]
+        return Confirmed(self._stored.audit, slots, self._stored.fence, self._stored.step, self._published)
 
     def is_behind(self, confirmed: Confirmed, stamps: Stamps, ledger: Reply, contents: TableContents) -> bool:
         """Whether an audit has found less in the store than was confirmed."""
@@ -178,6 +199,13 @@ class StreamMirror:
             and self._journal is stream.ledger.tables.journal
         )
 
+    async def _write_all(self, stream: Stream) -> None:
+        self._retire_slots()
+        self._slots.release(is_rewrite=self._are_slots_lost)
+        saved = save_stream(stream)
+        changes = {place: KeyChanges.of(keys, is_gain=True) for place, keys in saved.keys.items()}
+        await self._write(stream, list(changes), changes, saved.pieces, None)
+
     async def _write_changes(self, stream: Stream, journal: Journal) -> None:
         tables = stream.ledger.tables
         self._retire_slots()
@@ -207,6 +235,7 @@ class StreamMirror:
         drift = drift if drift and drift.kind in DRIFT_KINDS else None
         doubts = tuple(doubt for doubt in stream.doubts if doubt is not drift)
         state, adapters, layout = stream.state, tuple(stream.adapters), stream.layout
+        self._standing = _standing_of(stream)
         restarts, capacity, group = stream.restarts, stream.capacity_tokens, stream.group
         (timestamp, seq), is_heard = stream.position, stream.contact is Contact.HEARD
         progress = encode_stored(Progress(stream.report(), seq, timestamp, stream.origin.endpoint, is_heard))

@@ -94,7 +94,9 @@ class Replicator:
     async def until_level(self) -> None:
         """Wait until every message that was applied here is visible to scores."""
         self._leases.note_changes()
-        while any(lease.unwritten_since for lease in self._leases.by_name.values()):
+        while any(self._leases.unwritten):
+            for lease in self._leases.unwritten.resting:
+                lease.hurry()
             await asyncio.sleep(0.001)
 
     async def aclose(self) -> None:
@@ -136,8 +138,8 @@ class Replicator:
             lease.is_settled for lease in leases
         )
         # This opens leases for the streams of a replay, which were never in the store and so refill nothing.
-        lag = self._leases.lag_seconds
-        level, levels = self._leases.levels(self._ingestor).in_store(session.store_clock)
+        lag = self._leases.overdue_seconds
+        level, levels = (await self._leases.levels(self._ingestor)).in_store(session.store_clock)
         strays = view.stray[RejectReason.TOPIC], view.stray[RejectReason.LIMIT] * view.leaves_out_streams
         own = Lease(
             self._name,

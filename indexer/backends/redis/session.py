@@ -4,26 +4,25 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, Final, TypeVar
 
 from kvindex.errors import BehindError, StoreError
 from kvindex.indexer.backends.redis.batches import Batcher
+from kvindex.indexer.backends.redis.beats import Beats
 from kvindex.indexer.backends.redis.client import Command, RedisClient, Reply
 from kvindex.indexer.backends.redis.freshness import StoreClock
 from kvindex.indexer.backends.redis.schema import KeyNames
-from kvindex.indexer.backends.redis.slices import SLICE_STREAMS
+from kvindex.indexer.backends.redis.slices import wake_in_slices
 from kvindex.indexer.backends.redis.table import Row, StreamTable, TableContents
 from kvindex.indexer.index.stream import StreamName
 from kvindex.tasks import note_failure
 
 logger = logging.getLogger("kvindex")
 
-BEAT_SECONDS = 0.02
-"""The least time between two rounds of flushes. All streams that have changed meanwhile share the next."""
 RETRY_SECONDS = 0.1
 TASK_NAME = "writer"
 
@@ -31,9 +30,6 @@ _T = TypeVar("_T")
 _TAKEOVERS_A_LOOK = 16
 _TRIP_BYTES = 64 * 1024
 _LEAST_ROW_BYTES = 512
-_MOST_FLUSHES = 512
-"""A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
-_FLUSHES_BEGUN_TOGETHER = 24
 
 
 class WriterSession:
@@ -49,14 +45,10 @@ class WriterSession:
         self.clock: Final = clock
         self.store_clock: Final = StoreClock()
         self.writer: Final = secrets.token_hex(8)
-        # Waiting for a turn is what batches a stream's changes when there are many.
-        self._flush_turns = asyncio.Semaphore(_MOST_FLUSHES)
-        self._flush_starts = asyncio.Semaphore(_FLUSHES_BEGUN_TOGETHER)
+        self.beats: Final = Beats(clock)
         self.rewrite_turns: Final = asyncio.Semaphore(2)
         self._calls = Batcher(self.spawn, self._send_calls, _TRIP_BYTES)
         self._rows = Batcher(self.spawn, self.table.publish, _TRIP_BYTES)
-        self._last_beat = -math.inf
-        self._awaiting_beat: list[asyncio.Future[None]] = []
         self._contents: TableContents | None = None
         self._fault: str | None = None
         self._num_stuck = self._takeovers_left = 0
@@ -95,22 +87,6 @@ class WriterSession:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def next_beat(self) -> asyncio.Future[None]:
-        """Wait for the next round of flushes, which after a quiet spell is at once."""
-        loop = asyncio.get_running_loop()
-        if not self._awaiting_beat:
-            loop.call_later(max(0, self._last_beat + BEAT_SECONDS - self.clock()), self._beat)
-        self._awaiting_beat.append(beat := loop.create_future())
-        return beat
-
-    @asynccontextmanager
-    async def flush_turn(self) -> AsyncIterator[None]:
-        """Enclose a flush. Only a few begin in one turn of the loop, so that it stays short."""
-        async with self._flush_turns:
-            await self._flush_starts.acquire()
-            asyncio.get_running_loop().call_soon(self._flush_starts.release)
-            yield
 
     async def try_once(self, *calls: Command) -> list[Reply]:
         """Run calls, or raise StoreError. The wait for a turn does not count against the timeout.
@@ -164,7 +140,7 @@ class WriterSession:
             logger.info("the store takes writes again")
         self._contents, self._fault, self._takeovers_left = contents, None, _TAKEOVERS_A_LOOK
         lookers, self._lookers = self._lookers, []
-        _wake_in_slices(lookers)
+        wake_in_slices(lookers)
 
     def forget_contents(self) -> None:
         """Keep a stream that comes back after its removal from being judged by the table as it was."""
@@ -201,21 +177,9 @@ class WriterSession:
         if not task.cancelled() and (error := task.exception()):
             note_failure(TASK_NAME, error)
 
-    def _beat(self) -> None:
-        waiting, self._awaiting_beat, self._last_beat = self._awaiting_beat, [], self.clock()
-        _wake_in_slices(waiting)
-
     async def _send_calls(self, parts: list[Sequence[Command]]) -> list[list[Reply]]:
         replies = iter(await self.client.run([call for calls in parts for call in calls]))
         return [list(islice(replies, len(calls))) for calls in parts]
-
-
-def _wake_in_slices(waiting: list[asyncio.Future[None]], start: int = 0) -> None:
-    for each in waiting[start : start + SLICE_STREAMS]:
-        if not each.done():
-            each.set_result(None)
-    if start + SLICE_STREAMS < len(waiting):
-        asyncio.get_running_loop().call_soon(_wake_in_slices, waiting, start + SLICE_STREAMS)
 
 
 def checked(replies: Sequence[Reply]) -> Sequence[Reply]:

@@ -17,3 +17,12 @@ async def in_slices(items: Iterable[_T], size: int = SLICE_STREAMS) -> AsyncIter
         yield some
         if len(some) == size:
             await asyncio.sleep(0)
+
+
+def wake_in_slices(waiting: list[asyncio.Future[None]], start: int = 0) -> None:
+    """Give futures their result, a slice in each turn of the loop."""
+    for each in waiting[start : start + SLICE_STREAMS]:
+        if not each.done():
+            each.set_result(None)
+    if start + SLICE_STREAMS < len(waiting):
+        asyncio.get_running_loop().call_soon(wake_in_slices, waiting, start + SLICE_STREAMS)

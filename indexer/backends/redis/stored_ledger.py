@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 import msgspec
 
 from kvindex.errors import SavedStateError, SupersededError
-from kvindex.indexer.backends.redis.client import Command, Reply, command
+from kvindex.indexer.backends.redis.client import Reply, command
 from kvindex.indexer.backends.redis.schema import FORMAT, SHARDS, LedgerHead, SlotState
 from kvindex.indexer.backends.redis.session import WriterSession, checked
 from kvindex.indexer.backends.redis.table import LEDGER
@@ -69,6 +69,7 @@ class StoredLedger:
         self.fence = self.step = 0
         self._session = session
         self._key = session.names.ledger(name)
+        self.audit = command("HMGET", self._key, "fence", "step")
         self._first = self._next = 0
         self._head: bytes | None = None
         self._has_erased = False
@@ -125,9 +126,6 @@ class StoredLedger:
         self._has_erased |= bool(changed)
         for number, records in changed.items():
             await self._step(number, msgspec.msgpack.encode(list(filter(None, records))), b"", self._first)
-
-    def audit(self) -> Command:
-        return command("HMGET", self._key, "fence", "step")
 
     def is_behind(self, reply: Reply, fence: int, step: int) -> bool:
         """Whether the reply to `audit` shows less than the fence and step that we had when it was sent."""

@@ -51,6 +51,8 @@ class Journal:
         self.is_abandoned = False
         self.size = 0
         """About how many bytes all this takes."""
+        self.most_blocks = 0
+        """The most that were stored or removed at once."""
 
     def abandon(self) -> None:
         self.is_abandoned, self.records, self.shortened = True, [], []
@@ -99,3 +101,5 @@ class Journal:
         changes.keys.extend(keys)
         changes.gains.extend(gain * len(keys))
         self.size += _RECORD_BYTES + 24 * num_blocks
+        if num_blocks > self.most_blocks:
+            self.most_blocks = num_blocks

@@ -1,7 +1,6 @@
 """The ledger, which counts the copies of each engine hash and tells the block table its key."""
 
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from math import gcd
 
@@ -179,11 +178,12 @@ class Ledger:
 
     def blocks_by_tier(self) -> dict[str, int]:
         """Blocks that can score. A block counts once for each attention group that holds it."""
-        counts = Counter({"gpu": 0})
+        counts = {"gpu": 0}
         for (medium, _), holder in self._holders.items():
             if holder.place != IMPLIED:
-                counts[tier_of(medium)] += len(holder.blocks) - holder.blocks.unnamed
-        return dict(counts)
+                tier = tier_of(medium)
+                counts[tier] = counts.get(tier, 0) + len(holder.blocks) - holder.blocks.unnamed
+        return counts
 
     def evicted_by_tier(self) -> dict[str, int]:
         counts = {"gpu": 0}
