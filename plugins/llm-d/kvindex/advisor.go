@@ -67,7 +67,7 @@ func NewAdvisor(ctx context.Context, settings Settings, registry prometheus.Regi
 	if err != nil {
 		return nil, err
 	}
-	context.AfterFunc(ctx, client.transport.CloseIdleConnections)
+	context.AfterFunc(ctx, client.close)
 	return &Advisor{
 		settings: settings,
 		timeout:  timeout,

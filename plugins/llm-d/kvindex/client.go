@@ -5,22 +5,10 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"io"
-	"net"
 	"net/http"
 	"net/url"
 	"slices"
 	"time"
-)
-
-const (
-	maxReplyBytes      = 64 << 20
-	maxIdleConnections = 256
-	connectTimeout     = 5 * time.Second
-	// idleTimeout is under kvindex's 120 s, so that it never closes a connection that we are about to use.
-	idleTimeout = 90 * time.Second
-	// writeBufferBytes lets the headers and 8k packed ids leave in one write.
-	writeBufferBytes = 64 << 10
 )
 
 // row is what one data-parallel rank of one pod would reuse.
@@ -73,9 +61,11 @@ type feedback struct {
 
 // client speaks kvindex's HTTP API. It uses no proxy and follows no redirect, since it carries prompts and a key.
 type client struct {
-	baseURL   string
-	apiKey    string
-	transport *http.Transport
+	baseURL string
+	apiKey  string
+	// Scores have connections of their own. So none waits for a new one while a claim uses the last,
+	// and kvindex can skip parsing a head that is like the one before it.
+	scoring, background *connections
 }
 
 func newClient(settings Settings) (*client, error) {
@@ -85,15 +75,16 @@ func newClient(settings Settings) (*client, error) {
 	if err := errors.Join(urlErr, keyErr, tlsErr); err != nil {
 		return nil, err
 	}
-	return &client{baseURL, apiKey, &http.Transport{
-		DialContext:         (&net.Dialer{Timeout: connectTimeout}).DialContext,
-		TLSClientConfig:     tlsConfig,
-		TLSHandshakeTimeout: connectTimeout,
-		MaxIdleConnsPerHost: maxIdleConnections,
-		IdleConnTimeout:     idleTimeout,
-		WriteBufferSize:     writeBufferBytes,
-		DisableCompression:  true,
-	}}, nil
+	server, err := url.Parse(baseURL)
+	if err != nil {
+		return nil, err
+	}
+	return &client{baseURL, apiKey, newConnections(server, tlsConfig), newConnections(server, tlsConfig)}, nil
+}
+
+func (c *client) close() {
+	c.scoring.close()
+	c.background.close()
 }
 
 func (c *client) score(ctx context.Context, prompt Prompt, pods []string, returnIDs bool) (ranking, error) {
@@ -101,7 +92,7 @@ func (c *client) score(ctx context.Context, prompt Prompt, pods []string, return
 	if err != nil {
 		return ranking{}, errUnsupported
 	}
-	reply, err := c.post(ctx, prompt.at("/v1/score"), request)
+	reply, err := c.call(ctx, c.scoring, http.MethodPost, prompt.at("/v1/score"), request)
 	if err != nil {
 		return ranking{}, err
 	}
@@ -132,7 +123,7 @@ func (c *client) claim(ctx context.Context, prompt Prompt, pod string, rank int,
 }
 
 func (c *client) release(ctx context.Context, id string) error {
-	_, err := c.call(ctx, http.MethodDelete, "/v1/claims/"+url.PathEscape(id), body{})
+	_, err := c.call(ctx, c.background, http.MethodDelete, "/v1/claims/"+url.PathEscape(id), body{})
 	return err
 }
 
@@ -145,11 +136,11 @@ func (c *client) report(ctx context.Context, observed feedback) error {
 }
 
 func (c *client) post(ctx context.Context, route string, sent body) ([]byte, error) {
-	return c.call(ctx, http.MethodPost, route, sent)
+	return c.call(ctx, c.background, http.MethodPost, route, sent)
 }
 
-func (c *client) call(ctx context.Context, method, route string, sent body) ([]byte, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.baseURL+route, bytes.NewReader(sent.content))
+func (c *client) call(ctx context.Context, over *connections, method, route string, sent body) ([]byte, error) {
+	request, err := http.NewRequest(method, c.baseURL+route, bytes.NewReader(sent.content))
 	if err != nil {
 		return nil, err
 	}
@@ -159,17 +150,12 @@ func (c *client) call(ctx context.Context, method, route string, sent body) ([]b
 	if c.apiKey != "" {
 		request.Header.Set("Authorization", "Bearer "+c.apiKey)
 	}
-	response, err := c.transport.RoundTrip(request)
+	status, reply, err := over.exchange(ctx, request)
 	if err != nil {
 		return nil, err
 	}
-	defer response.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(response.Body, maxReplyBytes))
-	if err != nil {
-		return nil, err
-	}
-	if response.StatusCode != http.StatusOK {
-		return nil, refusal(response.StatusCode, reply)
+	if status != http.StatusOK {
+		return nil, refusal(status, reply)
 	}
 	return reply, nil
 }
