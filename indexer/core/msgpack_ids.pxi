@@ -94,8 +94,8 @@ cdef const uint8_t* read_pairs(Reader reader, uint32_t* out, Py_ssize_t count) n
     return reader.at
 
 
-cdef tuple read_ids(Reader* reader):
-    """(ids, whether they came as pairs), with the reader after them. Or None, with the reader unmoved."""
+cdef array.array read_ids(Reader* reader, bint* are_pairs):
+    """The ids, with the reader after them. Or None, with the reader unmoved."""
     cdef Reader items = reader[0]
     cdef Py_ssize_t count = read_array_length(&items)
     if count < 0:
@@ -107,8 +107,8 @@ cdef tuple read_ids(Reader* reader):
     cdef const uint8_t* after = read_pairs(items, out, count) if pairs else read_tokens(items, out, count)
     if after == NULL:
         return None
-    reader.at = after
-    return ids, pairs
+    reader.at, are_pairs[0] = after, pairs
+    return ids
 
 
 cdef inline bint read_hash(Reader* reader, uint64_t* out) noexcept nogil:
@@ -142,15 +142,16 @@ cdef array.array read_hash_list(Reader* reader):
 
 
 def parse_msgpack_ids(data):
+    cdef bint pairs = False
     cdef Py_buffer view
     cdef Reader reader
     PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
     try:
         reader = Reader(<const uint8_t*>view.buf, <const uint8_t*>view.buf + view.len)
-        ids = read_ids(&reader)
+        ids = read_ids(&reader, &pairs)
         if ids is None or reader.at != reader.end:
             raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
-        return ids
+        return ids, pairs
     finally:
         PyBuffer_Release(&view)
 

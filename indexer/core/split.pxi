@@ -148,7 +148,7 @@ cdef Py_ssize_t split_event(Reader* reader, Py_ssize_t most, Piece piece) except
     """Returns how many events the piece stands for, or 0 if the next is out of the ordinary."""
     cdef Reader inside = reader[0], head = inside, tail = inside
     cdef Py_ssize_t count = read_map_length(&inside), place
-    cdef bint is_map = count >= 0, is_store = False, has_only_hashes = True
+    cdef bint is_map = count >= 0, is_store = False, has_only_hashes = True, pairs = False
     cdef Rest* rest = &piece.rest
     cdef Field field
     cdef uint64_t word
@@ -181,9 +181,9 @@ cdef Py_ssize_t split_event(Reader* reader, Py_ssize_t most, Piece piece) except
             else:
                 return 0
         elif field == TOKENS:
-            if (ids := read_ids(&inside)) is None or not keep(rest, b"\xc3" if ids[1] else b"\xc2", 1):
+            piece.tokens = read_ids(&inside, &pairs)
+            if piece.tokens is None or not keep(rest, b"\xc3" if pairs else b"\xc2", 1):
                 return 0
-            piece.tokens = ids[0]
         elif field == EXTRAS:
             if piece.hashes is None or not keep_extras(rest, &inside, len(piece.hashes)):
                 return 0
