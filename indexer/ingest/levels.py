@@ -2,11 +2,11 @@
 
 import selectors
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import msgspec
 
 from kvindex.indexer.ingest.sockets import QUEUED_MESSAGES
 from kvindex.indexer.ingest.transport import Connection
@@ -27,14 +27,13 @@ class _Survey(NamedTuple):
     oldest: float
 
 
-@dataclass(slots=True)
-class _Debt:
+class _Debt(msgspec.Struct, gc=False):
     """A socket that had messages queued at a survey, and has not been empty since."""
 
     level: _Survey
     goal: _Survey
     """The survey since which `reads` are counted."""
-    reads: Counter[Connection] = field(default_factory=Counter)
+    reads: dict[Connection, int] = msgspec.field(default_factory=dict)
     may_refill: bool = False
     emptied: float | None = None
 
@@ -105,7 +104,7 @@ class Levels:
     def note_read(self, connection: Connection, count: int) -> None:
         """Count messages that have just been read, when all before them had been taken."""
         if debt := self._debts.get(connection.socket):
-            reads = debt.reads[connection]
+            reads = debt.reads.get(connection, 0)
             debt.reads[connection] = reads + count
             debt.may_refill |= reads + count >= QUEUED_MESSAGES // 2
             if reads >= _ROUND_READS:

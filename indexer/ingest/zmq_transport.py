@@ -355,7 +355,7 @@ class ZmqTransport:
         if self._levels.owes(subscription.endpoint):
             for group in groups:
                 self._levels.note_read(group.connection, len(group.queue))
-            if not subscription.socket.get(zmq.EVENTS):
+            if is_empty or not subscription.socket.get(zmq.EVENTS):
                 self._deliveries.append(_Emptied(subscription.endpoint, time.monotonic()))
                 return False
             return True
