@@ -1,5 +1,12 @@
 # The lookup of a prompt: making its keys a window at a time, and turning their runs into edges.
 
+cdef inline Py_ssize_t capped(tokens) except? -1:
+    """Publishers choose block sizes, whose common multiple may have any size. All past any prompt act alike."""
+    cdef int is_huge
+    cdef long long value = PyLong_AsLongLongAndOverflow(tokens, &is_huge)
+    return 1LL << 40 if is_huge else min(value, 1LL << 40)
+
+
 @cython.final
 cdef class Search:
     cdef readonly list edges, keys
@@ -9,13 +16,13 @@ cdef class Search:
     cdef uint64_t seed
     cdef Py_ssize_t step, lookahead, common_size, window, growth, widest, start, stop, end
 
-    def __cinit__(self, array.array tokens not None, uint64_t root, group, wanted, tuple windows, make_keys):
+    def __cinit__(self, array.array tokens not None, uint64_t root, group, wanted, windows, make_keys):
         self.tokens, self.seed, self.wanted, self.make_keys = tokens, root, wanted, make_keys
         scheme = group.style[0]
-        self.step, self.lookahead = scheme[0], scheme[1]
-        self.by_size, self.common_size = group.holders_by_size, group.common_size
+        self.step, self.lookahead = capped(scheme[0]), capped(scheme[1])
+        self.by_size, self.common_size = group.holders_by_size, capped(group.common_size)
         self.unbroken, self.unbounded = group.unbroken, group.unbounded
-        self.window, self.growth, self.widest = windows
+        self.window, self.growth, self.widest = capped(windows[0]), windows[1], capped(windows[2])
         if self.step < 1 or self.common_size < 1 or self.by_size is None:
             raise ValueError("the key group has no size")
         self.end = max(0, len(tokens) - self.lookahead) // self.step * self.step
@@ -27,8 +34,8 @@ cdef class Search:
             self.note(answers)
             self.start, self.window = self.stop, self.window * self.growth
             if self.start >= self.end or not (self.held & self.unbroken or self.wanted & self.unbounded):
-                for size, holders in self.by_size.items():
-                    holders = holders & self.held
+                for given, holders in self.by_size.items():
+                    size, holders = capped(given), holders & self.held
                     if holders:
                         self.edges.append((self.start - self.start % size, holders))
                 return []
@@ -48,8 +55,8 @@ cdef class Search:
         self.keys.append(keys)
         self.seed = words(keys)[len(keys) - 1]
         cdef list asked = []
-        for size in self.by_size:
-            stride = size // self.step
+        for given in self.by_size:
+            stride = capped(given) // self.step
             asked.append(keys if stride == 1 else (<object>keys)[stride - 1::stride])
         return asked
 
@@ -57,8 +64,8 @@ cdef class Search:
         cdef Py_ssize_t size, position, count, number = 0
         if len(answers) != len(self.by_size):
             raise ValueError("there must be runs for each size")
-        for size, holders in self.by_size.items():
-            position, holders = self.start, holders & self.wanted
+        for given, holders in self.by_size.items():
+            size, position, holders = capped(given), self.start, holders & self.wanted
             for count, now in answers[number]:
                 changed = (self.held ^ now) & holders
                 if changed:

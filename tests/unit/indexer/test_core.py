@@ -357,13 +357,13 @@ def test_the_compiled_loops_stay_within_their_columns():
 @pytest.mark.parametrize("seed", range(200))
 def test_a_search_asks_and_finds_the_same(seed):
     rng = random.Random(seed)
-    scheme, sizes = Scheme(4, rng.randrange(2)), rng.sample([4, 8, 12], rng.randint(1, 3))
+    scheme, sizes = Scheme(4, rng.randrange(2)), rng.sample([4, 8, 12, 2**70], rng.randint(1, 3))
     by_size = {size: 7 << 50 * number for number, size in enumerate(sizes)}
     style, unbounded = KeyStyle(scheme, True, True, 0), rng.choice([0, 0, 2])
     group = KeyGroup(style, by_size, math.lcm(*sizes), 1 | 1 << 50, unbounded)
     tokens, wanted = array("I", range(rng.choice([0, 4, 5, 99, 400]))), rng.choice([-1, rng.getrandbits(110)])
     marked = partial(step_keys, tokens, scheme=scheme, marks=[media_mark(9, "x", None)])
-    options = (rng.choice([4, 20]), 2, rng.choice([28, 2**40])), rng.choice([None, marked])
+    options = (rng.choice([4, 20, 2**80]), 2, rng.choice([28, 2**40])), rng.choice([None, marked])
     ours, twin = (core.Search(tokens, seed, group, wanted, *options) for core in (compiled, plain))
     answers = []
     while asked := twin.go_on(answers):
