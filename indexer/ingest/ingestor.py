@@ -62,6 +62,8 @@ _SWEEP_REST_SECONDS = 0.002
 _BURST_SECONDS = 0.02
 """Messages that were waiting together reach a shared store in one flush, if they take no longer than this."""
 _CHORE_ITEMS = 16
+_CHORE_SECONDS = 0.003
+"""Chores get only the start of a slice. The rest of ingest's share of a busy loop is for messages."""
 _STORM_CHANGES, _STORM_SLICE_SECONDS = 64, 0.01
 """A slice with this many connection changes ends early, since each gives a store's writer more work still."""
 _T = TypeVar("_T")
@@ -188,10 +190,10 @@ class Ingestor:
         waited = 0 if self._left_off is None else time.thread_time() - self._left_off
         started, num_changes = clock(), 0
         deadline = started + min(max(SHARE * waited, SLICE_SECONDS), LONGEST_SLICE_SECONDS)
-        has_more, chores = True, self._chores
+        has_more, chores, chores_end = True, self._chores, started + _CHORE_SECONDS
         while has_more and clock() < deadline:
             try:
-                if chores:
+                if chores and clock() < chores_end:
                     chores.popleft()()
                 delivery = self._transport.receive()
                 if type(delivery) is LiveMessages:
@@ -203,7 +205,8 @@ class Ingestor:
                     deadline = min(deadline, started + _STORM_SLICE_SECONDS)
             except Exception:  # One message or stream must not end ingest for every pod.
                 logger.exception("a message could not be read, or a connection checked")
-            has_more = has_more or bool(chores)
+            has_more = has_more or (bool(chores) and clock() < chores_end)
+        has_more = has_more or bool(chores)
         while table.needs_sweep and clock() < deadline:
             table.sweep()
         if self._left_off is None:

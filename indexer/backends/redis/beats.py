@@ -11,7 +11,7 @@ BEAT_SECONDS = 0.02
 """The least time between two rounds of flushes. All streams that have changed meanwhile share the next."""
 SLOW_BEAT_SECONDS = 0.2
 """The same for streams that change a little all the time, as a decoding engine's does."""
-PORTION = 48
+PORTION = 32
 """The flushes that begin in one turn of the loop, and so share their scripts."""
 MOST_FLUSHES = 512
 """A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""

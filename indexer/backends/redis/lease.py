@@ -14,7 +14,7 @@ from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
 from kvindex.indexer.backends.redis.name_exchange import NameExchange
 from kvindex.indexer.backends.redis.schema import Deletion, Owner, Progress
 from kvindex.indexer.backends.redis.session import TASK_NAME, WriterSession
-from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
+from kvindex.indexer.backends.redis.slices import in_slices
 from kvindex.indexer.backends.redis.slots import SlotAllocator
 from kvindex.indexer.backends.redis.standby import Backlog, Decision, Standby
 from kvindex.indexer.backends.redis.table import TableContents
@@ -32,7 +32,7 @@ logger = logging.getLogger("kvindex")
 MAX_BACKLOG_BYTES = 256 * 2**20
 
 _MESSAGES_A_TURN = 16
-_LEVELS_A_TURN = 4 * SLICE_STREAMS
+_LEVELS_A_TURN = 1024
 
 
 class Role(Enum):

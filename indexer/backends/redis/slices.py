@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from itertools import islice
 from typing import TypeVar
 
-SLICE_STREAMS = 256
+SLICE_STREAMS = 96
 
 _T = TypeVar("_T")
 

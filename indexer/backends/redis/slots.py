@@ -32,7 +32,7 @@ from kvindex.indexer.index.ledger.journal import KeyChanges
 from kvindex.indexer.index.ledger.records import Place
 from kvindex.indexer.index.stream import StreamName
 
-AUDIT_SLOTS = 512
+AUDIT_SLOTS = 192
 MAX_SLOTS = 2**20
 
 _MOST_SWEPT_SLOTS = 2048
