@@ -64,7 +64,7 @@ _BURST_SECONDS = 0.02
 _CHORE_ITEMS = 16
 _CHORE_SECONDS = 0.003
 """Chores get only the start of a slice. The rest of ingest's share of a busy loop is for messages."""
-_STORM_CHANGES, _STORM_SLICE_SECONDS = 64, 0.01
+_STORM_CHANGES, _STORM_SLICE_SECONDS = 32, 0.005
 """A slice with this many connection changes ends early, since each gives a store's writer more work still."""
 _T = TypeVar("_T")
 _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")

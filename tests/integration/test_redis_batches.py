@@ -8,7 +8,6 @@ from array import array
 import msgspec
 import pytest
 
-from kvindex.indexer.backends.redis.beats import PORTION
 from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames
 from kvindex.indexer.backends.redis.shard_writes import ShardWriter
 from kvindex.indexer.backends.redis.shards import _holders
@@ -91,7 +90,7 @@ def test_a_refused_write_and_a_repeated_one_change_nothing_and_spoil_no_other(re
 
 
 def test_streams_that_change_together_share_one_script_a_shard(redis_fleet, monkeypatch):
-    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(PORTION)], []
+    fleet, pods, scripts = redis_fleet(), [f"pod-{number}" for number in range(32)], []
     for pod in pods:
         fleet.send(stored([1], OURS[:4]), pod=pod)
     client = fleet.backend.leases.session.client

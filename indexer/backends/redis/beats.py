@@ -11,8 +11,10 @@ BEAT_SECONDS = 0.02
 """The least time between two rounds of flushes. All streams that have changed meanwhile share the next."""
 SLOW_BEAT_SECONDS = 0.2
 """The same for streams that change a little all the time, as a decoding engine's does."""
-PORTION = 32
+PORTION = 64
 """The flushes that begin in one turn of the loop, and so share their scripts."""
+HEAVY = 4
+"""A flush that changes more than blocks counts as this many, since every reader must then load its row."""
 MOST_FLUSHES = 512
 """A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
 
@@ -41,15 +43,16 @@ class Beats:
         """Whoever flushes keeps the count."""
         self._clock = clock
         self._last = -math.inf
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
         self._resting: list[asyncio.Future[None]] = []
 
-    def next(self) -> asyncio.Future[None]:
+    def next(self, weight: int = 1) -> asyncio.Future[None]:
         """Wait for a turn in the next round, which after a quiet spell is at once."""
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_later(max(0, self._last + BEAT_SECONDS - self._clock()), self._wake_some)
-        self._waiting.append(turn := loop.create_future())
+        turn = loop.create_future()
+        self._waiting.append((turn, weight))
         return turn
 
     def next_slow(self) -> asyncio.Future[None]:
@@ -69,9 +72,11 @@ class Beats:
         if self.num_flushing >= MOST_FLUSHES:
             loop.call_later(BEAT_SECONDS, self._wake_some)
             return
-        self._last = self._clock()
-        for _ in range(min(len(waiting), PORTION)):
-            if not (turn := waiting.popleft()).done():
+        self._last, room = self._clock(), PORTION
+        while waiting and room > 0:
+            turn, weight = waiting.popleft()
+            room -= weight
+            if not turn.done():
                 turn.set_result(None)
         if waiting:
             loop.call_soon(self._wake_some)

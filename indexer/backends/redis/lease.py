@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import NamedTuple, NoReturn
 
 from kvindex.errors import BehindError, SavedStateError, StoreError, SupersededError
-from kvindex.indexer.backends.redis.beats import Allowance
+from kvindex.indexer.backends.redis.beats import HEAVY, Allowance
 from kvindex.indexer.backends.redis.freshness import PROMPT_SECONDS, WriterLevels
 from kvindex.indexer.backends.redis.mirror import StreamMirror, stale_metadata
 from kvindex.indexer.backends.redis.name_exchange import NameExchange
@@ -274,7 +274,7 @@ class StreamLease:
             await self._changed.wait()
             if self._allowance.is_spent(self._session.clock()) and self._can_wait():
                 await self._take_rest()
-            await self._session.beats.next()
+            await self._session.beats.next(1 if self._is_routine() else HEAVY)
             self._changed.clear()
             self._allowance.spend(started := self._session.clock())
             try:
@@ -295,9 +295,13 @@ class StreamLease:
                     self._due.pop(self, None)
             self.flushed = self._session.clock()
 
+    def _is_routine(self) -> bool:
+        stream = self._index.find(*self._name)
+        return bool(self._copy is _Copy.PRESENT and stream and self.mirror and self.mirror.is_routine(stream))
+
     def _can_wait(self) -> bool:
         stream = self._index.find(*self._name)
-        return bool(self._copy is _Copy.PRESENT and stream and self.mirror and self.mirror.can_wait(stream))
+        return bool(stream and self.mirror and self.mirror.is_slight(stream)) and self._is_routine()
 
     async def _take_rest(self) -> None:
         self._rest = self._session.beats.next_slow()

@@ -129,17 +129,18 @@ class StreamMirror:
         self._retire_slots()
         self._slots.release()
 
-    def can_wait(self, stream: Stream) -> bool:
-        """Whether all that has changed is a few blocks at a time, which can hardly change a pick."""
-        journal = self._journal
+    def is_routine(self, stream: Stream) -> bool:
+        """Whether only blocks have changed since the last flush."""
         return (
-            journal is not None
-            and journal.most_blocks * (stream.ledger.spec.block_size or 1) < PROMPT_TOKENS
-            and not journal.retired
-            and self._has_all_changes(stream)
-            and not self._needs_metadata
+            self._has_all_changes(stream)
+            and not (self._needs_metadata or (self._journal and self._journal.retired))
             and _standing_of(stream) == self._standing
         )
+
+    def is_slight(self, stream: Stream) -> bool:
+        """Whether blocks have changed only a few at a time, which can hardly change a pick."""
+        most_blocks = self._journal.most_blocks if self._journal else 0
+        return most_blocks * (stream.ledger.spec.block_size or 1) < PROMPT_TOKENS
 
     async def flush(self, stream: Stream) -> None:
         """Write what has changed. After a BehindError, the caller must check its lease and try again."""

@@ -6,6 +6,7 @@ from itertools import groupby
 import pytest
 
 from kvindex.indexer.backends.redis.beats import (
+    HEAVY,
     MOST_FLUSHES,
     PORTION,
     SLOW_BEAT_SECONDS,
@@ -21,7 +22,8 @@ def runner():
         yield runner
 
 
-def test_flushes_begin_in_order_and_a_portion_in_each_turn(runner):
+@pytest.mark.parametrize("weight", [1, HEAVY])
+def test_flushes_begin_in_order_and_a_portion_in_each_turn(runner, weight):
     loop, begun, turns = runner.get_loop(), [], [0]
     beats = Beats(loop.time)
 
@@ -31,7 +33,7 @@ def test_flushes_begin_in_order_and_a_portion_in_each_turn(runner):
             loop.call_soon(count_turn)
 
     async def flush(number):
-        await beats.next()
+        await beats.next(weight)
         if not begun:
             loop.call_soon(count_turn)
         begun.append((turns[0], number))
@@ -42,7 +44,7 @@ def test_flushes_begin_in_order_and_a_portion_in_each_turn(runner):
     runner.run(flush_all())
     assert [number for _, number in begun] == list(range(500))
     sizes = [len(list(some)) for _, some in groupby(turn for turn, _ in begun)]
-    assert set(sizes[:-1]) == {PORTION}
+    assert set(sizes[:-1]) == {PORTION // weight}
 
 
 def test_no_flush_begins_while_too_many_are_under_way(runner):
