@@ -17,6 +17,7 @@ import msgspec
 import uvloop
 
 from bench.meter import Connection, Meter
+from kvindex.app.allocator import keep_large_buffers
 from kvindex.tokenization.backend import Api, Job, ModelSpec
 from kvindex.tokenization.hub import find_folder
 from kvindex.tokenization.profiles import FILE_PIPELINE, VLLM_0_36, Choices
@@ -196,6 +197,7 @@ def _report(name: str, figure: str, target: str, holds: bool) -> bool:
 
 
 def main() -> int:
+    keep_large_buffers()  # As the service does.
     folder = find_folder(MODEL)
     with TemporaryDirectory() as scratch:
         rows = {
