@@ -9,8 +9,6 @@ from msgspec import Raw
 from msgspec.msgpack import decode, encode
 
 from kvindex.errors import SavedStateError
-from kvindex.indexer import core
-from kvindex.indexer.core import plain
 from kvindex.indexer.index.doubts import read_doubt
 from kvindex.indexer.index.ledger import records
 from kvindex.indexer.index.saving import encode_stored
@@ -134,7 +132,7 @@ def test_a_head_that_no_events_could_bring_is_refused(changes):
     _assert_refused(_with_head(**changes))
 
 
-@pytest.mark.parametrize("twin", [core, plain], ids=["chosen", "plain"])
+@pytest.mark.parametrize("twin", ["compiled", "python"])
 @pytest.mark.parametrize(
     "record",
     [
@@ -144,8 +142,8 @@ def test_a_head_that_no_events_could_bring_is_refused(changes):
         records.Adapters(["x" * 1025]),
     ],
 )
-def test_a_record_that_no_events_could_bring_is_refused(record, twin, monkeypatch):
-    monkeypatch.setattr(core, "CopyTable", twin.CopyTable)
+def test_a_record_that_no_events_could_bring_is_refused(record, twin, use_core):
+    use_core(twin)
     *frames, end = _frames()
     _assert_refused([*frames, b"P" + encode([record]), end])
 
