@@ -1,5 +1,6 @@
 """Reads JSON Lines as people save them: plain or gzip under any name, with a BOM, CRLF or blank lines."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from io import BufferedReader, FileIO, RawIOBase
 from itertools import count
@@ -18,6 +19,8 @@ _CHUNK_BYTES = 2**16
 _GZIP_FRAMING = 16 + isal_zlib.MAX_WBITS
 _OWN_HEADER = b"\x1f\x8b\x08" + bytes(5)
 """How our writers begin a gzip file. It is too long to occur by chance."""
+_PLAIN_FLAGS = b"\x00", b"\x08"
+"""Those of a header with at most a name. ISA-L may misread others, if they come in two pieces."""
 
 
 class _Unpacked(RawIOBase):
@@ -27,7 +30,7 @@ class _Unpacked(RawIOBase):
         self.has_cut = False
         """Whether a member has ended early, with another right behind it, as after `kill -9` and `cat`."""
         self._pieces = _pieces(packed)
-        self._member = isal_zlib.decompressobj(_GZIP_FRAMING)
+        self._member: Any = isal_zlib.decompressobj(_GZIP_FRAMING)
         self._is_first = True
 
     def readable(self) -> bool:
@@ -50,7 +53,8 @@ class _Unpacked(RawIOBase):
                     data = next(self._pieces, b"")
                 if not data:
                     return 0
-                member = self._member = isal_zlib.decompressobj(_GZIP_FRAMING)
+                library = isal_zlib if data[3:4] in _PLAIN_FLAGS else zlib
+                member = self._member = library.decompressobj(_GZIP_FRAMING)
             if text := member.decompress(data, len(buffer)):
                 break
             if not data and not member.eof:
@@ -97,7 +101,7 @@ def read_lines(
                     yield number, line
     except EOFError:
         raise CutOffError(f"{path}, line {number}: the file is cut off") from None
-    except isal_zlib.error as error:  # type: ignore[misc]
+    except (isal_zlib.error, zlib.error) as error:  # type: ignore[misc]
         raise CaptureError(f"{path}, line {number}: {error}; if files were joined, give them apart") from None
     except OSError as error:
         place = f"{path}, line {number}" if number else str(path)

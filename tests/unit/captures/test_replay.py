@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from kvindex.app.captures.lines import read_lines
 from kvindex.app.tools.captures.replay import Replay
 from kvindex.errors import CaptureError
 from tests.support.capture_lines import META, message, query, write
@@ -71,6 +72,21 @@ SMALL = "".join(json.dumps(line) + "\n" for line in (META, message(1, 0, stored(
 def test_a_capture_reads_the_same_however_it_was_saved(tmp_path, content):
     (tmp_path / "c.txt").write_bytes(content)
     assert answers(tmp_path / "c.txt") == [(16, 16)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "fields"),
+    [(0, b""), (8, b"name\0"), (2, b""), (12, b"\2\0abname\0"), (24, b"name\0comment\0")],
+    ids=["none", "name", "checksum", "extra and name", "name and comment"],
+)
+def test_a_joined_files_gzip_header_may_lie_across_two_reads(tmp_path, monkeypatch, flags, fields):
+    first, second = gzip.compress(SMALL[:199], mtime=1), gzip.compress(SMALL[199:], mtime=1)
+    header = second[:3] + bytes([flags]) + second[4:10] + fields
+    header += zlib.crc32(header).to_bytes(4, "little")[:2] if flags & 2 else b""
+    (tmp_path / "c").write_bytes(first + header + second[10:])
+    for size in range(len(first), len(first) + len(header) + 10):
+        monkeypatch.setattr("kvindex.app.captures.lines._CHUNK_BYTES", size)
+        assert b"".join(line for _, line in read_lines(tmp_path / "c")) == SMALL
 
 
 @pytest.mark.parametrize(
