@@ -13,6 +13,9 @@ from kvindex.indexer.backends.redis.shard_writes import ShardWriter
 from kvindex.indexer.backends.redis.shards import _holders
 from kvindex.indexer.backends.redis.slots import Slots
 from kvindex.indexer.index.ledger.journal import KeyChanges
+from kvindex.indexer.index.stream import Contact
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.settings import IngestSettings
 from tests.support.wire import CLEARED, removed, stored
 
 OURS, THEIRS = list(range(4 * 5000 + 1)), [*range(400), *[7] * 401]
@@ -157,6 +160,18 @@ def test_a_decoding_pod_s_last_step_is_written_with_no_further_event(redis_fleet
         fleet.send(stored([block + 1], OURS[4 * block : 4 * block + 4], parent=block or None))
     fleet.until(lambda: not any(fleet.backend.leases.unwritten))
     assert fleet.cached(OURS) == {"a": 32}
+
+
+def test_a_stream_that_is_forgotten_as_it_is_taken_over_leaves_no_lag(redis_fleet, monkeypatch):
+    fleet = redis_fleet()
+    fleet.send(stored([1], OURS[:4]))
+    fleet.call(fleet.index.find("a", 0).set_contact, Contact.DOWN)
+    monkeypatch.setattr(type(fleet._ingestor), "adopt", Ingestor.adopt)
+    monkeypatch.setattr("tests.support.redis_fleet.IngestSettings", lambda: IngestSettings(forget_seconds=5))
+    fleet.hand_over()
+    while fleet.statuses():
+        fleet.run(asyncio.sleep(0.01))
+    assert fleet.backend.leases.lag_seconds == 0
 
 
 def test_slots_that_are_opened_together_share_their_scripts(redis_fleet, valkey):

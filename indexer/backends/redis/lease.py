@@ -476,3 +476,6 @@ class LeaseTable(Leases):
             self.note_removed(name)
         else:
             self.drop(name)
+        finally:
+            if self.by_name.get(name) is not lease:  # If it dropped itself, it ran on until its next wait.
+                lease.close()
