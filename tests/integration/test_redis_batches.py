@@ -8,6 +8,7 @@ from array import array
 import msgspec
 import pytest
 
+from kvindex.indexer.backends.redis.beats import Beats
 from kvindex.indexer.backends.redis.schema import SHARD_SHIFT, SHARDS, KeyNames
 from kvindex.indexer.backends.redis.shard_writes import ShardWriter
 from kvindex.indexer.backends.redis.shards import _holders
@@ -160,6 +161,19 @@ def test_a_decoding_pod_s_last_step_is_written_with_no_further_event(redis_fleet
         fleet.send(stored([block + 1], OURS[4 * block : 4 * block + 4], parent=block or None))
     fleet.until(lambda: not any(fleet.backend.leases.unwritten))
     assert fleet.cached(OURS) == {"a": 32}
+
+
+def test_a_stream_whose_waits_gather_nothing_stops_waiting(redis_fleet, set_timing, monkeypatch):
+    set_timing(slow_beat=0.4)
+    fleet, waits, next_slow = redis_fleet(), [], Beats.next_slow
+    monkeypatch.setattr(Beats, "next_slow", lambda beats: waits.append(beats) or next_slow(beats))
+    fleet.level = False
+    for block in range(24):
+        fleet.send(stored([block + 1], OURS[4 * block : 4 * block + 4], parent=block or None))
+        fleet.call(fleet.backend.leases.note_changes)
+        fleet.until(lambda: not any(fleet.backend.leases.unwritten))
+    assert fleet.cached(OURS) == {"a": 96}
+    assert 1 <= len(waits) < 12
 
 
 def test_a_stream_that_is_forgotten_as_it_is_taken_over_leaves_no_lag(redis_fleet, monkeypatch):

@@ -9,7 +9,7 @@ from kvindex.indexer.backends.redis.slices import wake_in_slices
 
 BEAT_SECONDS = 0.02
 """The least time between two rounds of flushes. All streams that have changed meanwhile share the next."""
-SLOW_BEAT_SECONDS = 0.2
+SLOW_BEAT_SECONDS = 0.1
 """The same for streams that change a little all the time, as a decoding engine's does."""
 PORTION = 64
 """The flushes that begin in one turn of the loop, and so share their scripts."""
@@ -19,6 +19,7 @@ MOST_FLUSHES = 512
 """A flush lasts some ten turns of the loop. With too few at once, callers would get most of each turn."""
 
 _SAVED_FLUSHES = 2
+_EXCUSED_FLUSHES = 32
 
 
 class Allowance:
@@ -26,11 +27,18 @@ class Allowance:
 
     def __init__(self) -> None:
         self._next_earned = -math.inf
+        self._num_excused = 0
 
     def is_spent(self, now: float) -> bool:
-        return now < self._next_earned
+        return now < self._next_earned and not self._num_excused
+
+    def note_idle_wait(self, seconds: float) -> None:
+        """Note a wait during which no message came. After a long one, the next waits would gain nothing."""
+        if seconds > SLOW_BEAT_SECONDS / 2:
+            self._num_excused = _EXCUSED_FLUSHES
 
     def spend(self, now: float) -> None:
+        self._num_excused = max(self._num_excused - 1, 0)
         earliest = now - (_SAVED_FLUSHES - 1) * SLOW_BEAT_SECONDS
         self._next_earned = min(max(self._next_earned, earliest), now) + SLOW_BEAT_SECONDS
 

@@ -305,13 +305,16 @@ class StreamLease:
 
     async def _take_rest(self) -> None:
         self._rest = self._session.beats.next_slow()
-        self._resting[self] = self._due.pop(self, self._session.clock())
+        self._resting[self] = self._due.pop(self, started := self._session.clock())
+        self._changed.clear()
         try:
             await self._rest
         finally:
             self._rest = None
             del self._resting[self]
-        self._due[self] = self._session.clock()
+        self._due[self] = now = self._session.clock()
+        if not self._changed.is_set():
+            self._allowance.note_idle_wait(now - started)
 
     async def _acquire_again(self, mirror: StreamMirror) -> None:
         """Raise our fence, unless a later writer has the stream. An earlier one means a table set back."""
