@@ -117,8 +117,10 @@ class Standby:
         if owner and lease and owner.writer != session.writer:
             self._first_lease = self._first_lease or lease
             self.missed_nothing |= lease.until > self._first_lease.until + 500 * session.lease_seconds
+            # A copy of our own would be written anew, and be in doubt meanwhile. Standing by drops it.
+            may_relieve = is_in_step and stream is None
             is_due = not lease.is_busy and (
-                self._is_unheard(progress) or (is_in_step and session.evens_load(contents, owner.writer))
+                self._is_unheard(progress) or (may_relieve and session.evens_load(contents, owner.writer))
             )
             return Decision.ACQUIRE if is_due else Decision.STAND_BY
         # Another writer may not have got round to putting this stream back.
