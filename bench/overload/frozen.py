@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from bench.overload.trial import Figure, Store
 from kvindex.app.tools.publisher import Publisher
-from tests.support.service import RunningService
+from tests.support.service import RunningService, wait_for
 
 CALM_SECONDS = 3.0
 FROZEN_SECONDS = 8.0
@@ -81,9 +81,11 @@ def _trial(store: Store, name: str, num_writers: int) -> Iterator[Figure]:
             writers.append(exits.enter_context(RunningService(*flags, "--role=ingest")))
             for engine in engines:
                 engine.publisher.wait_for_subscriber()
-        for engine in engines:
-            engine.grow()
-            scorer.wait_for_pod(engine.pod, last_seq=0, state="live")
+        for seq in range(2):  # A stream that changes hands in the middle of a flush is rightly in doubt.
+            for engine in engines:
+                engine.grow()
+                scorer.wait_for_pod(engine.pod, last_seq=seq, state="live")
+            wait_for(lambda: len({pod["writer"] for pod in scorer.pods()}) == num_writers, "the writers' shares")
         owner = scorer.wait_for_pod(cleared.pod)["writer"]
         process = next(each.process for each in writers if owner.endswith(f":{each.process.pid}"))
         calm = _watch(scorer, growing, cleared, CALM_SECONDS)
