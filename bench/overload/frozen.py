@@ -85,7 +85,9 @@ def _trial(store: Store, name: str, num_writers: int) -> Iterator[Figure]:
             for engine in engines:
                 engine.grow()
                 scorer.wait_for_pod(engine.pod, last_seq=seq, state="live")
-            wait_for(lambda: len({pod["writer"] for pod in scorer.pods()}) == num_writers, "the writers' shares")
+            wait_for(
+                lambda: len({pod["writer"] for pod in scorer.pods()}) == num_writers, "the writers' shares"
+            )
         owner = scorer.wait_for_pod(cleared.pod)["writer"]
         process = next(each.process for each in writers if owner.endswith(f":{each.process.pid}"))
         calm = _watch(scorer, growing, cleared, CALM_SECONDS)

@@ -24,6 +24,8 @@ MAX_SILENT_SECONDS = 3600.0
 MAX_UNPLACED = 65_536
 
 _RUNS_KEPT = 16
+_RUNS_BEFORE_TIERS = 3
+"""Only so many are kept for each group until a tier shows, since most pods never have one."""
 _RUN_BLOCKS = 256
 _MOST_CHUNKS_SEEN = 32
 _AGED_TOGETHER = 1024
@@ -85,6 +87,9 @@ class Tiers:
     def note_gpu_store(self, event: Stored) -> None:
         if event.dense and (event.parent is None or len(event.hashes) > 1):
             self._runs.append((event.hashes[:_RUN_BLOCKS], event.parent is None, event.form.group))
+            tables = self._tables
+            if not tables.has_tiers and len(self._runs) > _RUNS_BEFORE_TIERS * len(tables.holders):
+                self._runs.popleft()
 
     def add(self, holder: Holder, tier: TierSpec, hashes: EngineHashes, keys: Keys) -> None:
         if tier.keeps_silent:
