@@ -270,7 +270,8 @@ class LivenessTracker:
         self._tidy(state.connection.address)
 
     def _tidy(self, address: str) -> None:
-        if not (self._addresses[address].silent or self._addresses[address].seeking):
+        here = self._addresses[address]
+        if not (here.silent or here.seeking or here.has_crowd):
             del self._addresses[address]
 
     def _offer(self, state: _Open) -> None:
@@ -291,7 +292,9 @@ class LivenessTracker:
             min(state.noticed, self._level_at(state.connection)) <= adrift.latest
             or (here.has_crowd and state.noticed >= here.first_arrival)
         )
-        if not (state and is_in_time and state.noticed >= adrift.earliest):
+        # In a crowd, an old connection's end may be heard of well after the new one's start.
+        earliest = adrift.earliest - GRACE_SECONDS * here.has_crowd
+        if not (state and is_in_time and state.noticed >= earliest):
             here.seeking[name] = adrift
             return False
         here.seeking.pop(name, None)

@@ -114,6 +114,20 @@ def test_each_engine_takes_as_many_steps_in_a_large_fleet_as_in_a_small_one(stor
     assert large <= small
 
 
+@pytest.mark.parametrize(("after", "down"), [(0.5, 0), (60, 5)])
+def test_a_crowds_old_connections_may_end_a_little_after_its_new_ones_begin(after, down):
+    async def run():
+        replica = Replica()
+        old = await replica.start_engines(40)
+        replica.close(old[5:])
+        replica.open(40)
+        await asyncio.sleep(after)
+        replica.close(old[:5])
+        return await replica.states(after=5)
+
+    assert simulate(run())["down"] == down
+
+
 @pytest.mark.parametrize(("away", "returning", "down"), [(0, 40, 0), (60, 40, 0), (0, 30, 10), (60, 1, 40)])
 def test_engines_that_return_to_one_address_in_time_or_as_a_crowd_are_not_down(away, returning, down):
     async def run():
