@@ -76,6 +76,10 @@ class SharedStream(Stream):
         return self._history.lost is not None
 
     @property
+    def can_merge_batches(self) -> bool:
+        return False
+
+    @property
     def doubts(self) -> tuple[Doubt, ...]:
         missing = Doubt(DoubtKind.DISCONNECTED) if self._history.was_down else self._missing
         doubts = [missing.as_missing_history()] if missing else []

@@ -172,9 +172,8 @@ class Router:
         """Claim a candidate. `picked` also has its row, and the most that any rank of its pod has cached."""
         candidate, row, most_cached = picked
         layout = candidate.stream.layout if candidate.stream else None
-        if not (
-            layout and layout.groups
-        ):  # A pod that has stored nothing yet is taken to be like the others.
+        # A pod that has stored nothing yet is taken to be like the others.
+        if not (layout and layout.groups):
             layouts = (stream.layout for stream in _table(view, query).streams)
             layout = next((each for each in layouts if each and each.groups), None)
         left = prefill_tokens(row, prompt.num_tokens)
