@@ -60,10 +60,6 @@ class Claim(msgspec.Struct, array_like=True, frozen=True, gc=False):
         return sum(len(prompt.prefix_keys) for prompt in self.prompts) // KEY_BYTES * STEP
 
 
-def new_claim_id() -> str:
-    return secrets.token_urlsafe(16)
-
-
 def claim_ids() -> Iterator[str]:
     """Yield new ids. Drawing many at once saves a system call for each."""
     while True:

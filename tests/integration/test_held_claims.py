@@ -14,7 +14,7 @@ from kvindex.app.prompts import PromptReader
 from kvindex.budget import BodyBudget
 from kvindex.indexer.backends.redis import claim_log
 from kvindex.indexer.routing import book
-from kvindex.indexer.routing.claims import new_claim_id
+from kvindex.indexer.routing.claims import claim_ids
 from tests.support.redis_servers import Server
 from tests.support.routed_fleet import PODS, A, B, Fleet, new_prompt
 from tests.support.service import ThreadService, wait_for
@@ -247,7 +247,7 @@ def test_an_end_reaches_the_store_later_even_from_a_replica_that_lacks_the_claim
     store = own(Server())
     fleet = Fleet(own, store)
     store.ask("ACL", "SETUSER", "default", "-evalsha", "-eval")
-    claim_id = new_claim_id()
+    claim_id = next(claim_ids())
     assert fleet.second.http.delete(f"/v1/claims/{claim_id}").status_code == 503
     store.ask("ACL", "SETUSER", "default", "+@all")
     wait_for(lambda: b"0" * 16 + claim_id.encode() in store.ask("HVALS", fleet.claims_key), "the end")

@@ -13,7 +13,7 @@ from kvindex.indexer.backends.redis.client import Argument, Command, RedisClient
 from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
 from kvindex.indexer.backends.redis.table import milliseconds
 from kvindex.indexer.routing.book import ClaimBook
-from kvindex.indexer.routing.claims import CLAIM_ID, Claim, ClaimedPrompt, new_claim_id
+from kvindex.indexer.routing.claims import CLAIM_ID, Claim, ClaimedPrompt, claim_ids
 
 _SCRIPT = Script("claims")
 _PAGE = 64
@@ -99,11 +99,12 @@ class ClaimLog:
         key, now, lasts = self._names.first_claims, await self._now(), False
         if await self._client.run([command("HGET", key, "format")]) != [FORMAT]:
             return
+        ids = claim_ids()
         async for field, entry in self._scan(key):
             if field.isdigit():
                 seconds, (_, (pod, rank, keys, tokens)) = self._decode(key, entry, now, _FirstClaim)
                 if seconds > 0:
-                    claim = Claim(new_claim_id(), "", pod, rank, (ClaimedPrompt(keys, tokens),))
+                    claim = Claim(next(ids), "", pod, rank, (ClaimedPrompt(keys, tokens),))
                     self._book.add(claim, time.monotonic(), seconds)
                     lasts = True
         if not lasts:
