@@ -12,6 +12,7 @@ from kvindex.app.tools.captures.replay import Replay
 from kvindex.errors import CaptureError
 from tests.support.capture_lines import META, message, query, write
 from tests.support.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, capture, lines_of
+from tests.support.storage import NAME, TOPIC, kept
 from tests.support.wire import CLEARED, removed, stored
 
 
@@ -50,6 +51,13 @@ def test_unpublished_salts_and_images_are_admitted(core):
     for request, each in list(zip(requests, comparisons, strict=True))[1:]:  # The first precedes every event.
         if "cache_salt" in request or "mm_items" in request or each.predicted_tokens != each.engine_tokens:
             assert "approximate" in {warning.code for warning in each.warnings}
+
+
+def test_a_shared_tier_that_publishes_again_is_replayed(tmp_path):
+    kept_ones = [message(2 + n, n, kept(n), topic=TOPIC) for n in range(3)]
+    replay = Replay([write(tmp_path / "shared.jsonl", META, message(1, 0, stored()), *kept_ones)])
+    assert list(replay.run()) == []
+    assert {status.pod: status.messages for status in replay.summaries()} == {"a": 1, NAME: 3}
 
 
 SMALL = "".join(json.dumps(line) + "\n" for line in (META, message(1, 0, stored()), query(2, 16))).encode()
