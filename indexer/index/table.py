@@ -2,12 +2,31 @@
 
 import heapq
 from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 from kvindex.indexer import core
 from kvindex.indexer.buffers import Keys, no_keys
 from kvindex.indexer.events.types import Rejection, RejectReason
 
 _FEW_BLOCKS = 4096
+
+
+@dataclass(slots=True)
+class RetiredHolder:
+    """A holder whose blocks are being reclaimed. Its keys are kept on the way: one copy would stall."""
+
+    slot: int
+    blocks: core.CopyTable
+    sweep: Callable[[], None]
+    reclaimed: list[Keys] = field(default_factory=list)
+
+    def __iter__(self) -> Iterator[Keys]:
+        """Yield all the keys that it had. A slice is empty while some are still to be reclaimed."""
+        while len(self.blocks):
+            self.sweep()
+            yield no_keys()
+        yield from self.reclaimed
 
 
 class BlockTable:
@@ -22,7 +41,7 @@ class BlockTable:
         """(number of keys, holders) for each stretch of some keys with the same holders."""
         self._slots_made = 0
         self._free_slots: list[int] = []
-        self._retired: deque[tuple[int, core.CopyTable]] = deque()
+        self._retired: deque[RetiredHolder] = deque()
         # An engine may keep apart blocks that look alike to us. The key then stays until the last goes.
         self._spare: dict[int, Counter[int]] = {}
 
@@ -54,15 +73,17 @@ class BlockTable:
         """Whether the holder has different blocks under one key."""
         return bool(self._spare.get(slot))
 
-    def retire(self, slot: int, blocks: core.CopyTable) -> None:
+    def retire(self, slot: int, blocks: core.CopyTable) -> RetiredHolder:
         """Take over a holder that no layout names any more. `sweep` then reclaims its blocks and slot."""
         self._spare.pop(slot, None)
+        retired = RetiredHolder(slot, blocks, self.sweep)
         if len(blocks) > _FEW_BLOCKS:
-            self._retired.append((slot, blocks))
-            return
-        # Otherwise a batch of many clears would use up a slot for each, and widen every holder set.
-        while not self._reclaim_some(slot, blocks):
-            pass
+            self._retired.append(retired)
+        else:
+            # Otherwise a batch of many clears would use up a slot for each, and widen every holder set.
+            while not self._reclaim_some(retired):
+                pass
+        return retired
 
     def has_room(self, count: int) -> bool:
         """Whether that many more entries fit. Retired ones are reclaimed first, as far as that takes."""
@@ -79,13 +100,15 @@ class BlockTable:
 
     def sweep(self) -> None:
         """Do one small slice of reclaiming, if there is any to do."""
-        if self._retired and self._reclaim_some(*self._retired[0]):
+        if self._retired and self._reclaim_some(self._retired[0]):
             self._retired.popleft()
 
-    def _reclaim_some(self, slot: int, blocks: core.CopyTable) -> bool:
+    def _reclaim_some(self, retired: RetiredHolder) -> bool:
         """Returns whether that was all, and the slot is free again."""
+        slot, blocks = retired.slot, retired.blocks
         before = len(blocks)
-        self._table.remove(slot, blocks.pop_keys())
+        retired.reclaimed.append(keys := blocks.pop_keys())
+        self._table.remove(slot, keys)
         self.entries -= before - len(blocks)
         if not len(blocks):
             heapq.heappush(self._free_slots, slot)

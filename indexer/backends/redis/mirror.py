@@ -117,7 +117,7 @@ class StreamMirror:
             raise
         if self._are_slots_lost:
             holders = stream.ledger.tables.holders
-            self._slots.retire({place: [holder.blocks.dump()[1]] for place, holder in holders.items()})
+            self._slots.retire({place: [[holder.blocks.dump()[1]]] for place, holder in holders.items()})
         self._follow(stream)
         self._needs_checkpoint = restoration.has_token_ids
         return stream
@@ -188,7 +188,7 @@ class StreamMirror:
         """Give up the slots of the holders that were emptied or closed, with their keys for the sweep."""
         if self._journal and (retired := self._journal.retired) and not self._are_slots_lost:
             for place in retired.keys() & self._unconfirmed.keys():
-                retired[place].append(self._unconfirmed[place].keys)
+                retired[place].append([self._unconfirmed[place].keys])
             self._slots.retire(retired)
 
     def _has_all_changes(self, stream: Stream) -> bool:

@@ -27,8 +27,7 @@ from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices
 from kvindex.indexer.backends.redis.stored_ledger import read_keys
 from kvindex.indexer.backends.redis.sweeper import Garbage, Remains, Sweep
 from kvindex.indexer.backends.redis.table import TableContents, read_metadata
-from kvindex.indexer.buffers import Keys
-from kvindex.indexer.index.ledger.journal import KeyChanges
+from kvindex.indexer.index.ledger.journal import KeyChanges, KeySources
 from kvindex.indexer.index.ledger.records import Place
 from kvindex.indexer.index.stream import StreamName
 
@@ -84,7 +83,8 @@ class SlotAllocator:
                 mark = self.new_mark()
                 try:
                     await self.shards.swap(state.number, _taking(state, mark))
-                    self.note_remains(Remains(SlotState(state.place, state.number, mark, state.writes), keys))
+                    taken = SlotState(state.place, state.number, mark, state.writes)
+                    self.note_remains(Remains(taken, [keys]))
                 finally:
                     self.release({mark}, is_rewrite=False)
 
@@ -202,7 +202,7 @@ class Slots:
             ):
                 raise BehindError
 
-    def retire(self, keys: Mapping[Place, list[Keys]]) -> None:
+    def retire(self, keys: Mapping[Place, KeySources]) -> None:
         """Take these holders' slots from them, each with keys among which are all that it has."""
         for place, own in keys.items():
             if state := self.by_place.pop(place, None):

@@ -2,7 +2,8 @@
 
 import asyncio
 from array import array
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -18,8 +19,8 @@ from kvindex.indexer.backends.redis.shard_writes import (
     writes_in,
 )
 from kvindex.indexer.backends.redis.slices import in_slices
-from kvindex.indexer.buffers import Keys
-from kvindex.indexer.index.ledger.journal import KeyChanges
+from kvindex.indexer.buffers import Keys, no_keys
+from kvindex.indexer.index.ledger.journal import KeyChanges, KeySources
 
 SLICE_BLOCKS = 1000
 REST_RATIO = 3
@@ -35,7 +36,7 @@ class Remains(NamedTuple):
     """A slot that was given up, and keys among which are all that it may still have in the shards."""
 
     state: SlotState
-    keys: list[Keys]
+    keys: KeySources
 
     def covers(self, shard: int, found: bytes) -> bool:
         """Whether that holds for a shard with this stamp. One write may have been left unconfirmed."""
@@ -57,7 +58,7 @@ class Sweep:
 
     async def run(self, garbage: Garbage, remains: Mapping[bytes, Remains]) -> None:
         """Raises StoreError."""
-        known: dict[int, tuple[list[Keys], list[int]]] = {}
+        known: dict[int, tuple[KeySources, list[int]]] = {}
         unknown: dict[int, list[int]] = {}
         async for some in in_slices(garbage.items(), _SLOTS_AT_ONCE):
             # An audit drops the remains of a slot whose stamps have been taken, so they are looked up first.
@@ -86,15 +87,14 @@ class Sweep:
             shard: writes_in(stamps[shard]) for shard in await self._shards.swap(slot, swaps)
         }
 
-    async def _remove(self, slot: int, keys: list[Keys], shards: list[int]) -> None:
+    async def _remove(self, slot: int, keys: KeySources, shards: list[int]) -> None:
         """Take a slot's keys out of some shards. These writes are stamped, so a lost one keeps it taken."""
         taken, clock = self._taken[slot], self._session.clock
         state = SlotState(("", 0), slot, self._mark, [taken.get(shard, 0) for shard in range(SHARDS)])
         is_wanted = np.zeros(SHARDS, bool)
         is_wanted[shards] = True
-        every = np.frombuffer(b"".join(keys), np.uint64)
-        for start in range(0, len(every), SLICE_KEYS):
-            some, started = every[start : start + SLICE_KEYS], clock()
+        async for batch in _in_batches(keys):
+            some, started = np.frombuffer(batch, np.uint64), clock()
             wanted = array("Q", some[is_wanted[some >> np.uint64(SHARD_SHIFT)]].tobytes())
             if not await self._shards.write(state, KeyChanges.of(wanted, is_gain=False)):
                 self._taken[slot] = {}
@@ -125,6 +125,24 @@ class Sweep:
         taken = self._taken[slot]
         if swaps := {shard: (stamp(self._mark, taken[shard]), b"") for shard in shards if shard in taken}:
             await self._shards.swap(slot, swaps)
+
+
+async def _in_batches(sources: KeySources) -> AsyncIterator[Keys]:
+    """Yield the keys in batches of the size that one write takes. The loop turns while they are gathered."""
+    batch = no_keys()
+    for keys in chain.from_iterable(sources):
+        if not keys:
+            await asyncio.sleep(0)
+        start = 0
+        while start < len(keys):
+            stop = start + SLICE_KEYS - len(batch)
+            batch.extend(keys[start:stop])
+            start = stop
+            if len(batch) == SLICE_KEYS:
+                yield batch
+                batch = no_keys()
+    if batch:
+        yield batch
 
 
 def _remains_of(stamps: dict[int, bytes], remains: Mapping[bytes, Remains]) -> Remains | None:

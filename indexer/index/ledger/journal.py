@@ -1,10 +1,9 @@
 """What a ledger has changed since someone last took the changes away."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
-from kvindex.indexer.core import CopyTable
 from kvindex.indexer.index.ledger.records import (
     RECORD_BLOCKS,
     Added,
@@ -19,6 +18,9 @@ from kvindex.indexer.index.ledger.records import (
 )
 
 _RECORD_BYTES = 300
+
+KeySources: TypeAlias = list[Iterable[Keys]]
+"""Keys from several places, each of which gives them in slices."""
 
 
 class KeyChanges(NamedTuple):
@@ -44,7 +46,7 @@ class Journal:
         """For a saved copy of the ledger."""
         self.keys: dict[Place, KeyChanges] = {}
         """For a copy of the store. Those of an emptied holder start at its emptying."""
-        self.retired: dict[Place, list[Keys]] = {}
+        self.retired: dict[Place, KeySources] = {}
         """For each holder that was emptied or closed, keys among which are all that it had at the start."""
         self.shortened: list[tuple[Waits, Waits | None]] = []
         """Waiting stores, and what is left of each. A saved copy must erase the token ids that have gone."""
@@ -85,15 +87,15 @@ class Journal:
         for columns in in_slices(hashes, keys):
             self.note(Departed(*columns), 2 * len(columns[0]))
 
-    def empty(self, place: Place, blocks: CopyTable) -> None:
+    def empty(self, place: Place, keys: Iterable[Keys]) -> None:
         self.note(Emptied(place))
-        self.retire(place, blocks)
+        self.retire(place, keys)
 
-    def retire(self, place: Place, blocks: CopyTable) -> None:
-        """Note that a holder is giving up its slot, with these blocks."""
+    def retire(self, place: Place, keys: Iterable[Keys]) -> None:
+        """Note that a holder is giving up its slot, with these keys."""
         changes = self.keys.pop(place, None)
         if place not in self.retired:
-            self.retired[place] = [blocks.dump()[1], changes.keys if changes else no_keys()]
+            self.retired[place] = [keys, [changes.keys] if changes else []]
 
     def _changed(self, place: Place, gain: bytes, keys: Keys, num_blocks: int) -> None:
         if (changes := self.keys.get(place)) is None:

@@ -94,9 +94,9 @@ class LedgerTables:
 
     def close(self) -> None:
         for holder in self.holders.values():
+            retired = self._table.retire(holder.slot, holder.blocks)
             if self.journal:
-                self.journal.retire(holder.place, holder.blocks)
-            self._table.retire(holder.slot, holder.blocks)
+                self.journal.retire(holder.place, retired)
 
     def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
         blocks, store = holder.blocks, self._table
@@ -128,9 +128,9 @@ class LedgerTables:
     def empty(self, holder: Holder) -> None:
         if len(holder.blocks):
             self.evictions.has_forgotten = True
+            retired = self._table.retire(holder.slot, holder.blocks)
             if self.journal:
-                self.journal.empty(holder.place, holder.blocks)
-            self._table.retire(holder.slot, holder.blocks)
+                self.journal.empty(holder.place, retired)
             holder.slot, holder.blocks = self._table.new_slot(), core.CopyTable()
 
     def wait(self, store: Waits) -> None:

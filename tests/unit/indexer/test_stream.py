@@ -97,6 +97,19 @@ def test_a_reused_slot_inherits_nothing(fleet):
     assert (fleet.index.table.entries, fleet.index.table.distinct_keys) == (300, 1)
 
 
+def test_a_large_clear_gathers_its_keys_in_slices_and_its_journal_gives_them_all(fleet):
+    fleet.send(stored(range(20_000), list(range(4 * 20_000))))
+    (stream,) = fleet.index.streams_of("a")
+    tables = stream.ledger.tables
+    ((place, holder),) = tables.holders.items()
+    keys, journal = holder.blocks.dump()[1], tables.start_journal()
+    fleet.send(CLEARED)
+    retired, _ = journal.retired[place]
+    assert sum(map(len, retired.reclaimed)) < len(keys) / 2
+    assert sorted(key for some in retired for key in some) == sorted(keys)
+    assert fleet.index.table.entries == 0
+
+
 def test_a_full_index_refuses_stores_and_says_so(new_fleet):
     fleet = new_fleet(max_blocks=6)
     fleet.send(stored(), pod="a")
