@@ -1,4 +1,4 @@
-# docs/operations.md gives the cure for each.
+# docs/monitoring.md gives the cure for each.
 groups:
   - name: kvindex
     rules:
