@@ -321,7 +321,7 @@ class Runtime:
         self, listener: socket.socket, tls: ssl.SSLContext | None, metrics: RequestMetrics
     ) -> None:
         settings, (host, port) = self.settings, listener.getsockname()[:2]
-        access = Access(settings.api_key, host, (with_port(settings.host, port), *settings.allowed_host))
+        access = Access(settings, host, (with_port(settings.host, port), *settings.allowed_host))
         queries = QueryService(
             settings,
             self.backend,

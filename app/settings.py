@@ -45,6 +45,7 @@ DEFAULT_BIND = "tcp://127.0.0.1:5557"
 _S = TypeVar("_S", ModelSettings, TextSettings)
 _Several = tuple[str, ...]
 _Port = Annotated[int, Field(ge=1, le=65_535)]
+_Keys = Annotated[tuple[Annotated[str, Field(pattern="^[!-~]+$")], ...], Field(min_length=1)]
 _Text = Annotated[str, Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Weight = Annotated[float, Field(ge=0, le=1e9)]
@@ -57,9 +58,9 @@ class Settings(Options):
     host: _Text = option("127.0.0.1", "HOST", "address of the HTTP listener")
     port: int = option(8080, "PORT", "its port; 0 picks a free one", ge=0, le=65_535)
     grpc_port: int | None = option(None, "PORT", "llm-d's gRPC service", ge=0, le=65_535)
-    api_key: str | None = option(
-        None, "KEY", "the bearer token that callers must send", pattern="^[!-~]+$", repr=False
-    )
+    api_key: _Keys = option((), "KEY", "a bearer token that opens every route", repr=False)
+    read_key: _Keys = option((), "KEY", "one that opens only metrics, pods and the dashboard", repr=False)
+    score_key: _Keys = option((), "KEY", "one that opens only what a scheduler needs", repr=False)
     allowed_host: _Several = option(
         (), "HOST[:PORT]", "a public name by which a service without a key is reached"
     )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -67,21 +67,27 @@ class Snapshots:
                 f"cannot load the snapshot {path}: {error}. Move it away to start empty"
             ) from None
 
-    async def load_peer(self, url: str, api_key: str | None) -> bool:
-        """A peer that fails costs only the warm start, so this logs the cause and returns False."""
+    async def load_peer(self, url: str, api_keys: Sequence[str]) -> bool:
+        """Start from a peer's snapshot. It may know only some of our keys, so each is tried.
+
+        A peer that fails costs only the warm start, so this logs the cause and returns False.
+        """
         shown = str(httpx.URL(url).copy_with(userinfo=b""))
         try:
-            async with (
-                httpx.AsyncClient(timeout=_PEER_TIMEOUT, **client_options(api_key)) as client,
-                client.stream("GET", f"{url.rstrip('/')}/v1/snapshot") as response,
-            ):
-                if not response.is_success:
-                    raise SavedStateError(f"it answered {response.status_code}")
-                await self._load(shown, response.aiter_raw(), is_own=False)
+            for key in api_keys or [""]:
+                async with (
+                    httpx.AsyncClient(timeout=_PEER_TIMEOUT, **client_options(key)) as client,
+                    client.stream("GET", f"{url.rstrip('/')}/v1/snapshot") as response,
+                ):
+                    if response.is_success:
+                        await self._load(shown, response.aiter_raw(), is_own=False)
+                        return True
+                if response.status_code != 401:
+                    break
+            raise SavedStateError(f"it answered {response.status_code}")
         except (httpx.HTTPError, SavedStateError) as error:
             logger.warning("cannot start from the peer %s: %s", shown, str(error) or type(error).__name__)
             return False
-        return True
 
     async def save_every(self, seconds: float) -> None:
         while True:

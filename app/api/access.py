@@ -1,9 +1,11 @@
-"""Access control: the API key, and what is refused without one."""
+"""Access control: the keys and what each opens, and what is refused without one."""
 
 import secrets
 from collections.abc import Collection, Mapping
+from enum import Flag, auto
 from ipaddress import ip_address
 
+from kvindex.app.settings import Settings
 from kvindex.errors import UnauthorizedError
 
 OPEN_PATHS = ("/healthz", "/readyz")
@@ -13,12 +15,51 @@ PAGE_PATHS = ("/", "/docs")
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
 
 
+class Key(Flag):
+    """The kinds of key, as in `--api-key`, `--read-key` and `--score-key`."""
+
+    API = auto()
+    READ = auto()
+    SCORE = auto()
+
+
+READERS = Key.API | Key.READ
+SCHEDULERS = Key.API | Key.SCORE
+
+_SCORING = (
+    *(
+        "/v1/score",
+        "/v1/explain",
+        "/v1/route",
+        "/v1/claims",
+        "/v1/feedback",
+        "/v1/tokenize",
+        "/v1/detokenize",
+    ),
+    *("/score_completions", "/score_chat_completions", "/query"),
+)
+_OPENED_BY = {
+    **{("GET", path): READERS for path in ("/", "/metrics", "/v1/pods", "/v1/overview", "/workers")},
+    **{("GET", path): READERS | SCHEDULERS for path in ("/docs", "/openapi.json", "/health")},
+    **{("POST", path): SCHEDULERS for path in _SCORING},
+}
+_SCHEDULERS_FOLDERS = {"DELETE": "/v1/claims/", "GET": "/v1/models/"}
+
+
+def keys_that_open(method: str, path: str) -> Key:
+    """Return the kinds of key that open a route. One that is not listed takes only an `--api-key`."""
+    if (folder := _SCHEDULERS_FOLDERS.get(method)) and path.startswith(folder):
+        return SCHEDULERS
+    return _OPENED_BY.get((method, path), Key.API)
+
+
 class Access:
     """Decides whether a request may be answered. Headers are by lower-case name."""
 
-    def __init__(self, api_key: str | None, listener_host: str, allowed_hosts: Collection[str] = ()) -> None:
-        self.has_key = api_key is not None
-        self._key = (api_key or "").encode()
+    def __init__(self, settings: Settings, listener_host: str, allowed_hosts: Collection[str] = ()) -> None:
+        by_kind = {Key.API: settings.api_key, Key.READ: settings.read_key, Key.SCORE: settings.score_key}
+        self._keys = [(key.encode(), kind) for kind, keys in by_kind.items() for key in keys]
+        self.has_key = bool(self._keys)
         self._is_loopback = ip_address(listener_host.partition("%")[0]).is_loopback
         self._allowed_origins = {host.lower().encode() for host in allowed_hosts}
         self._allowed_hosts = set(map(_host_of, self._allowed_origins))
@@ -28,17 +69,25 @@ class Access:
         if path in OPEN_PATHS:
             return
         if self.has_key:
-            self.check_key(headers)
+            self.check_key(headers, keys_that_open(method, path))
         # A browser names the page's origin in every POST and DELETE, so one without it is a program's.
         elif b"origin" in headers or method in ("GET", "HEAD"):
             self._check_not_a_foreign_page(path, headers)
 
-    def check_key(self, headers: Mapping[bytes, bytes]) -> None:
+    def check_key(self, headers: Mapping[bytes, bytes], wanted: Key) -> None:
+        """Refuse a request unless it carries a key of one of these kinds."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
-        if scheme.lower() != b"bearer" or not secrets.compare_digest(token.strip(), self._key):
+        token = token.strip() if scheme.lower() == b"bearer" else b""
+        given = [kind for key, kind in self._keys if secrets.compare_digest(token, key)]
+        if any(kind in wanted for kind in given):
+            return
+        if given:
             raise UnauthorizedError(
-                "this service needs the header Authorization: Bearer KEY, with its --api-key"
+                f"{_flags_of(given[0])} does not open this route; {_flags_of(wanted)} does"
             )
+        raise UnauthorizedError(
+            f"this route needs the header Authorization: Bearer KEY, with the service's {_flags_of(wanted)}"
+        )
 
     def _check_not_a_foreign_page(self, path: str, headers: Mapping[bytes, bytes]) -> None:
         """Refuse what a browser asks for another site's page, as it would for any page that it shows.
@@ -83,6 +132,10 @@ class Access:
         return (
             is_address or "." not in host or host.endswith(_PRIVATE_SUFFIXES) or host in self._allowed_hosts
         )
+
+
+def _flags_of(kinds: Key) -> str:
+    return " or ".join(f"--{kind.name}-key".lower() for kind in kinds)
 
 
 def _host_of(address: bytes) -> str:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import httpx
 import msgspec
 
+from kvindex.app.cli.config import split_keys
 from kvindex.app.cli.terminal import describe_tiers, print_table, printable
 from kvindex.app.http_client import client_options
 from kvindex.errors import KvindexError
@@ -44,10 +45,14 @@ def ask(flags: argparse.Namespace, route: str, kind: type[_T], body: object = No
 
 
 def _given_key(flag: str | None) -> str | None:
-    key = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
-    if key is not None and not key.strip():
+    """Return the key to send. If the variable has several, as a service's may, that is the first."""
+    text = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
+    if text is None:
+        return None
+    keys = split_keys(text) if flag is None else [text]
+    if not (keys and keys[0].strip()):
         raise KvindexError(f"{'KVINDEX_API_KEY' if flag is None else '--api-key'} is empty")
-    return key and key.strip()
+    return keys[0].strip()
 
 
 def print_ranking(ranking: Ranking) -> None:

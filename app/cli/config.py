@@ -19,7 +19,8 @@ CONFIG_VERSION = 1
 
 _O = TypeVar("_O", bound=Options)
 _FIELDS = Settings.model_fields
-_NEVER_EMPTY = ("api_key", "tls_cert", "tls_key")
+KEY_SETTINGS = ("api_key", "read_key", "score_key")
+_NEVER_EMPTY = (*KEY_SETTINGS, "tls_cert", "tls_key")
 """An empty variable is otherwise taken as not set. For these, an empty Secret would turn a guard off."""
 
 
@@ -91,10 +92,27 @@ def _from_variables(environment: Mapping[str, str], names: Collection[str]) -> d
     for name in names:
         variable = f"KVINDEX_{name.upper()}"
         if text := environment.get(variable, "").strip():
-            given[name] = _Given(variable, _split(variable, text) if _FIELDS[name].default == () else text)
+            if name in KEY_SETTINGS:
+                given[name] = _Given(variable, split_keys(text))
+            else:
+                given[name] = _Given(
+                    variable, _split(variable, text) if _FIELDS[name].default == () else text
+                )
         elif variable in environment and name in _NEVER_EMPTY:
             raise SettingError(f"{variable} is empty; give it a value, or unset it")
     return given
+
+
+def split_keys(text: str) -> list[str]:
+    """Read a variable's keys. Several are a JSON array of strings, and anything else is one key.
+
+    >>> split_keys('["a", "b"]'), split_keys("[a'b")
+    (['a', 'b'], ["[a'b"])
+    """
+    try:
+        return msgspec.json.decode(text, type=list[str])
+    except ValueError:
+        return [text]
 
 
 def _split(variable: str, text: str) -> object:

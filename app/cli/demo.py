@@ -61,7 +61,7 @@ def run(flags: argparse.Namespace) -> int:
         for pod in pods:
             stack.enter_context(closing(pod.publisher))
         if flags.url:
-            _drive_another(pods, flags, flags.url.rstrip("/"), given.api_key)
+            _drive_another(pods, flags, flags.url.rstrip("/"), next(iter(given.api_key), None))
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))

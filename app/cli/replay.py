@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.config import KEY_SETTINGS, add_setting_flags, gather_settings
 from kvindex.app.cli.terminal import ProgressBar, describe_tiers, print_table, printable, warn
 from kvindex.app.files import OwnedFile, writing
 from kvindex.app.settings import MEMORY, Settings
@@ -39,7 +39,7 @@ _CHURN = ("pod", "rank", "messages", "stored", "removed", "clears", "restarts", 
 _TERMINAL_PERIODS = 20
 _SETTINGS = (
     *("alias", "lora", "model_setting", "tier_weight", "max_blocks", "max_streams", "store_prefix"),
-    *("host", "port", "grpc_port", "api_key", "tls_cert", "tls_key", "log_level", "log_format"),
+    *("host", "port", "grpc_port", *KEY_SETTINGS, "tls_cert", "tls_key", "log_level", "log_format"),
     *("tokenizer", "tokenizer_socket", "tokenizer_url", "max_body_bytes", "max_prompt_tokens"),
 )
 _TEXT_SETTINGS = ("add_bos_token", "add_eos_token", "max_model_len")

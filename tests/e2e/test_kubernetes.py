@@ -655,7 +655,7 @@ def test_the_containers_arguments_parse_and_fit_the_other_manifests():
     (sidecar,), (main,) = POD["spec"]["initContainers"], POD["spec"]["containers"]
     variables = {variable["name"]: "a-long-enough-secret" for variable in main["env"]}
     settings = gather_settings(parse(main, serve, "serve"), variables)
-    assert settings.api_key == settings.engine_key == "a-long-enough-secret"
+    assert settings.api_key[0] == settings.engine_key == "a-long-enough-secret"
     assert POD["spec"]["enableServiceLinks"] is False
     path = parse(sidecar, tokenizer_server, "tokenizer-server").socket
     assert (path, volume_of(sidecar, path)) == (settings.tokenizer_socket, volume_of(main, path))

@@ -10,6 +10,7 @@ import pytest
 from google.protobuf import empty_pb2, unknown_fields
 
 from kvindex.app.api.access import Access
+from kvindex.app.settings import Settings
 from kvindex.errors import UnauthorizedError
 from tests.support.recorded import SMOL
 from tests.support.refusal import SECRET, refusal
@@ -56,6 +57,66 @@ def test_the_key_guards_every_route_but_the_probes():
         assert SECRET not in service.log + service.http.get("/metrics").text
 
 
+OPEN_TO_ANY_KEY = {"GET /healthz", "GET /readyz", "GET /health", "GET /docs", "GET /openapi.json"}
+OPENED = {
+    "reader": {"GET /", "GET /metrics", "GET /v1/pods", "GET /v1/overview", "GET /workers"},
+    "scheduler": {
+        *(f"POST /v1/{name}" for name in ("score", "explain", "route", "claims", "feedback")),
+        *("POST /v1/tokenize", "POST /v1/detokenize", "GET /v1/models/model", "DELETE /v1/claims/claim_id"),
+        *("POST /score_completions", "POST /score_chat_completions", "POST /query"),
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def keyed(smol_folder):
+    keys = {"api": ("old", "new"), "read": ("reader", "reader-2"), "score": ("scheduler", "scheduler-2")}
+    flags = [f"--{kind}-key={key}" for kind, own in keys.items() for key in own]
+    tokenizers = [f"--tokenizer={name}={smol_folder}" for name in (SMOL, "model")]
+    with RunningService(*flags, *tokenizers, "--grpc-port=0") as service:
+        yield service
+
+
+@pytest.mark.parametrize("key", ["old", "new", "reader", "reader-2", "scheduler", "scheduler-2"])
+def test_each_key_opens_its_routes_and_no_others(keyed, key):
+    paths = keyed.http.get("/openapi.json").json()["paths"]
+    routes = {"GET /", "GET /docs", "GET /openapi.json"} | {
+        f"{method.upper()} {path.replace('{', '').replace('}', '')}"
+        for path in paths
+        for method in paths[path]
+    }
+    headers = {"Authorization": f"Bearer {key}"}
+    opened = {
+        route
+        for route in routes
+        if keyed.http.request(
+            *route.split(), headers=headers, json={} if "POST" in route else None
+        ).status_code
+        != 401
+    }
+    assert opened == OPENED.get(key.removesuffix("-2"), routes) | OPEN_TO_ANY_KEY
+
+
+def test_a_key_of_the_wrong_kind_is_told_which_would_do(keyed):
+    reply = keyed.http.delete("/v1/pods/a", headers={"Authorization": "Bearer scheduler"})
+    assert reply.json()["error"]["message"] == "--score-key does not open this route; --api-key does"
+
+
+def test_grpc_takes_a_score_key_but_no_read_key(keyed):
+    with grpc.insecure_channel(f"127.0.0.1:{keyed.wait_for_line(r'gRPC is on port ([0-9]+)')[1]}") as channel:
+        assert get_pod_scores(channel, "scheduler") == {}
+        with pytest.raises(grpc.RpcError) as error:
+            get_pod_scores(channel, "reader")
+    assert error.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("kind", ["read_key", "score_key"])
+@pytest.mark.parametrize("route", ["GET /metrics", "POST /v1/score", "DELETE /v1/pods/a"])
+def test_a_lesser_key_alone_still_closes_every_route(kind, route):
+    with pytest.raises(UnauthorizedError):
+        Access(Settings(**{kind: ["key"]}), "127.0.0.1").check(*route.split(), {b"authorization": b"Bearer "})
+
+
 def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypatch, smol_folder):
     cert, key = certificate
     monkeypatch.setenv("SSL_CERT_FILE", str(cert))
@@ -92,9 +153,9 @@ def test_tls_and_the_key_on_http_grpc_and_the_command_line(certificate, monkeypa
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "10.0.0.1"])
 def test_beyond_loopback_state_needs_a_key(host):
-    Access("key", host).check_privilege({})
+    Access(Settings(api_key=["key"]), host).check_privilege({})
     with pytest.raises(UnauthorizedError, match="beyond loopback"):
-        Access(None, host).check_privilege({})
+        Access(Settings(), host).check_privilege({})
 
 
 def test_the_routes_that_change_or_export_state_are_the_privileged_ones(service):

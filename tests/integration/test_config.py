@@ -59,7 +59,29 @@ def test_a_count_may_have_an_exponent(gather):
 
 
 def test_a_flag_makes_up_for_an_empty_variable(gather):
-    assert gather("--api-key k", KVINDEX_API_KEY="").api_key == "k"
+    assert gather("--api-key k", KVINDEX_API_KEY="").api_key == ("k",)
+
+
+@pytest.mark.parametrize(
+    ("source", "keys"),
+    [
+        ({"flags": "--api-key a --api-key b"}, ("a", "b")),
+        ({"KVINDEX_API_KEY": '[\n  "a",\n  "b"\n]\n'}, ("a", "b")),
+        ({"file": 'api-key = ["a", "b"]'}, ("a", "b")),
+        ({"file": 'api-key = "a"'}, ("a",)),
+        *(({"KVINDEX_API_KEY": key}, (key,)) for key in ("a,b", "'a", '"a"', "a\\b", "[a]", "[1]", "#a")),
+    ],
+)
+def test_several_keys_are_a_list_and_anything_else_is_one_key(gather, source, keys):
+    assert gather(**source).api_key == keys
+
+
+@pytest.mark.parametrize("variable", ["KVINDEX_API_KEY", "KVINDEX_READ_KEY", "KVINDEX_SCORE_KEY"])
+@pytest.mark.parametrize("text", ["", "[]", '[""]', '["secret", ""]', "secret other", '["secret", "b"'])
+def test_keys_that_would_turn_the_guard_off_or_cannot_be_sent_are_refused_unquoted(gather, variable, text):
+    with pytest.raises(SettingError, match=variable) as refused:
+        gather(**{variable: text})
+    assert "secret" not in str(refused.value)
 
 
 def test_the_default_bind_gives_way_to_any_other_source(gather):
@@ -113,5 +135,5 @@ def test_a_bad_setting_names_itself(gather, source, cause):
 
 
 def test_every_setting_is_documented():
-    page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "operations.md"))
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "limits.md"))
     assert [name for name in Settings.model_fields if f"--{name.replace('_', '-')}" not in page] == []

@@ -133,7 +133,7 @@ def lane(request, monkeypatch):
 
 async def converse(**settings):
     """Every request twice in a row, since a repeated head skips the parser, and then all of them at once."""
-    async with serving(api_key="right", max_body_bytes=3_000_000, claim_seconds=3600, **settings) as both:
+    async with serving(api_key=["right"], max_body_bytes=3_000_000, claim_seconds=3600, **settings) as both:
         runtime, client = both
         with closing(Publisher(f"kv@{POD}@m", connect=runtime.event_endpoints[0])) as engine:
             await asyncio.to_thread(engine.wait_for_subscriber)
@@ -271,7 +271,7 @@ def test_a_bug_is_a_500_whose_text_is_in_no_reply_and_no_log(lane, monkeypatch, 
 
 def test_a_trailer_does_not_pass_for_a_header(lane):
     async def status():
-        async with serving(api_key="right") as (_, client):
+        async with serving(api_key=["right"]) as (_, client):
             head = "POST /v1/score HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
             return (await client.ask(f"{head}2\r\n{{}}\r\n0\r\n{KEY}\r\n\r\n".encode()))[0]
 

@@ -74,7 +74,7 @@ def test_each_alert_fires_for_its_fault_alone_and_none_for_a_healthy_service(ser
 
 
 def test_every_alert_is_documented_and_every_metric_too(valkey, tmp_path):
-    page = (ROOT / "docs" / "operations.md").read_text()
+    page = (ROOT / "docs" / "monitoring.md").read_text()
     assert (
         set(re.findall(r"alert: (\w+)", RULES.read_text()))
         == set(re.findall(r"`(Kvindex\w+)`", page))

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 from kvindex.app.api.access import Access
+from kvindex.app.settings import Settings
 from kvindex.errors import UnauthorizedError
 from tests.support.browser import browser
 from tests.support.service import RunningService
@@ -85,7 +86,7 @@ def test_state_is_not_changed_through_a_foreign_name(keyless):
 
 
 def test_beyond_loopback_only_a_browser_needs_a_name_of_ours():
-    access, headers = Access(None, "0.0.0.0"), {b"host": b"kv.example.com"}
+    access, headers = Access(Settings(), "0.0.0.0"), {b"host": b"kv.example.com"}
     access.check("GET", "/metrics", headers)
     with pytest.raises(UnauthorizedError, match="--allowed-host"):
         access.check("GET", "/metrics", headers | {b"accept-language": b"en"})

@@ -149,7 +149,7 @@ def test_a_new_replica_starts_from_the_first_peer_that_answers(engine, own):
     peer.http.post("/v1/pods", json={"endpoint": engine.endpoint, "replay": engine.replay}).raise_for_status()
     outgrow_the_buffer(engine, peer)
     peers = [f"--snapshot-peer={url}" for url in (f"http://127.0.0.1:{free_port()}", peer.url)]
-    replica = own(RunningService(key, *peers))
+    replica = own(RunningService("--api-key=newer", key, *peers))
     assert cached(when_ready(replica)) == {"a": (16, True)}
     replica.wait_for_pod("a", last_seq=engine.publish([removed(14)]), state="live")
     stranger = own(RunningService(*peers))

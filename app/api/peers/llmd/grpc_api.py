@@ -8,7 +8,7 @@ from typing import Any
 import grpc
 import msgspec
 
-from kvindex.app.api.access import Access
+from kvindex.app.api.access import SCHEDULERS, Access
 from kvindex.app.api.peers.llmd.scores import BlockScorer, BlockScores
 from kvindex.app.api.peers.replies import WARNING_HEADER
 from kvindex.app.api.replies import ABANDONED, Failure
@@ -104,7 +104,7 @@ class GrpcApi:
         headers = {n.encode(): v.encode() for n, v in context.invocation_metadata() if isinstance(v, str)}
         try:
             if self._access.has_key:
-                self._access.check_key(headers)
+                self._access.check_key(headers, SCHEDULERS)
             if not self._share.has_turn():
                 await self._share.wait()
             scores, warnings = await self._share.metered(self._score(context, headers.get(_GROUP), stages))
