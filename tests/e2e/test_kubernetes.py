@@ -1,6 +1,5 @@
-"""Pod discovery and the manifests, against a real API server. Pods have loopback addresses."""
+"""Pod discovery, against a real API server. Pods have loopback addresses."""
 
-import argparse
 import asyncio
 import json
 import socket
@@ -11,12 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import uvloop
-import yaml
 import zmq
 
-from kvindex.app.capacity import blocks_that_fit
-from kvindex.app.cli import serve, tokenizer_server
-from kvindex.app.cli.config import gather_settings
 from kvindex.app.discovery import cluster
 from kvindex.app.discovery import watch as watch_module
 from kvindex.app.discovery.follower import Followers
@@ -32,18 +27,12 @@ from tests.support.kubernetes import SELECTOR, ApiServer, Namespace
 from tests.support.mock_engines import MockSglang, MockVllm
 from tests.support.model_folders import load
 from tests.support.ports import free_port
-from tests.support.recorded import ROOT, SMOL
+from tests.support.recorded import SMOL
 from tests.support.recorders import stop, wait_for_record
 from tests.support.service import Child, RunningService, wait_for
 from tests.support.wire import PROMPT, blocks
 
 A, B, C = "127.0.0.2", "127.0.0.3", "127.0.0.4"
-MANIFESTS = {
-    (manifest["kind"], manifest["metadata"]["name"]): manifest
-    for path in sorted((ROOT / "deploy/kubernetes").glob("*.yaml"))
-    for manifest in yaml.safe_load_all(path.read_text())
-}
-POD = MANIFESTS["Deployment", "kvindex"]["spec"]["template"]
 
 
 def until(condition):
@@ -600,20 +589,20 @@ def test_an_unusable_setting_is_one_line(tmp_path, monkeypatch, settings, kubeco
     assert "secret" not in str(raised.value)
 
 
-def test_the_manifests_apply_and_meet_the_restricted_pod_standard(scene):
-    replies = [scene.apply(manifest) for manifest in MANIFESTS.values()]
-    assert [(reply.status_code, reply.headers.get("Warning")) for reply in replies] == [(201, None)] * 7
-
-
-def test_the_service_account_can_watch_and_needs_each_of_its_verbs(scene, monkeypatch, set_timing, caplog):
-    role = MANIFESTS["Role", "kvindex"]
-    (rule,) = role["rules"]
-    assert rule == {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
-    for kind in ("ServiceAccount", "RoleBinding"):
-        scene.apply(MANIFESTS[kind, "kvindex"]).raise_for_status()
+def test_a_service_account_can_watch_and_needs_each_of_its_verbs(scene, monkeypatch, set_timing, caplog):
+    named = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": "kvindex"}}
+    rule = {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
+    role = named | {"kind": "Role", "rules": [rule]}
+    binding = {
+        "kind": "RoleBinding",
+        "roleRef": {"kind": "Role", "name": "kvindex"},
+        "subjects": [{"kind": "ServiceAccount", "name": "kvindex"}],
+    }
+    scene.apply(named | {"apiVersion": "v1", "kind": "ServiceAccount"}).raise_for_status()
+    scene.apply(named | binding).raise_for_status()
     account = scene.folder / "account"
     account.mkdir()
-    (account / "token").write_text(scene.token_of(POD["spec"]["serviceAccountName"]))
+    (account / "token").write_text(scene.token_of("kvindex"))
     (account / "namespace").write_text(scene.name)
     (account / "ca.crt").write_text(scene.api.certificate.read_text())
     monkeypatch.setattr(cluster, "SERVICE_ACCOUNT", account)
@@ -640,50 +629,6 @@ def test_a_line_break_that_json_leaves_unescaped_does_not_hide_a_pod(scene):
     scene.add_pod("a", A, annotations={"note": "one\x85two"})
     until(lambda: scene.engines.pods() == {scene.pod(A)} and watch.fault is None)
     assert scene.engines.verbs(scene.pod(A)) == ["follow"]
-
-
-def test_the_containers_arguments_parse_and_fit_the_other_manifests():
-    def parse(container, command, name):
-        parser = argparse.ArgumentParser(allow_abbrev=False)
-        command.add_arguments(parser)
-        assert container["args"][0] == name
-        return parser.parse_args(container["args"][1:])
-
-    def volume_of(container, path):
-        return next(each["name"] for each in container["volumeMounts"] if path.startswith(each["mountPath"]))
-
-    (sidecar,), (main,) = POD["spec"]["initContainers"], POD["spec"]["containers"]
-    variables = {variable["name"]: "a-long-enough-secret" for variable in main["env"]}
-    settings = gather_settings(parse(main, serve, "serve"), variables)
-    assert settings.api_key[0] == settings.engine_key == "a-long-enough-secret"
-    assert POD["spec"]["enableServiceLinks"] is False
-    path = parse(sidecar, tokenizer_server, "tokenizer-server").socket
-    assert (path, volume_of(sidecar, path)) == (settings.tokenizer_socket, volume_of(main, path))
-    assert volume_of(main, settings.snapshot) == "snapshot"
-    assert volume_of(main, str(cluster.SERVICE_ACCOUNT)) == "account"
-
-    service = MANIFESTS["Service", "kvindex"]["spec"]
-    assert service["selector"] == POD["metadata"]["labels"]
-    assert main["ports"] == [{"name": service["ports"][0]["targetPort"], "containerPort": settings.port}]
-    assert settings.snapshot_peer == (f"http://kvindex:{service['ports'][0]['port']}",)
-
-    policy = MANIFESTS["NetworkPolicy", "kvindex-engines"]["spec"]
-    assert [settings.k8s_selector] == list(map("=".join, policy["podSelector"]["matchLabels"].items()))
-    private, _ = policy["ingress"]
-    assert private["from"] == [{"podSelector": {"matchLabels": POD["metadata"]["labels"]}}]
-    events, http = private["ports"]
-    assert events["port"] <= settings.k8s_events_port < settings.replay_port <= events["endPort"]
-    assert http == {"port": settings.k8s_http_port}
-    assert main["resources"]["limits"]["memory"] == "4Gi"
-    assert settings.max_blocks <= blocks_that_fit(4 * 2**30)
-
-
-@pytest.mark.parametrize("name", ["kvindex-engines", "kvindex"])
-def test_a_network_policy_lets_in_only_pods_that_were_labelled_for_it(name):
-    ours = [POD["metadata"]["labels"], {"kvindex/client": "true"}]
-    for rule in MANIFESTS["NetworkPolicy", name]["spec"]["ingress"]:
-        assert rule["from"]
-        assert all(peer in [{"podSelector": {"matchLabels": each}} for each in ours] for peer in rule["from"])
 
 
 def cached_tokens(service, pod):

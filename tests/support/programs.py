@@ -19,6 +19,7 @@ _PACKAGES = {
     "docker-compose": ("docker-compose", None),
     "etcd": ("etcd", "etcd-server"),
     "kube-apiserver": ("kubernetes-server", None),
+    "helm": ("kubernetes-helm", None),
     "go": ("go", "golang-go"),
     "chromium": (None, "chromium"),
 }
