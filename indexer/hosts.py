@@ -1,5 +1,19 @@
 """Hosts and ports, as they are written together."""
 
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+
+def ip_of(host: str) -> IPv4Address | IPv6Address | None:
+    """The address that a host spells out, or None if it is a name.
+
+    >>> [ip_of(host) for host in ("10.0.0.1", "[fd00::1]", "vllm-0")]
+    [IPv4Address('10.0.0.1'), IPv6Address('fd00::1'), None]
+    """
+    try:
+        return ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+
 
 def with_port(host: str, port: int) -> str:
     """Join a host and a port.

@@ -12,6 +12,7 @@ import msgspec
 
 from kvindex.errors import UnavailableError
 from kvindex.masking import mask
+from kvindex.tls import accept_private_authorities
 
 CONNECT_SECONDS = 2.0
 MAX_REPLY_BYTES = 256 * 2**20
@@ -140,4 +141,4 @@ def _trusting_context() -> ssl.SSLContext:
     """Trust the public authorities, the system's, and those in SSL_CERT_FILE and SSL_CERT_DIR."""
     context = httpx.create_ssl_context(trust_env=False)
     context.load_default_certs()
-    return context
+    return accept_private_authorities(context)

@@ -4,15 +4,18 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from lightkube import ApiError, AsyncClient, KubeConfig
+import httpx2
+from lightkube import ApiError, AsyncClient, KubeConfig, SingleConfig
+from lightkube.config.client_adapter import ConnectionParams
 from lightkube.resources.core_v1 import Pod
 
 from kvindex.app.discovery.pods import EnginePod, read_pod
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.errors import KvindexError, SettingError
 from kvindex.masking import mask
+from kvindex.tls import accept_private_authorities
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PAGE_SIZE = 100
@@ -63,6 +66,20 @@ class Cluster:
         await self._client.close()
 
 
+class _Transport(httpx2.AsyncBaseTransport):
+    """The only way to give lightkube a TLS context. It is a whole client, so that proxy variables apply."""
+
+    def __init__(self, config: SingleConfig) -> None:
+        context = ConnectionParams().httpx_params(config)["verify"]
+        self._http = httpx2.AsyncClient(verify=accept_private_authorities(context))
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        return await self._http.send(request, stream=True)
+
+    async def aclose(self) -> None:
+        await self._http.aclose()
+
+
 def describe(error: Exception) -> str:
     """Put into one line an error of HTTP, TLS, YAML or the API, all of which the client passes on."""
     # A YAML error quotes the file, which holds credentials, after its first line.
@@ -78,7 +95,8 @@ def _connect(namespace: str | None) -> AsyncClient:
     path = SERVICE_ACCOUNT if is_inside else _find_kubeconfig()
     try:
         config = KubeConfig.from_service_account(path) if is_inside else KubeConfig.from_file(path)
-        return AsyncClient(config, namespace=namespace)
+        current = cast("SingleConfig", config.get())
+        return AsyncClient(current, namespace=namespace, transport=_Transport(current))
     except Exception as error:
         raise SettingError(f"--k8s-selector cannot use {path}: {describe(error)}") from None
 

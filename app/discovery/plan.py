@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
 from kvindex.app.discovery.inquiry import EngineReport, Sockets
 from kvindex.app.discovery.pods import EnginePod
 from kvindex.app.discovery.settings import MAX_PORT, DiscoverySettings
+from kvindex.indexer.hosts import ip_of
 from kvindex.indexer.ingest.sources import Connect
 
 _FIRST_FREE_PORT = 32_768
@@ -66,7 +66,7 @@ def _reachable(endpoint: str, host: str, *, is_replay: bool) -> str | None:
     if port := _own_port(endpoint, host, is_replay=is_replay):
         return f"tcp://{host}:{port}"
     address = _TCP.fullmatch(endpoint)
-    if not address or not (ip := _ip(address["host"])) or ip.is_link_local or ip.is_unspecified:
+    if not address or not (ip := ip_of(address["host"])) or ip.is_link_local or ip.is_unspecified:
         return None
     if ip.is_loopback:
         return endpoint if _is_local(host) else None
@@ -79,20 +79,13 @@ def _own_port(endpoint: str, host: str, *, is_replay: bool) -> int | None:
         return None
     # vLLM connects to 0.0.0.0 to publish.
     is_wildcard = address["host"] in ("*", "[::]", "::") or (is_replay and address["host"] == "0.0.0.0")
-    is_own = (_ip(address["host"]) or address["host"]) == (_ip(host) or host)
+    is_own = (ip_of(address["host"]) or address["host"]) == (ip_of(host) or host)
     return int(address["port"]) if is_wildcard or is_own else None
 
 
 def _is_local(host: str) -> bool:
-    ip = _ip(host)
+    ip = ip_of(host)
     return ip.is_loopback or ip.is_unspecified if ip else host == "localhost"
-
-
-def _ip(host: str) -> IPv4Address | IPv6Address | None:
-    try:
-        return ip_address(host.strip("[]"))
-    except ValueError:
-        return None
 
 
 def _out_of_reach(rank: int, sockets: Sockets) -> str:

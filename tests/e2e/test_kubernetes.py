@@ -23,6 +23,7 @@ from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.tokenization.engine_client import EngineClient
+from tests.support.certificates import Authority, be_strict_by_default
 from tests.support.kubernetes import SELECTOR, ApiServer, Namespace
 from tests.support.mock_engines import MockSglang, MockVllm
 from tests.support.model_folders import load
@@ -507,6 +508,18 @@ def test_pods_outlast_an_absent_api_and_what_was_missed_is_made_up(scene):
         ["follow", "forget"],
         ["follow", "forget", "follow"],
     ]
+
+
+def test_the_clusters_authority_is_checked_but_needs_no_key_identifiers(scene, monkeypatch):
+    be_strict_by_default(monkeypatch)
+    scene.add_pod("a", A)
+    watch = scene.start()
+    until(lambda: watch.is_synced or watch.fault)
+    assert (watch.fault, watch.num_pods) == (None, 1)
+    monkeypatch.setattr(scene.api, "certificate", Authority(scene.folder).certificate)
+    scene.reach_by()
+    watch = scene.start()
+    assert "CERTIFICATE_VERIFY_FAILED" in until(lambda: watch.fault)
 
 
 def test_a_watch_that_died_in_silence_is_replaced(scene, set_timing):

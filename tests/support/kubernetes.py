@@ -12,6 +12,8 @@ from typing import Any
 
 import httpx
 
+from kvindex.tls import accept_private_authorities
+from tests.support.certificates import Authority
 from tests.support.closing import Closing
 from tests.support.ports import free_port
 from tests.support.programs import program
@@ -28,8 +30,11 @@ class ApiServer(Closing):
             self.port = free_port()
             self.token = secrets.token_hex()
             """An administrator's."""
-            self.certificate = self._folder / "cert.pem"
-            self._write_credentials()
+            authority = Authority(self._folder)
+            self.certificate = authority.certificate
+            """That of the cluster's authority."""
+            self._served = authority.sign()
+            (self._folder / "tokens").write_text(f"{self.token},admin,admin,system:masters\n")
             self._etcd_url = self._start_etcd()
             self._start_api()
             self._exits = self._exits.pop_all()
@@ -47,12 +52,6 @@ class ApiServer(Closing):
         body = {"revision": revision, "physical": True}
         httpx.post(f"{self._etcd_url}/v3/kv/compaction", json=body, trust_env=False).raise_for_status()
 
-    def _write_credentials(self) -> None:
-        (self._folder / "tokens").write_text(f"{self.token},admin,admin,system:masters\n")
-        request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=test -out cert.pem -keyout key.pem"
-        command = [program("openssl"), *request.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
-        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
-
     def _start_etcd(self) -> str:
         url, peer_url = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
         self._start(
@@ -64,12 +63,13 @@ class ApiServer(Closing):
         return url
 
     def _start_api(self) -> None:
+        cert, key = self._served
         process = self._start(
             "kube-apiserver",
             *(f"--etcd-servers={self._etcd_url}", "--bind-address=127.0.0.1", f"--secure-port={self.port}"),
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
-            *("--tls-cert-file=cert.pem", "--tls-private-key-file=key.pem", "--token-auth-file=tokens"),
-            *("--service-account-key-file=cert.pem", "--service-account-signing-key-file=key.pem"),
+            *(f"--tls-cert-file={cert}", f"--tls-private-key-file={key}", "--token-auth-file=tokens"),
+            *(f"--service-account-key-file={cert}", f"--service-account-signing-key-file={key}"),
             *("--service-account-issuer=test", "--service-cluster-ip-range=10.96.0.0/24"),
             "--authorization-mode=RBAC",
             # The cache would go on serving the history that `compact` drops.
@@ -81,7 +81,7 @@ class ApiServer(Closing):
             httpx.Client(
                 base_url=f"https://127.0.0.1:{self.port}",
                 headers={"Authorization": f"Bearer {self.token}"},
-                verify=ssl.create_default_context(cafile=self.certificate),
+                verify=accept_private_authorities(ssl.create_default_context(cafile=self.certificate)),
                 trust_env=False,
                 timeout=60,
             )
