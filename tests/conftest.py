@@ -33,6 +33,7 @@ TIMINGS = {
     "slow_beat": "indexer.backends.redis.beats.SLOW_BEAT_SECONDS",
     "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
     "audit": "indexer.backends.redis.audit.AUDIT_SECONDS",
+    "quiet_channel": "indexer.backends.redis.client._QUIET_SECONDS",
     "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",
     "inquiry": "app.discovery.inquiry.TIMEOUT_SECONDS",
     "relist": "app.discovery.watch.RELIST_SECONDS",

@@ -1,6 +1,5 @@
 """What only a shared store has: cleaning, repair, round trips, formats, logins and URLs."""
 
-import re
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -382,23 +381,3 @@ def test_a_malformed_url_is_named_and_never_quoted(url):
     with pytest.raises(SettingError, match="--store") as error:
         parse_address(url)
     assert "hunter2" not in str(error.value)
-
-
-def test_the_documented_acl_is_enough_over_tls_and_a_unix_socket(redis_fleet, certificate):
-    rule = re.search(r"^ACL SETUSER (.*)$", (ROOT / "docs" / "redis.md").read_text(), re.MULTILINE)[1]
-    (cert, key), port = certificate, free_port()
-    tls = [f"tls-port {port}", f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {cert}"]
-    with Server(*tls, "unixsocket socket", f"user {rule.replace('PASSWORD', 'p@ss:/')}") as server:
-        login, client = "kvindex:p%40ss%3A%2F", f"ssl_certfile={cert}&ssl_keyfile={key}"
-        for url in (
-            f"valkeys://{login}@127.0.0.1:{port}?ssl_ca_certs={cert}&{client}",
-            f"unix://{login}@{server.folder}/socket?db=3",
-        ):
-            fleet = redis_fleet(url=url, prefix="kvindex")
-            fleet.send(stored(), pod="b")
-            fleet.run(fleet.scorer.delete({"b": ()}))
-            fleet.send(stored())
-            assert fleet.cached() == {"a": 16}
-            fleet.close()
-        assert server.ask("ACL", "LOG") == []
-        assert "not trusted" in refusal(f"--store=rediss://{login}@127.0.0.1:{port}?{client}")

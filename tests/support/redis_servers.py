@@ -2,6 +2,7 @@
 
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -62,11 +63,14 @@ class Server(Closing):
 
 
 class Cluster(Closing):
-    def __init__(self, size: int = 3) -> None:
+    """`lines` has more lines of config for each node."""
+
+    def __init__(self, size: int = 3, lines: Sequence[Sequence[str]] = ()) -> None:
         self._exits = ExitStack()
         buses = [free_port() for _ in range(size)]
         self.nodes = [
-            self._exits.enter_context(Server("cluster-enabled yes", f"cluster-port {bus}")) for bus in buses
+            self._exits.enter_context(Server("cluster-enabled yes", f"cluster-port {bus}", *own))
+            for bus, own in zip(buses, lines or [()] * size, strict=True)
         ]
         self.url = self.nodes[0].url
         for i, node in enumerate(self.nodes):

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import hiredis
 from redis import exceptions
-from redis.asyncio import Connection, SSLConnection, UnixDomainSocketConnection
-from redis.asyncio.connection import AbstractConnection, RedisSSLContext
+from redis.asyncio import Connection, UnixDomainSocketConnection
+from redis.asyncio.connection import AbstractConnection
 from redis.crc import key_slot
 
-from kvindex.errors import SettingError, StoreError, StoreRefusedError
-from kvindex.indexer.backends.redis.address import Address, Login, Node, Tls
+from kvindex.errors import StoreError, StoreRefusedError
+from kvindex.indexer.backends.redis.address import Address, Login, Node
 from kvindex.indexer.backends.redis.schema import unknown_format
+from kvindex.indexer.backends.redis.tls import TlsConnector
 from kvindex.masking import mask
 
 TIMEOUT_SECONDS = 2.0
@@ -101,8 +102,9 @@ class RedisClient:
         self.address = address
         self.moves = 0
         """Goes up whenever a key may have come to be on another server."""
-        self._connections = _Connections(address.login, address.db, address.tls)
-        self._sentinels = _Connections(address.sentinel_login, 0, address.tls)
+        tls = TlsConnector(address.tls, address.nodes) if address.tls else None
+        self._connections = _Connections(address.login, address.db, tls)
+        self._sentinels = _Connections(address.sentinel_login, 0, tls)
         self._known = list(address.nodes)
         """Servers or Sentinels. The first is asked first."""
         self._master: Node | None = None
@@ -274,16 +276,12 @@ class RedisClient:
 class _Connections:
     """A pool of connections to single servers. One that fails is closed, as replies may be in flight."""
 
-    def __init__(self, login: Login, db: int, tls: Tls | None) -> None:
+    def __init__(self, login: Login, db: int, tls: TlsConnector | None) -> None:
         self._options: dict[str, Any] = {"db": db, "protocol": 2, **login._asdict()}
         self._options |= {"socket_timeout": None, "socket_connect_timeout": None}
+        self._options["driver_info"] = None  # Else each connection sends CLIENT SETINFO, which needs a right.
         self._idle: defaultdict[Node, list[AbstractConnection]] = defaultdict(list)
-        self._tls = tls and RedisSSLContext(cert_reqs="required", **tls._asdict())
-        try:
-            if self._tls:
-                self._tls.get()  # Reading certificates takes milliseconds, so connections share them.
-        except OSError as error:
-            raise SettingError(f"the --store URL's certificates cannot be read: {error}") from None
+        self._tls = tls
 
     async def exchange(self, requests: dict[Node, list[bytes]]) -> dict[Node, list[Reply]]:
         """Send each node its commands, and only then read. A command's error is returned as its reply."""
@@ -312,11 +310,9 @@ class _Connections:
             return idle.pop()
         if not node.port:
             return UnixDomainSocketConnection(path=node.host, **self._options)
-        if self._tls is None:
-            return Connection(host=node.host, port=node.port, **self._options)
-        connection = SSLConnection(host=node.host, port=node.port, **self._options)
-        connection.ssl_context = self._tls
-        return connection
+        if self._tls:
+            return self._tls.connection(node, self._options)
+        return Connection(host=node.host, port=node.port, **self._options)
 
 
 def _has_no_own_code(error: BaseException) -> bool:
