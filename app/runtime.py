@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import ssl
 from collections.abc import Awaitable, Callable, Coroutine
@@ -39,6 +40,7 @@ from kvindex.app.monitoring.feedback import FeedbackTally
 from kvindex.app.monitoring.index_metrics import IndexMetrics
 from kvindex.app.monitoring.load_metrics import LoadMetrics
 from kvindex.app.monitoring.metrics import RequestMetrics
+from kvindex.app.monitoring.otlp import start_tracing
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.relay import Relay
 from kvindex.app.profiles import ProfileLearner
@@ -402,13 +404,9 @@ class Runtime:
             raise SavedStateError(f"the last snapshot was not saved to {self.settings.snapshot}")
 
     def _start_tracing(self) -> "Tracing | None":
-        if not self.settings.otel_endpoint:
-            return None
-        try:
-            from kvindex.app.monitoring.tracing import Tracing
-        except ImportError:
-            raise SettingError("--otel-endpoint needs the extra otel: pip install '.[otel]'") from None
-        return self._exits.enter_context(closing(Tracing(self.settings.otel_endpoint)))
+        # Without a server, the process and its variables are someone else's.
+        tracing = start_tracing(self.settings.otel_endpoint, os.environ if self._serves else {})
+        return tracing and self._exits.enter_context(closing(tracing))
 
 
 def watch_pods(given: Settings, followers: Followers) -> "PodWatch | None":

@@ -179,9 +179,9 @@ class Settings(Options):
         self.engine_urls()
         self.engine_groups()
         for url in self.snapshot_peer:
-            _check_url("--snapshot-peer", url)
+            check_url("--snapshot-peer", url)
         if self.otel_endpoint:
-            _check_url("--otel-endpoint", self.otel_endpoint)
+            check_url("--otel-endpoint", self.otel_endpoint)
 
     def body_budget(self) -> BodyBudget:
         """Make an empty budget. Unless its size is given, it grows to leave room beside the largest body."""
@@ -301,7 +301,7 @@ def _with_template_text(settings: TextSettings) -> TextSettings:
         raise SettingError(f"--model-setting chat_template: {error}") from None
 
 
-def _check_url(name: str, url: str) -> None:
+def check_url(name: str, url: str) -> None:
     try:
         address = httpx.URL(url)
     except httpx.InvalidURL:
@@ -334,7 +334,7 @@ def _read_engine(text: str) -> str:
     url = _split_engine(text)[0]
     url = url if "://" in url else f"http://{url}"
     shown = f"--engine {url!r:.200}"
-    _check_url(shown, url)
+    check_url(shown, url)
     address = httpx.URL(url)
     is_host = re.fullmatch(rb"[\w.:-]+", address.raw_host) and not address.host.isdecimal()
     if not is_host or address.port == 0 or re.search("[?#]", url):
@@ -346,7 +346,7 @@ def _read_engine(text: str) -> str:
 
 
 def _check_engine(model: str, url: str, settings: TextSettings) -> None:
-    _check_url(f"--tokenizer-url for {model!r}", url)
+    check_url(f"--tokenizer-url for {model!r}", url)
     if (settings.add_bos_token, settings.add_eos_token, settings.chat_template) != (None, None, None):
         raise SettingError(
             f"with --tokenizer-url, the engine decides BOS, EOS and the template for {model!r}"

@@ -1,5 +1,6 @@
 """OpenTelemetry spans. They are made after the reply is sent, from the times that its stages noted."""
 
+import logging
 import threading
 import time
 from collections.abc import Mapping
@@ -13,18 +14,18 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from kvindex.app.monitoring.stages import Stages
 
-_EXPORT_SECONDS = 3
 _LAST_EXPORT_SECONDS = 2
 
 
 class Tracing:
     """Exports a span for each request. Spans hold routes, statuses and times, and nothing of a prompt."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, url: str, timeout_seconds: float) -> None:
+        """The SDK reads its other variables itself. For a bad one it may raise ValueError or RuntimeError."""
+        logging.getLogger("opentelemetry.util.re").addFilter(_hide_header)
         resource = Resource.create({SERVICE_NAME: "kvindex"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        url = f"{endpoint.rstrip('/').removesuffix('/v1/traces')}/v1/traces"
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=_EXPORT_SECONDS)))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(url, timeout=timeout_seconds)))
         self._tracer = self._provider.get_tracer("kvindex")
         self._propagator = TraceContextTextMapPropagator()
 
@@ -56,3 +57,9 @@ class Tracing:
         exporting = threading.Thread(target=self._provider.shutdown, daemon=True)
         exporting.start()
         exporting.join(_LAST_EXPORT_SECONDS)
+
+
+def _hide_header(record: logging.LogRecord) -> bool:
+    """The SDK quotes a header that it cannot parse, and that is most often a credential."""
+    record.msg, record.args = "a header in OTEL_EXPORTER_OTLP_*HEADERS is ignored: it is not NAME=VALUE", ()
+    return True
