@@ -14,7 +14,7 @@ from kvindex.app.monitoring.stages import Stage, Stages
 from kvindex.budget import BodyBudget
 from kvindex.indexer.events.topics import MAX_NAME_LENGTH
 from kvindex.indexer.scoring.scorer import BriefRanking
-from kvindex.indexer.scoring.types import PodScore, Ranking
+from kvindex.indexer.scoring.types import PodScore, Ranking, WarningCode
 
 if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
@@ -133,8 +133,8 @@ class RequestMetrics:
         stages = [([name], durations) for name, durations in self._stages.items()]
         yield histogram("kvindex_stage_seconds", "Time in each stage of a score", ["stage"], stages)
         warnings = CounterMetricFamily("kvindex_warnings", "Warnings in score replies", labels=["code"])
-        for code, count in self.warnings.items():
-            warnings.add_metric([code], count)
+        for code in WarningCode:  # A rate would miss the first warnings of a series that began with them.
+            warnings.add_metric([code], self.warnings[code])
         yield warnings
         yield CounterMetricFamily("kvindex_prompt_tokens", "Tokens in scored prompts", self.prompt_tokens)
         yield CounterMetricFamily(

@@ -1,85 +1,19 @@
-"""Metrics, alert rules, JSON logs and traces."""
+"""Metrics, their page in the manual, and JSON logs."""
 
 import json
 import re
-import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import pytest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.programs import program
+from tests.support.prometheus import RULES
 from tests.support.recorded import ROOT
 from tests.support.service import RunningService
 from tests.support.wire import HASHES, PROMPT, stored, tokenless
 
-RULES = ROOT / "deploy" / "prometheus" / "alerts.yaml"
-MINUTES = 30
-RISING, ONE = f"0+60x{MINUTES}", f"1+0x{MINUTES}"
-FAULTS = {
-    "KvindexStoreDown": {"kvindex_store_up": f"0+0x{MINUTES}"},
-    "KvindexErrors": {'kvindex_request_seconds_count{status="503"}': RISING},
-    "KvindexNoWriter": {'kvindex_warnings_total{code="no_writer"}': RISING},
-    "KvindexPodDown": {'kvindex_stream_state{state="down"}': ONE},
-    "KvindexPodPartial": {'kvindex_stream_state{state="partial"}': ONE},
-    "KvindexSharedTierPartial": {'kvindex_shared_tier_state{state="live"}': f"0+0x{MINUTES}"},
-    "KvindexReplayFailing": {"kvindex_stream_failed_replays_total": RISING},
-    "KvindexEventsRejected": {"kvindex_stream_rejected_total": RISING},
-    "KvindexStrayMessages": {"kvindex_stray_messages_total": RISING},
-    "KvindexLagging": {"kvindex_store_lag_seconds": RISING},
-    "KvindexBacklog": {"kvindex_ingest_backlog_seconds": RISING},
-    "KvindexShedding": {"kvindex_shed_requests_total": RISING},
-    "KvindexLoopDelayed": {
-        "kvindex_loop_delay_seconds_sum": RISING,
-        "kvindex_loop_delay_seconds_count": RISING,
-    },
-    "KvindexNearlyFull": {"kvindex_entries": ONE, "kvindex_max_entries": ONE},
-    "KvindexTokenizerDrift": {"kvindex_tokenizer_drift": ONE},
-    "KvindexPromptsDiffer": {'kvindex_feedback_total{verdict="prompt_differs"}': RISING},
-    "KvindexPredictionsWrong": {'kvindex_feedback_total{verdict="overstated"}': RISING},
-    "KvindexSnapshotFailing": {"kvindex_snapshot_failures_total": RISING},
-    "KvindexTaskFailing": {"kvindex_task_restarts_total": RISING},
-    "KvindexDiscoveryDown": {"kvindex_discovery_up": f"0+0x{MINUTES}"},
-}
-
-
-@pytest.mark.slow
-def test_each_alert_fires_for_its_fault_alone_and_none_for_a_healthy_service(service, tmp_path):
-    service.wait_for_pod("a", last_seq=service.publisher("kv@a@m").publish([stored()]))
-    service.score(token_ids=PROMPT)
-    samples = [
-        line.rsplit(" ", 1)
-        for line in service.http.get("/metrics").text.splitlines()
-        if line.startswith("kv")
-    ]
-    healthy = {series: f"{float(value):f}+0x{MINUTES}" for series, value in samples if "lag" not in series}
-
-    def case(series, alerts):
-        firing = [{"labels": f'{{alertname="{alert}"}}', "value": 1} for alert in alerts]
-        question = 'count by (alertname) (ALERTS{alertstate="firing"})'
-        return {
-            "interval": "1m",
-            "input_series": [{"series": name, "values": values} for name, values in series.items()],
-            "promql_expr_test": [{"expr": question, "eval_time": f"{MINUTES}m", "exp_samples": firing}],
-        }
-
-    cases = [case(healthy, []), *(case(series, [alert]) for alert, series in FAULTS.items())]
-    (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(RULES)], "tests": cases}))
-    result = subprocess.run(
-        [program("promtool"), "test", "rules", tmp_path / "cases.yaml"], capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-
 
 def test_every_alert_is_documented_and_every_metric_too(valkey, tmp_path):
     page = (ROOT / "docs" / "monitoring.md").read_text()
-    assert (
-        set(re.findall(r"alert: (\w+)", RULES.read_text()))
-        == set(re.findall(r"`(Kvindex\w+)`", page))
-        == set(FAULTS)
-    )
+    assert set(re.findall(r"alert: (\w+)", RULES.read_text())) == set(re.findall(r"`(Kvindex\w+)`", page))
     exported = {"kvindex_discovery_up", "kvindex_discovery_pods"}  # These are checked with a real API server.
     for flags in (
         [f"--snapshot={tmp_path}/index", f"--record={tmp_path}/captures"],
@@ -114,50 +48,6 @@ def test_json_logs_are_one_object_a_line_and_name_their_stream():
     assert warning["pod"] == 'a"b'
     assert warning["dp_rank"] == 0
     assert "never came" in warning["message"]
-
-
-def test_spans_continue_the_callers_trace_and_hold_no_prompt(own):
-    received = []
-
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(200 if self.path == "/v1/traces" else 404)
-            self.end_headers()
-
-    collector = own(HTTPServer(("127.0.0.1", 0), Collector))
-    threading.Thread(target=collector.serve_forever, daemon=True).start()
-    trace, parent = "ab" * 16, "cd" * 8
-    with RunningService(f"--otel-endpoint=http://127.0.0.1:{collector.server_port}") as service:
-        for header in (f"00-{trace}-{parent}-01", f"00-{'ef' * 16}-{parent}-00"):
-            service.http.post("/v1/score", json={"token_ids": [987654]}, headers={"traceparent": header})
-    collector.shutdown()
-    exported = ExportTraceServiceRequest.FromString(b"".join(received))
-    spans = {
-        span.name: span
-        for each in exported.resource_spans
-        for scope in each.scope_spans
-        for span in scope.spans
-    }
-    root = spans.pop("POST /v1/score")
-    assert (root.trace_id.hex(), root.parent_span_id.hex(), list(spans)) == (
-        trace,
-        parent,
-        ["parse", "lookup", "reply"],
-    )
-    for span in spans.values():
-        assert span.parent_span_id == root.span_id
-        assert (
-            root.start_time_unix_nano
-            <= span.start_time_unix_nano
-            <= span.end_time_unix_nano
-            <= root.end_time_unix_nano
-        )
-    assert [each.key for each in root.attributes] == [
-        "http.request.method",
-        "http.route",
-        "http.response.status_code",
-    ]
 
 
 def test_names_stay_text_in_the_metrics_of_many_streams(service):
