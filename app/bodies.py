@@ -6,7 +6,7 @@ import sys
 from array import array
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -43,8 +43,6 @@ RawIdsOrNull = Annotated[Raw, Meta(extra_json_schema={"anyOf": [IDS_SCHEMA, {"ty
 class ScoreBody(EngineFields, gc=False):
     """A prompt to score: one of token_ids, prompt, messages and input. A body for an engine will do."""
 
-    example: ClassVar[dict[str, Any]] = {"messages": [{"role": "user", "content": "Hello"}]}
-
     model: Annotated[Name | None, Meta(description="A served name, an alias or an adapter's name.")] = None
     token_ids: RawIdsOrNull = msgspec.field(default_factory=NULL.copy)
     prompt: Raw = msgspec.field(default_factory=NULL.copy)
@@ -80,8 +78,6 @@ _HoldSeconds = Annotated[float, Meta(gt=0, le=MAX_HOLD_SECONDS, description=_HOL
 
 class ClaimBody(ScoreBody, kw_only=True):
     """A score's body, and the pod to which that request has been sent."""
-
-    example: ClassVar[dict[str, Any]] = {**ScoreBody.example, "pod": "10.0.0.1:8000"}
 
     pod: PodName
     dp_rank: Annotated[int, Meta(ge=0)] | None = None

@@ -353,7 +353,7 @@ class Runtime:
         protocol = partial(
             InlineProtocol, api.hot_routes, access, budget=self._budget, droppable=api.droppable
         )
-        self._server = server = HttpServer(api.build(), protocol, tls)
+        self._server = server = HttpServer(api.build(self.backend), protocol, tls)
         serving = self._group.create_task(server.serve([listener]))
         self._exits.push_async_callback(asyncio.wait, [serving])
         self._exits.callback(server.stop)
@@ -363,7 +363,9 @@ class Runtime:
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics
     ) -> None:
         settings, backend, discovery, feedback = self.settings, self.backend, self.discovery, self.feedback
-        sources = SourceCheck(backend, self.engines, self.faults, discovery, settings.k8s_selector)
+        sources = SourceCheck(
+            backend, self.engines, self.faults, discovery, settings.k8s_selector, self.event_endpoints
+        )
         tokenizers = None if settings.role == "ingest" else TokenizerCheck(self.tokenizers, self.text)
         engines = EngineCheck(self._followers, self.tokenizers)
         doctor = Doctor(
@@ -381,9 +383,9 @@ class Runtime:
         add_feedback_route(api.own, feedback, settings.max_nesting)
         add_fleet_routes(api.own, backend, queries)
         add_state_routes(api.own, access, self.engines, self.snapshots, self.readiness, settings)
-        add_monitoring_routes(
-            api.own, self.readiness, metrics, index_metrics, Overviews(doctor, metrics, settings)
-        )
+        overviews = Overviews(doctor, metrics, settings)
+        self._run_beside(keep_running("overviews", overviews.run))
+        add_monitoring_routes(api.own, self.readiness, metrics, index_metrics, overviews)
 
     def _run_beside(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(self._group.create_task(work))

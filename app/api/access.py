@@ -11,6 +11,8 @@ from kvindex.errors import UnauthorizedError
 OPEN_PATHS = ("/healthz", "/readyz")
 PAGE_PATHS = ("/", "/docs")
 """Another site may link to these. They hold no data, and cannot be framed or read by it."""
+DOCS_FILES = "/docs/files"
+"""The folder of Swagger UI's script and style."""
 
 _PRIVATE_SUFFIXES = (".localhost", ".internal", ".svc", ".cluster.local")
 
@@ -43,14 +45,21 @@ _OPENED_BY = {
     **{("GET", path): READERS | SCHEDULERS for path in ("/docs", "/openapi.json", "/health")},
     **{("POST", path): SCHEDULERS for path in _SCORING},
 }
-_SCHEDULERS_FOLDERS = {"DELETE": "/v1/claims/", "GET": "/v1/models/"}
+_FOLDERS_OPENED_BY = {
+    ("DELETE", "/v1/claims/"): SCHEDULERS,
+    ("GET", "/v1/models/"): SCHEDULERS,
+    ("GET", f"{DOCS_FILES}/"): READERS | SCHEDULERS,
+}
 
 
 def keys_that_open(method: str, path: str) -> Key:
     """Return the kinds of key that open a route. One that is not listed takes only an `--api-key`."""
-    if (folder := _SCHEDULERS_FOLDERS.get(method)) and path.startswith(folder):
-        return SCHEDULERS
-    return _OPENED_BY.get((method, path), Key.API)
+    if kinds := _OPENED_BY.get((method, path)):
+        return kinds
+    for (its_method, folder), kinds in _FOLDERS_OPENED_BY.items():
+        if method == its_method and path.startswith(folder):
+            return kinds
+    return Key.API
 
 
 class Access:
@@ -82,11 +91,9 @@ class Access:
         if any(kind in wanted for kind in given):
             return
         if given:
-            raise UnauthorizedError(
-                f"{_flags_of(given[0])} does not open this route; {_flags_of(wanted)} does"
-            )
+            raise UnauthorizedError(f"{flags_of(given[0])} does not open this route; {flags_of(wanted)} does")
         raise UnauthorizedError(
-            f"this route needs the header Authorization: Bearer KEY, with the service's {_flags_of(wanted)}"
+            f"this route needs the header Authorization: Bearer KEY, with the service's {flags_of(wanted)}"
         )
 
     def _check_not_a_foreign_page(self, path: str, headers: Mapping[bytes, bytes]) -> None:
@@ -134,7 +141,7 @@ class Access:
         )
 
 
-def _flags_of(kinds: Key) -> str:
+def flags_of(kinds: Key) -> str:
     return " or ".join(f"--{kind.name}-key".lower() for kind in kinds)
 
 

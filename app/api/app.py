@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
@@ -11,19 +12,21 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvindex.app.api.access import Access
-from kvindex.app.api.dashboard.page import PAGE_PATH, page
-from kvindex.app.api.openapi import Schemas, describe_errors
+from kvindex.app.api.access import DOCS_FILES, PAGE_PATHS, Access
+from kvindex.app.api.dashboard.page import page
+from kvindex.app.api.examples import examples
+from kvindex.app.api.openapi import ABOUT, Schemas, completed, describe_errors
 from kvindex.app.api.reading import first_fault
 from kvindex.app.api.replies import ErrorReply, refuse
 from kvindex.app.api.route_group import ErrorForm, HotRoute, RouteGroup
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.sharing import LoopShare
 from kvindex.errors import NotFoundError, UnauthorizedError, WrongMethodError
+from kvindex.indexer.backends.memory import IndexBackend
 
 _ERRORS: dict[int | str, str] = {
     400: "A field is wrong",
-    401: "The API key is missing or wrong",
+    401: "The key is missing, wrong or of the wrong kind",
     404: "No such pod, or no tokenizer for a model that needs one",
     413: "Past a limit",
     429: "Too many requests wait to be tokenized",
@@ -45,7 +48,9 @@ class HttpApi:
         self._schemas = Schemas()
         self._groups: list[RouteGroup] = []
         errors = describe_errors(_ERRORS, content=self._schemas.content(ErrorReply))
-        self.own = self.add_group(refuse, responses=errors)
+        self.own = self.add_group(
+            refuse, tags=["kvindex"], responses=errors, generate_unique_id_function=attrgetter("name")
+        )
         """The group of kvindex's own routes."""
 
     @property
@@ -65,11 +70,15 @@ class HttpApi:
         )
         return self._groups[-1]
 
-    def build(self) -> FastAPI:
+    def build(self, backend: IndexBackend) -> FastAPI:
+        """Make the application. Its description's examples name a model and a pod of that backend."""
         app = FastAPIOffline(
             title="kvindex",
             version=version("kvindex"),
+            description=ABOUT,
+            docs_url=None,
             redoc_url=None,
+            static_url=DOCS_FILES,
             redirect_slashes=False,
             routes=[route for group in self._groups for route in group.router.routes],
             exception_handlers={HTTPException: _raise_as_ours, RequestValidationError: _raise_as_ours},
@@ -78,7 +87,8 @@ class HttpApi:
         )
         forms = {path: group.refuse for group in self._groups for path in group.paths}
         app.add_middleware(_Gate, self._access, self._metrics, forms)
-        app.openapi().setdefault("components", {})["schemas"] = self._schemas.components
+        declared, schemas, has_key = app.openapi(), self._schemas, self._access.has_key
+        app.openapi = lambda: completed(declared, schemas, examples(backend.view), has_key)  # type: ignore[method-assign]
         return app
 
 
@@ -120,10 +130,10 @@ class _Gate:
             response.headers["allow"] = ",".join(error.allowed)
         elif isinstance(error, UnauthorizedError):
             self._metrics.unauthorized += 1
-            # A browser cannot send the key until the dashboard has asked for it.
+            # A browser cannot send the key until the page has asked for it.
             is_browser = request.method == "GET" and "text/html" in request.headers.get("accept", "")
-            if self._access.has_key and is_browser and path == PAGE_PATH:
-                response = page().as_response()
+            if self._access.has_key and is_browser and path in PAGE_PATHS:
+                response = page(path).as_response()
                 response.status_code = 401
             response.headers["www-authenticate"] = "Bearer"
         return response

@@ -1,15 +1,27 @@
-"""The OpenAPI schemas of the bodies and replies that FastAPI neither parses nor encodes."""
+"""What FastAPI cannot see of the OpenAPI description: most bodies and replies, keys and examples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from typing import Any
 
 import msgspec
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+from kvindex.app.api.access import OPEN_PATHS, Key, flags_of, keys_that_open
 from kvindex.app.api.replies import JSON
 from kvindex.app.bodies import IDS_SCHEMA, PACKED, ScoreBody
 from kvindex.tokenization.request import TextRequest
 
+ABOUT = (
+    "kvindex ranks LLM engines by how much of a prompt they have cached. The examples name a model and a pod "
+    "of this fleet, if it has any. Their prompts are made up, so they match once an engine has served them."
+)
+_KEY_SCHEME = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "The service's `--api-key`, `--read-key` or `--score-key`, if it was started with any.",
+}
 _REFERENCE = "#/components/schemas/{name}"
 _PACKED_SCHEMA = {
     "type": "string",
@@ -29,8 +41,6 @@ class Schemas:
         operation: dict[str, Any] = {}
         if body:
             content = self.content(body)
-            if example := getattr(body, "example", None):
-                content[JSON]["example"] = example
             if issubclass(body, ScoreBody):
                 self._add_text_fields(body.__name__)
                 content[PACKED] = {"schema": _PACKED_SCHEMA}
@@ -58,3 +68,35 @@ class Schemas:
 def describe_errors(causes: Mapping[int | str, str], **shared: Any) -> dict[int | str, dict[str, Any]]:
     """Return FastAPI's `responses` for errors with these statuses and causes."""
     return {status: {"description": cause, **shared} for status, cause in causes.items()}
+
+
+def completed(
+    declared: Mapping[str, Any], schemas: Schemas, examples: Mapping[str, Any], has_key: bool
+) -> dict[str, Any]:
+    """Return FastAPI's description with our schemas, the keys, and the examples by operation id.
+
+    A service without a key calls it optional, so that a client made from it can ask one that has a key.
+    """
+    paths = deepcopy(declared["paths"])
+    for path, operations in paths.items():
+        for method, operation in operations.items():
+            if path in OPEN_PATHS:
+                operation["security"] = []
+                del operation["responses"]["401"]
+            else:
+                operation["security"] = [{"key": []}] if has_key else [{"key": []}, {}]
+                operation["description"] = _about_keys(keys_that_open(method.upper(), path), has_key)
+            if example := examples.get(operation["operationId"]):
+                body = operation.get("requestBody")
+                (body["content"][JSON] if body else operation["parameters"][0])["example"] = example
+    components = {"schemas": schemas.components, "securitySchemes": {"key": _KEY_SCHEME}}
+    return {**declared, "paths": paths, "components": components}
+
+
+def _about_keys(kinds: Key, has_key: bool) -> str:
+    return f"{'It' if has_key else 'On a service with keys, it'} needs {flags_of(kinds)}."
+
+
+def named_by_path(prefix: str) -> Callable[[APIRoute], str]:
+    """Return the maker of operation ids for another project's API, such as `dynamo_query` for `/query`."""
+    return lambda route: prefix + route.path.replace("/", "_")

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -91,8 +91,6 @@ class TokenizeReply(msgspec.Struct, omit_defaults=True):
 
 class DetokenizeBody(msgspec.Struct):
     """The ids to turn into text."""
-
-    example: ClassVar = {"token_ids": [72, 105]}
 
     token_ids: RawIds
     model: str | None = None

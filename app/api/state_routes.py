@@ -15,6 +15,7 @@ from kvindex.errors import NotFoundError, QueryError, SettingError, WrongRoleErr
 from kvindex.indexer.ingest.sources import Connect
 
 MAX_ENGINE_BODY_BYTES = 65_536
+_BYTES = "application/octet-stream"
 
 
 class EngineBody(BaseModel):
@@ -48,7 +49,7 @@ def add_state_routes(
     checks = privileged(access)
 
     @group.route("POST", "/v1/pods", "Follow an engine", EngineBody, dependencies=checks)
-    async def follow(request: Request) -> EngineBody:
+    async def follow_pod(request: Request) -> EngineBody:
         body = await read_body(request, MAX_ENGINE_BODY_BYTES)
         if settings.role == "score":
             raise WrongRoleError("this replica has --role score; tell those with --role ingest")
@@ -61,7 +62,7 @@ def add_state_routes(
         return engine
 
     @group.route("DELETE", "/v1/pods/{pod:path}", "Forget a pod, with all its ranks", dependencies=checks)
-    async def forget(pod: str) -> dict[str, str]:
+    async def forget_pod(pod: str) -> dict[str, str]:
         if not await engines.delete(pod):
             raise NotFoundError(f"no pod is named {pod!r:.600}")
         return {"pod": pod}
@@ -72,9 +73,10 @@ def add_state_routes(
         "The memory index, for a new replica",
         dependencies=checks,
         response_class=Response,
+        responses={200: {"content": {_BYTES: {"schema": {"type": "string", "format": "binary"}}}}},
     )
     async def snapshot() -> Response:
         if settings.store != MEMORY:
             raise NotFoundError("a shared store needs no snapshot: a new replica finds the index there")
         await readiness.check_index()
-        return StreamingResponse(snapshots.chunks(), media_type="application/octet-stream")
+        return StreamingResponse(snapshots.chunks(), media_type=_BYTES)

@@ -5,14 +5,15 @@ from collections.abc import AsyncIterator
 from typing import Annotated
 
 import msgspec
-from fastapi import Query, Response
-from fastapi.responses import StreamingResponse
+from fastapi import Query, Request, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from kvindex.app.api.access import PAGE_PATHS
 from kvindex.app.api.dashboard.overview import Overview, Overviews
-from kvindex.app.api.dashboard.page import PAGE_PATH, page
+from kvindex.app.api.dashboard.page import page
 from kvindex.app.api.replies import json_response
 from kvindex.app.api.route_group import RouteGroup
 from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS
@@ -46,14 +47,14 @@ class _Collected(Collector):
 
 def add_fleet_routes(group: RouteGroup, backend: IndexBackend, queries: QueryService) -> None:
     @group.route("GET", "/v1/pods", "Every stream's state and blocks", reply=PodsReply)
-    async def pods() -> Response:
+    async def list_pods() -> Response:
         reply = PodsReply([], [])
         for report in await backend.reports():
             (reply.shared_tiers if shared_tier_of(report.status.pod) else reply.pods).append(report.status)
         return json_response(reply)
 
     @group.route("GET", "/v1/models/{model:path}", "A model's special tokens and tokenizer", reply=ModelInfo)
-    async def describe(model: str) -> Response:
+    async def describe_model(model: str) -> Response:
         return json_response(await queries.describe(model))
 
 
@@ -73,7 +74,7 @@ def add_monitoring_routes(
         await readiness.check()
         return {"status": "ready"}
 
-    @group.route("GET", "/metrics", "Prometheus metrics", response_class=Response)
+    @group.route("GET", "/metrics", "Prometheus metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:
         of_index, reports = await index.collect()
         first = await asyncio.to_thread(generate_latest, _Collected([*requests.collect(), *of_index]))
@@ -92,6 +93,8 @@ def add_monitoring_routes(
     ) -> Response:
         return json_response(await overviews.take(since))
 
-    @group.route("GET", PAGE_PATH, "The dashboard", include_in_schema=False)
-    async def dashboard() -> Response:
-        return page().as_response()
+    async def show_page(request: Request) -> Response:
+        return page(request.scope["path"]).as_response()
+
+    for path in PAGE_PATHS:
+        group.route("GET", path, "A page", include_in_schema=False)(show_page)

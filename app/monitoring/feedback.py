@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Annotated, ClassVar
+from typing import Annotated
 
 import msgspec
 from prometheus_client.core import CounterMetricFamily, Metric
@@ -51,13 +51,6 @@ def is_common(verdict: Verdict, verdicts: Sequence[Verdict]) -> bool:
 
 class FeedbackBody(msgspec.Struct, frozen=True, kw_only=True):
     """A row of our reply, and then the engine's own `prompt_tokens` and `cached_tokens`."""
-
-    example: ClassVar = {
-        "pod": "pod-a",
-        "predicted_cached_tokens": 16,
-        "prompt_tokens": 31,
-        "cached_tokens": 16,
-    }
 
     pod: Annotated[str, msgspec.Meta(min_length=1, max_length=1024)]
     predicted_prompt_tokens: _Count | None = None

@@ -48,6 +48,7 @@ def test_the_page_shows_the_figures_and_fits_wide_and_narrow(chromium, write_rep
             for one in reply["policies"]
         ]
         assert page.locator("li").all_inner_texts() == reply["notes"]
+        assert page.inner_text("#verdict") == reply["verdict"]
         assert page.locator("path").count() == 3 * len(rows)
         assert page.evaluate(
             "[...document.querySelectorAll('path')].every(p => getComputedStyle(p).stroke != 'none')"

@@ -50,14 +50,20 @@ def test_the_key_guards_every_route_but_the_probes():
             "Bearer",
         )
         as_browser = {"Authorization": "", "Accept": "text/html"}
-        for path, kind in {"/": "text/html", "/v1/overview": "application/json"}.items():
+        for path, kind in {
+            "/": "text/html",
+            "/docs": "text/html",
+            "/openapi.json": "application/json",
+            "/v1/overview": "application/json",
+        }.items():
             reply = service.http.get(path, headers=as_browser)
             assert (reply.status_code, reply.headers["content-type"].partition(";")[0]) == (401, kind)
         assert service.metric("kvindex_unauthorized_total") > 100
         assert SECRET not in service.log + service.http.get("/metrics").text
 
 
-OPEN_TO_ANY_KEY = {"GET /healthz", "GET /readyz", "GET /health", "GET /docs", "GET /openapi.json"}
+DOCS = {"GET /docs", "GET /docs/files/swagger-ui.css", "GET /openapi.json"}
+OPEN_TO_ANY_KEY = {"GET /healthz", "GET /readyz", "GET /health", *DOCS}
 OPENED = {
     "reader": {"GET /", "GET /metrics", "GET /v1/pods", "GET /v1/overview", "GET /workers"},
     "scheduler": {
@@ -80,7 +86,7 @@ def keyed(smol_folder):
 @pytest.mark.parametrize("key", ["old", "new", "reader", "reader-2", "scheduler", "scheduler-2"])
 def test_each_key_opens_its_routes_and_no_others(keyed, key):
     paths = keyed.http.get("/openapi.json").json()["paths"]
-    routes = {"GET /", "GET /docs", "GET /openapi.json"} | {
+    routes = {"GET /", *DOCS} | {
         f"{method.upper()} {path.replace('{', '').replace('}', '')}"
         for path in paths
         for method in paths[path]

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from kvindex.app.api.dashboard import overview
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.app.tools.publisher import Publisher
 from tests.support.commands import kvindex
@@ -61,7 +62,7 @@ def test_the_demo_is_healthy():
 
 
 def test_no_events_until_the_first(service):
-    assert "enable_kv_cache_events" in sole_finding(service, "no_events")["cure"]
+    assert f'"endpoint": "{service.endpoint}"' in sole_finding(service, "no_events")["cure"]
     live_engine(service)
     assert findings(service) == []
 
@@ -163,6 +164,7 @@ def test_an_engine_that_never_connects(own):
     assert sole_finding(service, "never_connected")["names"] == [endpoint]
     own(closing(Publisher("kv@a@m", bind=endpoint)))
     wait_for_codes(service, "no_events")
+    assert f"kvindex dials {endpoint}," in sole_finding(service, "no_events")["cure"]
 
 
 def test_a_rejection_is_reported_for_as_long_as_it_harms(service):
@@ -325,3 +327,16 @@ def test_a_replay_socket_that_worked_once_and_then_fails_is_not_said_to_answer(o
     for since in (300, 0):
         (finding,) = findings(service, since=since)
         assert (finding["code"], "buffer_steps" in finding["cure"]) == ("replay_failing", since == 0)
+
+
+def test_a_score_leaves_the_recent_totals_as_it_ages(monkeypatch, own):
+    monkeypatch.setattr(overview, "_RECENT_SECONDS", 0)
+    monkeypatch.setattr(overview, "_READING_SECONDS", 1)
+    service = own(ThreadService())
+    service.score(token_ids=PROMPT)
+
+    def prompt_tokens(of):
+        return service.http.get("/v1/overview").json()[of]["prompt_tokens"]
+
+    wait_for(lambda: prompt_tokens("recent") == 0, "the score to age")
+    assert prompt_tokens("totals") == len(PROMPT)

@@ -1,1 +1,1 @@
-"""The page at `/`, and the figures that feed it."""
+"""The pages at `/` and `/docs`, and the figures that feed the first."""

@@ -29,8 +29,11 @@ const apiKey = {
   },
 };
 
-async function ask(path, seconds, body) {
-  const headers = apiKey.value ? { Authorization: `Bearer ${apiKey.value}` } : {};
+const notOurs = (response) => `Something else answered, with status ${response.status}`;
+
+/** Returns the response if it is a success, and otherwise throws a ServiceError. */
+async function send(path, seconds, body, key = apiKey.value) {
+  const headers = key ? { Authorization: `Bearer ${key}` } : {};
   const post = body && { method: "POST", body: JSON.stringify(body) };
   if (post) headers["Content-Type"] = "application/json";
   let response;
@@ -39,7 +42,14 @@ async function ask(path, seconds, body) {
   } catch {
     throw new ServiceError(0, "kvindex does not answer");
   }
+  if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  if (response.ok && reply) return reply;
-  throw new ServiceError(response.status, reply?.error?.message ?? `Something else answered, with status ${response.status}`);
+  throw new ServiceError(response.status, reply?.error?.message ?? notOurs(response));
+}
+
+async function ask(...request) {
+  const response = await send(...request);
+  const reply = await response.json().catch(() => null);
+  if (!reply) throw new ServiceError(response.status, notOurs(response));
+  return reply;
 }

@@ -1,9 +1,8 @@
-// Polling the service, and asking for its key.
+// Polling the service.
 
 const POLL_SECONDS = 2;
 const OVERVIEW_SECONDS = 10;
 let lastAnswered = null;
-let nextPoll = null;
 
 function showStatus(text, tone, banner = "") {
   setText(byId("status"), text);
@@ -28,6 +27,7 @@ function showOverview(overview) {
   showPods(streams, showTraffic({ ...overview, pods: streams }));
   showReplicas(overview.replicas, streams);
   if (pods) showModels(pods);
+  dateMatch(overview);
 }
 
 function showAway(error) {
@@ -35,37 +35,25 @@ function showAway(error) {
   showStatus("Unreachable", "error", `${error.message}.${age} The page keeps trying.`);
   byId("main").classList.add("stale");
   showTraffic(null);
+  dateMatch(null);
 }
 
-function askForKey(problem) {
-  showStatus("Locked", "");
-  apiKey.save("");
-  byId("main").hidden = true;
-  byId("login").hidden = false;
-  setText(byId("login-error"), problem);
-  byId("key").focus();
-}
-
-/** It stops while the page is locked. */
 async function poll() {
+  let pauseSeconds = POLL_SECONDS;
   try {
     showOverview(await ask("v1/overview", OVERVIEW_SECONDS));
   } catch (error) {
-    if (error.status === 401) return askForKey(apiKey.value ? "That is not the key." : "");
-    showAway(error);
+    if (error.status === 401) {
+      showStatus("Locked", "");
+      byId("main").hidden = true;
+      await askForKey(error);
+      pauseSeconds = 0;
+    } else {
+      showAway(error);
+    }
   }
-  clearTimeout(nextPoll);
-  nextPoll = setTimeout(poll, 1000 * POLL_SECONDS);
+  setTimeout(poll, 1000 * pauseSeconds);
 }
-
-byId("login").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const key = byId("key").value.trim();
-  byId("key").value = "";
-  if (!/^[!-~]+$/.test(key)) return askForKey("A key holds only printable ASCII characters, and no spaces.");
-  apiKey.save(key);
-  poll();
-});
 
 apiKey.load();
 poll();

@@ -56,6 +56,9 @@ function drawPods() {
   const rows = matching.slice(0, MOST_ROWS).map((pod) => podRow(pod, mostBlocks, ranked.has(pod.pod)));
   fill(byId("pod-table").querySelector("tbody"), rows);
   byId("pod-table").hidden = !rows.length;
+  const scale = `A bar compares a pod's blocks with the most that any pod holds, which is ${whole(mostBlocks)}.`;
+  setText(byId("bar-scale"), `${scale} It does not show how full a cache is, since events do not give its size.`);
+  byId("bar-scale").hidden = !rows.length || !mostBlocks;
 
   const states = Object.keys(STATE_TONES).map((state) => [engines.filter((pod) => pod.state === state).length, state]);
   setText(byId("pod-counts"), states.filter(([count]) => count).map((pair) => pair.join(" ")).join(" · "));

@@ -2,30 +2,14 @@
 
 const EXPLAIN_SECONDS = 90;
 const EXCERPT_CHARACTERS = 32;
+const FRESH_SECONDS = 60;
+const NEEDS_SCORE_KEY = "A --read-key cannot ask whether a prompt is cached. Matches need a --score-key or an --api-key.";
 let latestQuestion = 0;
-
-/** A score's body, from a whole request, a list of messages, one message, token ids, or else text. */
-function detectBody(text) {
-  const trimmed = text.trim();
-  if (/^\d[\d\s,]*$/.test(trimmed)) return { token_ids: trimmed.match(/\d+/g).map(Number) };
-  if (!/^(\{\s*"|\[\s*[{\d])/.test(trimmed)) return { prompt: text };
-  let parsed;
-  try {
-    parsed = JSON.parse(trimmed);
-  } catch (error) {
-    throw new Error(`This starts as JSON, but is not: ${error.message}. Choose "Plain text" to send it as it is`);
-  }
-  if (Array.isArray(parsed)) return typeof parsed[0] === "number" ? { token_ids: parsed } : { messages: parsed };
-  return "role" in parsed ? { messages: [parsed] } : parsed;
-}
-
-function promptBody() {
-  const [text, form] = [byId("prompt").value, byId("form").value];
-  if (!text) throw new Error("Paste a prompt first");
-  const model = byId("model").value || undefined;
-  if (form === "auto") return { model, ...detectBody(text) };
-  return form === "text" ? { model, prompt: text } : { model, messages: [{ role: form, content: text }] };
-}
+let latestOverview = null;
+/** The match on show, as `{time, text, started, streams, change}`, or null. */
+let shownMatch = null;
+/** A second key, for a page that was opened with one that only reads. It lasts until a reload. */
+let scoreKey;
 
 function excerpt(row) {
   if (!row.text_before && !row.text_after) return null;
@@ -36,7 +20,8 @@ function excerpt(row) {
 }
 
 function matchItem(row, numTokens, showsRank) {
-  const amount = element("span", "amount", element("b", "", counted(row.cached_tokens, "token")), element("span", "muted", ` · score ${row.score.toFixed(2)}`));
+  const total = numTokens === null ? " tokens" : ` of ${counted(numTokens, "token")}`;
+  const amount = element("span", "amount", element("b", "", whole(row.cached_tokens)), element("span", "muted", `${total} · score ${row.score.toFixed(2)}`));
   const name = element("span", "name", row.pod, showsRank && ` · rank ${row.dp_rank}`);
   const doubt = row.state === "live" ? !row.exact && element("span", "pill warning", "inexact") : statePill(row.state);
   const isMixed = Object.keys(row.tiers).some((tier) => tier !== "gpu");
@@ -50,35 +35,89 @@ function matchItem(row, numTokens, showsRank) {
   );
 }
 
-function showAnswer(lines, items = []) {
+/** What has made the match doubtful since it was made, if anything. */
+function changeSince(match, overview, age) {
+  // Another replica behind the same address also has another start, but was running at the time.
+  if (overview.started !== match.started && overview.uptime_seconds < age) return "kvindex has restarted";
+  if (!overview.pods) return "";
+  const now = new Map(overview.pods.map((pod) => [streamName(pod), pod]));
+  for (const before of match.streams) {
+    const after = now.get(streamName(before));
+    if (!after) return `${before.pod} has gone`;
+    if (after.model !== before.model) return `${before.pod} has changed its model`;
+    if (after.restarts > before.restarts) return `${before.pod} has restarted`;
+    if (after.state === "down" && before.state !== "down") return `${before.pod} has gone down`;
+  }
+  return "";
+}
+
+/** Says how old the match is, and dims it if it may no longer hold. `overview` is null if none came. */
+function dateMatch(overview) {
+  latestOverview = overview ?? latestOverview;
+  byId("match-age").hidden = !shownMatch;
+  if (!shownMatch) return byId("try").classList.remove("outdated");
+  const age = (Date.now() - shownMatch.time) / 1000;
+  if (overview) shownMatch.change ||= changeSince(shownMatch, overview, age);
+  const change = shownMatch.change || (byId("prompt").value === shownMatch.text ? "" : "the prompt has been edited");
+  const ago = age < 60 ? `${Math.floor(age)} s` : `${whole(Math.floor(age / 60))} min`;
+  const isOutdated = Boolean(change) || age >= FRESH_SECONDS;
+  const advice = isOutdated ? ` Since then, ${change || "the caches may have changed"}. Match it again.` : "";
+  setText(byId("match-age"), `Matched at ${shownMatch.time.toLocaleTimeString()}, ${ago} ago.${advice}`);
+  byId("try").classList.toggle("outdated", isOutdated);
+}
+
+function showAnswer(lines, items = [], match = null) {
+  shownMatch = match;
+  dateMatch(null);
   byId("verdict").replaceChildren(...lines);
   byId("matches").replaceChildren(...items);
   byId("matches").hidden = !items.length;
 }
 
-function showExplanation({ prompt_tokens: numTokens, pods, warnings }) {
+function showExplanation({ model, prompt_tokens: numTokens, pods, warnings }, form, text) {
   const size = numTokens === null ? "Not tokenized" : counted(numTokens, "token");
   const holders = pods.filter((row) => row.cached_tokens).length;
   const cut = pods.length > MOST_ROWS && ` The best ${MOST_ROWS} are shown.`;
   const ranked = new Set(pods.filter((row) => row.dp_rank).map((row) => row.pod));
+  const listed = new Set(pods.map(streamName));
+  const streams = (latestOverview.pods ?? []).filter((pod) => listed.has(streamName(pod)));
   showAnswer(
     [
-      element("p", "muted", `${size}, with a match on ${whole(holders)} of ${counted(pods.length, "pod")}.`, cut),
+      element("p", "muted", `Read as ${form}. ${size}${model ? ` for the model ${model}` : ""}, with a match on ${whole(holders)} of ${counted(pods.length, "pod")}.`, cut),
       ...warnings.map(({ code, message }) => element("p", "small", element("span", "pill warning", code), ` ${message}`)),
     ],
     pods.slice(0, MOST_ROWS).map((row) => matchItem(row, numTokens, ranked.has(row.pod))),
+    { time: new Date(), text, started: latestOverview.started, streams, change: "" },
   );
 }
 
+const showProblem = (text) => showAnswer([element("p", "problem", text)]);
+
 async function explainPrompt() {
-  const question = ++latestQuestion;
+  const [question, text] = [++latestQuestion, byId("prompt").value];
+  if (!text) return showProblem("Paste a prompt first.");
   showAnswer([element("p", "muted", "Matching…")]);
+  let reading;
   try {
-    const explanation = await ask("v1/explain", EXPLAIN_SECONDS, promptBody());
-    if (question === latestQuestion) showExplanation(explanation);
+    reading = readPrompt(text, byId("form").value);
+    const path = reading.api ? `v1/explain?api=${reading.api}` : "v1/explain";
+    const body = { model: byId("model").value || undefined, ...reading.body };
+    const explanation = await ask(path, EXPLAIN_SECONDS, body, scoreKey);
+    if (question !== latestQuestion) return;
+    byId("unlock-matches").hidden = true;
+    showExplanation(explanation, reading.form, text);
   } catch (error) {
-    if (question === latestQuestion) showAnswer([element("p", "problem", `${error.message}.`)]);
+    if (question !== latestQuestion) return;
+    if (error.status !== 401) return showProblem(`${reading ? `Read as ${reading.form}. ` : ""}${error.message}.`);
+    showProblem(isWrongKind(error) ? NEEDS_SCORE_KEY : "That is not the key.");
+    byId("unlock-matches").hidden = false;
   }
+}
+
+/** An answer that is still on its way is dropped too. */
+function clearMatch() {
+  latestQuestion += 1;
+  showAnswer([]);
 }
 
 function showModels(pods) {
@@ -95,4 +134,14 @@ byId("ask").addEventListener("submit", (event) => {
 });
 byId("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) explainPrompt();
+});
+byId("prompt").addEventListener("input", () => dateMatch(null));
+byId("form").addEventListener("change", clearMatch);
+byId("model").addEventListener("change", clearMatch);
+byId("unlock-matches").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = takeKey(byId("score-key"));
+  if (!isKey(key)) return showProblem(KEY_RULE);
+  scoreKey = key;
+  explainPrompt();
 });

@@ -1,8 +1,10 @@
-// Rates, from the differences between overviews. The history begins when the page is opened.
+// The figures of the last minute, and their history, which begins when the page is opened.
 
 const UNKNOWN = { events: null, hits: null, scores: null, median: null, p99: null };
 const samples = [];
-let lastOverview = null;
+const RATE_SECONDS = 60;
+/** The last minute's overviews, oldest first, each as `{started, seconds, messages}`. */
+let readings = [];
 
 const streamName = (pod) => `${pod.dp_rank} ${pod.pod}`;
 const duration = (seconds) => (seconds < 1 ? `${short(+(1000 * seconds).toPrecision(2))} ms` : `${short(seconds)} s`);
@@ -19,35 +21,37 @@ function quantile(share, bounds, counts) {
   return bounds.at(-1);
 }
 
-/** By stream. One that is new, or was forgotten and came back, has no rate yet. */
-function eventRates(before, after, seconds) {
-  const counts = new Map((before.pods ?? []).map((pod) => [streamName(pod), pod.messages]));
-  const rates = (after.pods ?? []).map((pod) => [streamName(pod), (pod.messages - counts.get(streamName(pod))) / seconds]);
-  return new Map(rates.filter(([, rate]) => rate >= 0));
+/** By stream, since its oldest reading. One that is new, or was forgotten and came back, has no rate yet. */
+function eventRates({ started, uptime_seconds: seconds, pods }) {
+  const messages = new Map(pods.map((pod) => [streamName(pod), pod.messages]));
+  readings = readings.filter((each) => each.started === started && seconds - each.seconds <= RATE_SECONDS);
+  const rates = new Map();
+  for (const [name, count] of messages) {
+    const since = readings[readings.findLastIndex((each) => !(each.messages.get(name) <= count)) + 1];
+    if (since) rates.set(name, (count - since.messages.get(name)) / (seconds - since.seconds));
+  }
+  readings.push({ started, seconds, messages });
+  return rates;
 }
 
-function scoreFigures(before, after, seconds) {
-  const counts = after.latency_counts.map((count, i) => count - before.latency_counts[i]);
-  const tokens = after.prompt_tokens - before.prompt_tokens;
+function scoreFigures({ recent, recent_seconds: seconds }) {
   return {
-    hits: tokens ? (after.cached_tokens - before.cached_tokens) / tokens : null,
-    scores: sum(counts) / seconds,
-    median: quantile(0.5, after.latency_bounds, counts),
-    p99: quantile(0.99, after.latency_bounds, counts),
+    hits: recent.prompt_tokens ? recent.cached_tokens / recent.prompt_tokens : null,
+    scores: sum(recent.latency_counts) / seconds,
+    median: quantile(0.5, recent.latency_bounds, recent.latency_counts),
+    p99: quantile(0.99, recent.latency_bounds, recent.latency_counts),
   };
 }
 
 /** `overview` is null if the service did not answer. Returns each stream's event rate. */
 function showTraffic(overview) {
-  const [before, now] = [lastOverview, performance.now() / 1000];
+  const now = performance.now() / 1000;
   const sample = { ...UNKNOWN, time: now };
   let rates = new Map();
-  if (before?.pods && overview?.pods && before.started === overview.started) {
-    const seconds = overview.uptime_seconds - before.uptime_seconds;
-    rates = eventRates(before, overview, seconds);
-    Object.assign(sample, scoreFigures(before.totals, overview.totals, seconds), { events: sum([...rates.values()]) });
+  if (overview?.pods) {
+    rates = eventRates(overview);
+    Object.assign(sample, scoreFigures(overview), { events: readings.length > 1 ? sum([...rates.values()]) : null });
   }
-  lastOverview = overview;
   samples.push(sample);
   while (now - samples[0].time > CHART_SPANS.at(-1)) samples.shift();
 

@@ -1,6 +1,7 @@
 """The doctor's checks of what keeps events from arriving, or from being kept."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from kvindex.app.engines import Engines
@@ -10,25 +11,20 @@ from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.events.shared_names import shared_tier_of
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.status import StreamReport
+from kvindex.indexer.scoring.names import listed
 
 if TYPE_CHECKING:
     from kvindex.app.discovery.watch import PodWatch
 
 _NEARLY_FULL = 0.9
+_ANY_HOST = re.compile(r"^tcp://(\*|0\.0\.0\.0|\[::\]):")
+_LOOPBACK = re.compile(r"tcp://(127\.|\[::1\]|\[::ffff:127\.|localhost:)")
 
 _NO_WRITER = Finding(
     "no_writer",
     Severity.ERROR,
     "No ingest replica is writing to the store.",
     "Start one with --role ingest, on the same --store and --store-prefix.",
-)
-_NO_EVENTS = Finding(
-    "no_events",
-    Severity.ERROR,
-    "No KV event has arrived, so every score is 0.",
-    "Send an engine a prompt longer than a block: it publishes nothing before. Check that its "
-    '--kv-events-config has "enable_kv_cache_events": true, and that only one side binds: an endpoint '
-    "with * needs --connect, and any other must be kvindex's --zmq-bind.",
 )
 _NEVER_CONNECTED = Finding(
     "never_connected",
@@ -67,12 +63,15 @@ class SourceCheck:
         faults: FaultClock,
         discovery: "PodWatch | None",
         selector: str | None,
+        bound: Sequence[str],
     ) -> None:
+        """`bound` has the endpoints that engines can publish to."""
         self._backend = backend
         self._engines = engines
         self._faults = faults
         self._discovery = discovery
         self._selector = selector
+        self._bound = bound
 
     def findings(self, reports: Sequence[StreamReport], moment: float) -> list[Finding]:
         findings = [finding for reason, finding in _STRAYS.items() if self._faults.has_grown(reason, moment)]
@@ -90,7 +89,10 @@ class SourceCheck:
         view = self._backend.view
         if not view.has_writer:
             return _NO_WRITER
-        return _STRAYS[RejectReason.TOPIC] if view.stray[RejectReason.TOPIC] else _NO_EVENTS
+        if view.stray[RejectReason.TOPIC]:
+            return _STRAYS[RejectReason.TOPIC]
+        cure = " ".join(_ways_in(self._bound, {source.endpoint for source in self._engines.followed}))
+        return Finding("no_events", Severity.ERROR, "No KV event has arrived, so every score is 0.", cure)
 
     def _of_discovery(self) -> Iterator[Finding]:
         watch = self._discovery
@@ -118,6 +120,33 @@ class SourceCheck:
                 f"The index holds {table.entries:,} of at most {table.max_entries:,} entries.",
                 "Raise --max-blocks, and the memory with it. At the limit, stores are rejected.",
             )
+
+
+def _ways_in(bound: Sequence[str], dialled: Collection[str]) -> Iterator[str]:
+    """Say in sentences how events can reach this replica.
+
+    >>> next(_ways_in(["tcp://0.0.0.0:5557"], ()))[:91]
+    'kvindex listens at tcp://0.0.0.0:5557. To publish to it, put "endpoint": "tcp://HOST:5557" '
+    """
+    if bound:
+        address = _ANY_HOST.sub("tcp://HOST:", bound[0])
+        host = ", where HOST is kvindex's address as the engine sees it" if address != bound[0] else ""
+        yield (
+            f'kvindex listens at {listed(bound)}. To publish to it, put "endpoint": "{address}" and '
+            f'"topic": "kv@POD@MODEL" in the engine\'s --kv-events-config{host}.'
+        )
+        if _LOOPBACK.match(address):
+            yield "Only this machine can reach that address, and --zmq-bind changes it."
+    if dialled:
+        yield f"kvindex dials {listed(dialled)}, where an engine must bind with a * in its endpoint."
+    elif bound:
+        yield "An engine with a * in its endpoint waits to be dialled, so it needs --engine or --connect."
+    else:
+        yield "This replica reads no events. On a shared store, ask an ingest replica for its addresses."
+    yield (
+        'Check that vLLM has "enable_kv_cache_events": true, and send an engine a prompt longer than a '
+        "block, since it publishes nothing before."
+    )
 
 
 def _has_spoken(report: StreamReport) -> bool:

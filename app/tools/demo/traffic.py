@@ -1,6 +1,7 @@
 """A small scheduler: it asks the service over HTTP, and sends each chat to the simulated pod it names.
 
-The chats are made up. They share a few system prompts, and each turn repeats those before it.
+The chats are made up. They share a few system prompts, and each turn repeats those before it. The
+prompts of the examples at `/docs` are in the traffic too, so that those find a match.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ from collections import Counter, deque
 import httpx
 import msgspec
 
+from kvindex.app.api import examples
 from kvindex.app.captures.capture import QueryLine, RecordedRequest
 from kvindex.app.tools.captures.recorder import Recorder
 from kvindex.app.tools.engine import SimulatedEngine
@@ -19,7 +21,7 @@ from kvindex.indexer.scoring.types import Ranking
 Chat = list[dict[str, str]]
 
 SYSTEM_PROMPTS = (
-    "You help gardeners plan their beds. Answer in one sentence, and name the season.",
+    examples.SYSTEM_PROMPT,
     "You review SQL for a library catalogue. Point out slow joins before anything else.",
     "You write packing lists for hikers. Assume rain, and keep the pack under ten kilos.",
 )
@@ -35,6 +37,7 @@ _QUESTIONS = [f"{opening} {topic}?" for opening in _OPENINGS for topic in _TOPIC
 _ANSWERS = ("Yes, but start smaller.", "I would leave that as it is.", "Try it once and compare.")
 _OPEN_CHATS = 10
 _MOST_TURNS = 6
+_COMPLETION_EVERY = 12
 MODEL = "demo"
 _BLOCKS_PER_POD = 96
 _LOAD_PENALTY = 0.2
@@ -73,9 +76,13 @@ class Traffic:
         self._chats: list[Chat] = [[] for _ in range(_OPEN_CHATS)]
 
     async def serve_one(self) -> None:
-        """Route and serve one chat turn."""
-        chat, answer = self._next_turn()
-        reply = await self._rank(chat)
+        """Route and serve one request: a chat turn, or now and then a plain completion."""
+        if self._served.total() % _COMPLETION_EVERY == 0:
+            reply, answer = await self._rank(prompt=examples.PROMPT), ""
+        else:
+            chat, answer = self._next_turn()
+            reply = await self._rank(messages=chat)
+            self._recent.append(reply)
         best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
         pod = self._pods[best.pod]
         served = pod.engine.serve(reply.token_ids, list(answer.encode()))
@@ -90,7 +97,6 @@ class Traffic:
         self._prompt_tokens += len(reply.token_ids)
         self._cached_tokens += served.cached_tokens
         self._evicted_blocks += sum(event["type"] == "BlockRemoved" for event in served.events)
-        self._recent.append(reply)
 
     def summary(self) -> str:
         return (
@@ -105,16 +111,17 @@ class Traffic:
 
     def _next_turn(self) -> tuple[Chat, str]:
         """Return some conversation with a new question at its end, and the answer that it will get."""
-        chat = self._random.choice(self._chats)
+        number = self._random.randrange(_OPEN_CHATS)
+        chat = self._chats[number]
         if not chat or len(chat) > 2 * _MOST_TURNS:
-            chat[:] = [{"role": "system", "content": self._random.choice(SYSTEM_PROMPTS)}]
+            chat[:] = [{"role": "system", "content": SYSTEM_PROMPTS[number % len(SYSTEM_PROMPTS)]}]
         answer = self._random.choice(_ANSWERS)
         chat.append({"role": "user", "content": self._random.choice(_QUESTIONS)})
         chat.append({"role": "assistant", "content": answer})
         return chat[:-1], answer
 
-    async def _rank(self, chat: Chat) -> _RankingWithIds:
-        body = {"model": MODEL, "messages": chat, "pods": list(self._pods), "return_token_ids": True}
+    async def _rank(self, **prompt: object) -> _RankingWithIds:
+        body = {"model": MODEL, **prompt, "pods": list(self._pods), "return_token_ids": True}
         response = await self._client.post("/v1/score", json=body)
         return msgspec.json.decode(response.raise_for_status().content, type=_RankingWithIds)
 

@@ -75,6 +75,7 @@ def test_the_table_comes_with_its_assumptions_and_names_stay_text(tmp_path, caps
     for part in (
         "route 48.5% 34 1.00",
         "unlimited cache 48.5% 34",
+        "All tie, with a p90 of",
         "at random, 2 a second",
         "450,000 tokens",
     ):

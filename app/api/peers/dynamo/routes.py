@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from kvindex import errors
 from kvindex.app.api.access import Access
 from kvindex.app.api.app import HttpApi
-from kvindex.app.api.openapi import describe_errors
+from kvindex.app.api.openapi import describe_errors, named_by_path
 from kvindex.app.api.peers.dynamo.bodies import (
     QueryBody,
     RegisterBody,
@@ -53,7 +53,12 @@ _BODY_ERRORS: dict[int | str, str] = {
 def add_dynamo_routes(
     api: HttpApi, access: Access, registry: Registry, overlaps: Overlaps, settings: Settings
 ) -> None:
-    group = api.add_group(_refuse, tags=["Dynamo"], responses=describe_errors({"default": "An error"}))
+    group = api.add_group(
+        _refuse,
+        tags=["Dynamo"],
+        generate_unique_id_function=named_by_path("dynamo"),
+        responses=describe_errors({"default": "An error"}),
+    )
     missing = describe_errors(_BODY_ERRORS | {404: "No such workers"})
     conflicting = describe_errors(_BODY_ERRORS | {409: "It contradicts an earlier registration"})
     checks = privileged(access)

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 
 from kvindex.app.api.app import HttpApi
-from kvindex.app.api.openapi import describe_errors
+from kvindex.app.api.openapi import describe_errors, named_by_path
 from kvindex.app.api.peers.llmd.scores import BlockScorer
 from kvindex.app.api.peers.replies import WARNED, warned_reply
 from kvindex.app.api.replies import TEXT, Failure, Reply
@@ -69,7 +69,12 @@ def add_llmd_routes(api: HttpApi, scorer: BlockScorer, settings: Settings) -> No
     async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
         return warned_reply(*await scorer.score(body, stages))
 
-    group = api.add_group(_refuse, tags=["llm-d"], responses=WARNED | describe_errors(_ERRORS))
+    group = api.add_group(
+        _refuse,
+        tags=["llm-d"],
+        generate_unique_id_function=named_by_path("llmd"),
+        responses=WARNED | describe_errors(_ERRORS),
+    )
     for path, noun, parse, body in (
         ("/score_completions", "prompt", parse_completion, CompletionBody),
         ("/score_chat_completions", "chat", parse_chat, ChatBody),
