@@ -5,6 +5,7 @@ import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -91,7 +92,8 @@ def _from_variables(environment: Mapping[str, str], names: Collection[str]) -> d
     given = {}
     for name in names:
         variable = f"KVINDEX_{name.upper()}"
-        if text := environment.get(variable, "").strip():
+        text = environment.get(variable, "").strip()
+        if text and not _is_service_link(variable, text):
             if name in KEY_SETTINGS:
                 given[name] = _Given(variable, split_keys(text))
             else:
@@ -101,6 +103,21 @@ def _from_variables(environment: Mapping[str, str], names: Collection[str]) -> d
         elif variable in environment and name in _NEVER_EMPTY:
             raise SettingError(f"{variable} is empty; give it a value, or unset it")
     return given
+
+
+def _is_service_link(variable: str, text: str) -> bool:
+    """Whether Kubernetes set this variable, as it sets NAME_PORT for each Service of the pod's namespace.
+
+    Its other variables for a Service, such as NAME_SERVICE_HOST, are named like no setting.
+    """
+    link = re.fullmatch(r"(?:tcp|udp|sctp)://\[?([0-9a-f.:]+)\]?:[0-9]+", text)
+    if not link or not variable.endswith("_PORT"):
+        return False
+    try:
+        address = ip_address(link[1])
+    except ValueError:
+        return False
+    return not (address.is_loopback or address.is_unspecified)
 
 
 def split_keys(text: str) -> list[str]:

@@ -50,6 +50,30 @@ def test_model_settings_reach_the_index_and_the_tokenizer_under_the_real_name(ga
     assert settings.for_tokenizers().of_model("org/m:v1").add_bos_token is False
 
 
+PORT_VARIABLES = [f"KVINDEX_{name.upper()}" for name in Settings.model_fields if name.endswith("port")]
+
+
+@pytest.mark.parametrize("link", ["tcp://10.96.0.7:8080", "udp://10.96.0.7:53", "tcp://[fd00:10::7]:8080"])
+def test_the_variables_that_kubernetes_sets_for_services_are_no_settings(gather, link):
+    links = dict.fromkeys([*PORT_VARIABLES, "KVINDEX_PORT_8080_TCP"], link)
+    others = {"KVINDEX_SERVICE_HOST": "10.96.0.7", "KVINDEX_SERVICE_PORT": "80"}
+    assert gather(file="port = 1", **links, **others) == Settings(port=1)
+
+
+@pytest.mark.parametrize("variable", PORT_VARIABLES)
+@pytest.mark.parametrize(
+    "text",
+    ["80a", "tcp://*:5657", "tcp://0.0.0.0:5657", "tcp://127.0.0.1:80", "tcp://cafe:80", "10.96.0.7:80"],
+)
+def test_a_mistyped_port_is_not_taken_for_a_service(gather, variable, text):
+    with pytest.raises(SettingError, match=f"{variable} cannot be"):
+        gather(**{variable: text})
+
+
+def test_an_endpoint_that_looks_like_a_service_is_still_a_setting(gather):
+    assert gather(KVINDEX_CONNECT="tcp://10.96.0.7:5557").connect == ("tcp://10.96.0.7:5557",)
+
+
 def test_a_choice_may_be_in_any_case(gather):
     assert gather("--log-format JSON", KVINDEX_LOG_LEVEL="INFO").log_level == "info"
 
@@ -94,7 +118,7 @@ def test_the_default_bind_gives_way_to_any_other_source(gather):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ({"KVINDEX_PORT": "tcp://10.0.0.1:80"}, "KVINDEX_PORT"),
+        ({"KVINDEX_PORT": "http://10.0.0.1:80"}, "KVINDEX_PORT"),
         ({"KVINDEX_LOG_LEVEL": "loud"}, "'debug', 'info', 'warning' or 'error'"),
         ({"file": 'api-key = ""'}, "api-key"),
         ({"KVINDEX_ALIAS": "'open"}, "KVINDEX_ALIAS"),
