@@ -70,7 +70,7 @@ class ApiServer(Closing):
             *("--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"),
             *(f"--tls-cert-file={cert}", f"--tls-private-key-file={key}", "--token-auth-file=tokens"),
             *(f"--service-account-key-file={cert}", f"--service-account-signing-key-file={key}"),
-            *("--service-account-issuer=test", "--service-cluster-ip-range=10.96.0.0/24"),
+            *("--service-account-issuer=test", "--service-cluster-ip-range=10.96.0.0/24,fd00:96::/112"),
             "--authorization-mode=RBAC",
             # The cache would go on serving the history that `compact` drops.
             "--watch-cache=false",
@@ -137,9 +137,10 @@ class Namespace:
         """As `kubectl apply --server-side` does. An unknown field is an error."""
         version, kind = manifest["apiVersion"], manifest["kind"].lower()
         plural = f"{kind[:-1]}ies" if kind.endswith("y") else f"{kind}s"
+        namespace = manifest["metadata"].get("namespace", self.name)
         root = "api" if version == "v1" else "apis"
         return self.api.http.patch(
-            f"/{root}/{version}/namespaces/{self.name}/{plural}/{manifest['metadata']['name']}",
+            f"/{root}/{version}/namespaces/{namespace}/{plural}/{manifest['metadata']['name']}",
             params={"fieldManager": "test", "fieldValidation": "Strict"},
             headers={"Content-Type": "application/apply-patch+yaml"},
             json=manifest,
