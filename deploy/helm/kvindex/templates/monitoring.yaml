@@ -17,6 +17,8 @@ spec:
       relabelings:
         - {action: replace, targetLabel: replica, sourceLabels: [__meta_kubernetes_pod_name]}
         - {action: replace, targetLabel: job, replacement: kvindex}
+        # The alerts and the dashboard tell two releases in one namespace apart by this.
+        - {action: replace, targetLabel: release, replacement: {{ quote $.Release.Name }}}
       {{- if $readKey.key }}
       authorization:
         credentials:
