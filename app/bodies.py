@@ -23,8 +23,6 @@ from kvindex.indexer.scoring.types import MediaItem
 from kvindex.tokenization.backend import Api
 from kvindex.tokenization.request import describe_decode_error
 
-PACKED = "application/vnd.kvindex.packed"
-"""The media type of a body whose ids are binary."""
 MAX_VALUES = 1_000_000
 """The most strings, arrays and objects. A decoder makes all before it checks any, and holds the GIL."""
 MAX_CANDIDATES = 65_536

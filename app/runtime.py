@@ -15,6 +15,7 @@ from kvindex.app.allocator import release_after_bursts
 from kvindex.app.api.access import Access
 from kvindex.app.api.app import HttpApi
 from kvindex.app.api.dashboard.overview import Overviews
+from kvindex.app.api.direct import DirectRoutes
 from kvindex.app.api.inline import InlineProtocol
 from kvindex.app.api.peers.dynamo.overlap import Overlaps
 from kvindex.app.api.peers.dynamo.registry import Registry
@@ -110,7 +111,17 @@ class Runtime:
         self._serves = serves
         self._budget = settings.body_budget()
         self._sources = [] if recorded else settings.sources()
-        names = settings.for_index()
+        names, ingest = settings.for_index(), settings.for_ingest()
+        rest_seconds = REST_SECONDS if settings.store == MEMORY else SHARED_REST_SECONDS
+        self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes, rest_seconds)
+        try:
+            self._build_parts(names)
+        except BaseException:
+            self._transport.close()
+            raise
+
+    def _build_parts(self, names: IndexSettings) -> None:
+        settings, recorded = self.settings, self._recorded
         aliases, adapters = dict(names.aliases), dict(names.adapters)  # Engines add to these.
         self._build_index(replace(names, aliases=aliases, adapters=adapters))
         self.faults = FaultClock(self.backend)
@@ -178,7 +189,7 @@ class Runtime:
                 self._exits.enter_context(listen(settings.host, settings.port)) if self._serves else None
             )
             tls = load_certificate(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
-            metrics = RequestMetrics(self._budget, self._start_tracing())
+            self._metrics = metrics = RequestMetrics(self._budget, self._start_tracing())
             if self._feed:
                 self._feed.start()
                 self._exits.push_async_callback(self._feed.aclose)
@@ -195,6 +206,14 @@ class Runtime:
         """Stop it. Raises SavedStateError if the last snapshot cannot be saved."""
         await self._exits.aclose()
 
+    def direct_routes(self) -> DirectRoutes:
+        """Make kvindex's own routes for a caller in this process, once it has been entered."""
+        settings, metrics = self.settings, self._metrics
+        access = Access(settings, settings.host)
+        api = HttpApi(access, metrics, self._share, settings.max_body_bytes)
+        self._add_own_routes(api, access, self._new_queries(metrics), metrics)
+        return DirectRoutes(api.own)
+
     def drain(self) -> None:
         """Turn not ready, and end each connection with its next reply. Requests are still served."""
         self.readiness.note_stopping()
@@ -206,8 +225,6 @@ class Runtime:
         self.index = self._recorded.index if self._recorded else self._new_index(of_index)
         """The streams that this process applies. On a shared store, scores do not come from it."""
         ingest = settings.for_ingest()
-        rest_seconds = REST_SECONDS if settings.store == MEMORY else SHARED_REST_SECONDS
-        self._transport = ZmqTransport(ingest.max_frame_bytes, ingest.max_held_bytes, rest_seconds)
         self.backend: IndexBackend
         self._replicator: Replicator | None = None
         self._broadcast: Broadcast | None = None
@@ -304,11 +321,12 @@ class Runtime:
             "lessons": self._lessons.run,
             "configs": self._configs.run,
             "rechecks": self.prompts.run,
-            "allocator": partial(release_after_bursts, self.index.table),
             "faults": self.faults.run,
             "changes": self._changes.run,
             "load": self._load.run,
         }
+        if self._serves:  # Otherwise the heap may be another program's.
+            chores["allocator"] = partial(release_after_bursts, self.index.table)
         if self._relay:
             chores["relay"] = self._relay.run
         if self.settings.snapshot:
@@ -324,16 +342,7 @@ class Runtime:
     ) -> None:
         settings, (host, port) = self.settings, listener.getsockname()[:2]
         access = Access(settings, host, (with_port(settings.host, port), *settings.allowed_host))
-        queries = QueryService(
-            settings,
-            self.backend,
-            self.tokenizers,
-            self.prompts,
-            metrics,
-            self._share,
-            is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
-            on_pick=self._feed.add_pick if self._feed else None,
-        )
+        queries = self._new_queries(metrics)
         block_scorer = BlockScorer(queries, self.backend, metrics)
         if settings.grpc_port is not None:
             from kvindex.app.api.peers.llmd.grpc_api import GrpcApi
@@ -358,6 +367,18 @@ class Runtime:
         self._exits.push_async_callback(asyncio.wait, [serving])
         self._exits.callback(server.stop)
         self.url = f"{'https' if tls else 'http'}://{with_port(host, port)}"
+
+    def _new_queries(self, metrics: RequestMetrics) -> QueryService:
+        return QueryService(
+            self.settings,
+            self.backend,
+            self.tokenizers,
+            self.prompts,
+            metrics,
+            self._share,
+            is_anonymized=bool(self._recorded and self._recorded.is_anonymized),
+            on_pick=self._feed.add_pick if self._feed else None,
+        )
 
     def _add_own_routes(
         self, api: HttpApi, access: Access, queries: QueryService, metrics: RequestMetrics

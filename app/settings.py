@@ -1,7 +1,7 @@
 """The service's settings. Each field is a flag, a `KVINDEX_*` variable and a key in the config file."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -42,6 +42,7 @@ from kvindex.tokenization.settings import (
 MEMORY = "memory"
 DEFAULT_BIND = "tcp://127.0.0.1:5557"
 
+_T = TypeVar("_T")
 _S = TypeVar("_S", ModelSettings, TextSettings)
 _Several = tuple[str, ...]
 _Port = Annotated[int, Field(ge=1, le=65_535)]
@@ -208,8 +209,8 @@ class Settings(Options):
             return []
         # The default port is also the one that an engine binds by default.
         binds = self.zmq_bind or (() if self.engine or self.connect or self.k8s_selector else (DEFAULT_BIND,))
-        connects = dict.fromkeys(map(parse_connect, self.connect))
-        return [*(bind for text in binds for bind in parse_bind(text)), *connects]
+        connects = dict.fromkeys(_read_each("connect", parse_connect, self.connect))
+        return [*(bind for ranks in _read_each("zmq-bind", parse_bind, binds) for bind in ranks), *connects]
 
     def engine_urls(self) -> dict[str, str]:
         """Return the URL of each `--engine`, by its pod's name."""
@@ -366,6 +367,13 @@ def _read_model_setting(text: str) -> tuple[str, str, str]:
     if match[2] not in known:
         raise SettingError(f"--model-setting {text!r} has an unknown key; there are {', '.join(known)}")
     return match[1], match[2], match[3]
+
+
+def _read_each(flag: str, parse: Callable[[str], _T], texts: Sequence[str]) -> list[_T]:
+    try:
+        return list(map(parse, texts))
+    except SettingError as error:
+        raise SettingError(f"--{flag}: {error}") from None
 
 
 def _read_pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:

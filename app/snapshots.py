@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +14,11 @@ from typing import TypeVar
 import httpx
 
 from kvindex.app.files import OwnedFile
-from kvindex.app.http_client import client_options
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.tls import accept_private_authorities
 
 logger = logging.getLogger("kvindex")
 
@@ -73,11 +74,13 @@ class Snapshots:
         A peer that fails costs only the warm start, so this logs the cause and returns False.
         """
         shown = str(httpx.URL(url).copy_with(userinfo=b""))
+        tls = accept_private_authorities(ssl.create_default_context())
         try:
             for key in api_keys or [""]:
+                headers = {"Authorization": f"Bearer {key}"} if key else {}
                 async with (
-                    httpx.AsyncClient(timeout=_PEER_TIMEOUT, **client_options(key)) as client,
-                    client.stream("GET", f"{url.rstrip('/')}/v1/snapshot") as response,
+                    httpx.AsyncClient(timeout=_PEER_TIMEOUT, trust_env=False, verify=tls) as client,
+                    client.stream("GET", f"{url.rstrip('/')}/v1/snapshot", headers=headers) as response,
                 ):
                     if response.is_success:
                         await self._load(shown, response.aiter_raw(), is_own=False)

@@ -2,7 +2,7 @@
 
 Usage: python openai_proxy.py [--kvindex URL] [--port N] [--feedback SHARE] [--timeout SECONDS] ENGINE...
 Each ENGINE is a URL as `kvindex serve --engine` got it, or a HOST:PORT as in the engine's event topic.
-Any key of kvindex's is in KVINDEX_API_KEY.
+Any key of kvindex's is in KVINDEX_API_KEY. A --score-key will do.
 """
 
 import argparse
@@ -21,6 +21,8 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
+
+from kvindex import AsyncClient, KvindexError, Pick, RefusedError
 
 Json = dict[str, Any]
 
@@ -77,12 +79,10 @@ key = os.environ.get("KVINDEX_API_KEY")
 if key is not None and not (key := key.strip()):
     parser.error("KVINDEX_API_KEY is empty")
 
-kvindex = httpx.AsyncClient(
-    base_url=options.kvindex,
-    headers={"Authorization": f"Bearer {key}"} if key else {},
-    timeout=options.timeout,
-    trust_env=False,
-)
+try:
+    kvindex = AsyncClient(options.kvindex, key, timeout=options.timeout)
+except KvindexError as error:
+    parser.error(str(error))
 engines = httpx.AsyncClient(
     timeout=httpx.Timeout(None, connect=5), limits=httpx.Limits(max_connections=None), trust_env=False
 )
@@ -119,7 +119,7 @@ class Forwarding(Response):
             picking = asyncio.create_task(self.pick([] if home else pods))
             try:
                 route = await asyncio.shield(picking)
-                pod = route["pod"] if route else min(pods, key=running.__getitem__)
+                pod = route.pod if route else min(pods, key=running.__getitem__)
                 with counted(pod):
                     try:
                         answer = await engines.send(await self.for_engine(pod, route), stream=True)
@@ -134,45 +134,39 @@ class Forwarding(Response):
         refusal = JSONResponse({"error": {"message": failure}}, 502)
         return await refusal(self.request.scope, self.request.receive, send)
 
-    async def pick(self, pods: list[str]) -> Json | None:
+    async def pick(self, pods: list[str]) -> Pick | None:
         """None if kvindex cannot say. That never fails a request: the least busy pod gets it."""
         if not (self.api and pods):
             return None
         question = {name: value for name, value in self.fields.items() if name not in OWN_FIELDS}
         # The loads also count the requests that kvindex did not route.
         question |= {"pods": pods, "loads": {pod: running[pod] for pod in pods}, "hold_seconds": HOLD_SECONDS}
+        headers = self.request.headers
+        trace = {name: ",".join(headers.getlist(name)) for name in TRACE_HEADERS if name in headers}
         try:
-            reply = await kvindex.post(
-                "/v1/route",
-                params={"api": self.api},
-                content=json.dumps(question),
-                headers=self.headers_like(TRACE_HEADERS),
-            )
-            route: Json = reply.raise_for_status().json()
-        except (ValueError, RecursionError, httpx.HTTPError) as error:
-            # Not the error's text, which quotes the URL and so any password in it.
-            is_refusal = isinstance(error, httpx.HTTPStatusError)
+            return await kvindex.route(question, api=self.api, headers=trace)
+        except KvindexError as error:
+            # Not a refusal's message, which may quote the prompt.
             logger.warning(
-                "routing by load alone: %s", reply.status_code if is_refusal else type(error).__name__
+                "routing by load alone: %s", error.code if isinstance(error, RefusedError) else error
             )
             return None
-        return route
 
     def headers_like(self, prefixes: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
         return [pair for pair in self.request.headers.raw if pair[0].decode().startswith(prefixes)]
 
-    async def for_engine(self, pod: str, route: Json | None) -> httpx.Request:
+    async def for_engine(self, pod: str, route: Pick | None) -> httpx.Request:
         request, headers = self.request, self.headers_like(PASSED_HEADERS + TRACE_HEADERS)
         # Only a hit is pinned to its rank. The engine spreads the rest, also over ranks that kvindex lacks.
-        if route and route["cached_tokens"] + route["claimed_tokens"]:
-            rank = route["dp_rank"] - await self.first_rank(pod, route)
+        if route and route.cached_tokens + route.claimed_tokens:
+            rank = route.dp_rank - await self.first_rank(pod, route)
             headers.append((b"X-data-parallel-rank", b"%d" % rank))
         url = httpx.URL(urls[pod] + request.url.path, query=request.scope["query_string"] or None)
         return engines.build_request(request.method, url, content=self.content, headers=headers)
 
-    async def first_rank(self, pod: str, route: Json) -> int:
+    async def first_rank(self, pod: str, route: Pick) -> int:
         """Events give a rank's number among all servers, but a server counts its own ranks from 0."""
-        known: list[int] = [row["dp_rank"] for row in route["pods"] if row["pod"] == pod]
+        known = [row.dp_rank for row in route.pods if row.pod == pod]
         if min(known) and pod not in first_ranks:
             with suppress(ValueError, TypeError, httpx.HTTPError):
                 url, key = f"{urls[pod]}/kv_event_sources", self.headers_like(("authorization",))
@@ -180,7 +174,7 @@ class Forwarding(Response):
                 first_ranks[pod] = min(map(int, reply.raise_for_status().json()))
         return min(first_ranks.get(pod, min(known) if len(known) > 1 else 0), *known)
 
-    async def relay(self, answer: httpx.Response, pod: str, route: Json | None, send: Send) -> None:
+    async def relay(self, answer: httpx.Response, pod: str, route: Pick | None, send: Send) -> None:
         """Pass the answer on as it comes, and perhaps report on it afterwards."""
         if route and not (random.random() < options.feedback and is_fair(self.api, self.fields, route)):
             route = None
@@ -222,14 +216,17 @@ def in_background(work: Coroutine[None, None, None]) -> None:
     task.add_done_callback(background.discard)
 
 
-async def end_claim(picking: "asyncio.Task[Json | None]") -> None:
+async def end_claim(picking: "asyncio.Task[Pick | None]") -> None:
     """A shared store keeps a claim while a replica restarts, so an end that fails is sent again."""
     if route := await picking:
         for pause in (0, 0.25, 1, 4, 16):
             await asyncio.sleep(pause)
-            with suppress(httpx.HTTPError):
-                if not (await kvindex.delete(f"/v1/claims/{route['claim_id']}", timeout=10)).is_server_error:
-                    return
+            try:
+                return await kvindex.release(route.claim_id, timeout=10)
+            except KvindexError as error:
+                if isinstance(error, RefusedError) and error.status < 500:
+                    break
+    return None
 
 
 def read_object(text: bytes) -> Json:
@@ -241,7 +238,7 @@ def read_object(text: bytes) -> Json:
     return value if isinstance(value, dict) else {}
 
 
-def is_fair(api: str | None, fields: Json, route: Json) -> bool:
+def is_fair(api: str | None, fields: Json, route: Pick) -> bool:
     """Whether the engine's usage will count just what kvindex has predicted."""
     prompt, tools = fields.get("input" if api == "embeddings" else "prompt"), fields.get("tools")
     # Of a batch, vLLM gives the cached tokens of only one prompt.
@@ -254,14 +251,13 @@ def is_fair(api: str | None, fields: Json, route: Json) -> bool:
         isinstance(t, dict) and t.get("type") not in CLIENT_TOOLS for t in tools
     ):
         return False
-    is_doubted = any(warning["code"] in REQUEST_WARNINGS for warning in route["warnings"])
-    rows = [row for row in route["pods"] if row["pod"] == route["pod"]]
-    if route["cached_tokens"] + route["claimed_tokens"]:
-        rows = [row for row in rows if row["dp_rank"] == route["dp_rank"]]
+    is_doubted = any(warning.code in REQUEST_WARNINGS for warning in route.warnings)
+    rows = [row for row in route.pods if row.pod == route.pod]
+    if route.cached_tokens + route.claimed_tokens:
+        rows = [row for row in rows if row.dp_rank == route.dp_rank]
     return all(
-        (row["cached_tokens"], row.get("claimed_tokens", 0))
-        == (route["cached_tokens"], route["claimed_tokens"])
-        and (row["exact"] or not (is_doubted or row["state"] == "unknown"))
+        (row.cached_tokens, row.claimed_tokens) == (route.cached_tokens, route.claimed_tokens)
+        and (row.exact or not (is_doubted or row.state == "unknown"))
         for row in rows
     )
 
@@ -290,13 +286,18 @@ def counts_in(api: str | None, usage: Json) -> tuple[int, int]:
     return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
 
 
-async def report(api: str | None, route: Json, answer: bytes) -> None:
-    with suppress(LookupError, TypeError, AttributeError, httpx.HTTPError):
+async def report(api: str | None, route: Pick, answer: bytes) -> None:
+    with suppress(LookupError, TypeError, AttributeError, KvindexError):
+        prompt_tokens, cached_tokens = counts_in(api, usage_in(answer))
         feedback = {
-            f"predicted_{name}": route[name] for name in ("prompt_tokens", "cached_tokens", "claimed_tokens")
+            "pod": route.pod,
+            "predicted_prompt_tokens": route.prompt_tokens,
+            "predicted_cached_tokens": route.cached_tokens,
+            "predicted_claimed_tokens": route.claimed_tokens,
+            "prompt_tokens": prompt_tokens,
+            "cached_tokens": cached_tokens,
         }
-        feedback["prompt_tokens"], feedback["cached_tokens"] = counts_in(api, usage_in(answer))
-        await kvindex.post("/v1/feedback", json={"pod": route["pod"], **feedback})
+        await kvindex.feedback(feedback)
 
 
 for path in (*APIS, "/v1/messages/count_tokens"):

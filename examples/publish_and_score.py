@@ -6,9 +6,10 @@ Usage: python publish_and_score.py [URL [ZMQ_ENDPOINT]]
 import sys
 import time
 
-import httpx
 import msgspec
 import zmq
+
+import kvindex
 
 url = sys.argv[1] if len(sys.argv) > 1 else "http://127.0.0.1:8080"
 endpoint = sys.argv[2] if len(sys.argv) > 2 else "tcp://127.0.0.1:5557"
@@ -22,7 +23,7 @@ event = {
 }
 
 context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-with context, context.socket(zmq.XPUB) as engine, httpx.Client(base_url=url, trust_env=False) as client:
+with context, context.socket(zmq.XPUB) as engine, kvindex.Client(url) as client:
     engine.setsockopt(zmq.LINGER, 0)
     engine.connect(endpoint)
     # A message sent before kvindex's subscription arrives would be lost.
@@ -31,10 +32,10 @@ with context, context.socket(zmq.XPUB) as engine, httpx.Client(base_url=url, tru
     engine.send_multipart([b"kv@pod-a@my-model", bytes(8), msgspec.msgpack.encode([time.time(), [event]])])
 
     for _ in range(500):
-        reply = client.post("/v1/score", json={"model": "my-model", "token_ids": prompt}).json()
-        if reply["pods"]:
+        ranking = client.score({"model": "my-model", "token_ids": prompt})
+        if ranking.pods:
             break
         time.sleep(0.01)
 
-for row in reply["pods"]:
-    print(f"{row['pod']} holds {row['cached_tokens']} of {reply['prompt_tokens']} tokens")
+for row in ranking.pods:
+    print(f"{row.pod} holds {row.cached_tokens} of {ranking.prompt_tokens} tokens")

@@ -7,9 +7,10 @@ import sys
 import time
 from contextlib import ExitStack
 
-import httpx
 import msgspec
 import zmq
+
+import kvindex
 
 STORE = sys.argv[1] if len(sys.argv) > 1 else "valkey://127.0.0.1:6379"
 PREFIX = f"example-{secrets.token_hex(4)}"
@@ -50,10 +51,9 @@ with ExitStack() as exits:
     event = ["BlockStored", [1, 2], None, PROMPT[:32], 16]
     engine.send_multipart([b"kv@pod-a@my-model", bytes(8), msgspec.msgpack.encode([time.time(), [event], 0])])
 
-    http = exits.enter_context(httpx.Client(trust_env=False))
-    while not http.get(f"{scorers[0]}/v1/pods").raise_for_status().json()["pods"]:
+    clients = [exits.enter_context(kvindex.Client(url)) for url in scorers]
+    while not clients[0].pods():
         time.sleep(0.05)
-    for number, url in enumerate(scorers, 1):
-        reply = http.post(f"{url}/v1/score", json={"token_ids": PROMPT}).raise_for_status().json()
-        for row in reply["pods"]:
-            print(f"scorer {number}: {row['pod']} holds {row['cached_tokens']} of {len(PROMPT)} tokens")
+    for number, client in enumerate(clients, 1):
+        for row in client.score({"token_ids": PROMPT}).pods:
+            print(f"scorer {number}: {row.pod} holds {row.cached_tokens} of {len(PROMPT)} tokens")

@@ -63,7 +63,7 @@ class IndexSettings:
     def __post_init__(self) -> None:
         for tier, weight in self.tier_weights.items():
             if not 0 <= weight <= 1:
-                raise SettingError(f"the weight of tier {tier!r} must be between 0 and 1, not {weight}")
+                raise SettingError(f"the tier_weight of {tier!r} must be between 0 and 1, not {weight}")
         for name, model in self.aliases.items():
             if not is_name(model):
                 raise SettingError(

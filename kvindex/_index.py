@@ -3,17 +3,15 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
-from kvindex.errors import QueryError
+from kvindex.errors import QueryError, SettingError
 from kvindex.indexer.events.shared_names import shared_tier_of
-from kvindex.indexer.events.topics import BAD_TOPIC, read_topic
+from kvindex.indexer.events.topics import BAD_TOPIC, MAX_NAME_LENGTH, is_name, read_topic
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.status import PodStatus
 from kvindex.indexer.scoring.names import find_target
 from kvindex.indexer.scoring.scorer import Scorer
-from kvindex.indexer.scoring.types import Caveat, MediaItem, PodScore, Query, Ranking
+from kvindex.indexer.scoring.types import MediaItem, Query, Ranking
 from kvindex.indexer.settings import IndexSettings, parse_model_settings
-
-__all__ = ["Caveat", "Index", "MediaItem", "PodScore", "PodStatus", "Ranking"]
 
 
 class Index:
@@ -32,16 +30,23 @@ class Index:
         self._index = LocalIndex(IndexSettings(models=models, tier_weights=dict(tier_weights or {})))
         self._scorer = Scorer(self._index.settings)
 
-    def apply(self, topic: str | bytes, seq: int, payload: bytes) -> None:
+    def apply(
+        self, topic: str | bytes, seq: int, payload: bytes, *, routing_group: str | None = None
+    ) -> None:
         """Apply one message: its `kv@POD@MODEL` topic, its number and its msgpack frame.
 
+        With `routing_group`, the message's pod is in that group from now on.
         A bad message is counted and shows in `pods()` or in warnings. It does not raise.
         """
         if not 0 <= seq < 2**64:
             raise ValueError("seq must be in [0, 2^64)")
+        if routing_group is not None and not is_name(routing_group):
+            raise SettingError(f"routing_group needs 1 to {MAX_NAME_LENGTH} printable characters")
         origin = read_topic(topic if isinstance(topic, str) else topic.decode(errors="replace"))
         if origin:
             self._index.receive(origin, seq, payload)
+            for stream in self._index.streams_of(origin.pod) if routing_group else ():
+                self._index.set_group(stream, routing_group)
         else:
             self._index.reject_stray(BAD_TOPIC)
 
@@ -51,6 +56,7 @@ class Index:
         *,
         model: str | None = None,
         pods: Sequence[str] | None = None,
+        routing_group: str | None = None,
         lora: str | None = None,
         cache_salt: str | None = None,
         mm_items: Sequence[MediaItem] = (),
@@ -64,7 +70,8 @@ class Index:
             raise QueryError("token_ids: must be integers in [0, 2^32)") from None
         target = find_target(self._index, model, lora)
         return self._scorer.rank(
-            self._index, Query(target, tokens, salt=cache_salt, media=mm_items, pods=pods)
+            self._index,
+            Query(target, tokens, salt=cache_salt, media=mm_items, pods=pods, group=routing_group),
         )
 
     def pods(self) -> list[PodStatus]:

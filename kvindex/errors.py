@@ -10,6 +10,31 @@ class KvindexError(Exception):
         super().__init__(mask(str(message)))
 
 
+class RefusedError(KvindexError):
+    """A client's call that the service has refused, with the `code` and HTTP `status` of its reply."""
+
+    def __init__(
+        self, message: object = "", *, code: str = "", status: int = 0, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status
+        self.retry_after = retry_after
+        """The seconds to wait before another try, if the service has named them."""
+
+    @property
+    def message(self) -> str:
+        return str(self)
+
+
+class UnreachableError(KvindexError):
+    """A client's call that found no service, lost its connection, or was answered by something else."""
+
+
+class DeadlineError(KvindexError):
+    """A client's call that was not answered within its timeout. It may still have been carried out."""
+
+
 class QueryError(KvindexError):
     """A score request that cannot be answered as it stands."""
 

@@ -28,6 +28,7 @@ LOAD_WAIT_SECONDS = 60
 LONG_BYTES = 2**20
 HUB_PAUSE_SECONDS = (5, 60)
 """The first and the longest pause before the hub is asked again for a model that it did not give."""
+_CLOSE_SECONDS = 1.0
 _INLINE_TEMPLATE_SECONDS = 0.01
 _SHORT_TEMPLATE_SECONDS = 0.1
 """A template that needs more than these starts again in a slower lane."""
@@ -48,9 +49,13 @@ class TokenizerPool:
         self._loads: OrderedDict[ModelSpec, asyncio.Future[ModelTokenizer]] = OrderedDict()
         self._hub_pauses: dict[ModelSpec, float] = {}
         # Long texts and slow templates queue apart, so that they never hold up short ones.
-        self._short_lane = ThreadPoolExecutor(2, "tokenize")
-        self._long_lane = ThreadPoolExecutor(1, "tokenize-long")
-        self._slow_lane = ThreadPoolExecutor(1, "tokenize-slow")
+        self._threads: list[threading.Thread] = []
+        lane = partial(
+            ThreadPoolExecutor, initializer=lambda: self._threads.append(threading.current_thread())
+        )
+        self._short_lane = lane(2, "tokenize")
+        self._long_lane = lane(1, "tokenize-long")
+        self._slow_lane = lane(1, "tokenize-slow")
         self._long_texts = LongTextProcess(settings.cache_bytes)
 
     def preload(self, specs: Sequence[ModelSpec]) -> None:
@@ -98,6 +103,10 @@ class TokenizerPool:
         for lane in (self._short_lane, self._long_lane, self._slow_lane):
             lane.shutdown(wait=False, cancel_futures=True)
         self._long_texts.close()
+        with suppress(TimeoutError):  # One that is deep in a text ends later.
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                while any(thread.is_alive() for thread in self._threads):
+                    await asyncio.sleep(0.001)
 
     async def off_loop(self, size: int, job: Callable[[], _T]) -> _T:
         """Do a job on about `size` bytes in a thread. It may be started twice."""

@@ -8,9 +8,10 @@ import msgspec
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 
+from kvindex._bodies import PACKED
 from kvindex.app.api.access import OPEN_PATHS, Key, flags_of, keys_that_open
 from kvindex.app.api.replies import JSON
-from kvindex.app.bodies import IDS_SCHEMA, PACKED, ScoreBody
+from kvindex.app.bodies import IDS_SCHEMA, ScoreBody
 from kvindex.tokenization.request import TextRequest
 
 ABOUT = (

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import msgspec
 
+from kvindex._bodies import PACKED
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Answer, Headers, Parser, RouteGroup
 from kvindex.app.bodies import (
     IDS_SCHEMA,
-    PACKED,
     Body,
     ClaimBody,
     ParsedBody,
@@ -41,11 +41,10 @@ _PromptIds = Annotated[
 ]
 
 
-class ScoreReply(Ranking, omit_defaults=True):
+class ScoreReply(Ranking):
     """Pods, best first. `token_ids` and any `mm_items` are there if the request set `return_token_ids`."""
 
     token_ids: _PromptIds | msgspec.UnsetType = msgspec.UNSET
-    mm_items: Sequence[MediaItem] = ()
 
 
 class RouteReply(ScoreReply, kw_only=True):
@@ -113,7 +112,7 @@ def add_query_routes(group: RouteGroup, queries: QueryService, settings: Setting
     async def score(body: ParsedBody[ScoreBody], stages: Stages) -> Reply:
         prompts, ranking = await queries.score(body, stages)
         if body.fields.return_token_ids:
-            ranking = ScoreReply(*msgspec.structs.astuple(ranking), **await _echo(prompts))
+            ranking = msgspec.structs.replace(ranking, **await _echo(prompts))
         return Reply(200, _encode(ranking))
 
     @prompt_route("/v1/explain", "For each pod, where the match ends and why", ScoreBody, Explanation)

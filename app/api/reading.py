@@ -28,8 +28,12 @@ async def read_body(request: Request, max_bytes: int, flag: str = "") -> bytes:
             if (size := body.tell()) > max_bytes:
                 break
     if size > max_bytes:
-        raise TooLargeError(f"body: more than {max_bytes} bytes" + (flag and f" ({flag})"))
+        raise body_too_large(max_bytes, flag)
     return body.getvalue().removeprefix(BOM)
+
+
+def body_too_large(max_bytes: int, flag: str) -> TooLargeError:
+    return TooLargeError(f"body: more than {max_bytes} bytes" + (flag and f" ({flag})"))
 
 
 def parse_model(body: bytes, model: type[_Model]) -> _Model:

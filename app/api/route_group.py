@@ -74,20 +74,24 @@ class HotRoute:
         send(reply)
         self.metrics.count_request(self.path, reply.status, headers, stages)
 
+    def for_api(self, api: str | None) -> "HotRoute":
+        """Return the route for a value of `?api=`. Raises FieldError."""
+        if api is None or not self.by_api:
+            return self
+        if api not in self.by_api:
+            raise FieldError(f"api: {api!r:.40} is not one of {', '.join(self.by_api)}")
+        return self.by_api[api]
+
     async def endpoint(self, request: Request) -> Response:
         headers, replies = dict(request.headers.raw), list[Reply]()
         try:
             body = await read_body(request, self.max_body_bytes, "--max-body-bytes")
             for last_part in request.path_params.values():
                 body = last_part.encode()
-        except (TooLargeError, OverloadedError) as error:
+            route = self.for_api(request.query_params.get("api"))
+        except (TooLargeError, OverloadedError, FieldError) as error:
             self.metrics.count_request(self.path, Failure.of(error).status, headers, Stages())
             raise
-        api = request.query_params.get("api")
-        route = self.by_api.get(api) if self.by_api and api is not None else self
-        if route is None:
-            self.metrics.count_request(self.path, 400, headers, Stages())
-            raise FieldError(f"api: {api!r:.40} is not one of {', '.join(self.by_api)}")
         await route.serve(body, headers, replies.append)
         return replies[0].as_response()
 

@@ -1,23 +1,18 @@
-"""Asks a running service, and prints its rankings."""
+"""What the commands that ask a running service share: their flags, their client and their table."""
 
 import argparse
 import os
-from typing import TypeVar
 
-import httpx
-import msgspec
-
+from kvindex._client import Client
 from kvindex.app.cli.config import split_keys
 from kvindex.app.cli.terminal import describe_tiers, print_table, printable
-from kvindex.app.http_client import client_options
 from kvindex.errors import KvindexError
 from kvindex.indexer.scoring.types import PodScore, Ranking
-from kvindex.masking import mask
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-_TIMEOUT = httpx.Timeout(90, connect=5)
+TIMEOUT_SECONDS = 90
+"""Long enough for the service to fetch a tokenizer."""
 _BAR_WIDTH = 12
-_T = TypeVar("_T")
 
 
 def add_service_flags(parser: argparse.ArgumentParser) -> None:
@@ -25,23 +20,8 @@ def add_service_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
 
 
-def ask(flags: argparse.Namespace, route: str, kind: type[_T], body: object = None) -> tuple[_T, bytes]:
-    """Get a route, or post `body` to it, and return the reply both as a `kind` and as it came.
-
-    If the service refuses, the KvindexError has the service's own message.
-    """
-    url = flags.url if "://" in flags.url else f"http://{flags.url}"
-    method, options = "GET" if body is None else "POST", client_options(_given_key(flags.api_key))
-    try:
-        response = httpx.request(method, url.rstrip("/") + route, json=body, timeout=_TIMEOUT, **options)
-    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise KvindexError(mask(f"cannot ask {url}: {error}", url)) from None
-    try:
-        if not response.is_success:
-            raise KvindexError(response.json()["error"]["message"])
-        return msgspec.json.decode(response.content, type=kind), response.content
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise KvindexError(f"{url} answered {response.status_code}, but not as kvindex does") from None
+def open_client(flags: argparse.Namespace) -> Client:
+    return Client(flags.url, _given_key(flags.api_key), timeout=TIMEOUT_SECONDS)
 
 
 def _given_key(flag: str | None) -> str | None:

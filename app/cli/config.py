@@ -1,10 +1,12 @@
 """Gathers settings: a flag wins over a variable, and a variable over the config file."""
 
 import argparse
+import os
 import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -67,6 +69,19 @@ def gather_settings(
     given = _from_file(Path(path)) if path else {}
     given |= _from_variables(environment, [name for name in only if name not in from_flags]) | from_flags
     return _validate(Settings, {name: given[name] for name in given if name in only})
+
+
+def read_keywords(keywords: Mapping[str, object]) -> Settings:
+    """Read the settings that a program gives, which take the config file's forms. None means not given."""
+    given = {}
+    for name, value in keywords.items():
+        if name not in _FIELDS:
+            near = "".join(f"; did you mean {each}?" for each in get_close_matches(name, _FIELDS, 1))
+            raise SettingError(f"there is no setting {name}{near}")
+        if value is not None:
+            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            given[name] = _Given(name, _as_list(value) if _FIELDS[name].default == () else value)
+    return _validate(Settings, given)
 
 
 def _validate(kind: type[_O], given: Mapping[str, _Given]) -> _O:

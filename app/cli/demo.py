@@ -11,18 +11,16 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import httpx
-
-from kvindex.app.cli.client import print_ranking
+from kvindex._client import AsyncClient
+from kvindex.app.cli.client import TIMEOUT_SECONDS, print_ranking
 from kvindex.app.cli.config import add_setting_flags, gather_settings
 from kvindex.app.cli.serve import run_server
-from kvindex.app.http_client import client_options
 from kvindex.app.process import on_stop_signals
 from kvindex.app.settings import Settings
 from kvindex.app.tools.captures.recorder import recording
 from kvindex.app.tools.demo.traffic import MODEL, SYSTEM_PROMPTS, SimulatedPod, Traffic
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
-from kvindex.errors import KvindexError, SettingError
+from kvindex.errors import KvindexError, SettingError, UnreachableError
 from kvindex.indexer import core
 from kvindex.indexer.ingest.sources import parse_connect
 from kvindex.masking import mask
@@ -87,11 +85,7 @@ def _drive_another(
     try:
         with suppress(KeyboardInterrupt, asyncio.CancelledError):
             asyncio.run(drive())
-    except httpx.HTTPStatusError as error:
-        raise KvindexError(
-            f"{url} answered {error.response.status_code}: {error.response.text:.300}"
-        ) from None
-    except (httpx.HTTPError, httpx.InvalidURL, TimeoutError) as error:
+    except TimeoutError as error:
         raise KvindexError(
             f"cannot drive the service at {url}: {str(error) or 'it applies no events'}"
         ) from None
@@ -99,14 +93,13 @@ def _drive_another(
 
 async def _drive_own(pods: list[SimulatedPod], flags: argparse.Namespace, url: str) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs")
-    with suppress(httpx.TransportError):  # The client fails only if the service is stopping.
+    with suppress(UnreachableError):  # The client fails only if the service is stopping.
         await _drive(pods, flags, url, None)
 
 
 async def _drive(pods: list[SimulatedPod], flags: argparse.Namespace, url: str, api_key: str | None) -> None:
-    access = client_options(api_key)
-    async with httpx.AsyncClient(base_url=url, timeout=90, **access) as client, AsyncExitStack() as exits:
-        (await client.get("/readyz")).raise_for_status()
+    async with AsyncClient(url, api_key, timeout=TIMEOUT_SECONDS) as client, AsyncExitStack() as exits:
+        await client.pods()  # A wrong URL or key shows at once.
         for pod in pods:
             await asyncio.to_thread(pod.publisher.wait_for_subscriber, 10)
         if flags.copy_to:

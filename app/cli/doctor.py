@@ -8,7 +8,7 @@ import textwrap
 
 import msgspec
 
-from kvindex.app.cli.client import add_service_flags, ask
+from kvindex.app.cli.client import add_service_flags, open_client
 from kvindex.app.cli.terminal import printable
 from kvindex.app.monitoring.doctor.finding import DEFAULT_SINCE_SECONDS, Diagnosis, Finding
 from kvindex.errors import KvindexError
@@ -53,7 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     if not 0 <= flags.since < math.inf:
         raise KvindexError("--since needs a number of seconds, 0 or more")
-    overview, _ = ask(flags, f"/v1/overview?since={flags.since:f}", _Checkup)
+    try:
+        with open_client(flags) as client:
+            overview = msgspec.convert(client.overview(since=flags.since), _Checkup)
+    except msgspec.ValidationError as error:
+        raise KvindexError(f"the service answered, but not as kvindex does: {error}") from None
     if flags.json:
         replicas = {"replicas": overview.replicas} if overview.replicas else {}
         print(

@@ -3,9 +3,10 @@
 import argparse
 import sys
 
-from kvindex.app.cli.client import add_service_flags, ask, print_ranking
+import msgspec
+
+from kvindex.app.cli.client import add_service_flags, open_client, print_ranking
 from kvindex.errors import KvindexError
-from kvindex.indexer.scoring.types import Ranking
 from kvindex.tokenization.backend import Api
 
 
@@ -32,9 +33,10 @@ def run(flags: argparse.Namespace) -> int:
     except UnicodeError:
         raise KvindexError("the text is not UTF-8") from None
     body = {"model": flags.model, **_as_request(text, Api(flags.api))}
-    ranking, reply = ask(flags, f"/v1/score?api={flags.api}", Ranking, body)
+    with open_client(flags) as client:
+        ranking = client.score(body, api=flags.api)
     if flags.json:
-        print(reply.decode())
+        print(msgspec.json.encode(ranking).decode())
     else:
         print_ranking(ranking)
     return 0

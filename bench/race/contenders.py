@@ -9,7 +9,7 @@ import msgspec
 
 from bench.meter import Meter
 from bench.workloads import MODEL, Message, Workload
-from kvindex.app.bodies import PACKED
+from kvindex._bodies import PACKED
 from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo
 from tests.support.service import RunningService, wait_for

@@ -15,8 +15,8 @@ from bench.meter import Meter
 from bench.race import floor
 from bench.race.contenders import Contender, Dynamo, Kvindex, running
 from bench.workloads import MODEL, Message, Probe, Workload
+from kvindex._bodies import PACKED
 from kvindex.app.api.replies import JSON
-from kvindex.app.bodies import PACKED
 
 INGEST, MEMORY = "ingest, µs a block", "resident bytes an entry"
 PACKED_SCORE = "score 128k, our ids packed, µs"

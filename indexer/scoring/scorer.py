@@ -39,7 +39,7 @@ class _TierWeights(dict[str, float]):
         return OTHER_TIER_WEIGHT
 
 
-class BriefRanking(Ranking):
+class BriefRanking(Ranking, kw_only=True):
     """A ranking with the hits of its candidates in place of the rows."""
 
     candidates: Candidates
@@ -164,7 +164,16 @@ def _ranking(
         labels[place] = 0
     if is_plain and hashed is not None:
         warnings += _about_doubted_hits(chosen, labels, worths) if has_doubted_hit else chosen.warnings
-        ranking: Ranking = BriefRanking(target.name, num_tokens, [], warnings, chosen, labels, worths, hashed)
+        ranking: Ranking = BriefRanking(
+            target.name,
+            num_tokens,
+            [],
+            warnings,
+            candidates=chosen,
+            labels=labels,
+            worths=worths,
+            hashed=hashed,
+        )
     elif has_doubted_hit or not is_plain:
         ranking = Ranking(target.name, num_tokens, [], warnings)
         _add_doubted_rows(chosen, map(worths.__getitem__, labels), query, ranking)

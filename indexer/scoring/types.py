@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -108,13 +108,16 @@ class Caveat(msgspec.Struct, frozen=True, gc=False):
     message: str
 
 
-class Ranking(msgspec.Struct):
+class Ranking(msgspec.Struct, omit_defaults=True):
     """Pods, best first."""
 
     model: str | None
     prompt_tokens: int | None
     pods: list[PodScore]
     warnings: list[Caveat]
+    token_ids: Any = None
+    mm_items: Sequence[MediaItem] = ()
+    """These two are filled in only for a request with `return_token_ids`. A batch has a list of lists."""
 
 
 def bypasses_cache(prompt_logprobs: int | None, echo: bool | None, logprobs: int | None) -> bool:

@@ -10,6 +10,8 @@ SERVERS = {ROOT / "examples" / "openai_proxy.py"}
 """These have tests of their own."""
 EXPECTED = {
     "embedded_index.py": "pod-a holds 32 of 40 tokens\npod-b holds 16 of 40 tokens\n",
+    "embedded_router.py": "request 1 goes to pod-a, which holds 0 of 40 tokens\n"
+    "request 2 goes to pod-a, which holds 32 of 40 tokens\n",
     "grpc_client.py": "pod-a scores 2 blocks\n",
     "publish_and_score.py": "pod-a holds 32 of 40 tokens\n",
     "replay_capture.py": "300 of 300 predictions equal the engine's answer\n",

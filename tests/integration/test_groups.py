@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from kvindex.app.bodies import PACKED
+from kvindex._bodies import PACKED
 from kvindex.app.settings import Settings
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import SettingError

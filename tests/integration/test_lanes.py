@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import pytest
 import uvloop
 
+from kvindex._bodies import PACKED
 from kvindex.app import runtime as runtime_module
 from kvindex.app.api import protocol
-from kvindex.app.bodies import PACKED
 from kvindex.app.queries import QueryService
 from kvindex.app.runtime import Runtime
 from kvindex.app.settings import Settings

@@ -41,3 +41,18 @@ def test_the_library_leaves_a_programs_own_app_alone(tmp_path):
     (tmp_path / "app.py").write_text("MINE = True")
     program = "from kvindex import *; Index(); import app; print(app.MINE)"
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True) == "True\n"
+
+
+def test_a_score_keeps_to_its_routing_group():
+    index = kvindex.Index()
+    for pod, group in (("a", "search"), ("b", "ads"), ("c", None)):
+        index.apply(f"kv@{pod}@m", 0, msgspec.msgpack.encode([0.0, [stored()]]), routing_group=group)
+    assert [row.pod for row in index.score(PROMPT, routing_group="ads").pods] == ["b"]
+    assert [row.pod for row in index.score(PROMPT).pods] == ["a", "b", "c"]
+
+
+def test_a_client_does_not_load_the_service():
+    program = "import kvindex, sys; kvindex.Client('localhost'); kvindex.AsyncClient; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    heavy = {"fastapi", "pydantic", "zmq", "redis", "grpc", "tokenizers", "numpy", "kvindex.app"}
+    assert loaded & heavy == set()

@@ -1,6 +1,7 @@
 """The example proxy, between a client, a real service and two simulated OpenAI servers."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from tests.support.recorded import ROOT
 from tests.support.service import ThreadService, wait_for
 
 TEXT = "A prefix that is cached need not be computed again. " * 12
+KEYS = "--api-key=for-the-tests", "--score-key=for-the-proxy"
 TURN = [{"role": "user", "content": TEXT}]
 PATHS = {api: f"/v1/{api}" for api in ("completions", "responses", "messages", "embeddings")}
 PATHS["chat"] = "/v1/chat/completions"
@@ -97,7 +99,7 @@ class Engine(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def service(smol_folder):
-    with ThreadService(f"--tokenizer=m={smol_folder}", "--claim-seconds=0.001") as running:
+    with ThreadService(f"--tokenizer=m={smol_folder}", "--claim-seconds=0.001", *KEYS) as running:
         yield running
 
 
@@ -131,7 +133,8 @@ def proxy(service, engines):
         f"http://{engines[1].pod}/v1/",
     ]
     command = [sys.executable, ROOT / "examples" / "openai_proxy.py", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    environment = os.environ | {"KVINDEX_API_KEY": "for-the-proxy"}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             next(line for line in process.stderr if "running on" in line)
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=20) as client:

@@ -8,9 +8,7 @@ import asyncio
 import random
 from collections import Counter, deque
 
-import httpx
-import msgspec
-
+from kvindex._client import AsyncClient
 from kvindex.app.api import examples
 from kvindex.app.captures.capture import QueryLine, RecordedRequest
 from kvindex.app.tools.captures.recorder import Recorder
@@ -53,17 +51,11 @@ class SimulatedPod:
         self.publisher = Publisher(f"kv@{name}@{MODEL}", connect=connect)
 
 
-class _RankingWithIds(Ranking):
-    """The reply to a score that asks for the prompt's token ids."""
-
-    token_ids: list[int] = msgspec.field(default_factory=list)
-
-
 class Traffic:
     """Routes chat turns by the service's scores, and checks each score against the engine's own count."""
 
     def __init__(
-        self, client: httpx.AsyncClient, pods: list[SimulatedPod], recorder: Recorder | None = None
+        self, client: AsyncClient, pods: list[SimulatedPod], recorder: Recorder | None = None
     ) -> None:
         """Set up the traffic. A recorder that hears the pods is given each request too, as a query line."""
         self._recorder = recorder
@@ -120,16 +112,15 @@ class Traffic:
         chat.append({"role": "assistant", "content": answer})
         return chat[:-1], answer
 
-    async def _rank(self, **prompt: object) -> _RankingWithIds:
+    async def _rank(self, **prompt: object) -> Ranking:
         body = {"model": MODEL, **prompt, "pods": list(self._pods), "return_token_ids": True}
-        response = await self._client.post("/v1/score", json=body)
-        return msgspec.json.decode(response.raise_for_status().content, type=_RankingWithIds)
+        return await self._client.score(body)
 
     async def _wait_until_applied(self, pod: str, seq: int) -> None:
         async with asyncio.timeout(30):
             while True:
-                statuses = (await self._client.get("/v1/pods")).raise_for_status().json()["pods"]
-                is_applied = any(status["pod"] == pod and status["last_seq"] == seq for status in statuses)
+                statuses = await self._client.pods()
+                is_applied = any(status.pod == pod and status.last_seq == seq for status in statuses)
                 if is_applied and (not self._recorder or self._recorder.last_seq(pod) == seq):
                     return
                 await asyncio.sleep(0.002)
