@@ -19,6 +19,7 @@ from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.ingest.ingestor import Ingestor
 from kvindex.tls import accept_private_authorities
+from kvindex.tokenization.engine_client import split_login
 
 logger = logging.getLogger("kvindex")
 
@@ -73,14 +74,16 @@ class Snapshots:
 
         A peer that fails costs only the warm start, so this logs the cause and returns False.
         """
-        shown = str(httpx.URL(url).copy_with(userinfo=b""))
+        shown, login = split_login(url)
         tls = accept_private_authorities(ssl.create_default_context())
         try:
             for key in api_keys or [""]:
                 headers = {"Authorization": f"Bearer {key}"} if key else {}
                 async with (
-                    httpx.AsyncClient(timeout=_PEER_TIMEOUT, trust_env=False, verify=tls) as client,
-                    client.stream("GET", f"{url.rstrip('/')}/v1/snapshot", headers=headers) as response,
+                    httpx.AsyncClient(
+                        auth=login, timeout=_PEER_TIMEOUT, trust_env=False, verify=tls
+                    ) as client,
+                    client.stream("GET", f"{shown.rstrip('/')}/v1/snapshot", headers=headers) as response,
                 ):
                     if response.is_success:
                         await self._load(shown, response.aiter_raw(), is_own=False)

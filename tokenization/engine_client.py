@@ -42,6 +42,17 @@ def name_of(url: str) -> str:
     return f"{host}:{address.port or (443 if address.scheme == 'https' else 80)}"
 
 
+def split_login(url: str) -> tuple[str, tuple[str, str] | None]:
+    """Part a URL from its login. httpx logs each URL whole, and an embedding program's log is not masked.
+
+    >>> split_login("http://me:a%2Fb@engine:8000")
+    ('http://engine:8000', ('me', 'a/b'))
+    """
+    address = httpx.URL(url)
+    login = (address.username, address.password) if address.userinfo else None
+    return str(address.copy_with(userinfo=b"")), login
+
+
 class EngineClient:
     """A client of one address. It follows no redirect and uses no proxy, so the key goes nowhere else."""
 
@@ -53,8 +64,10 @@ class EngineClient:
         """How long it took to find that out."""
         self._url, self._key = url.rstrip("/").removesuffix("/v1"), key
         self._refusals: dict[str, int] = {}
+        address, login = split_login(self._url)
         self._http = httpx.AsyncClient(
-            base_url=self._url,
+            base_url=address,
+            auth=login,
             headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {}),
             timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
             trust_env=False,

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvindex.app.settings import check_url
 from kvindex.errors import SettingError
+from kvindex.masking import mask
 
 if TYPE_CHECKING:
     from kvindex.app.monitoring.tracing import Tracing
@@ -93,5 +94,5 @@ def _start(url: str, timeout_seconds: float) -> "Tracing":
         tracing = Tracing(url, timeout_seconds)
     except (ValueError, RuntimeError) as error:
         raise SettingError(f"OpenTelemetry refuses one of its OTEL_* variables: {error}") from None
-    logger.info("spans are sent to %s", url)
+    logger.info("spans are sent to %s", mask(url))
     return tracing

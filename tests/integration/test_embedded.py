@@ -18,6 +18,7 @@ from kvindex.app.queries import QueryService
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.app.tools.publisher import Publisher
 from kvindex.indexer.ingest.ingestor import Ingestor
+from tests.support.mock_engines import MockVllm
 from tests.support.wire import PROMPT, stored
 
 ANY_PORT = "tcp://127.0.0.1:*"
@@ -159,3 +160,18 @@ def test_a_cancelled_host_still_saves_its_snapshot(tmp_path):
 
     assert asyncio.run(main())
     assert (tmp_path / "snapshot").exists()
+
+
+def test_it_follows_an_engine_by_its_url_and_logs_no_password(own, caplog):
+    caplog.set_level(logging.INFO)
+    engine = own(MockVllm())
+    engine.cache(PROMPT)
+    url = engine.url.replace("//", "//me:open-sesame@")
+
+    async def main():
+        async with kvindex.Embedded(engine=url, snapshot_peer=url) as index:
+            return await await_hit(index)
+
+    assert asyncio.run(main()) == [engine.pod]
+    assert "/v1/snapshot" in caplog.text
+    assert "open-sesame" not in caplog.text
