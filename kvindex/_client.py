@@ -56,8 +56,7 @@ class _Service:
             yield
         except (TimeoutError, httpx.TimeoutException):
             raise DeadlineError(f"{self.name} did not answer in {seconds:g} s") from None
-        # A RuntimeError comes from a connection whose event loop has closed.
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError, RuntimeError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             cause = mask(str(error) or type(error).__name__, *self._secrets)
             raise UnreachableError(f"cannot ask {self.name}: {cause:.300}") from None
 

@@ -40,10 +40,12 @@ class AsyncConnections:
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
         self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._is_closed = False
 
     async def fetch(self, request: httpx.Request, seconds: float) -> httpx.Response:
         """Send a request and read its reply. Raises TimeoutError or httpx's errors."""
+        self._keep_to_this_loop()
         transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls)
         is_kept = False
         try:
@@ -61,8 +63,14 @@ class AsyncConnections:
     async def aclose(self) -> None:
         """Close the idle connections now, and the others when their calls end."""
         self._is_closed = True
+        self._keep_to_this_loop()
         while self._idle:
             await self._idle.pop().aclose()
+
+    def _keep_to_this_loop(self) -> None:
+        """Forget the connections of an earlier `asyncio.run`, which cannot be used or closed any more."""
+        if self._loop is not (loop := asyncio.get_running_loop()):
+            self._loop, self._idle = loop, []
 
 
 class BlockingConnections(httpx.HTTPTransport):

@@ -63,6 +63,9 @@ class LongTextProcess:
         if self._process:
             self._process.kill()
             self._process.wait()
+            for pipe in filter(None, (self._process.stdin, self._process.stdout)):
+                with suppress(OSError):
+                    pipe.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
         path = [str(Path(errors.__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -220,3 +220,9 @@ def test_calls_that_are_cancelled_at_any_step_leave_no_connection(service):
 
     port = int(service.url.rpartition(":")[2])
     assert len(asyncio.run(main())) == 1
+
+
+def test_an_async_client_outlives_its_event_loop(service):
+    client = kvindex.AsyncClient(service.url)
+    assert [asyncio.run(client.pods()) for _ in range(2)] == [[], []]
+    asyncio.run(client.aclose())
