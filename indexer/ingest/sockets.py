@@ -4,15 +4,16 @@ import errno
 import os
 import secrets
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from kvindex.errors import SettingError
+from kvindex.indexer.hosts import ip_of
 
 Socket: TypeAlias = zmq.Socket[bytes]
 Context: TypeAlias = zmq.Context[Socket]
@@ -42,7 +43,7 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     opened.maxmsgsize = largest_frame(max_frame_bytes)
     # With a ZAP domain, libzmq refuses ZMTP 1.0, as which it would read any bytes: a web page's POST too.
     opened.zap_domain = b"kvindex"
-    opened.ipv6 = "[" in endpoint
+    opened.ipv6 = endpoint.count(":") > 2
     opened.rcvhwm = QUEUED_MESSAGES
     opened.backlog = _WAITING_CONNECTIONS
     opened.reconnect_ivl_max = 500
@@ -54,6 +55,17 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
         opened.immediate = True
         opened.subscribe(b"")
     return opened
+
+
+def has_host_name(endpoint: str) -> bool:
+    """Whether an endpoint's host is a name, which may have an IPv4 address, an IPv6 address or both.
+
+    libzmq dials only one, chosen by the socket's `ipv6` option, so the two must be tried in turn.
+
+    >>> [has_host_name(each) for each in ("tcp://vllm-0:5557", "tcp://[::1]:5557", "ipc:///tmp/kv")]
+    [True, False, False]
+    """
+    return endpoint.startswith("tcp://") and not ip_of(endpoint[6:].rpartition(":")[0])
 
 
 def bind(subscription: Socket, endpoint: str) -> None:
@@ -106,8 +118,8 @@ class Monitor:
         """Yield each waiting event with the descriptor of its connection."""
         with suppress(zmq.Again):
             while True:
-                event = recv_monitor_message(self._socket, zmq.NOBLOCK)
-                yield event["event"], int(event["value"])
+                # pyzmq's own parser keeps an enum member for each value that it has ever seen.
+                yield struct.unpack("=HI", self._socket.recv_multipart(zmq.NOBLOCK)[0])
 
     def close(self) -> None:
         self._watched.monitor(None, 0)

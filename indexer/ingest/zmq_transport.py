@@ -25,6 +25,7 @@ from kvindex.indexer.ingest.sockets import (
     Monitor,
     Socket,
     bind,
+    has_host_name,
     largest_frame,
     open_socket,
     remote_host,
@@ -58,6 +59,8 @@ _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 _MESSAGE_BYTES = 300
 _OTHER_FRAMES_BYTES = 2**20
 _REDIAL_SECONDS = 1.0
+_NEXT_ADDRESS_SECONDS = 0.25
+"""Between the tries at a host name's two kinds of address."""
 _LEFTOVER_SECONDS = 5.0
 _END_OF_REPLAY = b"\xff" * 8
 _DIALLING_EVENTS = (
@@ -102,6 +105,18 @@ class _Subscription:
         self.descriptor = -1
         """That of the last connection that it has dialled."""
         self.redial: asyncio.TimerHandle | None = None
+        self.is_named = is_dialled and has_host_name(endpoint)
+        self.has_answered = False
+        """Whether the engine has answered since we last dialled."""
+        if self.is_named:  # We dial again long before libzmq would, so its tries never cross ours.
+            socket.reconnect_ivl, socket.reconnect_ivl_max = 60_000, 0
+
+
+class _Search(NamedTuple):
+    """The watch on a replay request to a host name, until it has connected."""
+
+    monitor: Monitor
+    timer: asyncio.TimerHandle
 
 
 class ZmqTransport:
@@ -122,6 +137,7 @@ class ZmqTransport:
         self._readers: dict[Socket, _Subscription | ReplayKey] = {}
         self._dialled: dict[str, _Subscription] = {}
         self._replays: dict[ReplayKey, Socket] = {}
+        self._searches: dict[Socket, _Search] = {}
         self._ready: OrderedDict[Socket, None] = OrderedDict()
         self._deliveries: deque[Delivery | _Emptied] = deque()
         self._levels = Levels()
@@ -190,18 +206,8 @@ class ZmqTransport:
                 self._deliveries.append(delivery)
 
     def ask_replay(self, key: ReplayKey, endpoint: str, start: int) -> None:
-        self.end_replay(key)  # Each request has its own socket, so no earlier reply can be taken for its.
-        try:
-            socket = self._replays[key] = open_socket(
-                self._context, zmq.DEALER, endpoint, self._max_frame_bytes
-            )
-            self._readers[socket] = key
-            self._loop.add_reader(socket.fileno(), self._wake, socket)
-            self._wake(socket)
-            socket.connect(endpoint)
-            socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
-        except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
-            logger.warning("cannot ask the replay socket %s: %s", endpoint, error)
+        subscription = self._dialled.get(key) if isinstance(key, str) else None
+        self._ask_replay(key, endpoint, start, bool(subscription and subscription.socket.ipv6))
 
     def has_reply(self, key: ReplayKey) -> bool:
         return self._replays.get(key) in self._ready
@@ -235,6 +241,35 @@ class ZmqTransport:
         self._loop.remove_reader(self._signals.fileno())
         self._signals.close()
         self._context.destroy(linger=0)
+
+    def _ask_replay(self, key: ReplayKey, endpoint: str, start: int, tries_ipv6: bool) -> None:
+        self.end_replay(key)  # Each request has its own socket, so no earlier reply can be taken for its.
+        try:
+            socket = self._replays[key] = open_socket(
+                self._context, zmq.DEALER, endpoint, self._max_frame_bytes
+            )
+            self._readers[socket] = key
+            self._loop.add_reader(socket.fileno(), self._wake, socket)
+            self._wake(socket)
+            if has_host_name(endpoint):
+                socket.ipv6 = tries_ipv6
+                monitor = Monitor(socket, zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED)
+                self._search(socket, monitor, partial(self._ask_replay, key, endpoint, start, not tries_ipv6))
+            socket.connect(endpoint)
+            socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
+        except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
+            logger.warning("cannot ask the replay socket %s: %s", endpoint, error)
+
+    def _search(self, socket: Socket, monitor: Monitor, try_other: Callable[[], None]) -> None:
+        """Call `try_other` if the socket fails to connect."""
+
+        def look() -> None:
+            if not (events := {event for event, _ in monitor.read()}):
+                self._search(socket, monitor, try_other)
+            elif zmq.EVENT_CONNECTED not in events:
+                try_other()
+
+        self._searches[socket] = _Search(monitor, self._loop.call_later(_NEXT_ADDRESS_SECONDS, look))
 
     def _is_stuck(self, subscription: _Subscription) -> bool:
         if subscription.socket not in self._ready:
@@ -329,6 +364,9 @@ class ZmqTransport:
             reader.monitor.close()
         else:
             self._loop.remove_reader(socket.fileno())
+            if search := self._searches.pop(socket, None):
+                search.timer.cancel()
+                search.monitor.close()
         self._ready.pop(socket, None)
         socket.close()
 
@@ -404,6 +442,8 @@ class ZmqTransport:
                 subscription.redial.cancel()
             if event == zmq.EVENT_CONNECTED:
                 subscription.descriptor = descriptor
+            elif event == zmq.EVENT_CONNECT_RETRIED and subscription.is_named:
+                subscription.redial = self._loop.call_later(_NEXT_ADDRESS_SECONDS, self._dial_again, subscription)
             if event in (zmq.EVENT_CONNECTED, zmq.EVENT_CONNECT_RETRIED):
                 continue
             key = 0 if subscription.is_dialled else descriptor
@@ -416,7 +456,7 @@ class ZmqTransport:
                 self._deliveries.append(ConnectionChange(remote.connection, False))
             if event != zmq.EVENT_DISCONNECTED:
                 remote = _remote_of(subscription, "" if subscription.is_dialled else remote_host(descriptor))
-                subscription.open[key] = remote
+                subscription.open[key], subscription.has_answered = remote, True
                 own = subscription.descriptor if subscription.is_dialled else descriptor
                 self._levels.watch(remote.connection, own)
                 self._intake.watch(remote.connection, own)
@@ -429,6 +469,9 @@ class ZmqTransport:
     def _dial_again(self, subscription: _Subscription) -> None:
         with suppress(zmq.ZMQError):
             subscription.socket.disconnect(subscription.endpoint)
+        if subscription.is_named and not subscription.has_answered:
+            subscription.socket.ipv6 = not subscription.socket.ipv6
+        subscription.has_answered = False
         subscription.socket.connect(subscription.endpoint)
         self._wake(subscription.socket)
 

@@ -13,9 +13,14 @@ _IFF_UP = 1
 _IFREQ = struct.Struct("16sH22x")
 
 
-def run_in_private_network(module: str, *arguments: str) -> str:
-    """As `python -m module`, with all that it starts. Returns its output. Raises CalledProcessError."""
-    confined = "unshare", "--map-root-user", "--net"
+def run_in_private_network(module: str, *arguments: str, hosts: Path | None = None) -> str:
+    """As `python -m module`, with all that it starts. Returns its output. Raises CalledProcessError.
+
+    They alone see `hosts` in place of /etc/hosts.
+    """
+    confined = ["unshare", "--map-root-user", "--net"]
+    if hosts:
+        confined += ["--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts)]
     command = [*confined, sys.executable, "-m", "tests.support.private_network", module, *arguments]
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
 

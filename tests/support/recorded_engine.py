@@ -6,6 +6,7 @@ To record them again, run the tests with RECORD_ENGINE set to the URL of a vLLM 
 
 import json
 import os
+import socket
 import ssl
 import threading
 from contextlib import contextmanager, suppress
@@ -67,6 +68,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(json.dumps(reply).encode())
 
 
+class _Ipv6Server(ThreadingHTTPServer):
+    address_family = socket.AF_INET6
+
+
 class EngineServer(Closing):
     """An engine's HTTP port, which can be closed and opened again. `answer` is like `reply_to`."""
 
@@ -77,14 +82,15 @@ class EngineServer(Closing):
         self.answer, self.key = answer, key
         self.calls = []
         self.authorizations = set()
-        self._address, self._certificate = (host, port or free_port()), certificate
+        self._address, self._certificate = (host.strip("[]"), port or free_port()), certificate
         self.pod = f"{host}:{self._address[1]}"
         self.url = f"{'https' if certificate else 'http'}://{self.pod}"
         self._server = None
         self.open()
 
     def open(self):
-        self._server = server = ThreadingHTTPServer(self._address, _Handler, bind_and_activate=False)
+        kind = _Ipv6Server if ":" in self._address[0] else ThreadingHTTPServer
+        self._server = server = kind(self._address, _Handler, bind_and_activate=False)
         server.engine, server.request_queue_size = self, 64
         server.server_bind()
         server.server_activate()
