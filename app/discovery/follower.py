@@ -12,6 +12,7 @@ from kvindex.app.discovery.inquiry import EngineReport, inquire
 from kvindex.app.discovery.models import ServedModels
 from kvindex.app.discovery.plan import make_plan, model_of
 from kvindex.app.discovery.pods import EnginePod, given_pod
+from kvindex.app.discovery.rank_ports import RankPorts, find_rank_ports
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
@@ -76,6 +77,8 @@ class Followers:
         self._given_urls = given_urls
         self._given_groups = given_groups or {}
         self._followers: dict[str, PodFollower] = {}
+        self._listed: dict[str, EnginePod] = {}
+        self._further: dict[str, EnginePod] = {}
         self._tasks = asyncio.TaskGroup()
 
     @property
@@ -97,18 +100,32 @@ class Followers:
 
     def want(self, name: str, pod: EnginePod | None, settings: DiscoverySettings) -> None:
         """Note which of Kubernetes' pods is now at an address. An `--engine` there goes first."""
-        if name not in self._given_urls:
-            self._follower(name, settings).want(pod)
+        self._assign(self._listed, name, pod, settings)
+
+    def want_further(self, name: str, pod: EnginePod | None, settings: DiscoverySettings) -> None:
+        """Note whose further rank is now served at an address. A pod that is listed there goes first."""
+        self._assign(self._further, name, pod, settings)
 
     async def wait_until_tried(self, names: Iterable[str]) -> None:
         for name in names:
             if follower := self._followers.get(name):
                 await follower.has_tried.wait()
+                await self.wait_until_tried(follower.further)
 
     def rival_at(self, endpoint: str, name: str) -> str | None:
         """Return another `--engine` that is followed at this endpoint. Two containers may report one."""
         rivals = (other for other in self._given_urls if other != name)
         return next((other for other in rivals if endpoint in self._followers[other].followed), None)
+
+    def _assign(
+        self, pods: dict[str, EnginePod], name: str, pod: EnginePod | None, settings: DiscoverySettings
+    ) -> None:
+        if pod:
+            pods[name] = pod
+        else:
+            pods.pop(name, None)
+        if name not in self._given_urls:
+            self._follower(name, settings).want(self._listed.get(name) or self._further.get(name))
 
     def _follower(self, name: str, settings: DiscoverySettings | None) -> "PodFollower":
         if name not in self._followers:
@@ -136,6 +153,8 @@ class PodFollower:
         self, name: str, client: EngineClient, settings: DiscoverySettings | None, group: Followers
     ) -> None:
         self.followed: dict[str, Connect] = {}
+        self.further: list[str] = []
+        """The addresses of the pod's other ranks, if each has a port. They have followers of their own."""
         self.has_tried = asyncio.Event()
         self._name = name
         self._client = client
@@ -144,6 +163,7 @@ class PodFollower:
         self._pod: EnginePod | None = None
         self._changed = asyncio.Event()
         self._report = EngineReport()
+        self._ports = RankPorts()
         self._away: str | None = None
         """Why the last report was not whole."""
         self._gaps: list[str] = []
@@ -180,10 +200,12 @@ class PodFollower:
             self._must_forget, self._report, self._away = True, EngineReport(), None
             self._complaints.clear()
             self._group.models.remove(self._name)
+            self._ports = RankPorts()
         elif old and pod and (pod.num_restarts, pod.is_ready) != (old.num_restarts, old.is_ready):
             self._group.models.forget_probe(self._name)
         self._changed.set()
         self._tell_readiness()
+        self._hand_on(min(self._ports.num_ports, 1 + len(self.further)))
 
     async def run(self) -> None:
         """Work until no pod is at the address, and the last one is forgotten."""
@@ -226,9 +248,22 @@ class PodFollower:
         for complaint in self._pod.annotations.complaints:
             self._complain(complaint)
         is_followed = not self._group.engines or self._follow_all(self._pod, self._group.engines)
+        if not self._must_forget:  # Or else we still hold sockets that the other followers will want.
+            self._hand_on(self._ports.num_ports)
+        for port in self._ports.silent if self._pod.is_ready else ():
+            self._complain(f"its port {port} does not answer, so no rank is followed there")
         if not self._away:
             await self._group.models.study(self._name, self._client)
-        return is_followed and not (self._away or self._lost or self._client.locked)
+        return is_followed and not (self._away or self._lost or self._client.locked or self._ports.silent)
+
+    def _hand_on(self, num_ports: int) -> None:
+        """Have the pod's ports after ours followed, up to that many in all, and no others."""
+        if self._settings:
+            pods = [self._pod.at_port(offset) for offset in range(1, num_ports)] if self._pod else []
+            wanted = dict.fromkeys(self.further) | {pod.name: pod for pod in pods}
+            self.further = [pod.name for pod in pods]
+            for name, pod in wanted.items():
+                self._group.want_further(name, pod, self._settings)
 
     async def _forget(self) -> None:
         if self._group.engines:
@@ -242,8 +277,12 @@ class PodFollower:
         async with self._group.turns:
             await asyncio.sleep(SPACING_SECONDS)
         report, away = await inquire(self._client, self._report)
+        ports = self._ports
+        if self._settings and not away:
+            ports = await find_rank_ports(pod, report, ports, self._settings, self._group.connect)
         if not self._pod or self._pod.uid != pod.uid:
             return
+        self._ports = ports
         if self._away and not away:
             self._complaints.clear()
         self._report, self._away, models = report, away, self._group.models
@@ -256,7 +295,8 @@ class PodFollower:
     def _follow_all(self, pod: EnginePod, engines: EngineRegistry) -> bool:
         if self._away and not self._settings:  # Half a report could file its blocks under the wrong model.
             return False
-        sources, self._gaps = make_plan(pod, self._report, self._settings)
+        own = pod.at_port(0) if self._ports.num_ports > 1 else pod
+        sources, self._gaps = make_plan(own, self._report, self._settings)
         if self.followed.keys() - {source.endpoint for source in sources}:
             # A single rank cannot be dropped.
             self._must_forget = True
@@ -309,4 +349,4 @@ class PodFollower:
 
 def _needs_report(pod: EnginePod) -> bool:
     given = pod.annotations
-    return None in (given.events_port, given.replay_port, given.ranks, given.model)
+    return given.ranks != 1 or None in (given.events_port, given.replay_port, given.model)

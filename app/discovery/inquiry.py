@@ -106,7 +106,7 @@ _SERVER_INFO = msgspec.json.Decoder(_ServerInfo)
 async def inquire(client: EngineClient, known: EngineReport) -> tuple[EngineReport, str | None]:
     """Return the engine's report, and why it is not whole. `known` stands in for a route that is away."""
     (ranks, ranks_away), (models, models_away), (version, version_away) = await asyncio.gather(
-        _ask(client, "/kv_event_sources", _PUBLISHERS),
+        ask_of_ranks(client),
         _ask(client, "/v1/models", _MODELS),
         _ask(client, "/version", _VERSION),
     )
@@ -120,6 +120,11 @@ async def inquire(client: EngineClient, known: EngineReport) -> tuple[EngineRepo
     if models_away or ((ranks_away or version_away) and known.served.names):
         served = known.served
     return EngineReport(known.ranks if ranks_away else ranks, served), ranks_away or models_away
+
+
+async def ask_of_ranks(client: EngineClient) -> tuple[dict[int, Sockets] | None, str | None]:
+    """Return the sockets of a vLLM server's ranks, or why it has not answered."""
+    return await _ask(client, "/kv_event_sources", _PUBLISHERS)
 
 
 async def ask_of_speculation(client: EngineClient, served: Served) -> Learned:

@@ -100,6 +100,8 @@ def _plan_in_cluster(
     model: str | None,
 ) -> None:
     """Take each value from its annotation, else from the engine, else from the flags."""
+    if pod.has_rank_port and not told:  # The flags speak of the pod's first rank.
+        return
     given, host = pod.annotations, pod.host
     ports = {
         rank: _Ports(

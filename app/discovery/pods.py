@@ -75,10 +75,19 @@ class EnginePod(NamedTuple):
     annotations: Annotations
     group: str | None = None
     """Its routing group."""
+    num_declared_ports: int = 1
+    """The HTTP port, and those in a row after it that its containers declare."""
+    has_rank_port: bool = False
+    """Whether it stands for only one of its pod's ports, and the rank that is served there."""
 
     @property
     def name(self) -> str:
         return f"{self.host}:{self.http_port}"
+
+    def at_port(self, offset: int) -> "EnginePod":
+        """Return what stands for the server that many ports after the HTTP port."""
+        annotations = self.annotations._replace(ranks=None, complaints=())
+        return self._replace(http_port=self.http_port + offset, annotations=annotations, has_rank_port=True)
 
 
 def given_pod(name: str, group: str | None = None) -> EnginePod:
@@ -97,17 +106,26 @@ def read_pod(pod: "Pod", http_port: int) -> EnginePod | None:
     except ValueError:
         return None
     annotations = _read_annotations(meta.annotations or {})
+    http_port = annotations.http_port or http_port
     return EnginePod(
         uid=meta.uid or "",
         title=meta.name or "",
         host=f"[{ip}]" if ip.version == 6 else str(ip),
-        http_port=annotations.http_port or http_port,
+        http_port=http_port,
         is_ready=any((each.type, each.status) == ("Ready", "True") for each in status.conditions or ()),
         num_restarts=sum(container.restartCount for container in status.containerStatuses or ()),
         created=meta.creationTimestamp.timestamp() if meta.creationTimestamp else 0,
         annotations=annotations,
         group=(meta.labels or {}).get(GROUP_LABEL) or None,
+        num_declared_ports=_count_declared_ports(pod, http_port),
     )
+
+
+def _count_declared_ports(pod: "Pod", first: int) -> int:
+    # llm-d's routing sidecar, which has the ports of a decoding pod, is an init container.
+    containers = [*pod.spec.containers, *(pod.spec.initContainers or ())] if pod.spec else []
+    ports = {port.containerPort for each in containers for port in each.ports or () if port.protocol == "TCP"}
+    return next((count for count in range(1, MAX_RANKS) if first + count not in ports), MAX_RANKS)
 
 
 class Addresses:

@@ -31,7 +31,7 @@ from tests.support.ports import free_port
 from tests.support.recorded import SMOL
 from tests.support.recorders import stop, wait_for_record
 from tests.support.service import Child, RunningService, wait_for
-from tests.support.wire import PROMPT, blocks
+from tests.support.wire import PROMPT, blocks, stored
 
 A, B, C = "127.0.0.2", "127.0.0.3", "127.0.0.4"
 
@@ -172,7 +172,7 @@ class Scene(Namespace):
     def __init__(self, api, exits, folder, monkeypatch):
         super().__init__(api, {"pod-security.kubernetes.io/warn": "restricted"})
         self.exits, self.folder, self._monkeypatch = exits, folder, monkeypatch
-        self.http_port = free_port()
+        self.http_port = free_port(in_a_row=9)
         self.engines = RecordedEngines()
         self.loop = uvloop.new_event_loop()
         thread = threading.Thread(target=self.loop.run_forever, daemon=True)
@@ -786,3 +786,94 @@ def test_a_ready_pod_is_picked_before_its_first_event_in_the_group_of_its_label(
     scene.set_metadata("a", labels={"kvindex/group": "blue"})
     until(lambda: route("blue").is_success)
     assert route("red").status_code == 503
+
+
+def rank_servers(scene, offsets, first_rank=8):
+    """As in llm-d's wide expert parallelism: ranks have global numbers, and event ports start at 5557."""
+    return [
+        scene.engine(A, {first_rank + i: publisher(f"tcp://*:{5557 + i}")}, models("m"), scene.http_port + i)
+        for i in offsets
+    ]
+
+
+def rank_sources(scene, count, first_rank=8):
+    return [
+        Connect(f"tcp://{A}:{5557 + i}", None, f"{A}:{scene.http_port + i}", "m", first_rank + i)
+        for i in range(count)
+    ]
+
+
+def followed(scene):
+    return sorted(scene.engines.sources.values())
+
+
+@pytest.mark.parametrize("told_by", ["ports", "sidecar_ports", "annotations", "flag"])
+@pytest.mark.parametrize("first_rank", [0, 8])
+def test_each_rank_with_a_port_is_a_pod_that_lives_and_goes_with_its_own(scene, told_by, first_rank):
+    rank_servers(scene, range(3), first_rank)
+    scene.engine(A, port=scene.http_port + 3)  # vLLM's supervisor, which has only health routes.
+    ports = range(scene.http_port, scene.http_port + 4)
+    told = {"ports": ports, "sidecar_ports": ports, "annotations": {"kvindex/ranks": "3"}}
+    scene.add_pod("a", A, **{key: value for key, value in told.items() if key == told_by})
+    watch = scene.watch(ranks=3 if told_by == "flag" else 1)
+    assert followed(scene) == rank_sources(scene, 3, first_rank)
+    assert (len(scene.engines.calls), watch.num_pods) == (3, 1)
+    scene.set_status("a", is_ready=False)
+    until(lambda: list(scene.engines.ready.values()) == [False] * 3)
+    scene.delete_pod("a")
+    until(lambda: not scene.engines.sources and not scene.engines.ready)
+
+
+@pytest.mark.parametrize("next_ranks", [[8], [10], [9, 10], []], ids=str)
+def test_a_port_that_does_not_serve_just_the_next_rank_is_left_alone(scene, next_ranks):
+    rank_servers(scene, [0])
+    sources = {rank: publisher(f"tcp://*:{5549 + rank}") for rank in next_ranks}
+    scene.engine(A, sources, models("m"), scene.http_port + 1)
+    scene.add_pod("a", A, ports=[scene.http_port, scene.http_port + 1])
+    scene.watch()
+    assert followed(scene) == rank_sources(scene, 1)
+
+
+def test_a_port_that_nobody_has_named_is_not_asked(scene):
+    _, undeclared = rank_servers(scene, range(2))
+    scene.add_pod("a", A, ports=[scene.http_port, scene.http_port + 2])
+    scene.watch()
+    assert undeclared.asked == []
+
+
+def test_ranks_that_start_one_by_one_are_found_and_a_silent_port_is_named(scene, caplog):
+    rank_servers(scene, [0])
+    scene.add_pod("a", A, ports=range(scene.http_port, scene.http_port + 3))
+    scene.watch()
+    assert f"its port {scene.http_port + 1} does not answer" in caplog.text
+    rank_servers(scene, [2])
+    until(lambda: followed(scene) == rank_sources(scene, 3)[::2])
+    rank_servers(scene, [1])
+    until(lambda: followed(scene) == rank_sources(scene, 3))
+    assert {verb for verb, _ in scene.engines.calls} == {"follow"}
+
+
+def test_ranks_that_were_followed_by_the_flags_pass_to_their_ports_and_a_successor_has_none(scene):
+    scene.add_pod("a", A, is_ready=False)
+    scene.watch(ranks=3)
+    until(lambda: len(scene.engines.of(scene.pod(A))) == 3)
+    first, *_ = rank_servers(scene, range(3))
+    until(lambda: followed(scene) == rank_sources(scene, 3))
+    first.replies["/kv_event_sources"] = SAID
+    scene.add_pod("new", A)
+    until(lambda: scene.engines.pods() == {scene.pod(A)} and len(followed(scene)) == 2)
+
+
+def test_the_service_scores_and_picks_each_port_of_a_wide_pod(scene):
+    ranks = {scene.http_port + i: scene.publisher(A, rank=8 + i) for i in range(8)}
+    for port, each in ranks.items():
+        scene.engine(A, {each.rank: publisher(each.endpoint)}, models("m"), port)
+    scene.add_pod("a", A, ports=ranks)
+    service = scene.serve()
+    for port, each in ranks.items():
+        each.wait_for_subscriber(10)
+        service.wait_for_pod(f"{A}:{port}", last_seq=each.publish([stored([1, 2], [port] * 8)]))
+    for port, each in ranks.items():
+        pick = service.http.post("/v1/route", json={"token_ids": [port] * 9}).json()
+        assert (pick["pod"], pick["dp_rank"], pick["cached_tokens"]) == (f"{A}:{port}", each.rank, 8)
+    assert len(service.pods()) == 8

@@ -4,7 +4,7 @@ import json
 import secrets
 import ssl
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -158,9 +158,13 @@ class Namespace:
         is_ready: bool = True,
         labels: Mapping[str, str] = LABELS,
         annotations: Mapping[str, str] | None = None,
+        ports: Iterable[int] = (),
+        sidecar_ports: Iterable[int] = (),
     ) -> None:
         # Only a pod on a node is given time to terminate.
-        spec = {"nodeName": "node", "containers": [{"name": "engine", "image": "engine"}]}
+        spec = {"nodeName": "node", "containers": [_container("engine", ports)]}
+        if sidecar_ports:
+            spec["initContainers"] = [_container("sidecar", sidecar_ports) | {"restartPolicy": "Always"}]
         metadata = {"name": name, "labels": labels, "annotations": annotations}
         self.api.ask("POST", f"{self.path}/pods", {"metadata": metadata, "spec": spec})
         if ip:
@@ -175,3 +179,7 @@ class Namespace:
 
     def delete_pod(self, name: str, grace_seconds: int = 0) -> None:
         self.api.ask("DELETE", f"{self.path}/pods/{name}", {"gracePeriodSeconds": grace_seconds})
+
+
+def _container(name: str, ports: Iterable[int]) -> dict[str, Any]:
+    return {"name": name, "image": name, "ports": [{"containerPort": port} for port in ports]}

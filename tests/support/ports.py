@@ -3,6 +3,7 @@
 import secrets
 import socket
 from collections import deque
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 _FIRST_EPHEMERAL = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
@@ -12,20 +13,23 @@ _MOST_RESERVED = 200
 _reservations: deque[socket.socket] = deque()
 
 
-def free_port() -> int:
-    """Returns a port that stays this process's own, bound or not, until it has asked for 200 more."""
-    if len(_reservations) >= _MOST_RESERVED:
+def free_port(in_a_row: int = 1) -> int:
+    """Returns a port that stays this process's own, bound or not, until it has asked for 200 more.
+
+    With `in_a_row`, it is the first of that many.
+    """
+    while len(_reservations) > _MOST_RESERVED - in_a_row:
         _reservations.popleft().close()
     while True:
-        port, reservation = secrets.choice(_PORTS), socket.socket(socket.AF_UNIX)
-        try:
-            reservation.bind(f"\0kvindex-test-port-{port}")
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            reservation.close()
-        else:
-            _reservations.append(reservation)
-            return port
+        first = secrets.choice(_PORTS[: len(_PORTS) + 1 - in_a_row])
+        with suppress(OSError), ExitStack() as undo:
+            reservations = [undo.enter_context(socket.socket(socket.AF_UNIX)) for _ in range(in_a_row)]
+            for port, reservation in enumerate(reservations, first):
+                reservation.bind(f"\0kvindex-test-port-{port}")
+                socket.create_server(("127.0.0.1", port)).close()
+            undo.pop_all()
+            _reservations.extend(reservations)
+            return first
 
 
 def free_ports(count: int) -> list[int]:
