@@ -443,7 +443,9 @@ class ZmqTransport:
             if event == zmq.EVENT_CONNECTED:
                 subscription.descriptor = descriptor
             elif event == zmq.EVENT_CONNECT_RETRIED and subscription.is_named:
-                subscription.redial = self._loop.call_later(_NEXT_ADDRESS_SECONDS, self._dial_again, subscription)
+                subscription.redial = self._loop.call_later(
+                    _NEXT_ADDRESS_SECONDS, self._dial_again, subscription
+                )
             if event in (zmq.EVENT_CONNECTED, zmq.EVENT_CONNECT_RETRIED):
                 continue
             key = 0 if subscription.is_dialled else descriptor

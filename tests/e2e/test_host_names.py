@@ -35,13 +35,17 @@ class Engine:
         sockets = {"endpoint": f"tcp://*:{events}", "replay_endpoint": f"tcp://*:{replay}"}
         replies = {"/kv_event_sources": (200, {"0": sockets}), "/v1/models": (200, {"data": [{"id": "m"}]})}
         port = free_port()
-        exits.enter_context(EngineServer(lambda route, _: replies.get(route, (404, {})), host=host, port=port))
+        exits.enter_context(
+            EngineServer(lambda route, _: replies.get(route, (404, {})), host=host, port=port)
+        )
         self.pod, self._exits = f"{name}:{port}", exits
         self.start(host, replay_host)
 
     def start(self, host, replay_host):
         events, replay = self._ports
-        publisher = ReplayingPublisher("", bind=f"tcp://{host}:{events}", replay=f"tcp://{replay_host}:{replay}")
+        publisher = ReplayingPublisher(
+            "", bind=f"tcp://{host}:{events}", replay=f"tcp://{replay_host}:{replay}"
+        )
         self.publisher = self._exits.enter_context(closing(publisher))
         publisher.lose([blocks(0, 1)])
 

@@ -22,14 +22,11 @@ type Endpoint struct {
 	RankIndex int
 }
 
-// podName is kvindex's name for the endpoint's pod.
-func (e Endpoint) podName(rankPerPort bool) string {
-	port := e.Port
-	if rankPerPort {
-		port -= e.RankIndex
-	}
-	return net.JoinHostPort(e.Host, strconv.Itoa(port))
-}
+// name is kvindex's name for a pod at the endpoint.
+func (e Endpoint) name() string { return net.JoinHostPort(e.Host, strconv.Itoa(e.Port)) }
+
+// first is the first endpoint of the same Kubernetes pod.
+func (e Endpoint) first() Endpoint { return Endpoint{Host: e.Host, Port: e.Port - e.RankIndex} }
 
 // holding is the best of the ranks behind an endpoint.
 type holding struct {
@@ -66,30 +63,24 @@ func (a Advice) CachedTokens(endpoint Endpoint, promptTokens int) int {
 	return a.holdings[endpoint].CachedTokens * promptTokens / a.promptTokens
 }
 
-func findHoldings(ranked ranking, endpoints []Endpoint, rankPerPort bool) map[Endpoint]holding {
-	rowsOf := make(map[string][]row, len(endpoints))
-	for _, r := range ranked.Rows {
-		rowsOf[r.Pod] = append(rowsOf[r.Pod], r)
-	}
+// findHoldings gives each endpoint the best rank of the pod that has its name.
+func findHoldings(ranked ranking, endpoints []Endpoint) map[Endpoint]holding {
+	rowsOf := ranked.rowsByPod(len(endpoints))
 	holdings := make(map[Endpoint]holding, len(endpoints))
 	for _, endpoint := range endpoints {
-		pod := endpoint.podName(rankPerPort)
-		if rankPerPort {
-			holdings[endpoint] = holdingOf(rowOfRank(rowsOf[pod], pod, endpoint.RankIndex), ranked.PromptTokens)
-		} else if rows := rowsOf[pod]; len(rows) > 0 {
+		if rows := rowsOf[endpoint.name()]; len(rows) > 0 {
 			holdings[endpoint] = mergeRanks(rows, ranked.PromptTokens)
 		}
 	}
 	return holdings
 }
 
-func rowOfRank(rows []row, pod string, rank int) row {
-	for _, r := range rows {
-		if r.Rank == rank {
-			return r
-		}
+func (r ranking) rowsByPod(pods int) map[string][]row {
+	rowsOf := make(map[string][]row, pods)
+	for _, held := range r.Rows {
+		rowsOf[held.Pod] = append(rowsOf[held.Pod], held)
 	}
-	return row{Pod: pod, Rank: rank}
+	return rowsOf
 }
 
 func holdingOf(r row, promptTokens int) holding {
@@ -134,5 +125,5 @@ func steer(holdings map[Endpoint]holding, ids []uint32) map[Endpoint]float64 {
 
 // preference is in [0, 1].
 func preference(tokens []byte, endpoint Endpoint) float64 {
-	return float64(xxhash.Sum64String(string(tokens)+endpoint.podName(false))) / (1 << 64)
+	return float64(xxhash.Sum64String(string(tokens)+endpoint.name())) / (1 << 64)
 }

@@ -16,16 +16,8 @@ var threeRanks = ranking{PromptTokens: 100, Rows: []row{
 
 func TestAPodGetsItsBestRankWithClaimsCounted(t *testing.T) {
 	endpoint := Endpoint{Host: "fd00::1", Port: 8000}
-	held := findHoldings(threeRanks, []Endpoint{endpoint}, false)[endpoint]
+	held := findHoldings(threeRanks, []Endpoint{endpoint})[endpoint]
 	require.Equal(t, holding{row: threeRanks.Rows[1], worth: 0.8, ranksDiffer: true}, held)
-}
-
-func TestWithARankPerPortEachEndpointGetsItsOwn(t *testing.T) {
-	for rank, worth := range []float64{0, 0.48, 0.8, 0} {
-		endpoint := Endpoint{Host: "fd00::1", Port: 8000 + rank, RankIndex: rank}
-		held := findHoldings(threeRanks, []Endpoint{endpoint}, true)[endpoint]
-		require.Equal(t, []any{"[fd00::1]:8000", rank, worth, false}, []any{held.Pod, held.Rank, held.worth, held.ranksDiffer})
-	}
 }
 
 func TestAScoreIsAtMostOne(t *testing.T) {

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-logr/logr"
@@ -50,6 +51,8 @@ type Advisor struct {
 	breaker                    *gobreaker.CircuitBreaker[ranking]
 	claims, releases, feedback *outbox
 	metrics                    *metrics
+	// namesLaterPorts is what the last reply has shown to be needed, with RankPerPort.
+	namesLaterPorts atomic.Bool
 }
 
 // NewAdvisor checks the settings, but does not need kvindex to be up. Its workers stop with ctx.
@@ -97,7 +100,7 @@ func (a *Advisor) Timeout() time.Duration { return a.timeout }
 // Advise asks kvindex about the endpoints. If that fails, it counts the cause and gives the zero Advice.
 func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoint) Advice {
 	defer prometheus.NewTimer(a.metrics.seconds).ObserveDuration()
-	ranked, err := a.rank(ctx, prompt, endpoints)
+	ranked, holdings, err := a.rank(ctx, prompt, endpoints)
 	a.metrics.scores.record(err)
 	for _, warning := range ranked.Warnings {
 		a.metrics.warnings.WithLabelValues(warning.Code).Inc()
@@ -111,7 +114,7 @@ func (a *Advisor) Advise(ctx context.Context, prompt Prompt, endpoints []Endpoin
 		prompt:          prompt,
 		mayDoubtRequest: ranked.mayDoubtRequest(),
 		promptTokens:    ranked.PromptTokens,
-		holdings:        findHoldings(ranked, endpoints, a.settings.RankPerPort),
+		holdings:        holdings,
 	}
 	if ranked.TokenIDs != nil {
 		advice.prompt = prompt.tokenized(ranked.TokenIDs, ranked.Media)
@@ -209,13 +212,38 @@ func (a *Advisor) Served(advice Advice, endpoint Endpoint, usage Usage) {
 
 func (a *Advisor) isClaiming() bool { return a.settings.Claims && !a.settings.Shadow }
 
-func (a *Advisor) rank(ctx context.Context, prompt Prompt, endpoints []Endpoint) (ranking, error) {
-	pods := make([]string, len(endpoints))
-	for i, endpoint := range endpoints {
-		pods[i] = endpoint.podName(a.settings.RankPerPort)
-	}
+func (a *Advisor) rank(ctx context.Context, prompt Prompt, endpoints []Endpoint) (ranking, map[Endpoint]holding, error) {
 	ctx, cancel := context.WithTimeout(ctx, a.timeout)
 	defer cancel()
+	if !a.settings.RankPerPort {
+		ranked, err := a.score(ctx, prompt, endpoints, false)
+		return ranked, findHoldings(ranked, endpoints), err
+	}
+	// Later ports are named only where kvindex may know them, since it warns of each name that it does not.
+	for named := a.namesLaterPorts.Load(); ; named = true {
+		ranked, err := a.score(ctx, prompt, endpoints, named)
+		if err != nil || ranked.PromptTokens == 0 {
+			return ranked, nil, err
+		}
+		holdings, maySplit := findRankHoldings(ranked, endpoints)
+		a.namesLaterPorts.Store(maySplit)
+		if named || !maySplit {
+			return ranked, holdings, nil
+		}
+	}
+}
+
+func (a *Advisor) score(ctx context.Context, prompt Prompt, endpoints []Endpoint, namesLaterPorts bool) (ranking, error) {
+	pods := make([]string, 0, len(endpoints))
+	var last Endpoint
+	for _, endpoint := range endpoints {
+		if first := endpoint.first(); a.settings.RankPerPort && first != last {
+			pods, last = append(pods, first.name()), first
+		}
+		if !a.settings.RankPerPort || (namesLaterPorts && endpoint.RankIndex > 0) {
+			pods = append(pods, endpoint.name())
+		}
+	}
 	return a.breaker.Execute(func() (ranking, error) {
 		// Packed ids are one prompt's, so a batch is claimed by its body.
 		return a.client.score(ctx, prompt, pods, a.isClaiming() && prompt.TokenIDs == nil && !prompt.IsBatch)

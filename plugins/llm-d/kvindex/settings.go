@@ -30,7 +30,7 @@ type Settings struct {
 	Hold string `json:"hold"`
 	// FeedbackRate is the share of responses whose usage is reported.
 	FeedbackRate float64 `json:"feedbackRate"`
-	// RankPerPort says that the endpoint with rank index r and port P is rank r of the pod at port P-r.
+	// RankPerPort says that a pod's ports, in a row, each serve one of its ranks.
 	RankPerPort bool `json:"rankPerPort"`
 }
 

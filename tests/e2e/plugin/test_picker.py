@@ -2,11 +2,9 @@
 
 import random
 import signal
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
@@ -14,6 +12,7 @@ from kvindex.app.tools.engine import SimulatedEngine, stored_event
 from tests.support.picker import RunningPicker, shipped_config
 from tests.support.picker_fleet import MODEL, Fleet
 from tests.support.picks import LASTING_CLAIMS, count, keep_running, new_ids, pick, wait_for_count
+from tests.support.ports import free_port
 from tests.support.prose import chat, prose
 from tests.support.recorded import ROOT
 from tests.support.service import RunningService, wait_for
@@ -240,38 +239,30 @@ def test_prefill_and_decode_pods_are_each_picked_and_claimed_by_their_own_cache(
     assert [verdicts(fleet, pod.name, "agrees") for pod in pods] == [0, 1, 1, 0]
 
 
-def reserve_consecutive_ports(own, count):
-    """Returns the first. They refuse connections, so the picker's scrapes reach nobody else."""
-    for _ in range(100):
-        with suppress(OSError):
-            sockets = [own(socket.socket()) for _ in range(count)]
-            sockets[0].bind(("127.0.0.1", 0))
-            first = sockets[0].getsockname()[1]
-            for offset in range(1, count):
-                sockets[offset].bind(("127.0.0.1", first + offset))
-            return first
-    raise RuntimeError(f"found no {count} free ports in a row")
-
-
-def test_with_a_rank_per_port_each_port_is_picked_and_claimed_as_its_rank(own):
-    service, first = own(RunningService(LASTING_CLAIMS)), reserve_consecutive_ports(own, 3)
-    pod = f"127.0.0.1:{first}"
+@pytest.mark.parametrize(
+    ("has_pod_per_port", "rank_per_port"), [(False, True), (True, True), (True, False)], ids=str
+)
+def test_each_port_of_a_wide_pod_is_picked_and_claimed_as_its_rank(own, has_pod_per_port, rank_per_port):
+    service, first = own(RunningService(LASTING_CLAIMS)), free_port(in_a_row=8)
+    ports = {8 + index: first + index for index in range(8)}
     endpoints = [
-        {"name": f"rank-{rank}", "address": "127.0.0.1", "port": str(first + rank), "rankIndex": rank}
-        for rank in range(3)
+        {"name": f"rank-{rank}", "address": "127.0.0.1", "port": str(port), "rankIndex": port - first}
+        for rank, port in ports.items()
     ]
-    config = shipped_config("one-pool", url=service.url, timeout="30s", rankPerPort=True)
+    config = shipped_config("one-pool", url=service.url, timeout="30s", rankPerPort=rank_per_port)
     picker = own(RunningPicker(config, endpoints))
-    for rank in range(3):
+    for rank, port in ports.items():
+        pod = f"127.0.0.1:{port if has_pod_per_port else first}"
         events = SimulatedEngine(64).serve(new_ids(rank)).events
         last_seq = service.publisher(f"kv@{pod}@{MODEL}", rank).publish(events)
         service.wait_for_pod(pod, dp_rank=rank, last_seq=last_seq)
-    for rank in range(3):
+    for count, (rank, port) in enumerate(reversed(ports.items()), 1):
         prompt = new_ids(rank) + new_ids("more")
-        assert keep_running(own, picker, prompt) == f"127.0.0.1:{first + rank}"
-        wait_for_count(picker, "claims", rank + 1)
+        assert keep_running(own, picker, prompt) == f"127.0.0.1:{port}"
+        wait_for_count(picker, "claims", count)
         rows = service.score(token_ids=prompt)["pods"]
         assert [row["dp_rank"] for row in rows if row.get("claimed_tokens")] == [rank]
+    assert picker.metric("kvindex_plugin_warnings_total", code="unknown_pod") == 0
 
 
 def test_the_demo_keeps_each_conversation_on_one_pod():
