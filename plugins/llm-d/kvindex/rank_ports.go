@@ -12,30 +12,27 @@ type portedPod struct {
 	isSplit bool
 }
 
-// firstRank is the rank of its first port. If kvindex has not yet heard of every rank, the engine's pods
-// are taken to have equally many.
-func (p *portedPod) firstRank() int {
-	if len(p.rows) == 0 {
-		return 0
-	}
-	lowest := p.rows[0].Rank
-	for _, r := range p.rows {
-		lowest = min(lowest, r.Rank)
-	}
-	if p.isSplit || len(p.rows) >= p.ports {
-		return lowest
-	}
-	return lowest - lowest%p.ports
-}
-
+// rowAt is the row of one of its ports.
+//
+// A rank that has yet to publish may be missing, or be listed by its place in the pod if its engine cannot
+// tell its number. While that may be so, the engine's pods are taken to have equally many ranks.
 func (p *portedPod) rowAt(rankIndex int) row {
-	rank := p.firstRank() + rankIndex
+	lowest, count := 0, max(p.ports, len(p.rows))
+	for i, r := range p.rows {
+		if i == 0 || r.Rank < lowest {
+			lowest = r.Rank
+		}
+	}
+	first := lowest - lowest%count
+	if p.isSplit || (len(p.rows) == count && lowest >= count) {
+		first = lowest
+	}
 	for _, r := range p.rows {
-		if r.Rank == rank {
+		if (r.Rank-first)%count == rankIndex {
 			return r
 		}
 	}
-	return row{Pod: p.name, Rank: rank}
+	return row{Pod: p.name, Rank: first + rankIndex}
 }
 
 // findRankHoldings gives each endpoint its own rank. It also says whether kvindex may have a pod for a later

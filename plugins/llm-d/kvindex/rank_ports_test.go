@@ -28,6 +28,7 @@ func TestEachPortGetsItsOwnRank(t *testing.T) {
 		"from 0":           {[]row{at(8000, 2), at(8000, 0), at(8000, 1)}, []row{at(8000, 0), at(8000, 1), at(8000, 2)}},
 		"from 4":           {[]row{at(8000, 6), at(8000, 4), at(8000, 5)}, []row{at(8000, 4), at(8000, 5), at(8000, 6)}},
 		"first is unheard": {[]row{at(8000, 8), at(8000, 7)}, []row{absent(6), at(8000, 7), at(8000, 8)}},
+		"two are guessed":  {[]row{at(8000, 1), at(8000, 2), at(8000, 3)}, []row{at(8000, 3), at(8000, 1), at(8000, 2)}},
 		"one is heard":     {[]row{at(8000, 7), standIn}, []row{absent(6), at(8000, 7), absent(8)}},
 		"none is heard":    {nil, []row{absent(0), absent(1), absent(2)}},
 		"split":            {[]row{at(8002, 6), at(8000, 4), standIn}, []row{at(8000, 4), absent(5), at(8002, 6)}},

@@ -256,10 +256,10 @@ def test_each_port_of_a_wide_pod_is_picked_and_claimed_as_its_rank(own, has_pod_
         events = SimulatedEngine(64).serve(new_ids(rank)).events
         last_seq = service.publisher(f"kv@{pod}@{MODEL}", rank).publish(events)
         service.wait_for_pod(pod, dp_rank=rank, last_seq=last_seq)
-    for count, (rank, port) in enumerate(reversed(ports.items()), 1):
+    for num_claims, (rank, port) in enumerate(reversed(ports.items()), 1):
         prompt = new_ids(rank) + new_ids("more")
         assert keep_running(own, picker, prompt) == f"127.0.0.1:{port}"
-        wait_for_count(picker, "claims", count)
+        wait_for_count(picker, "claims", num_claims)
         rows = service.score(token_ids=prompt)["pods"]
         assert [row["dp_rank"] for row in rows if row.get("claimed_tokens")] == [rank]
     assert picker.metric("kvindex_plugin_warnings_total", code="unknown_pod") == 0
