@@ -124,6 +124,24 @@ def test_a_packaged_chart_has_the_alerts_and_the_dashboard(tmp_path):
     assert json.loads(objects["ConfigMap", "kvindex-dashboard"]["data"]["kvindex.json"]) == dashboard
 
 
+def test_the_scrape_gives_the_labels_that_the_alerts_group_by():
+    (monitor,) = (
+        each
+        for each in yaml.safe_load_all(template("monitoring.serviceMonitor.enabled=true"))
+        if each["kind"] == "ServiceMonitor"
+    )
+    (endpoint,) = monitor["spec"]["endpoints"]
+    assert endpoint["honorLabels"] is True
+    assert {
+        rule["targetLabel"]: rule.get("replacement") or rule["sourceLabels"]
+        for rule in endpoint["relabelings"]
+    } == {
+        "job": "kvindex",
+        "release": "release-name",
+        "replica": ["__meta_kubernetes_pod_name"],
+    }
+
+
 # Network policies, read as a network plugin would read them.
 
 
@@ -290,7 +308,7 @@ def test_in_memory_it_finds_an_engine_scores_text_and_drains(release, smol_folde
     monitor = release.objects["ServiceMonitor", "kvindex"]["spec"]
     assert selects(monitor["selector"], release.objects["Service", "kvindex"]["metadata"]["labels"])
     (endpoint,) = monitor["endpoints"]
-    assert (endpoint["port"] in pod.ports, endpoint["honorLabels"]) == (True, True)
+    assert endpoint["port"] in pod.ports
     entry = endpoint["authorization"]["credentials"]
     headers = {"Authorization": f"Bearer {release.secrets[entry['name']][entry['key']]}"}
     assert f'pod="{engine.pod}"' in pod.http.get("/metrics", headers=headers).text
