@@ -7,6 +7,7 @@ import httpx
 import pytest
 import uvloop
 
+from kvindex import Client
 from kvindex.errors import StoreRefusedError, UnavailableError
 from kvindex.indexer.backends.redis.address import parse_address
 from kvindex.indexer.backends.redis.client import RedisClient, command
@@ -16,6 +17,9 @@ from tests.support.certificates import Authority, be_strict_by_default
 from tests.support.ports import free_port
 from tests.support.recorded_engine import EngineServer
 from tests.support.redis_servers import Cluster, Server
+from tests.support.refusal import refusal
+from tests.support.service import ThreadService, wait_for
+from tests.support.wire import stored
 
 NAME, IP, OTHER = "DNS:localhost", "IP:127.0.0.1", "DNS:other.invalid"
 SHARDS = KeyNames("kvindex").shards
@@ -32,7 +36,7 @@ def strict_python(monkeypatch, authority):
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
 
 
-async def ask_as_of_an_engine(url):
+async def ask_for_version(url):
     client = EngineClient(url, None)
     try:
         return (await client.ask("/version", None, 30)).status
@@ -46,14 +50,19 @@ def test_the_authority_is_one_that_a_strict_client_refuses(own, authority):
         httpx.get(server.url, verify=ssl.create_default_context(), trust_env=False)
 
 
-@pytest.mark.parametrize("ask", [ask_as_of_an_engine])
-def test_a_server_needs_a_trusted_authority_and_its_name_but_no_key_identifiers(
-    own, authority, tmp_path, ask
-):
-    assert asyncio.run(ask(own(EngineServer(certificate=authority.sign())).url)) == 200
+def test_an_engine_needs_a_trusted_authority_and_its_name_but_no_key_identifiers(own, authority, tmp_path):
+    assert asyncio.run(ask_for_version(own(EngineServer(certificate=authority.sign())).url)) == 200
     for certificate in authority.sign(OTHER), Authority(tmp_path).sign():
-        with pytest.raises((UnavailableError, httpx.ConnectError), match="CERTIFICATE_VERIFY_FAILED"):
-            asyncio.run(ask(own(EngineServer(certificate=certificate)).url))
+        with pytest.raises(UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+            asyncio.run(ask_for_version(own(EngineServer(certificate=certificate)).url))
+
+
+def test_a_service_needs_no_key_identifiers_for_its_clients_and_peers(own, authority):
+    cert, key = authority.sign()
+    peer = own(ThreadService(f"--tls-cert={cert}", f"--tls-key={key}"))
+    peer.publisher("kv@a@m").publish([stored()])
+    wait_for(own(Client(peer.url)).pods, "the pod")
+    own(ThreadService(f"--snapshot-peer={peer.url}")).wait_for_pod("a")
 
 
 def tls_lines(authority, port, names):
@@ -124,5 +133,4 @@ def test_a_node_with_another_name_is_refused_unless_names_are_not_checked(store,
 def test_a_node_of_another_authority_is_refused(store, tmp_path):
     url, node = store
     give_certificate(node, Authority(tmp_path), NAME)
-    with pytest.raises(StoreRefusedError, match="not trusted"):
-        read_every_shard(url)
+    assert "not trusted" in refusal(f"--store={url}")
