@@ -79,8 +79,8 @@ REFUSED = {
     "settings.grpc-port=5558,events.enabled=true,events.ranks=2": "settings.grpc-port",
     "extraEnv[0].name=KVINDEX_MAX_BLOCKS": "extraEnv has KVINDEX_MAX_BLOCKS",
     "networkPolicy.engines.httpPorts[0].port=5600": "httpPorts overlaps",
-    "networkPolicy.engines.enabled=true,settings.k8s-http-port=9000": "k8s-http-port needs the port 9000",
-    "networkPolicy.engines.enabled=true,settings.replay-port=5756,settings.k8s-ranks=2": "port 5757",
+    "settings.k8s-http-port=9000": "k8s-http-port needs the port 9000",
+    "settings.replay-port=5756,settings.k8s-ranks=2": "port 5757",
 }
 
 
@@ -185,18 +185,18 @@ def pod_of(objects, name="kvindex"):
 ENGINE, CLIENT, STRANGER = {"kvindex/engine": "true"}, {"kvindex/client": "true"}, {"app": "other"}
 
 
-def test_by_default_kvindex_lets_in_only_its_clients_and_no_engine_is_cut_off():
+def test_by_default_kvindex_lets_in_only_its_clients_and_the_event_ports_are_closed():
     objects = render()
     kvindex = pod_of(objects)
     assert may_reach(objects, kvindex, kvindex, 8080)
     assert may_reach(objects, ("ours", CLIENT), kvindex, 8080)
     assert not may_reach(objects, ("ours", STRANGER), kvindex, 8080)
-    assert may_reach(objects, ("ours", STRANGER), ("ours", ENGINE), 8000)
+    assert not may_reach(objects, ("ours", CLIENT), ("ours", ENGINE), 5557)
 
 
 @pytest.mark.parametrize("namespace", ["ours", "theirs"])
 def test_the_engines_policy_opens_the_usual_ports_and_keeps_events_for_kvindex(namespace):
-    objects = render({"engines": {"namespace": namespace}, "networkPolicy": {"engines": ON}})
+    objects = render({"engines": {"namespace": namespace}})
     engine, kvindex = (namespace, ENGINE), pod_of(objects)
 
     def ports_open_to(caller):
@@ -211,7 +211,7 @@ def test_the_engines_policy_opens_the_usual_ports_and_keeps_events_for_kvindex(n
 
 
 def test_ports_are_values_and_an_empty_list_of_clients_lets_in_nobody():
-    engines = ON | {"eventPorts": [{"port": 7000}], "httpPorts": [{"port": 9000}], "clients": []}
+    engines = {"eventPorts": [{"port": 7000}], "httpPorts": [{"port": 9000}], "clients": []}
     objects = render({"networkPolicy": {"engines": engines, "kvindex": {"clients": []}}})
     engine, kvindex = ("ours", ENGINE), pod_of(objects)
     assert [port for port in (5557, 7000, 8000, 9000) if may_reach(objects, kvindex, engine, port)] == [
@@ -296,7 +296,11 @@ def cache_chat(engine, reader):
 
 def test_in_memory_it_finds_an_engine_scores_text_and_drains(release, smol_folder):
     engine = release.engine(smol_folder)
-    release.install(settings={"k8s-http-port": port_of(engine)}, monitoring={"serviceMonitor": ON})
+    release.install(
+        settings={"k8s-http-port": port_of(engine)},
+        networkPolicy={"engines": {"httpPorts": [{"port": port_of(engine)}]}},
+        monitoring={"serviceMonitor": ON},
+    )
     release.add_pod("engine", "127.0.0.2")
     pod = release.start().wait_until_ready(KEYS["api-key"])
     cached = cache_chat(engine, pod)
@@ -353,9 +357,7 @@ def test_on_a_store_with_a_password_it_follows_engines_of_another_namespace(rele
         store={"urlSecret": {"name": "valkey"}},
         engines={"namespace": theirs.name, "selector": "app in (sglang, vllm),!canary"},
         settings={"k8s-http-port": port_of(engine)},
-        networkPolicy={
-            "engines": ON | {"httpPorts": [{"port": port_of(engine)}], "eventPorts": [{"port": 80}]}
-        },
+        networkPolicy={"engines": {"httpPorts": [{"port": port_of(engine)}], "eventPorts": [{"port": 80}]}},
     )
     theirs.add_pod("engine", "127.0.0.2", labels={"app": "sglang"})
     ingest, scorer = release.start("kvindex-ingest"), release.start()
@@ -389,7 +391,7 @@ def test_the_engines_policy_selects_the_pods_that_discovery_finds(release, selec
     pods = [{}, {"app": "a"}, {"app": "b", "tier": "x"}, {"app": "a", "tier": "x", "example.com/in": ""}]
     for number, labels in enumerate(pods):
         release.add_pod(f"pod-{number}", None, labels=labels)
-    release.install(engines={"selector": selector}, networkPolicy={"engines": ON})
+    release.install(engines={"selector": selector})
     found = release.api.http.get(f"{release.path}/pods", params={"labelSelector": selector}).json()["items"]
     selected = release.objects["NetworkPolicy", "kvindex-engines"]["spec"]["podSelector"]
     assert [each for each in pods if selects(selected, each)] == [
@@ -401,7 +403,7 @@ def test_helm_installs_and_upgrades_it_and_says_what_is_open_or_cut_off(release)
     kubeconfig = release.environment(release.folder)["KUBECONFIG"]
     notes = helm("install", "kvindex", CHART, kubeconfig=kubeconfig)
     assert 'the Secret "kvindex" has the entry "api-key"' in notes
-    assert "event ports give the token ids" in notes
+    assert "it is cut off until" in notes
     variables = [{"name": "HF_ENDPOINT", "value": "http://mirror"}]
     mounts = [{"name": "data", "mountPath": "/data"}]
     extras = {"extraEnv": variables, "extraVolumeMounts": mounts, "extraArgs": ["--log-level=debug"]}
@@ -411,12 +413,15 @@ def test_helm_installs_and_upgrades_it_and_says_what_is_open_or_cut_off(release)
         "extraVolumes": [{"name": "data", "emptyDir": {}}],
         "settings": {"record": "/data/captures"},
         "store": STORE,
-        "networkPolicy": {"engines": ON | {"extraRules": [{"ports": [{"port": 9400}]}]}},
+        "networkPolicy": {"engines": {"extraRules": [{"ports": [{"port": 9400}]}]}},
         "image": {"tag": 1, "pullSecrets": ["registry"]},
         **{name: {"team": "llm"} for name in ("podLabels", "podAnnotations", "nodeSelector")},
         "tolerations": [{"operator": "Exists"}],
     }
-    assert "it is cut off until" in helm("upgrade", "kvindex", CHART, values=values, kubeconfig=kubeconfig)
+    opened = {"networkPolicy": {"engines": {"enabled": False}}}
+    notes = helm("upgrade", "kvindex", CHART, values=opened, kubeconfig=kubeconfig)
+    assert "event ports give the token ids" in notes
+    helm("upgrade", "kvindex", CHART, values=values, kubeconfig=kubeconfig)
     pod = release.api.ask("GET", f"/apis/apps/v1/namespaces/{release.name}/deployments/kvindex")
     spec = pod["spec"]["template"]["spec"]
     assert (spec["nodeSelector"], spec["tolerations"]) == ({"team": "llm"}, values["tolerations"])

@@ -105,9 +105,9 @@ networkPolicy:
           matchLabels: {kvindex/client: "true"}
     extraRules: []
   # The engines' event and replay ports give the token ids of every prompt to whoever connects. This policy closes
-  # them to outsiders. It is off by default, because it also cuts off every caller that `clients` does not name.
+  # them to outsiders. It also cuts off every caller of the engines that `clients` does not name.
   engines:
-    enabled: false
+    enabled: true
     # kvindex may reach these. They must include the replay ports, and every rank's.
     eventPorts:
       - {port: 5556, endPort: 5756}
