@@ -7,6 +7,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import NamedTuple
 
 from kvindex.errors import TokenizationError
@@ -20,7 +21,7 @@ SIGN_SECONDS = 600.0
 """For how long one request, or one pod's feedback, also counts against engines that start later."""
 MAX_STANDING = 65_536
 
-_STUDY_PAUSE_SECONDS = 2.0, 600.0
+_RETRY_SECONDS = 2.0, 600.0
 """The first and the longest pause before a config that could not be had is tried again."""
 
 
@@ -111,6 +112,13 @@ class ConfigReader:
                     self._lessons.give(lesson, SIGN_SECONDS)
                 await asyncio.sleep(TICK_SECONDS)
 
+    async def read_folders(self) -> None:
+        """Read the configs that are on this disk, so that they count from the first request."""
+        for model in self._models():
+            if await self._tokenizers.folder_of(model):
+                with suppress(TokenizationError):  # `run` tries again.
+                    await self.read_once(model)
+
     async def read_once(self, model: str) -> None:
         """Read a model's config, unless that has been done. Raises TokenizationError."""
         if model in self._read:
@@ -131,7 +139,7 @@ class ConfigReader:
         return set(filter(self._tokenizers.has_files, {*self._text_models, *self._tokenizers.named_models}))
 
     async def _keep_trying(self, model: str) -> None:
-        pause, longest = _STUDY_PAUSE_SECONDS
+        pause, longest = _RETRY_SECONDS
         try:
             while model not in self._read and model in self._models():
                 try:

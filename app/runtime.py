@@ -315,6 +315,7 @@ class Runtime:
 
     async def _start_tasks(self) -> None:
         """Start the background work. A failure of what is not restarted ends the task that entered."""
+        await self._configs.read_folders()
         chores: dict[str, Callable[[], Awaitable[None]]] = {
             "drift": self.drift.run,
             "profiles": self.profiles.run,

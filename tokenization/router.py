@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -118,10 +119,15 @@ class Tokenizers:
         """Whether a model's files are read in any case. One that only its engines tokenize needs none."""
         return model not in self._settings.urls or model in self._settings.sources
 
+    async def folder_of(self, model: str) -> Path | None:
+        """Return the model's source, if that is a folder on this disk."""
+        source = self._spec(model).source
+        return await self._pool.off_loop(0, partial(local_folder, source)) if source else None
+
     async def attention(self, model: str) -> Attention | None:
-        """Tell what the model's config says of its layers, if it has one. A folder's is read at once."""
-        if (source := self._spec(model).source) and (folder := local_folder(source)):
-            return read_attention(read_json(folder / "config.json"))
+        """Tell what the model's config says of its layers. A folder's does not wait for the tokenizer."""
+        if folder := await self.folder_of(model):
+            return read_attention(await self._pool.off_loop(0, partial(read_json, folder / "config.json")))
         return (await self.describe(model)).attention
 
     async def audit(self, model: str, ids: Ids, at_start: bool) -> SampleVerdict:

@@ -1,10 +1,14 @@
 """What no event shows: it is learned from configs, engines, requests and feedback, on both stores."""
 
+import asyncio
 import json
+import threading
 
 import pytest
 
 from kvindex.indexer.index.learned import Learned
+from kvindex.tokenization.router import Tokenizers
+from kvindex.tokenization.settings import TokenizerSettings
 from tests.integration.test_capture_scores import play
 from tests.support.mock_engines import MockSglang, MockVllm
 from tests.support.model_folders import bytes_with_bos, load
@@ -165,6 +169,27 @@ def test_a_folders_config_counts_from_the_first_request(own, tmp_path):
     fleet = ServedFleet(own, None, [f"--tokenizer=m={tmp_path}"], [])
     fleet.send(as_sglang(stored()))
     assert fleet.row() == (16, False)
+
+
+def test_a_config_on_a_slow_disk_does_not_hold_up_the_event_loop(tmp_path, monkeypatch):
+    is_reading, has_turned = threading.Event(), threading.Event()
+
+    def read_slowly(_):
+        is_reading.set()
+        return MAMBA if has_turned.wait(10) else DENSE
+
+    async def ask():
+        tokenizers = Tokenizers(TokenizerSettings(sources={"m": str(tmp_path)}))
+        try:
+            asking = asyncio.create_task(tokenizers.attention("m"))
+            await asyncio.to_thread(is_reading.wait, 10)
+            has_turned.set()
+            return await asking
+        finally:
+            await tokenizers.close()
+
+    monkeypatch.setattr("kvindex.tokenization.router.read_json", read_slowly)
+    assert asyncio.run(ask()).has_mamba
 
 
 def test_mamba_hits_inside_blocks_need_no_setting(start):
