@@ -193,6 +193,14 @@ def read_capture(path: Path, opener: Opener = FileIO) -> Iterator[tuple[int, Lin
         raise CutOffError(f"{path}, line {joint}: {JOINED_CUT}")
 
 
+def is_meta_line(line: bytes) -> bool:
+    """Tell whether a line is of the kind that opens a capture."""
+    try:
+        return isinstance(_RECORD.decode(line), Meta)
+    except _UNREADABLE:
+        return False
+
+
 def _joined_meta(line: bytes) -> Meta | None:
     """Find the start of a file that was joined to one which ends within a line."""
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Raw
 
+from kvindex.app.captures.capture import is_meta_line
 from kvindex.app.captures.lines import read_lines
 from kvindex.errors import KvindexError
 
@@ -30,6 +31,11 @@ def read_entries(path: Path) -> Iterator[tuple[str, bytes]]:
     if not first:
         return
     start, lines = first[0][1], chain(first, lines)
+    if is_meta_line(start):
+        raise TraceError(
+            f"{path} is a capture of engines' events, which `kvindex replay` reads. "
+            "A simulation needs a log of requests, or --workload"
+        )
     if _ARRAY_START.match(start):
         yield from _items(path, b"".join(line for _, line in lines))
     elif start.rstrip() == b"{":

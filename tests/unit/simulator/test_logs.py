@@ -12,6 +12,7 @@ from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.app.tools.simulator.assumptions import Assumptions
 from kvindex.app.tools.simulator.trace import TraceOptions, read_trace
 from kvindex.errors import KvindexError
+from tests.support.recorded import capture
 from tests.support.traces import MOONCAKE, chats, write
 
 BODY = {"model": "m", "prompt": list(range(33)), "max_tokens": 4096}
@@ -207,6 +208,11 @@ def test_a_limit_stands_in_only_where_the_log_has_little_usage(read):
 def test_a_file_that_is_no_trace_is_told_so(read, content, cause):
     with pytest.raises(KvindexError, match=cause):
         read(content)
+
+
+def test_a_capture_is_left_to_replay(capsys):
+    assert run(["simulate", str(capture("vllm-server-restart"))]) == 2
+    assert "is a capture of engines' events, which `kvindex replay` reads" in capsys.readouterr().err
 
 
 def test_requests_keep_their_model_and_a_label_for_their_salt(read):
