@@ -104,6 +104,13 @@ def as_seconds(timeout: object) -> float:
     return min(float(timeout), 2e6)
 
 
+def as_default_seconds(timeout: object) -> float:
+    """Check a client's own timeout. With 0, which can mean no limit elsewhere, every call would fail."""
+    if (seconds := as_seconds(timeout)) <= 0:
+        raise SettingError("timeout must be above 0; for no limit, give None")
+    return seconds
+
+
 def _bad_request(message: str) -> RefusedError:
     return RefusedError(message, code="bad_request", status=400)
 

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import httpx
 
 from kvindex import _calls
-from kvindex._calls import DEFAULT_TIMEOUT, AsyncCalls, Call, as_seconds, blocking
+from kvindex._calls import DEFAULT_TIMEOUT, AsyncCalls, Call, as_default_seconds, blocking
 from kvindex._connections import AsyncConnections, BlockingConnections
 from kvindex.errors import DeadlineError, RefusedError, SettingError, UnreachableError
 from kvindex.masking import mask
@@ -31,7 +31,7 @@ class _Service:
         address = _parse_url(url)
         if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[!-~]+", api_key)):
             raise SettingError("an API key holds only printable ASCII characters, and no spaces")
-        self.timeout = as_seconds(timeout)
+        self.timeout = as_default_seconds(timeout)
         self.is_closed = False
         self._base = str(address.copy_with(userinfo=b"")).rstrip("/")
         self.name = mask(self._base)

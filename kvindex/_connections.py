@@ -4,6 +4,7 @@ httpx's own timeouts start anew with each read and write, and leave out the look
 """
 
 import asyncio
+import os
 import socket
 import ssl
 import threading
@@ -77,17 +78,24 @@ class BlockingConnections(httpx.HTTPTransport):
     """A pool of connections that any number of threads may use."""
 
     def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
         self._deadline = _Deadline()
+        self._open_pool()
+
+    def _open_pool(self) -> None:
         self._pool = httpcore.ConnectionPool(
-            ssl_context=tls,
+            ssl_context=self._tls,
             max_connections=None,
             max_keepalive_connections=_MOST_IDLE,
             keepalive_expiry=_IDLE_SECONDS,
             network_backend=_Network(self._deadline),
         )
+        self._pid = os.getpid()
 
     def fetch(self, request: httpx.Request, seconds: float) -> httpx.Response:
         """Send a request and read its reply. Raises TimeoutError or httpx's errors."""
+        if self._pid != os.getpid():  # On a connection from before a fork, processes would swap replies.
+            self._open_pool()
         self._deadline.at = time.monotonic() + seconds
         response = self.handle_request(request)
         try:

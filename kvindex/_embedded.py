@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self, TypeVar
 
-from kvindex._calls import DEFAULT_TIMEOUT, AsyncCalls, Call, as_seconds
+from kvindex._calls import DEFAULT_TIMEOUT, AsyncCalls, Call, as_default_seconds
 from kvindex.app.api.direct import DirectRoutes
 from kvindex.app.cli.config import read_keywords
 from kvindex.app.runtime import Runtime
@@ -49,7 +49,7 @@ class Embedded(AsyncCalls):
                 check(self._settings)
         self.event_endpoints: list[str] = []
         """The bound endpoints that engines can publish to, once it has been entered."""
-        self._timeout = as_seconds(timeout)
+        self._timeout = as_default_seconds(timeout)
         self._routes: DirectRoutes | None = None
         self._task: asyncio.Task[None] | None = None
         self._stop = asyncio.Event()

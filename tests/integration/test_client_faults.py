@@ -5,6 +5,8 @@ import gc
 import json
 import logging
 import socket
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -202,6 +204,30 @@ def test_threads_share_a_client(service):
     with kvindex.Client(service.url) as client, ThreadPoolExecutor(8) as pool:
         rankings = pool.map(client.score, ({"token_ids": [1] * count} for count in range(1, 100)))
         assert [ranking.prompt_tokens for ranking in rankings] == list(range(1, 100))
+
+
+def test_a_forked_process_does_not_use_its_parents_connection(service):
+    program = """
+import os, sys, kvindex, psutil
+def ports():
+    client.ready()
+    return {each.laddr.port for each in psutil.Process().net_connections()}
+client = kvindex.Client(sys.argv[1])
+parents = ports()
+if not os.fork():
+    print("new in the child:", len(ports() - parents), flush=True)
+    os._exit(0)
+os.wait()
+print("new in the parent:", len(ports() - parents))
+"""
+    output = subprocess.check_output([sys.executable, "-c", program, service.url], text=True)
+    assert output == "new in the child: 1\nnew in the parent: 0\n"
+
+
+@pytest.mark.parametrize("name", ["Client", "AsyncClient", "Embedded"])
+def test_a_timeout_that_no_call_could_meet_is_refused_at_once(name):
+    with pytest.raises(kvindex.KvindexError, match="give None"):
+        getattr(kvindex, name)(*["127.0.0.1:1"] * (name != "Embedded"), timeout=0)
 
 
 def test_calls_that_are_cancelled_at_any_step_leave_no_connection(service):
