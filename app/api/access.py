@@ -30,13 +30,8 @@ SCHEDULERS = Key.API | Key.SCORE
 
 _SCORING = (
     *(
-        "/v1/score",
-        "/v1/explain",
-        "/v1/route",
-        "/v1/claims",
-        "/v1/feedback",
-        "/v1/tokenize",
-        "/v1/detokenize",
+        f"/v1/{name}"
+        for name in ("score", "explain", "route", "claims", "feedback", "tokenize", "detokenize")
     ),
     *("/score_completions", "/score_chat_completions", "/query"),
 )
@@ -92,6 +87,8 @@ class Access:
             return
         if given:
             raise UnauthorizedError(f"{flags_of(given[0])} does not open this route; {flags_of(wanted)} does")
+        if token:
+            raise UnauthorizedError(f"the service has no such key; this route needs its {flags_of(wanted)}")
         raise UnauthorizedError(
             f"this route needs the header Authorization: Bearer KEY, with the service's {flags_of(wanted)}"
         )

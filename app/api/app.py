@@ -18,7 +18,7 @@ from kvindex.app.api.examples import examples
 from kvindex.app.api.openapi import ABOUT, Schemas, completed, describe_errors
 from kvindex.app.api.reading import first_fault
 from kvindex.app.api.replies import ErrorReply, refuse
-from kvindex.app.api.route_group import ErrorForm, HotRoute, RouteGroup
+from kvindex.app.api.route_group import ErrorForm, Headers, HotRoute, RouteGroup
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.sharing import LoopShare
 from kvindex.errors import NotFoundError, UnauthorizedError, WrongMethodError
@@ -86,7 +86,7 @@ class HttpApi:
             telemetry={"tracing": False, "metrics": False, "logs": False},
         )
         forms = {path: group.refuse for group in self._groups for path in group.paths}
-        app.add_middleware(_Gate, self._access, self._metrics, forms)
+        app.add_middleware(_Gate, self._access, self._metrics, forms, self.hot_routes)
         declared, schemas, has_key = app.openapi(), self._schemas, self._access.has_key
         app.openapi = lambda: completed(declared, schemas, examples(backend.view), has_key)  # type: ignore[method-assign]
         return app
@@ -96,12 +96,18 @@ class _Gate:
     """The middleware that checks access, answers HEAD as GET, and gives each error its API's form."""
 
     def __init__(
-        self, app: ASGIApp, access: Access, metrics: RequestMetrics, forms: Mapping[str, ErrorForm]
+        self,
+        app: ASGIApp,
+        access: Access,
+        metrics: RequestMetrics,
+        forms: Mapping[str, ErrorForm],
+        hot_routes: Mapping[bytes, HotRoute],
     ) -> None:
         self._app = app
         self._access = access
         self._metrics = metrics
         self._forms = forms
+        self._hot_routes = hot_routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_replied = False
@@ -129,7 +135,7 @@ class _Gate:
         if isinstance(error, WrongMethodError):
             response.headers["allow"] = ",".join(error.allowed)
         elif isinstance(error, UnauthorizedError):
-            self._metrics.unauthorized += 1
+            self._count_unauthorized(request.method, path, dict(request.headers.raw))
             # A browser cannot send the key until the page has asked for it.
             is_browser = request.method == "GET" and "text/html" in request.headers.get("accept", "")
             if self._access.has_key and is_browser and path in PAGE_PATHS:
@@ -137,6 +143,12 @@ class _Gate:
                 response.status_code = 401
             response.headers["www-authenticate"] = "Bearer"
         return response
+
+    def _count_unauthorized(self, method: str, path: str, headers: Headers) -> None:
+        self._metrics.unauthorized += 1
+        url = path[: path.rfind("/") + 1] if method == "DELETE" else path
+        if (route := self._hot_routes.get(url.encode())) and route.method == method:
+            route.count_refusal(401, headers)
 
 
 async def _raise_as_ours(request: Request, error: Exception) -> NoReturn:

@@ -18,7 +18,6 @@ from kvindex.app.api.protocol import MAX_HEAD_BYTES, HttpProtocol
 from kvindex.app.api.reading import BOM
 from kvindex.app.api.replies import Reply
 from kvindex.app.api.route_group import Headers, HotRoute
-from kvindex.app.monitoring.stages import Stages
 from kvindex.errors import OverloadedError, UnauthorizedError
 from kvindex.indexer import core
 
@@ -249,5 +248,5 @@ class InlineProtocol(HttpProtocol):
 
 def _refusal(route: HotRoute, error: OverloadedError, headers: Headers) -> Reply:
     reply = route.refuse(error)
-    route.metrics.count_request(route.path, reply.status, headers, Stages())
+    route.count_refusal(reply.status, headers)
     return reply

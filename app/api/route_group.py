@@ -69,10 +69,14 @@ class HotRoute:
         except Exception as error:
             reply = self.refuse(error)
         except asyncio.CancelledError:
-            self.metrics.count_request(self.path, ABANDONED, headers, stages)
+            self.metrics.count_request(self.method, self.path, ABANDONED, headers, stages)
             raise
         send(reply)
-        self.metrics.count_request(self.path, reply.status, headers, stages)
+        self.metrics.count_request(self.method, self.path, reply.status, headers, stages)
+
+    def count_refusal(self, status: int, headers: Headers) -> None:
+        """Count a request that was refused before it could be served."""
+        self.metrics.count_request(self.method, self.path, status, headers, Stages())
 
     def for_api(self, api: str | None) -> "HotRoute":
         """Return the route for a value of `?api=`. Raises FieldError."""
@@ -90,7 +94,7 @@ class HotRoute:
                 body = last_part.encode()
             route = self.for_api(request.query_params.get("api"))
         except (TooLargeError, OverloadedError, FieldError) as error:
-            self.metrics.count_request(self.path, Failure.of(error).status, headers, Stages())
+            self.count_refusal(Failure.of(error).status, headers)
             raise
         await route.serve(body, headers, replies.append)
         return replies[0].as_response()

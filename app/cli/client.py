@@ -15,23 +15,32 @@ TIMEOUT_SECONDS = 90
 _BAR_WIDTH = 12
 
 
-def add_service_flags(parser: argparse.ArgumentParser) -> None:
+def add_service_flags(parser: argparse.ArgumentParser, lesser_kind: str) -> None:
+    """`lesser_kind` is the kind of key that will do in place of an API key: read or score."""
+    variables = "KVINDEX_API_KEY", f"KVINDEX_{lesser_kind.upper()}_KEY"
     parser.add_argument("--url", default=DEFAULT_URL, help="the service (default: %(default)s)")
-    parser.add_argument("--api-key", metavar="KEY", help="the service's key (default: KVINDEX_API_KEY)")
+    parser.add_argument(
+        "--api-key",
+        f"--{lesser_kind}-key",
+        metavar="KEY",
+        help=f"the service's key (default: {', or else '.join(variables)})",
+    )
+    parser.set_defaults(key_variables=variables)
 
 
 def open_client(flags: argparse.Namespace) -> Client:
-    return Client(flags.url, _given_key(flags.api_key), timeout=TIMEOUT_SECONDS)
+    return Client(flags.url, _given_key(flags), timeout=TIMEOUT_SECONDS)
 
 
-def _given_key(flag: str | None) -> str | None:
-    """Return the key to send. If the variable has several, as a service's may, that is the first."""
-    text = os.environ.get("KVINDEX_API_KEY") if flag is None else flag
-    if text is None:
+def _given_key(flags: argparse.Namespace) -> str | None:
+    """Return the key to send. If a variable has several, as a service's may, that is the first."""
+    given: list[tuple[str, list[str]]] = [] if flags.api_key is None else [("--api-key", [flags.api_key])]
+    given += [(name, split_keys(os.environ[name])) for name in flags.key_variables if name in os.environ]
+    if not given:
         return None
-    keys = split_keys(text) if flag is None else [text]
+    origin, keys = given[0]
     if not (keys and keys[0].strip()):
-        raise KvindexError(f"{'KVINDEX_API_KEY' if flag is None else '--api-key'} is empty")
+        raise KvindexError(f"{origin} is empty")
     return keys[0].strip()
 
 

@@ -39,7 +39,7 @@ class _Checkup(Diagnosis):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_service_flags(parser)
+    add_service_flags(parser, "read")
     parser.add_argument(
         "--since",
         type=float,

@@ -12,7 +12,7 @@ from kvindex.tokenization.backend import Api
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", metavar="TEXT", help="the prompt; - reads it from standard input")
-    add_service_flags(parser)
+    add_service_flags(parser, "score")
     parser.add_argument("--model", help="needed if the fleet serves several")
     kind = parser.add_mutually_exclusive_group()
     kind.add_argument(

@@ -63,11 +63,13 @@ class RequestMetrics:
         self._stages = {name: Durations() for name in get_args(Stage)}
         self._process = ProcessCollector(registry=None)
 
-    def count_request(self, route: str, status: int, headers: Mapping[bytes, bytes], stages: Stages) -> None:
+    def count_request(
+        self, method: str, route: str, status: int, headers: Mapping[bytes, bytes], stages: Stages
+    ) -> None:
         """Count and trace a request whose reply has just been sent."""
         stages.end("reply")
         if self._tracing:
-            self._tracing.record(route, status, headers, stages)
+            self._tracing.record(method, route, status, headers, stages)
         # Counting many in a row costs each less, since the code is then in the processor's cache.
         self._uncounted.append((route, status, stages))
         if len(self._uncounted) >= _COUNTED_AT_ONCE:

@@ -88,11 +88,12 @@ def _timeout_seconds(variables: Mapping[str, str]) -> float:
 def _start(url: str, timeout_seconds: float) -> "Tracing":
     try:
         from kvindex.app.monitoring.tracing import Tracing
+
+        tracing = Tracing(url, timeout_seconds)
     except ImportError:
         raise SettingError("tracing needs the extra otel: pip install '.[otel]'") from None
-    try:
-        tracing = Tracing(url, timeout_seconds)
-    except (ValueError, RuntimeError) as error:
-        raise SettingError(f"OpenTelemetry refuses one of its OTEL_* variables: {error}") from None
+    except Exception as error:  # The SDK reads variables even as it is imported, and fails in many ways.
+        cause = str(error) or type(error).__name__
+        raise SettingError(f"OpenTelemetry refuses one of its OTEL_* variables: {cause}") from None
     logger.info("spans are sent to %s", mask(url))
     return tracing

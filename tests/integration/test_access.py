@@ -1,9 +1,11 @@
 """The API key and TLS, on HTTP and gRPC."""
 
 import os
+import re
 import struct
 import subprocess
 import sys
+from collections import Counter
 
 import grpc
 import pytest
@@ -14,7 +16,7 @@ from kvindex.app.settings import Settings
 from kvindex.errors import UnauthorizedError
 from tests.support.recorded import SMOL
 from tests.support.refusal import SECRET, refusal
-from tests.support.service import RunningService
+from tests.support.service import Child, RunningService
 from tests.support.wire import stored
 
 TEXT = "The quick brown fox jumps over the lazy dog, again and again."
@@ -205,3 +207,39 @@ def test_a_bad_engine_is_refused_with_its_cause(service, body, status, named):
 )
 def test_settings_that_cannot_work_are_one_line(flags, named):
     assert named in refusal(*flags)
+
+
+def test_a_key_that_the_service_lacks_is_not_called_missing(keyed):
+    reply = keyed.http.get("/v1/pods", headers={"Authorization": "Bearer retired"})
+    assert reply.json()["error"]["message"].startswith("the service has no such key")
+
+
+def test_a_refused_key_is_counted_under_its_route(keyed):
+    def counts():
+        text = keyed.http.get("/metrics").text
+        rows = re.findall(r'_seconds_count\{route="(.*)",status="401"\} (.*)', text)
+        return Counter({route: float(count) for route, count in rows})
+
+    before, total = counts(), keyed.metric("kvindex_unauthorized_total")
+    for route in ("POST /v1/score?api=chat", "DELETE /v1/claims/a", "GET /v1/score", "POST /made-up"):
+        keyed.http.request(*route.split(), headers={"Authorization": "Bearer retired"})
+    address = f"127.0.0.1:{keyed.wait_for_line(r'gRPC is on port ([0-9]+)')[1]}"
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError):
+        get_pod_scores(channel, "retired")
+    routes = ["/v1/score", "/v1/claims/{claim_id}", "/indexer.v1.IndexerService/GetPodScores"]
+    assert counts() - before == Counter(routes)
+    assert keyed.metric("kvindex_unauthorized_total") == total + 5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "printed"),
+    [(["doctor", "--json"], "findings"), (["score", "--json", f"--model={SMOL}", TEXT], "prompt_tokens")],
+)
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_a_command_takes_the_lesser_key_that_opens_its_route(keyed, arguments, printed, by_flag):
+    flag = {"doctor": "--read-key=reader", "score": "--score-key=scheduler"}[arguments[0]]
+    variables = {"KVINDEX_READ_KEY": '["reader", "other"]', "KVINDEX_SCORE_KEY": "scheduler"}
+    arguments = [*arguments, f"--url={keyed.url}", *[flag] * by_flag]
+    with Child(*arguments, environment={"KVINDEX_API_KEY": "retired"} if by_flag else variables) as command:
+        command.process.wait(60)
+        assert printed in command.log

@@ -7,6 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
@@ -62,18 +63,60 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
-def test_spans_continue_the_callers_trace_and_hold_no_prompt(collector):
-    trace, parent = "ab" * 16, "cd" * 8
-    with RunningService(environment={f"{OTLP}ENDPOINT": collector.url}) as service:
-        for header in (f"00-{trace}-{parent}-01", f"00-{'ef' * 16}-{parent}-00"):
-            service.http.post("/v1/score", json={"token_ids": [987654]}, headers={"traceparent": header})
-    spans = {
+def spans_in(collector):
+    return {
         span.name: span
         for _, _, exported in collector.posts
         for each in exported.resource_spans
         for scope in each.scope_spans
         for span in scope.spans
     }
+
+
+def test_a_deletion_and_a_grpc_call_are_named_for_what_they_are(collector):
+    method = "indexer.v1.IndexerService/GetPodScores"
+    with RunningService("--api-key=key", "--grpc-port=0", f"--otel-endpoint={collector.url}") as service:
+        service.http.delete("/v1/claims/a")
+        address = f"127.0.0.1:{service.wait_for_line(r'gRPC is on port ([0-9]+)')[1]}"
+        with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError):
+            channel.unary_unary(f"/{method}")(b"", timeout=60)
+    spans = spans_in(collector)
+    assert spans["DELETE /v1/claims/{claim_id}"].attributes[0].value.string_value == "DELETE"
+    assert {each.key: each.value.string_value for each in spans[method].attributes} == {
+        "rpc.system.name": "grpc",
+        "rpc.method": method,
+        "rpc.status_code": "UNAUTHENTICATED",
+    }
+
+
+def test_a_callers_bad_trace_state_is_not_logged(collector, caplog):
+    headers = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01", "tracestate": "BAD STATE"}
+    with ThreadService(f"--otel-endpoint={collector.url}") as service:
+        service.http.post("/v1/score", json={"token_ids": [1]}, headers=headers)
+    assert "POST /v1/score" in spans_in(collector)
+    assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_traced"),
+    [
+        ({"OTEL_PROPAGATORS": "tracecontext,baggage,b3"}, True),
+        ({"OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many"}, False),
+    ],
+)
+def test_a_variable_that_is_read_on_import_does_not_stop_the_service(collector, variables, is_traced):
+    with RunningService(environment={f"{OTLP}ENDPOINT": collector.url, **variables}) as service:
+        service.score(token_ids=[1])
+        assert ("no spans are sent" in service.log) != is_traced
+    assert bool(collector.posts) == is_traced
+
+
+def test_spans_continue_the_callers_trace_and_hold_no_prompt(collector):
+    trace, parent = "ab" * 16, "cd" * 8
+    with RunningService(environment={f"{OTLP}ENDPOINT": collector.url}) as service:
+        for header in (f"00-{trace}-{parent}-01", f"00-{'ef' * 16}-{parent}-00"):
+            service.http.post("/v1/score", json={"token_ids": [987654]}, headers={"traceparent": header})
+    spans = spans_in(collector)
     root = spans.pop("POST /v1/score")
     assert (root.trace_id.hex(), root.parent_span_id.hex(), list(spans)) == (
         trace,
@@ -154,6 +197,7 @@ def test_the_variables_name_the_service(posts_with, variables, expected):
         ({"OTEL_TRACES_EXPORTER": "zipkin"}, "does not list otlp", 0),
         ({"OTEL_BSP_MAX_QUEUE_SIZE": "-1"}, "max_queue_size", 0),
         ({f"{OTLP}PROTOCOL": "smoke"}, "OTLP_PROTOCOL is ignored", 1),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "zone"}, "zone", 1),
         ({f"{OTLP}TIMEOUT": "5s"}, "OTLP_TIMEOUT is ignored", 1),
         ({f"{OTLP}HEADERS": "x-token: sesame"}, "is not NAME=VALUE", 1),
     ],

@@ -123,7 +123,14 @@ def launch(
 
 def _read_on_import(environment: Mapping[str, str]) -> dict[str, str]:
     """Leaves out the variables that are known to be read later, or never."""
-    later = "KVINDEX_", "OTEL_", "PYTEST_CURRENT_TEST", "OPENBLAS_NUM_THREADS", "SSL_CERT_FILE"
+    later = (
+        "KVINDEX_",
+        "OTEL_EXPORTER_",
+        "OTEL_BSP_",
+        "PYTEST_CURRENT_TEST",
+        "OPENBLAS_NUM_THREADS",
+        "SSL_CERT_FILE",
+    )
     return {name: value for name, value in environment.items() if not name.startswith(later)}
 
 

@@ -14,6 +14,7 @@ from kvindex.app.api.peers.replies import WARNING_HEADER
 from kvindex.app.api.replies import ABANDONED, Failure
 from kvindex.app.api.server import listen
 from kvindex.app.bodies import MAX_CANDIDATES, ParsedBody, ScoreBody, parse_body
+from kvindex.app.monitoring.grpc_codes import GRPC, GRPC_CODES
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.stages import Stages
@@ -35,15 +36,6 @@ _MAX_DETAIL = 1000
 _MAX_FIELDS = MAX_CANDIDATES + 16
 _LONG_BYTES = 131_072
 """A longer message may have to be counted field by field, so a thread parses it."""
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    404: grpc.StatusCode.NOT_FOUND,
-    408: grpc.StatusCode.DEADLINE_EXCEEDED,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    503: grpc.StatusCode.UNAVAILABLE,
-}
 
 
 class GrpcApi:
@@ -115,10 +107,11 @@ class GrpcApi:
             )
         except Exception as error:
             status, _, cause = Failure.of(error)
+            self._metrics.unauthorized += status == 401
         finally:
-            self._metrics.count_request(_ROUTE, status, headers, stages)
+            self._metrics.count_request(GRPC, _ROUTE, status, headers, stages)
         # Out here, so that the first error's frames, which hold the message, are gone before this waits.
-        return await context.abort(_CODES.get(status, grpc.StatusCode.INTERNAL), cause[:_MAX_DETAIL])
+        return await context.abort(grpc.StatusCode[GRPC_CODES.get(status, "INTERNAL")], cause[:_MAX_DETAIL])
 
     async def _score(self, context: Any, group: bytes | None, stages: Stages) -> BlockScores:
         with Arrival(self._budget) as arrival:
