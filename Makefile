@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 FAST_NEEDS := .venv/fast-needs
 REFERENCE := .venv/reference/installed
+OLDEST := .venv/oldest/installed
 FUZZ := .venv/fuzz
 FUZZ_SITE := $(FUZZ)/lib/*/site-packages
 FUZZ_TARGETS ?= ids events snapshots
@@ -30,7 +31,7 @@ test:
 	$(MAKE) --jobs=3 --output-sync=target --no-print-directory test-plugin lint test-needs
 	$(PYTEST) tests/e2e tests/integration tests/unit kvindex
 
-test-needs: $(FAST_NEEDS) $(REFERENCE)
+test-needs: $(FAST_NEEDS) $(REFERENCE) $(OLDEST)
 	$(BIN)/python -m tests.support.programs
 	$(BIN)/python -m tests.support.dynamo
 
@@ -127,11 +128,18 @@ $(FAST_NEEDS): tests/support/texts.py | $(INSTALLED)
 	$(BIN)/python -m tests.support.texts
 	touch $@
 
-# transformers needs an older tokenizers, so it has an environment of its own. trl is there for its templates.
+# The transformers that tests compare our ids with cannot share tokenizers 1.x. trl is there for its templates.
 $(REFERENCE): Makefile
 	$(PYTHON) -m venv .venv/reference
 	.venv/reference/bin/pip install --quiet transformers==5.27.1 jinja2
 	.venv/reference/bin/pip install --quiet --no-deps trl==1.20.0
+	touch $@
+
+# Each of our dependencies at its floor, for tests/e2e/test_packaging.py.
+$(OLDEST): pyproject.toml Makefile
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $$($(PYTHON) -m tests.support.floors) \
+		grpcio-tools hypothesis psutil pytest pytest-timeout
 	touch $@
 
 $(FUZZ)/installed: pyproject.toml

@@ -1,6 +1,7 @@
 """The reading of a gRPC call's message, within the budget and the limits that HTTP has."""
 
 import asyncio
+from collections.abc import MutableSequence
 from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -145,7 +146,7 @@ def _varint(data: memoryview, start: int) -> tuple[int, int]:
 def _check_texts(message: Any) -> None:
     """Refuse a string that is not UTF-8. Of proto2, the library gives it as bytes."""
     for field, value in message.ListFields():
-        for each in value if field.is_repeated else (value,):
+        for each in value if isinstance(value, MutableSequence) else (value,):
             if field.type == FieldDescriptor.TYPE_STRING and isinstance(each, bytes):
                 raise QueryError(f"{field.name}: it is not UTF-8")
             if field.type == FieldDescriptor.TYPE_MESSAGE:

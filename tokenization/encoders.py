@@ -13,17 +13,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import CompiledTokenizer, set_max_threads
 
 from kvindex.errors import NoTokenizerError
 from kvindex.tokenization.backend import ENGINE_CAN, Ids
 from kvindex.tokenization.classes import Pipeline
 from kvindex.tokenization.files import ModelFiles, read_text
+from kvindex.tokenization.library import ReadyTokenizer, make_ready
 from kvindex.tokenization.profiles import ALL, Profiles
 from kvindex.tokenization.vocabulary import Vocabulary
 
-# More threads cost more CPU for each text, and would take the core that the event loop is on.
-set_max_threads(1)
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
 _WORD = r"[^\r\n\p{L}\p{N}]?%s(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
@@ -101,7 +99,7 @@ class JsonEncoder:
     """A vocabulary behind one pipeline of the tokenizers library."""
 
     def __init__(self, vocabulary: Vocabulary, pipeline: Pipeline, own: "JsonEncoder | None" = None) -> None:
-        """Compile the files' own pipeline at once. Any other is given that `own`, and waits for its use."""
+        """Build the files' own pipeline at once. Any other is given that `own`, and waits for its use."""
         self._splits_special = vocabulary.files.tokenizer_config.get("split_special_tokens") is True
         self.added = [
             AddedTokenSpec(text, flags["normalized"], flags["lstrip"], flags["single_word"])
@@ -110,57 +108,50 @@ class JsonEncoder:
         ]
         self.is_bpe = vocabulary.has_merges
         self._lock = threading.Lock()
-        self._state: CompiledTokenizer | tuple[Vocabulary, Pipeline, JsonEncoder]
+        self._state: ReadyTokenizer | tuple[Vocabulary, Pipeline, JsonEncoder]
         if own:
             self._state = (vocabulary, pipeline, own)
             deciding = own.digest + repr(pipeline).encode()
         else:
-            self._state = vocabulary.build(pipeline).compile()
+            self._state = make_ready(vocabulary.build(pipeline), splits_special=self._splits_special)
             deciding = vocabulary.source
         deciding += repr((vocabulary.missing_tokens(pipeline), self._splits_special)).encode()
         self.digest: bytes = hashlib.sha256(deciding).digest()
 
     @property
-    def _compiled(self) -> CompiledTokenizer:
+    def _ready(self) -> ReadyTokenizer:
         if not isinstance(self._state, tuple):
             return self._state
         with self._lock:
             if isinstance(self._state, tuple):
                 vocabulary, pipeline, own = self._state
                 try:
-                    self._state = vocabulary.build(pipeline).compile()
+                    self._state = make_ready(vocabulary.build(pipeline), splits_special=self._splits_special)
                 except ValueError:  # The class does not fit the vocabulary, so no engine runs it.
-                    self._state = own._compiled
+                    self._state = own._ready
             return self._state
 
     @cached_property
     def size(self) -> int:
-        return max(self._compiled.get_vocab_size(), max(self._compiled.added_tokens, default=0) + 1)
+        return max(self._ready.shared.get_vocab_size(), max(self._ready.added_ids(), default=0) + 1)
 
     def chunks(self, parts: list[str]) -> Iterable[list[str]]:
         return (parts,)
 
     def encode(self, text: str) -> Ids:
-        encoding = self._compiled.encode(
-            text,
-            add_special_tokens=False,
-            encode_special_tokens=self._splits_special,
-            padding=None,
-            truncation=None,
-        )
-        return _as_ids(np.from_dlpack(encoding.ids_dlpack))
+        return _as_ids(self._ready.encode(text, add_special_tokens=False))
 
     def wrapping(self) -> tuple[Ids, Ids]:
         bare = self.encode("a")
-        whole = array("I", self._compiled.encode("a", padding=None, truncation=None).ids)
+        whole = _as_ids(self._ready.encode("a", add_special_tokens=True))
         start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
         return whole[:start], whole[start + len(bare) :]
 
     def decode(self, ids: Ids) -> str:
-        return self._compiled.decode(ids, skip_special_tokens=False)
+        return self._ready.shared.decode(ids, skip_special_tokens=False)
 
     def token_id(self, token: str) -> int | None:
-        return self._compiled.token_to_id(token)
+        return self._ready.shared.token_to_id(token)
 
 
 class TiktokenEncoder:

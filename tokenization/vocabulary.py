@@ -19,6 +19,7 @@ from kvindex.tokenization.classes import (
     steps,
 )
 from kvindex.tokenization.files import ModelFiles, TokenFlags, read_json, read_text, token_flags
+from kvindex.tokenization.library import parse
 from kvindex.tokenization.pieces import read_pieces
 from kvindex.tokenization.profiles import (
     ALL,
@@ -70,16 +71,14 @@ class Vocabulary:
         """Put the vocabulary behind a pipeline. Raises ValueError if they do not fit."""
         tokenizer = _parse(pipeline, self._tables)
         if missing := self.missing_tokens(pipeline):
-            tokenizer.add_tokens(missing)
+            tokenizer.add_tokens([AddedToken(text, **flags) for text, flags in missing])
         return tokenizer
 
-    def missing_tokens(self, pipeline: Pipeline) -> list[AddedToken]:
+    def missing_tokens(self, pipeline: Pipeline) -> list[tuple[str, TokenFlags]]:
         """Return the tokens that the other files add to a pipeline, or give other flags."""
         own = _own_tokens(pipeline)
         return [
-            AddedToken(text, **flags)
-            for text, flags in self.added_tokens(pipeline).items()
-            if own.get(text) != flags
+            (text, flags) for text, flags in self.added_tokens(pipeline).items() if own.get(text) != flags
         ]
 
     def added_tokens(self, pipeline: Pipeline) -> dict[str, TokenFlags]:
@@ -140,9 +139,11 @@ class Vocabulary:
     def _essence(self, pipeline: Pipeline) -> str:
         """Describe a pipeline so that two spellings of it come out equal."""
         starts = {key: bytes(memoryview(table)[:1]) for key, table in self._tables.items()}
-        empty: dict[str, Any] = {key: [] if table.startswith(b"[") else {} for key, table in starts.items()}
-        read = json.loads(_parse(pipeline | {"added_tokens": []}, empty).to_str())
-        model = {key: value for key, value in read["model"].items() if value}
+        stubs: dict[str, Any] = {key: [] if table.startswith(b"[") else {} for key, table in starts.items()}
+        if (unknown := pipeline["model"].get("unk_id")) is not None:
+            stubs["unk_id"] = None  # It would have to be in the vocabulary.
+        read = json.loads(_parse(pipeline | {"added_tokens": []}, stubs).to_str())
+        model = {key: value for key, value in (read["model"] | {"unk_id": unknown}).items() if value}
         if model.get("byte_fallback"):  # Then nothing is unknown.
             model |= {"unk_token": None, "fuse_unk": None}
         parts = [steps(read.get(key)) for key in ("normalizer", "piece_normalizer", "pre_tokenizer")]
@@ -200,7 +201,7 @@ def _what_it_lacks(files: ModelFiles) -> str:
 def _parse(pipeline: Pipeline, tables: dict[str, Any]) -> Tokenizer:
     fields = {"version": "1.0"} | pipeline | {"model": pipeline["model"] | tables}
     fields.pop("class", None)
-    return Tokenizer.from_str(msgspec.json.encode(fields).decode())
+    return parse(msgspec.json.encode(fields).decode())
 
 
 def _own_tokens(pipeline: Pipeline) -> dict[str, TokenFlags]:

@@ -248,6 +248,7 @@ class HttpProtocol(HttpToolsProtocol):
         expects = any(name == b"expect" for name, _ in self.headers)
         self.expect_100_continue = expects and self.parser.get_http_version() == "1.1"
         super().on_headers_complete()
+        self.cycle.keep_alive &= self.parser.should_keep_alive()
         if self.pipeline:
             self._unstarted[self.cycle] = self._admit(self.cycle)
         self._is_in_body, self._unparsed_bytes = True, 0
@@ -369,6 +370,8 @@ class _ReplySender:
             cycle.keep_alive &= not self._server.is_draining
             if cycle.waiting_for_100_continue and cycle.more_body:  # The body may never come.
                 cycle.keep_alive = self._may_get_body = False
+            if not cycle.keep_alive:  # Older versions of uvicorn would close without saying so.
+                message = message | {"headers": [*message["headers"], (b"connection", b"close")]}
             if cycle.scope["http_version"] == "1.0" and b"content-length" not in dict(message["headers"]):
                 cycle.chunked_encoding, self._is_unframed = False, True
         elif self._is_unframed:

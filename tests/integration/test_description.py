@@ -1,5 +1,6 @@
 """`/openapi.json` as a generator of clients reads it."""
 
+import json
 import re
 
 import pytest
@@ -33,7 +34,7 @@ def test_each_operation_keeps_its_id(keyed):
 
 def test_the_description_is_well_formed_and_whole(keyed):
     text = keyed.http.get("/openapi.json").text
-    components = OpenAPI.model_validate_json(text).components
+    components = OpenAPI.model_validate(json.loads(text)).components
     assert set(re.findall(r'"#/components/schemas/(\w+)"', text)) <= components.schemas.keys()
     assert components.securitySchemes["key"].scheme == "bearer"
 

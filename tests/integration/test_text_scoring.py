@@ -74,7 +74,7 @@ def test_the_process_for_long_texts_reports_errors_is_replaced_and_ends_with_the
         assert "messages[0]" in response.text
         (worker,) = psutil.Process(service.process.pid).children()
         worker.kill()
-        wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE, "its end")
+        wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE and worker.num_threads() == 1, "its end")
         assert service.score(prompt=long, return_token_ids=True)["token_ids"] == SMOL_IDS * 30_000
         (worker,) = psutil.Process(service.process.pid).children()
         service.process.kill()

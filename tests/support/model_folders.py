@@ -3,10 +3,9 @@
 import base64
 import json
 
-from tokenizers import Tokenizer
-
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.tokenization.backend import ModelSpec
+from kvindex.tokenization.library import make_ready, parse
 from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.tokenizer import ModelTokenizer
 
@@ -25,10 +24,8 @@ def load(folder, cache_bytes=2**20, **settings):
 
 def encoder_with(folder, **changes):
     """The folder's vocabulary behind another pipeline, as a function from text to ids."""
-    compiled = Tokenizer.from_str(
-        json.dumps(json.loads((folder / "tokenizer.json").read_text()) | changes)
-    ).compile()
-    return lambda text: compiled.encode(text).ids
+    ready = make_ready(parse(json.dumps(json.loads((folder / "tokenizer.json").read_text()) | changes)))
+    return lambda text: ready.encode(text, add_special_tokens=True).tolist()
 
 
 def bytes_with_bos(folder):

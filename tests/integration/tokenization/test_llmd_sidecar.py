@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict, ParseDict
 
 from kvindex.errors import EngineNeededError
 from kvindex.tokenization.backend import Api, Job, ModelSpec
@@ -129,7 +129,7 @@ def theirs(proto, socket_path, tmp_path):
             if request.model_name not in initialized or b"refuse" in data:
                 context.abort(grpc.StatusCode.INTERNAL, "it went wrong")
             seen.append(MessageToDict(request, preserving_proto_field_name=True))
-            return proto[f"{method}Response"](success=True, **answers[method]).SerializeToString()
+            return ParseDict(answers[method], proto[f"{method}Response"](success=True)).SerializeToString()
 
         return grpc.unary_unary_rpc_method_handler(handle)
 
