@@ -63,7 +63,7 @@ def _receive(endpoints: Sequence[str]) -> None:
     context: Context = zmq.Context()
     signals, sockets = select.epoll(), {}
     for endpoint in endpoints:
-        subscription = open_socket(context, zmq.SUB, endpoint, 2**20)
+        subscription = open_socket(context, zmq.SUB, 2**20)
         subscription.connect(endpoint)
         subscription.get(zmq.EVENTS)
         signals.register(subscription.fileno(), select.EPOLLIN)

@@ -13,7 +13,6 @@ from typing import TypeAlias
 import zmq
 
 from kvindex.errors import SettingError
-from kvindex.indexer.hosts import ip_of
 
 Socket: TypeAlias = zmq.Socket[bytes]
 Context: TypeAlias = zmq.Context[Socket]
@@ -34,7 +33,7 @@ def largest_frame(max_frame_bytes: int) -> int:
     return max_frame_bytes + max(max_frame_bytes, _LEAST_MARGIN_BYTES)
 
 
-def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int) -> Socket:
+def open_socket(context: Context, kind: int, max_frame_bytes: int) -> Socket:
     """Open a socket that is not yet bound or connected. Raises zmq.ZMQError."""
     opened = context.socket(kind)
     opened.linger = 0
@@ -43,7 +42,6 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     opened.maxmsgsize = largest_frame(max_frame_bytes)
     # With a ZAP domain, libzmq refuses ZMTP 1.0, as which it would read any bytes: a web page's POST too.
     opened.zap_domain = b"kvindex"
-    opened.ipv6 = endpoint.count(":") > 2
     opened.rcvhwm = QUEUED_MESSAGES
     opened.backlog = _WAITING_CONNECTIONS
     opened.reconnect_ivl_max = 500
@@ -57,21 +55,21 @@ def open_socket(context: Context, kind: int, endpoint: str, max_frame_bytes: int
     return opened
 
 
-def has_host_name(endpoint: str) -> bool:
-    """Whether an endpoint's host is a name, which may have an IPv4 address, an IPv6 address or both.
+def connect(opened: Socket, endpoint: str) -> None:
+    """Dial an endpoint that has an address, which may be of another kind than the last."""
+    opened.ipv6 = _is_ipv6(endpoint)
+    opened.connect(endpoint)
 
-    libzmq dials only one, chosen by the socket's `ipv6` option, so the two must be tried in turn.
 
-    >>> [has_host_name(each) for each in ("tcp://vllm-0:5557", "tcp://[::1]:5557", "ipc:///tmp/kv")]
-    [True, False, False]
-    """
-    return endpoint.startswith("tcp://") and not ip_of(endpoint[6:].rpartition(":")[0])
+def _is_ipv6(endpoint: str) -> bool:
+    return endpoint.count(":") > 2
 
 
 def bind(subscription: Socket, endpoint: str) -> None:
     """Bind a socket. Raises zmq.ZMQError or SettingError."""
     if endpoint.startswith("ipc://") and (cause := why_not_replaceable(Path(endpoint[6:]))):
         raise SettingError(f"cannot open {endpoint} for events: {cause}")
+    subscription.ipv6 = _is_ipv6(endpoint)
     subscription.bind(endpoint)
 
 

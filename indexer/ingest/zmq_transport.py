@@ -5,8 +5,8 @@ import logging
 import selectors
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import NamedTuple
@@ -19,13 +19,14 @@ from kvindex.indexer.events.topics import MAX_REMEMBERED_TOPICS, MAX_TOPIC_BYTES
 from kvindex.indexer.ingest.intake import Intake
 from kvindex.indexer.ingest.levels import Levels
 from kvindex.indexer.ingest.queues import BoundedQueue, Budget
+from kvindex.indexer.ingest.resolver import Resolver, has_host_name
 from kvindex.indexer.ingest.sockets import (
     QUEUED_MESSAGES,
     Context,
     Monitor,
     Socket,
     bind,
-    has_host_name,
+    connect,
     largest_frame,
     open_socket,
     remote_host,
@@ -59,8 +60,9 @@ _REFILL_READS = QUEUED_MESSAGES // 2 + 1
 _MESSAGE_BYTES = 300
 _OTHER_FRAMES_BYTES = 2**20
 _REDIAL_SECONDS = 1.0
-_NEXT_ADDRESS_SECONDS = 0.25
-"""Between the tries at a host name's two kinds of address."""
+_NEXT_ADDRESS_SECONDS = 0.1
+"""After the first failure at a host name. Each further one adds as much, up to `_REDIAL_SECONDS`."""
+_SEND_AGAIN_SECONDS = 0.02
 _LEFTOVER_SECONDS = 5.0
 _END_OF_REPLAY = b"\xff" * 8
 _DIALLING_EVENTS = (
@@ -105,18 +107,15 @@ class _Subscription:
         self.descriptor = -1
         """That of the last connection that it has dialled."""
         self.redial: asyncio.TimerHandle | None = None
+        self.lookup: asyncio.Task[None] | None = None
+        """It ends by dialling, so nothing else does meanwhile."""
         self.is_named = is_dialled and has_host_name(endpoint)
-        self.has_answered = False
-        """Whether the engine has answered since we last dialled."""
+        self.address = endpoint
+        """What it has last dialled, with any name looked up."""
+        self.num_failures = 0
+        """Of the tries at its name, since the engine last answered."""
         if self.is_named:  # We dial again long before libzmq would, so its tries never cross ours.
             socket.reconnect_ivl, socket.reconnect_ivl_max = 60_000, 0
-
-
-class _Search(NamedTuple):
-    """The watch on a replay request to a host name, until it has connected."""
-
-    monitor: Monitor
-    timer: asyncio.TimerHandle
 
 
 class ZmqTransport:
@@ -137,7 +136,9 @@ class ZmqTransport:
         self._readers: dict[Socket, _Subscription | ReplayKey] = {}
         self._dialled: dict[str, _Subscription] = {}
         self._replays: dict[ReplayKey, Socket] = {}
-        self._searches: dict[Socket, _Search] = {}
+        self._resolver = Resolver()
+        self._unsent: dict[Socket, asyncio.Task[None]] = {}
+        """The replay requests to host names."""
         self._ready: OrderedDict[Socket, None] = OrderedDict()
         self._deliveries: deque[Delivery | _Emptied] = deque()
         self._levels = Levels()
@@ -206,8 +207,18 @@ class ZmqTransport:
                 self._deliveries.append(delivery)
 
     def ask_replay(self, key: ReplayKey, endpoint: str, start: int) -> None:
-        subscription = self._dialled.get(key) if isinstance(key, str) else None
-        self._ask_replay(key, endpoint, start, bool(subscription and subscription.socket.ipv6))
+        self.end_replay(key)  # Each request has its own socket, so no earlier reply can be taken for its.
+        request = [b"", start.to_bytes(8)]
+        with _logging_failure(endpoint):
+            socket = self._replays[key] = open_socket(self._context, zmq.DEALER, self._max_frame_bytes)
+            self._readers[socket] = key
+            self._loop.add_reader(socket.fileno(), self._wake, socket)
+            self._wake(socket)
+            if has_host_name(endpoint):
+                self._unsent[socket] = self._loop.create_task(self._send_by_name(socket, endpoint, request))
+            else:
+                connect(socket, endpoint)
+                socket.send_multipart(request, zmq.NOBLOCK)
 
     def has_reply(self, key: ReplayKey) -> bool:
         return self._replays.get(key) in self._ready
@@ -234,6 +245,7 @@ class ZmqTransport:
         for socket in list(self._readers):
             self._discard(socket)
         self._replays.clear()
+        self._resolver.close()
         self._deliveries.clear()
         self._levels.close()
         if self._rest:
@@ -242,34 +254,17 @@ class ZmqTransport:
         self._signals.close()
         self._context.destroy(linger=0)
 
-    def _ask_replay(self, key: ReplayKey, endpoint: str, start: int, tries_ipv6: bool) -> None:
-        self.end_replay(key)  # Each request has its own socket, so no earlier reply can be taken for its.
-        try:
-            socket = self._replays[key] = open_socket(
-                self._context, zmq.DEALER, endpoint, self._max_frame_bytes
-            )
-            self._readers[socket] = key
-            self._loop.add_reader(socket.fileno(), self._wake, socket)
+    async def _send_by_name(self, socket: Socket, endpoint: str, request: list[bytes]) -> None:
+        """Dial each of the name's addresses, and send the request to the first that answers."""
+        addresses = await self._resolver.resolve(endpoint)
+        with _logging_failure(endpoint):
+            socket.immediate = True
+            for address in addresses:
+                connect(socket, address)
+            while not socket.poll(0, zmq.POLLOUT):
+                await asyncio.sleep(_SEND_AGAIN_SECONDS)
+            socket.send_multipart(request, zmq.NOBLOCK)
             self._wake(socket)
-            if has_host_name(endpoint):
-                socket.ipv6 = tries_ipv6
-                monitor = Monitor(socket, zmq.EVENT_CONNECTED | zmq.EVENT_CONNECT_RETRIED)
-                self._search(socket, monitor, partial(self._ask_replay, key, endpoint, start, not tries_ipv6))
-            socket.connect(endpoint)
-            socket.send_multipart([b"", start.to_bytes(8)], zmq.NOBLOCK)
-        except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
-            logger.warning("cannot ask the replay socket %s: %s", endpoint, error)
-
-    def _search(self, socket: Socket, monitor: Monitor, try_other: Callable[[], None]) -> None:
-        """Call `try_other` if the socket fails to connect."""
-
-        def look() -> None:
-            if not (events := {event for event, _ in monitor.read()}):
-                self._search(socket, monitor, try_other)
-            elif zmq.EVENT_CONNECTED not in events:
-                try_other()
-
-        self._searches[socket] = _Search(monitor, self._loop.call_later(_NEXT_ADDRESS_SECONDS, look))
 
     def _is_stuck(self, subscription: _Subscription) -> bool:
         if subscription.socket not in self._ready:
@@ -310,13 +305,13 @@ class ZmqTransport:
         """Open a SUB socket. Raises SettingError."""
         try:
             with ExitStack() as undo:
-                socket = undo.enter_context(
-                    open_socket(self._context, zmq.SUB, endpoint, self._max_frame_bytes)
-                )
+                socket = undo.enter_context(open_socket(self._context, zmq.SUB, self._max_frame_bytes))
                 subscription = _Subscription(socket, endpoint, is_dialled, self._budget)
                 undo.callback(subscription.monitor.close)
-                if is_dialled:
-                    socket.connect(endpoint)
+                if subscription.is_named:
+                    subscription.lookup = self._loop.create_task(self._dial_by_name(subscription))
+                elif is_dialled:
+                    connect(socket, endpoint)
                 else:
                     bind(socket, endpoint)
                     subscription.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -353,8 +348,9 @@ class ZmqTransport:
 
     def _discard(self, socket: Socket) -> None:
         if isinstance(reader := self._readers.pop(socket), _Subscription):
-            if reader.redial:
-                reader.redial.cancel()
+            for pending in reader.redial, reader.lookup:
+                if pending:
+                    pending.cancel()
             reader.set_aside.clear()
             for remote in reader.open.values():
                 self._levels.forget(remote.connection)
@@ -364,9 +360,8 @@ class ZmqTransport:
             reader.monitor.close()
         else:
             self._loop.remove_reader(socket.fileno())
-            if search := self._searches.pop(socket, None):
-                search.timer.cancel()
-                search.monitor.close()
+            if sending := self._unsent.pop(socket, None):
+                sending.cancel()
         self._ready.pop(socket, None)
         socket.close()
 
@@ -443,9 +438,9 @@ class ZmqTransport:
             if event == zmq.EVENT_CONNECTED:
                 subscription.descriptor = descriptor
             elif event == zmq.EVENT_CONNECT_RETRIED and subscription.is_named:
-                subscription.redial = self._loop.call_later(
-                    _NEXT_ADDRESS_SECONDS, self._dial_again, subscription
-                )
+                subscription.num_failures += 1
+                pause = min(subscription.num_failures * _NEXT_ADDRESS_SECONDS, _REDIAL_SECONDS)
+                subscription.redial = self._loop.call_later(pause, self._dial_again, subscription)
             if event in (zmq.EVENT_CONNECTED, zmq.EVENT_CONNECT_RETRIED):
                 continue
             key = 0 if subscription.is_dialled else descriptor
@@ -458,7 +453,7 @@ class ZmqTransport:
                 self._deliveries.append(ConnectionChange(remote.connection, False))
             if event != zmq.EVENT_DISCONNECTED:
                 remote = _remote_of(subscription, "" if subscription.is_dialled else remote_host(descriptor))
-                subscription.open[key], subscription.has_answered = remote, True
+                subscription.open[key], subscription.num_failures = remote, 0
                 own = subscription.descriptor if subscription.is_dialled else descriptor
                 self._levels.watch(remote.connection, own)
                 self._intake.watch(remote.connection, own)
@@ -469,12 +464,23 @@ class ZmqTransport:
             self._wake(subscription.socket)
 
     def _dial_again(self, subscription: _Subscription) -> None:
+        if subscription.lookup:
+            return
         with suppress(zmq.ZMQError):
-            subscription.socket.disconnect(subscription.endpoint)
-        if subscription.is_named and not subscription.has_answered:
-            subscription.socket.ipv6 = not subscription.socket.ipv6
-        subscription.has_answered = False
-        subscription.socket.connect(subscription.endpoint)
+            subscription.socket.disconnect(subscription.address)
+        if subscription.is_named:
+            subscription.lookup = self._loop.create_task(self._dial_by_name(subscription))
+        else:
+            connect(subscription.socket, subscription.address)
+        self._wake(subscription.socket)
+
+    async def _dial_by_name(self, subscription: _Subscription) -> None:
+        """Dial one of the name's addresses. The last gets a second try, and then they take turns."""
+        addresses = await self._resolver.resolve(subscription.endpoint)
+        subscription.lookup = None
+        if subscription.address not in addresses or subscription.num_failures > 1:
+            subscription.address = addresses[-1 if subscription.address == addresses[0] else 0]
+        connect(subscription.socket, subscription.address)
         self._wake(subscription.socket)
 
     def _set_aside(self, subscription: _Subscription) -> bool:
@@ -488,6 +494,14 @@ class ZmqTransport:
                     self._deliveries.append(Overflow(lost.connection, lost.topic, len(lost.queue)))
         subscription.num_reads = 0
         return wanted <= 0
+
+
+@contextmanager
+def _logging_failure(replay_endpoint: str) -> Iterator[None]:
+    try:
+        yield
+    except zmq.ZMQError as error:  # The request then times out, like any that gets no answer.
+        logger.warning("cannot ask the replay socket %s: %s", replay_endpoint, error)
 
 
 def _remote_of(subscription: _Subscription, host: str) -> _Remote:

@@ -1,13 +1,14 @@
-"""Engines whose names have IPv6 addresses. The scene runs where it can have a hosts file of its own."""
+"""Engines with IPv6 addresses, and names that are slow to look up. The scene has a network of its own."""
 
 import json
+import socket
 import sys
 from contextlib import ExitStack, closing, suppress
 
 import pytest
 import zmq
 
-from tests.support.engine import ReplayingPublisher
+from tests.support.engine import Publisher, ReplayingPublisher
 from tests.support.ports import free_port, free_ports
 from tests.support.private_network import run_in_private_network
 from tests.support.recorded_engine import EngineServer
@@ -16,6 +17,8 @@ from tests.support.wire import PROMPT, blocks
 
 V4, V6 = "127.0.0.1", "[::1]"
 HOSTS = "127.0.0.1 localhost four both\n::1 six both\n"
+RESOLVER = "nameserver 127.0.0.1\noptions timeout:30 attempts:5\n"
+"""It never answers, and is waited for longer than any engine is."""
 CASES = {
     "only IPv4": ("four", V4, V4),
     "only IPv6": ("six", V6, V6),
@@ -67,8 +70,15 @@ def play():
     with ExitStack() as exits:
         engines = {case: Engine(exits, *hosts) for case, hosts in CASES.items()}
         flags = [f"--engine=http://{engine.pod}" for engine in engines.values()]
-        service = exits.enter_context(ThreadService(*flags))
+        exits.enter_context(socket.socket(type=socket.SOCK_DGRAM)).bind((V4, 53))
+        flags += ["--connect=tcp://slow:5557,replay=tcp://slow:5657", "--connect=tcp://not..a.name:5557"]
+        service = exits.enter_context(ThreadService(*flags, f"--zmq-bind=tcp://[::]:{(port := free_port())}"))
         results = {case: engine.cached_tokens(service, 2) for case, engine in engines.items()}
+        for pod, host in {"IPv4": V4, "IPv6": V6}.items():
+            caller = exits.enter_context(closing(Publisher(f"kv@{pod}@m", connect=f"tcp://{host}:{port}")))
+            caller.wait_for_subscriber(20)
+            service.wait_for_pod(pod, last_seq=caller.publish([blocks(0, 1)]))
+            results[pod] = service.score(token_ids=PROMPT, model="m", pods=[pod])["pods"][0]["cached_tokens"]
         moving = engines["both, listening on IPv4"]
         moving.publisher.close()
         moving.start(V6, V6)
@@ -77,9 +87,10 @@ def play():
 
 @pytest.fixture(scope="module")
 def cached_tokens(tmp_path_factory):
-    hosts = tmp_path_factory.mktemp("etc") / "hosts"
-    hosts.write_text(HOSTS)
-    return json.loads(run_in_private_network(__name__, hosts=hosts))
+    etc = tmp_path_factory.mktemp("etc")
+    (etc / "hosts").write_text(HOSTS)
+    (etc / "resolv.conf").write_text(RESOLVER)
+    return json.loads(run_in_private_network(__name__, etc=etc))
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -89,6 +100,11 @@ def test_an_engine_is_asked_heard_and_replayed_at_whichever_address_it_listens(c
 
 def test_an_engine_may_come_back_at_its_other_address(cached_tokens):
     assert cached_tokens["moved"] == 12
+
+
+@pytest.mark.parametrize("kind", ["IPv4", "IPv6"])
+def test_the_ipv6_wildcard_takes_both_kinds_of_connection(cached_tokens, kind):
+    assert cached_tokens[kind] == 4
 
 
 if __name__ == "__main__":

@@ -13,14 +13,15 @@ _IFF_UP = 1
 _IFREQ = struct.Struct("16sH22x")
 
 
-def run_in_private_network(module: str, *arguments: str, hosts: Path | None = None) -> str:
+def run_in_private_network(module: str, *arguments: str, etc: Path | None = None) -> str:
     """As `python -m module`, with all that it starts. Returns its output. Raises CalledProcessError.
 
-    They alone see `hosts` in place of /etc/hosts.
+    They alone see the files of the folder `etc` in place of those in /etc.
     """
     confined = ["unshare", "--map-root-user", "--net"]
-    if hosts:
-        confined += ["--mount", "sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', str(hosts)]
+    if etc:
+        script = 'for file in "$0"/*; do mount --bind "$file" "/etc/${file##*/}" || exit; done; exec "$@"'
+        confined += ["--mount", "sh", "-c", script, str(etc)]
     command = [*confined, sys.executable, "-m", "tests.support.private_network", module, *arguments]
     return subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True)
 
