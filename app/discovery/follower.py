@@ -16,6 +16,7 @@ from kvindex.app.discovery.rank_ports import RankPorts, find_rank_ports
 from kvindex.app.discovery.settings import DiscoverySettings
 from kvindex.errors import SettingError, StoreError
 from kvindex.indexer.ingest.sources import Connect
+from kvindex.indexer.scoring.names import listed
 from kvindex.tokenization.engine_client import EngineClient
 
 logger = logging.getLogger("kvindex")
@@ -48,6 +49,7 @@ class FaultKind(Enum):
     LOCKED = auto()
     TOO_OLD = auto()
     NO_EVENTS = auto()
+    SILENT_PORTS = auto()
 
 
 class EngineFault(NamedTuple):
@@ -187,6 +189,10 @@ class PodFollower:
             yield fault(FaultKind.TOO_OLD, "it has neither /kv_event_sources nor kv_events in /server_info")
         for gap in self._gaps[:1]:
             yield fault(FaultKind.NO_EVENTS, gap)
+        if silent := self._ports.silent:
+            yield fault(
+                FaultKind.SILENT_PORTS, f"there is no answer at its port {listed(list(map(str, silent)))}"
+            )
 
     def want(self, pod: EnginePod | None) -> None:
         """Note which pod is now at the address.
@@ -250,8 +256,6 @@ class PodFollower:
         is_followed = not self._group.engines or self._follow_all(self._pod, self._group.engines)
         if not self._must_forget:  # Or else we still hold sockets that the other followers will want.
             self._hand_on(self._ports.num_ports)
-        for port in self._ports.silent if self._pod.is_ready else ():
-            self._complain(f"its port {port} does not answer, so no rank is followed there")
         if not self._away:
             await self._group.models.study(self._name, self._client)
         return is_followed and not (self._away or self._lost or self._client.locked or self._ports.silent)

@@ -841,11 +841,10 @@ def test_a_port_that_nobody_has_named_is_not_asked(scene):
     assert undeclared.asked == []
 
 
-def test_ranks_that_start_one_by_one_are_found_and_a_silent_port_is_named(scene, caplog):
+def test_ranks_that_start_one_by_one_are_found(scene):
     rank_servers(scene, [0])
     scene.add_pod("a", A, ports=range(scene.http_port, scene.http_port + 3))
     scene.watch()
-    assert f"its port {scene.http_port + 1} does not answer" in caplog.text
     rank_servers(scene, [2])
     until(lambda: followed(scene) == rank_sources(scene, 3)[::2])
     rank_servers(scene, [1])
@@ -868,7 +867,7 @@ def test_the_service_scores_and_picks_each_port_of_a_wide_pod(scene):
     ranks = {scene.http_port + i: scene.publisher(A, rank=8 + i) for i in range(8)}
     for port, each in ranks.items():
         scene.engine(A, {each.rank: publisher(each.endpoint)}, models("m"), port)
-    scene.add_pod("a", A, ports=ranks)
+    scene.add_pod("a", A, ports=[*ranks, silent := scene.http_port + 8])
     service = scene.serve()
     for port, each in ranks.items():
         each.wait_for_subscriber(10)
@@ -877,3 +876,5 @@ def test_the_service_scores_and_picks_each_port_of_a_wide_pod(scene):
         pick = service.http.post("/v1/route", json={"token_ids": [port] * 9}).json()
         assert (pick["pod"], pick["dp_rank"], pick["cached_tokens"]) == (f"{A}:{port}", each.rank, 8)
     assert len(service.pods()) == 8
+    findings = {each["code"]: each for each in service.http.get("/v1/overview").json()["findings"]}
+    assert f"no answer at its port {silent}." in findings["rank_port_silent"]["message"]

@@ -33,6 +33,12 @@ _WORDING = {
         '"tcp://*:5557", "replay_endpoint": "tcp://*:5657"}\', with other ports for each engine on a host. '
         "For SGLang, leave out enable_kv_cache_events.",
     ),
+    FaultKind.SILENT_PORTS: (
+        "rank_port_silent",
+        "Some of an engine's ranks may be missed",
+        "If each rank has an HTTP port, check those servers, and that no network policy is in the way. If "
+        "the pod has one rank, and these ports serve something else, annotate it with kvindex/ranks=1.",
+    ),
 }
 _MISFIT_CURE = (
     "Scores are right, but each costs a call to an engine. To spare it, give the engine's tokenizer files "
