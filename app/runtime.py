@@ -400,6 +400,7 @@ class Runtime:
             self.snapshots if settings.snapshot else None,
             discovery,
             self._feed,
+            settings.role,
         )
         add_query_routes(api.own, queries, settings)
         add_feedback_route(api.own, feedback, settings.max_nesting)

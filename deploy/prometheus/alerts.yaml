@@ -23,6 +23,16 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "No kvindex replica of the job {{ $labels.job }} answers"}
+      # Ingest replicas keep KvindexDown quiet, but schedulers do not call them.
+      - alert: KvindexNoScorer
+        expr: >-
+          group by (namespace, job, release) (
+            last_over_time(kvindex_info{role="score"}[1d]) or ALERTS{alertname="KvindexNoScorer"})
+          and group by (namespace, job, release) (kvindex_info{role="ingest"})
+          unless group by (namespace, job, release) (kvindex_info{role!="ingest"})
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "Only ingest replicas of the job {{ $labels.job }} answer, and no scorer"}
       - alert: KvindexStoreDown
         expr: kvindex_store_up == 0
         for: 1m

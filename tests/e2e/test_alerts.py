@@ -16,6 +16,7 @@ BURST = "_x19 40x11"
 FAULTS = {
     "KvindexReplicaDown": {'up{instance="a"}': ZERO, 'kvindex_info{instance="a"}': "1", "kvindex_info": ONE},
     "KvindexDown": {"kvindex_info": "1"},
+    "KvindexNoScorer": {'kvindex_info{role="score"}': "1", 'kvindex_info{role="ingest"}': ONE},
     "KvindexStoreDown": {"kvindex_store_up": ZERO},
     "KvindexErrors": {'kvindex_request_seconds_count{status="503"}': RISING},
     "KvindexNoWriter": {'kvindex_warnings_total{code="no_writer"}': RISING},
@@ -139,6 +140,20 @@ def test_kvindex_is_down_when_no_replica_of_an_installation_answers(check):
         case(labelled(gone, instance="old") | labelled(well, instance="new")),
         case({'up{job="llm/kvindex"}': ZERO}, "KvindexReplicaDown", "KvindexDown"),
         case({'up{instance="another program"}': ZERO} | labelled(well, instance="a")),
+    )
+
+
+def test_scorers_are_missed_only_where_there_were_some_and_only_ingest_replicas_are_left(check):
+    def replica(role, values=ONE, **labels):
+        return labelled({"kvindex_info": values}, role=role, **labels)
+
+    gone = replica("score", "1x9 stale", instance="old")
+    check(
+        case(replica("ingest")),
+        case(gone | replica("ingest") | replica("score", instance="new")),
+        case(gone | replica("ingest") | replica("all")),
+        case(gone | replica("ingest") | replica("score", release="other"), "KvindexNoScorer"),
+        case(gone | replica("ingest", "1x9 stale"), "KvindexDown"),
     )
 
 

@@ -1,6 +1,7 @@
 """The Helm chart: what it refuses, what a real API server makes of it, and its pods run as processes."""
 
 import json
+import re
 import tomllib
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -365,6 +366,8 @@ def test_on_a_store_with_a_password_it_follows_engines_of_another_namespace(rele
     scorer.wait_until_ready(KEYS["score-key"])
     wait_for(lambda: scorer.http.get("/v1/models/m").is_success, "the scorer to find the engine")
     assert scorer.score(**CHAT)["pods"][0]["cached_tokens"] == cached
+
+    assert re.search(r'^kvindex_info{.*role="ingest"', ingest.http.get("/metrics").text, re.MULTILINE)
 
     account = {"Authorization": f"Bearer {release.token_of('kvindex')}"}
     for path in (f"{release.path}/pods", f"{theirs.path}/pods/engine", f"{theirs.path}/secrets"):
