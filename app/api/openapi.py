@@ -62,7 +62,8 @@ class Schemas:
         """Add the fields that the tokenizer reads from a score's body."""
         self.content(TextRequest)
         fields = self.components.pop("TextRequest")["properties"]
-        fields["prompt"]["anyOf"].append(IDS_SCHEMA)
+        for prompt in ("prompt", "input"):
+            fields[prompt]["anyOf"] += [IDS_SCHEMA, {"type": "array", "items": IDS_SCHEMA}]
         self.components[name]["properties"] |= fields
 
 

@@ -184,7 +184,7 @@ def _as_list(value: object) -> object:
     values = []
     for name, item in value.items():
         if isinstance(item, dict):
-            values += [f"{name}:{key}={each}" for key, each in item.items()]
-        else:
+            values += [f"{name}:{key}={each}" for key, each in item.items() if each is not None]
+        elif item is not None:
             values.append(f"{name}={item}")
     return values

@@ -169,6 +169,7 @@ FORMS = {
     "[[1], [2]]": ("a list of prompts in JSON", {"prompt": [[1], [2]]}),
     "1, 2 3": ("token ids", {"token_ids": [1, 2, 3]}),
     '"Hello"': ("plain text, with its quotes", {"prompt": '"Hello"'}),
+    """curl.exe engine --data='{"prompt": "b"}'""": ("a request in a curl line", {"prompt": "b"}),
     "curl is a tool": ("plain text", {"prompt": "curl is a tool"}),
     "[INST] Hello": ("plain text", {"prompt": "[INST] Hello"}),
 }

@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.config import add_setting_flags, gather_settings, read_keywords
 from kvindex.app.settings import Settings
 from kvindex.errors import SettingError
 from kvindex.indexer.ingest.sources import Bind, Connect
@@ -161,3 +161,9 @@ def test_a_bad_setting_names_itself(gather, source, cause):
 def test_every_setting_is_documented():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "limits.md"))
     assert [name for name in Settings.model_fields if f"--{name.replace('_', '-')}" not in page] == []
+
+
+def test_none_in_a_keywords_dict_means_not_given():
+    given = read_keywords({"tokenizer": {"m": None}, "model_setting": {"m": {"chat_template": None}}})
+    assert given.tokenizer == ()
+    assert given.model_setting == ()

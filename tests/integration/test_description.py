@@ -6,6 +6,7 @@ import re
 import pytest
 from fastapi.openapi.models import OpenAPI
 
+from kvindex.app.bodies import IDS_SCHEMA
 from tests.support.service import ThreadService
 from tests.support.wire import PROMPT, stored
 
@@ -52,3 +53,10 @@ def test_the_examples_take_the_fleets_names_and_nothing_of_its_prompts(keyed):
     after = keyed.http.get("/openapi.json").text
     assert after == before.replace('"MODEL"', '"org/model"').replace('"POD"', '"a-pod"')
     assert after != before
+
+
+@pytest.mark.parametrize("field", ["prompt", "input"])
+def test_a_prompt_may_be_ids_or_a_batch_of_them(keyed, field):
+    fields = keyed.http.get("/openapi.json").json()["components"]["schemas"]["ScoreBody"]["properties"]
+    assert IDS_SCHEMA in fields[field]["anyOf"]
+    assert {"type": "array", "items": IDS_SCHEMA} in fields[field]["anyOf"]

@@ -2,11 +2,11 @@
 
 const SHELL_PIECE = /(?<gap>\s+)|(?<end>[|;&>])|\\\r?\n|\\(?<escaped>.)|'(?<single>[^']*)'|\$'(?<ansi>[^'\\]*(?:\\.[^'\\]*)*)'|"(?<double>[^"\\]*(?:\\.[^"\\]*)*)"|(?<open>['"])|(?<bare>[^\s|;&>\\'"$]+|.)/gsy;
 const ANSI_ESCAPES = { n: "\n", r: "\r", t: "\t" };
-const DATA_FLAG = /^(?:--(?:data(?:-raw|-binary|-ascii)?|json)$|-[sSiLkvfN]*d)/;
+const DATA_FLAG = /^(?:--(?:data(?:-raw|-binary|-ascii)?|json)(?:=|$)|-[sSiLkvfN]*d)/;
 const HERE_DOCUMENT = /<<-?\s*(['"]?)(\w+)\1[^\n]*\n([^]*)\n\s*\2$/;
 const APIS = { "chat/completions": "chat", chat_completions: "chat", completions: "completions", responses: "responses", messages: "messages", embeddings: "embeddings" };
 
-const isCurlLine = (text) => /^(\$\s+)?curl\s+(\\\s+)?['"]?(-|\$|https?:|[\w.-]+[:/])/.test(text);
+const isCurlLine = (text) => /^(\$\s+)?curl(\.exe)?\s+(\\\s+)?['"]?(-|\$|[\w.-]+([:/]|['"]?\s+[-\\]\S)|\[[\da-f:]+\])/.test(text);
 /** Whether a shell would put a variable's value or a command's output in this text. */
 const expands = (text) => /\$[\w{(]|`/.test(text.replace(/\\./gs, ""));
 const unescaped = (text, characters) => text.replace(/\\\r?\n|\\(.)/gs, (all, next = "") => (characters.includes(next) ? next : all));
