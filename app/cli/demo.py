@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import os
+import secrets
 import shlex
 import time
 from contextlib import AsyncExitStack, ExitStack, closing, suppress
@@ -13,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from kvindex._client import AsyncClient
 from kvindex.app.cli.client import TIMEOUT_SECONDS, print_ranking
-from kvindex.app.cli.config import add_setting_flags, gather_settings
+from kvindex.app.cli.config import KEY_SETTINGS, add_setting_flags, gather_settings
 from kvindex.app.cli.serve import run_server
 from kvindex.app.process import on_stop_signals
 from kvindex.app.settings import Settings
@@ -63,14 +64,18 @@ def run(flags: argparse.Namespace) -> int:
             return 0
         folder = stack.enter_context(TemporaryDirectory(prefix="kvindex-demo-"))
         write_tokenizer(Path(folder))
+        keys = {name: own for name in KEY_SETTINGS if (own := getattr(given, name))}
+        if keys:  # The demo's own traffic needs every route.
+            keys.setdefault("api_key", (secrets.token_hex(),))
         settings = Settings(
+            **keys,
             host=given.host,
             port=given.port,
             connect=tuple(pod.publisher.endpoint for pod in pods),
             tokenizer=(f"{MODEL}={folder}",),
             log_level="warning",
         )
-        run_server(settings, partial(_drive_own, pods, flags))
+        run_server(settings, partial(_drive_own, pods, flags, next(iter(settings.api_key), None)))
     return 0
 
 
@@ -91,10 +96,12 @@ def _drive_another(
         ) from None
 
 
-async def _drive_own(pods: list[SimulatedPod], flags: argparse.Namespace, url: str) -> None:
+async def _drive_own(
+    pods: list[SimulatedPod], flags: argparse.Namespace, api_key: str | None, url: str
+) -> None:
     print(f"kvindex ({core.NAME} core) is serving on {url}, with a dashboard at {url}/ and its API at /docs")
     with suppress(UnreachableError):  # The client fails only if the service is stopping.
-        await _drive(pods, flags, url, None)
+        await _drive(pods, flags, url, api_key)
 
 
 async def _drive(pods: list[SimulatedPod], flags: argparse.Namespace, url: str, api_key: str | None) -> None:
@@ -115,14 +122,14 @@ async def _drive(pods: list[SimulatedPod], flags: argparse.Namespace, url: str, 
         traffic = Traffic(client, pods, recorder)
         for _ in range(_WARM_UP_REQUESTS):
             await traffic.serve_one()
-        _report(traffic, url)
+        _report(traffic, url, has_key=bool(api_key))
         started = reported = time.monotonic()
         while flags.seconds is None or time.monotonic() - started < flags.seconds:
             await asyncio.sleep(_PAUSE_SECONDS)
             await traffic.serve_one()
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
-                _report(traffic, url)
+                _report(traffic, url, has_key=bool(api_key))
 
 
 async def _publish_also(pods: list[SimulatedPod], endpoint: str) -> None:
@@ -135,10 +142,11 @@ async def _publish_also(pods: list[SimulatedPod], endpoint: str) -> None:
         raise KvindexError(f"nothing listens for events at {endpoint}") from None
 
 
-def _report(traffic: Traffic, url: str) -> None:
+def _report(traffic: Traffic, url: str, *, has_key: bool) -> None:
     print("\nA recent chat turn, for the model ", end="")
     print_ranking(traffic.telling_ranking())
     print(f"\n{traffic.summary()}")
     body = {"model": MODEL, "messages": [{"role": "system", "content": SYSTEM_PROMPTS[0]}]}
     target, data = shlex.quote(mask(f"{url}/v1/score")), shlex.quote(json.dumps(body))
-    print(f"\nAsk it yourself:\ncurl -s {target} -H 'Content-Type: application/json' -d {data}", flush=True)
+    headers = "-H 'Content-Type: application/json'" + " -H 'Authorization: Bearer KEY'" * has_key
+    print(f"\nAsk it yourself:\ncurl -s {target} {headers} -d {data}", flush=True)

@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import socket
+from functools import partial
 
 import httpx
 import pytest
@@ -103,6 +104,17 @@ def test_score_says_when_there_is_no_service():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         assert_refused(kvindex("score", f"--url=127.0.0.1:{unused.getsockname()[1]}", "hi"), "cannot ask")
+
+
+@pytest.mark.parametrize("variable", ["KVINDEX_API_KEY", "KVINDEX_SCORE_KEY"])
+def test_the_demo_asks_for_a_key_if_it_is_given_one(variable):
+    with Child("demo", "--port", "0", environment={variable: "sesame"}) as demo:
+        words = shlex.split(demo.wait_for_line("^curl .*\n")[0])
+        ask = partial(httpx.post, words[2], content=words[-1], trust_env=False)
+        assert ask().status_code == 401
+        assert ask(headers={"Authorization": "Bearer sesame"}).json()["pods"]
+        assert "Authorization: Bearer KEY" in words
+        assert "sesame" not in demo.log
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
