@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -14,6 +15,9 @@ from tests.support.ports import free_port
 from tests.support.programs import program
 from tests.support.recorded import ROOT
 from tests.support.service import wait_for
+
+DRIFT_SECONDS = 2
+"""In which the service judges enough of the fleet's events to find any drift."""
 
 
 def services(*flags):
@@ -53,6 +57,8 @@ def test_the_services_start_healthy_and_the_fleet_is_predicted_exactly(socket_pa
             lambda: re.search(r"(\d+) of (\d+) predictions", (tmp_path / "fleet").read_text()), "a report"
         )
         assert report.groups() == ("60", "60")
+        time.sleep(DRIFT_SECONDS)
+        assert "drift" not in (tmp_path / "kvindex").read_text()
 
 
 def test_the_vllm_profile_publishes_to_the_service():

@@ -77,7 +77,7 @@ class Traffic:
             self._recent.append(reply)
         best = max(reply.pods, key=lambda row: row.score - _LOAD_PENALTY * self._served[row.pod])
         pod = self._pods[best.pod]
-        served = pod.engine.serve(reply.token_ids, list(answer.encode()))
+        served = pod.engine.serve(reply.token_ids, await self._tokens_of(answer))
         if self._recorder:
             query = QueryLine(pod.name, reply.token_ids, served.cached_tokens, RecordedRequest(MODEL))
             self._recorder.write(query)
@@ -115,6 +115,11 @@ class Traffic:
     async def _rank(self, **prompt: object) -> Ranking:
         body = {"model": MODEL, **prompt, "pods": list(self._pods), "return_token_ids": True}
         return await self._client.score(body)
+
+    async def _tokens_of(self, answer: str) -> list[int]:
+        """Ask for an answer's ids. Any others would rightly be taken for tokenizer drift."""
+        body = {"model": MODEL, "prompt": answer, "add_special_tokens": False}
+        return list((await self._client.tokenize(body)).token_ids) if answer else []
 
     async def _wait_until_applied(self, pod: str, seq: int) -> None:
         async with asyncio.timeout(30):
