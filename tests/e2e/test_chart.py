@@ -417,17 +417,19 @@ def test_helm_installs_and_upgrades_it_and_says_what_is_open_or_cut_off(release)
         "settings": {"record": "/data/captures"},
         "store": STORE,
         "networkPolicy": {"engines": {"extraRules": [{"ports": [{"port": 9400}]}]}},
-        "image": {"tag": 1, "pullSecrets": ["registry"]},
+        "image": {"tag": 20261231, "pullSecrets": ["registry"]},
         **{name: {"team": "llm"} for name in ("podLabels", "podAnnotations", "nodeSelector")},
         "tolerations": [{"operator": "Exists"}],
     }
     opened = {"networkPolicy": {"engines": {"enabled": False}}}
+    opened |= {"tls": {"secretName": "tls"}, "tokenizer": {"enabled": False}}
     notes = helm("upgrade", "kvindex", CHART, values=opened, kubeconfig=kubeconfig)
     assert "event ports give the token ids" in notes
+    assert "cannot download tokenizers" in notes
     helm("upgrade", "kvindex", CHART, values=values, kubeconfig=kubeconfig)
     pod = release.api.ask("GET", f"/apis/apps/v1/namespaces/{release.name}/deployments/kvindex")
     spec = pod["spec"]["template"]["spec"]
     assert (spec["nodeSelector"], spec["tolerations"]) == ({"team": "llm"}, values["tolerations"])
     for each in (*spec["initContainers"], *spec["containers"]):
-        assert (each["image"], each["args"][-1]) == ("kvindex:1", "--log-level=debug")
+        assert (each["image"], each["args"][-1]) == ("kvindex:20261231", "--log-level=debug")
         assert (each["env"][-1:], each["volumeMounts"][-1:]) == (variables, mounts)

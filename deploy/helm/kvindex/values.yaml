@@ -3,7 +3,7 @@
 image:
   # No image is published. Build one from the repository's Dockerfile, and push it to your registry.
   repository: kvindex
-  # By default, the chart's appVersion.
+  # By default, the chart's appVersion. To pin a digest, write TAG@sha256:DIGEST.
   tag: ""
   pullPolicy: IfNotPresent
   # The names of Secrets for a private registry.

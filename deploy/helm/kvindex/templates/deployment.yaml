@@ -4,7 +4,8 @@
 {{- $size := ternary .Values.store.ingest .Values (eq $role "ingest") }}
 {{- $settings := include "kvindex.settings" $ofRole | fromYaml }}
 {{- $hasSidecar := hasKey $settings "tokenizer-socket" }}
-{{- $image := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | toString) }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- $image := printf "%s:%v" .Values.image.repository (ternary $tag (int64 $tag) (kindIs "string" $tag)) }}
 {{- $scheme := include "kvindex.scheme" . | upper }}
 ---
 apiVersion: apps/v1
