@@ -55,7 +55,8 @@ from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend
 from kvindex.indexer.hosts import with_port
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import REST_SECONDS, SHARED_REST_SECONDS, ZmqTransport
 from kvindex.indexer.settings import IndexSettings

@@ -21,6 +21,7 @@ from kvindex.indexer.hosts import with_port
 from kvindex.indexer.index.learned import Learned
 from kvindex.indexer.index.local import LocalIndex, Message
 from kvindex.indexer.index.stream import Stream, StreamName
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.liveness import LivenessTracker, Turn
 from kvindex.indexer.ingest.queues import Budget
 from kvindex.indexer.ingest.recovery import Phase, Recovery
@@ -68,34 +69,6 @@ _STORM_CHANGES, _STORM_SLICE_SECONDS = 32, 0.005
 """A slice with this many connection changes ends early, since each gives a store's writer more work still."""
 _T = TypeVar("_T")
 _BAD_FRAMES = Rejection(RejectReason.FRAMES, "a message that is not a topic, an 8-byte number and a payload")
-
-
-class Leases:
-    """Says which streams this replica may apply. This class is for the memory store, where all are ours."""
-
-    shares_levels = False
-    """Whether scorers are told the levels, and judge for themselves which streams are late."""
-
-    def admits(self, message: Message) -> bool:
-        """Whether to apply a live message now. One that is not admitted may come back by `resume`."""
-        return True
-
-    def may_open(self, name: StreamName) -> bool:
-        return True
-
-    def is_writing(self, name: StreamName) -> bool:
-        """Whether the stream's messages need not be shown to `admits`."""
-        return True
-
-    def is_listed(self, endpoint: str) -> bool:
-        """Whether a shared store has a stream from that endpoint."""
-        return False
-
-    def note_removed(self, name: StreamName) -> None:
-        """Have a stream that the index has dropped for good removed from a shared store too."""
-
-    def note_changes(self) -> None:
-        """Have the streams that have changed written to a shared store."""
 
 
 @dataclass

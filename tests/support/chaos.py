@@ -29,7 +29,8 @@ from kvindex.indexer.backends.redis.replicator import Replicator
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.events.cursor import Arrival
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.ingestor import FRESH_SECONDS, Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import FRESH_SECONDS, Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.recovery import IDLE_SECONDS
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.indexer.ingest.transport import Connection, ConnectionChange, ReplayReply

@@ -31,7 +31,8 @@ from kvindex.indexer.events.types import Event, Rejection, RejectReason
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.local import Message
 from kvindex.indexer.index.stream import Stream, StreamName
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.sources import Bind
 from kvindex.indexer.ingest.zmq_transport import TURN_MESSAGES, ZmqTransport
 from kvindex.indexer.scoring.names import listed

@@ -5,7 +5,8 @@ import math
 from typing import NamedTuple
 
 from kvindex.indexer.backends.redis.client import Reply
-from kvindex.indexer.backends.redis.lease import LeaseTable, StreamLease
+from kvindex.indexer.backends.redis.lease import StreamLease
+from kvindex.indexer.backends.redis.lease_table import LeaseTable
 from kvindex.indexer.backends.redis.mirror import Confirmed, StreamMirror
 from kvindex.indexer.backends.redis.slices import in_slices
 from kvindex.indexer.backends.redis.slots import Stamps, read_stamps

@@ -13,7 +13,7 @@ from kvindex.indexer.backends.memory import WriterFigures
 from kvindex.indexer.backends.redis.claim_log import ClaimLog
 from kvindex.indexer.backends.redis.client import RedisClient, command
 from kvindex.indexer.backends.redis.freshness import FreshnessJudge, LeaseReading
-from kvindex.indexer.backends.redis.lease import LeaseTable
+from kvindex.indexer.backends.redis.lease_table import LeaseTable
 from kvindex.indexer.backends.redis.schema import FORMAT, KeyNames, unknown_format
 from kvindex.indexer.backends.redis.session import WriterSession
 from kvindex.indexer.backends.redis.shards import Lookup

@@ -14,7 +14,7 @@ from kvindex.indexer.backends.redis.schema import Lease, stream_id
 from kvindex.indexer.index.stream import StreamName
 from kvindex.indexer.ingest.ingestor import FRESH_SECONDS
 
-PROMPT_SECONDS = FRESH_SECONDS / 2
+TIMELY_SECONDS = FRESH_SECONDS / 2
 """A stream whose level is older than this is named in its writer's lease, so that it spoils no other."""
 MOST_NAMED = 64
 """Every score reads the leases, so they must stay small."""
@@ -102,7 +102,7 @@ class FreshnessJudge:
             if level is None:
                 level = 0 if lease.is_busy else self._renewals.get(writer, (0, 0))[1]
             # A level in the future was given before the store's clock went back.
-            if not oldest <= level <= now + 1000 * PROMPT_SECONDS:
+            if not oldest <= level <= now + 1000 * TIMELY_SECONDS:
                 late[writer] = None
             elif lease.levels and (named := [name for name, own in lease.levels.items() if own < oldest]):
                 late[writer] = frozenset(named)

@@ -23,7 +23,7 @@ from kvindex.indexer.index.saving import Restoration, encode_stored, read_head, 
 from kvindex.indexer.index.status import State
 from kvindex.indexer.index.stream import Contact, Stream, StreamName
 
-PROMPT_TOKENS = 1024
+URGENT_TOKENS = 1024
 """A change of this many tokens at once is flushed on the next beat, however busy its stream."""
 
 _SMALL_BYTES = 64 * 1024
@@ -140,7 +140,7 @@ class StreamMirror:
     def is_slight(self, stream: Stream) -> bool:
         """Whether blocks have changed only a few at a time, which can hardly change a pick."""
         most_blocks = self._journal.most_blocks if self._journal else 0
-        return most_blocks * (stream.ledger.spec.block_size or 1) < PROMPT_TOKENS
+        return most_blocks * (stream.ledger.spec.block_size or 1) < URGENT_TOKENS
 
     async def flush(self, stream: Stream) -> None:
         """Write what has changed. After a BehindError, the caller must check its lease and try again."""

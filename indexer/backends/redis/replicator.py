@@ -11,7 +11,7 @@ from functools import partial
 from kvindex.errors import StoreError, StoreRefusedError
 from kvindex.indexer.backends.redis.audit import Auditor
 from kvindex.indexer.backends.redis.client import Command
-from kvindex.indexer.backends.redis.lease import LeaseTable
+from kvindex.indexer.backends.redis.lease_table import LeaseTable
 from kvindex.indexer.backends.redis.schema import Lease
 from kvindex.indexer.backends.redis.session import TASK_NAME
 from kvindex.indexer.backends.redis.slices import SLICE_STREAMS, in_slices

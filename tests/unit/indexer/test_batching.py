@@ -9,7 +9,8 @@ import pytest
 
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.stream import Stream
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.transport import Connection, ConnectionChange, LiveMessages
 from kvindex.indexer.settings import IndexSettings, IngestSettings
 from tests.support.queue_transport import QueueTransport

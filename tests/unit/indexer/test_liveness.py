@@ -10,7 +10,8 @@ import pytest
 
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.indexer.ingest.transport import Connection, ConnectionChange
 from kvindex.indexer.settings import IndexSettings, IngestSettings

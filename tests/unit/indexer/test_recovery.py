@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from kvindex.indexer.index.local import LocalIndex
-from kvindex.indexer.ingest.ingestor import Ingestor, Leases
+from kvindex.indexer.ingest.ingestor import Ingestor
+from kvindex.indexer.ingest.leases import Leases
 from kvindex.indexer.ingest.sources import Connect
 from kvindex.indexer.ingest.transport import Connection, ConnectionChange, LiveMessages, ReplayReply
 from kvindex.indexer.settings import IndexSettings, IngestSettings
