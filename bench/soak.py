@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from bench.meter import Meter
 from bench.workloads import MODEL, VOCABULARY
-from kvindex.app.tools.engine import stored_event
+from kvindex.app.tools.engine import removed_event, stored_event
 from kvindex.app.tools.publisher import Publisher
 from tests.support.engine import ReplayingPublisher
 from tests.support.service import RunningService
@@ -50,7 +50,7 @@ class Pod:
         self._held.append([_rng.getrandbits(64) for _ in range(PROMPT_BLOCKS)])
         events = [stored_event(self._held[-1], None, self.prompt[:-1], 16)]
         if len(self._held) > PROMPTS_HELD:
-            events.insert(0, {"type": "BlockRemoved", "block_hashes": self._held.popleft(), "medium": "GPU"})
+            events.insert(0, removed_event(self._held.popleft()))
         if isinstance(self.engine, ReplayingPublisher) and _rng.random() < 0.01:
             self.engine.lose(events)
         else:

@@ -28,10 +28,11 @@ from kvindex.tokenization.segments import SegmentCache
 from kvindex.tokenization.settings import DEFAULT_CACHE_BYTES, TokenizerSettings
 from kvindex.tokenization.tokenizer import ModelTokenizer
 from tests.support.prose import chat, prose
+from tests.support.recorded import SMOL
 from tests.support.reference import ask_transformers
 from tests.support.service import RunningService, RunningSidecar
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMOL
 CHATS = 40
 TURN_CHARACTERS = 1250
 """About 320 tokens, so that 25 turns make 8k tokens and 101 make 32k."""

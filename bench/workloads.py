@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from kvindex.app.tools.engine import WireEvent, stored_event
+from kvindex.app.tools.engine import WireEvent, removed_event, stored_event
 from kvindex.indexer import core
 
 MODEL = "bench"
@@ -83,7 +83,7 @@ class Workload:
         return prompt
 
     def remove(self, pod: str, hashes: Sequence[int]) -> None:
-        self.send(pod, {"type": "BlockRemoved", "block_hashes": hashes, "medium": "GPU"})
+        self.send(pod, removed_event(hashes))
         self.entries -= len(hashes)
         self.blocks += len(hashes)
 

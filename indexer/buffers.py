@@ -1,7 +1,6 @@
 """The packed arrays in which ids, hashes and keys travel, so that no loop over them need be Python."""
 
 from array import array
-from bisect import bisect_left
 from typing import NewType, TypeAlias
 
 Tokens: TypeAlias = "array[int]"
@@ -38,5 +37,8 @@ def shared_length(first: Tokens, second: Tokens) -> int:
     >>> shared_length(array("I", [1, 2, 3]), array("I", [1, 2, 4, 5]))
     2
     """
-    lengths = range(1, min(len(first), len(second)) + 1)
-    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low

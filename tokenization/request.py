@@ -7,7 +7,7 @@ import msgspec
 
 from kvindex.errors import InvalidTextError
 from kvindex.tokenization.apis.anthropic import read_messages
-from kvindex.tokenization.apis.fields import Body, ChatMessage, TextRequest
+from kvindex.tokenization.apis.fields import Body, TextRequest
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.apis.openai import read_chat, read_completion, read_embeddings
 from kvindex.tokenization.apis.responses import read_responses
@@ -17,15 +17,7 @@ from kvindex.tokenization.apis.traits import Traits
 from kvindex.tokenization.backend import Api
 from kvindex.tokenization.profiles import ALL, SGLANG, Choices, Profiles
 
-__all__ = [
-    "ChatMessage",
-    "TextRequest",
-    "ambiguity",
-    "convert",
-    "decode_body",
-    "describe_decode_error",
-    "parse_request",
-]
+__all__ = ["TextRequest", "ambiguity", "convert", "decode_body", "describe_decode_error", "parse_request"]
 
 _Reader: TypeAlias = Callable[[Body, Choices, Traits], TextRequest]
 

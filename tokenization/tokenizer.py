@@ -11,12 +11,12 @@ import numpy as np
 
 from kvindex.errors import InvalidTextError, NoTokenizerError, TooManyTokensError
 from kvindex.tokenization import work
+from kvindex.tokenization.apis.fields import TextRequest
 from kvindex.tokenization.backend import ANY_LENGTH, Ids, ModelSpec
 from kvindex.tokenization.chat.template import ChatRenderer
 from kvindex.tokenization.encoders import Encoder, open_encoders
 from kvindex.tokenization.files import ModelFiles
 from kvindex.tokenization.profiles import ALL, BOS_BY_FLAG, FILE_PIPELINE, SGLANG, VLLM, Choices, Profiles
-from kvindex.tokenization.request import TextRequest
 from kvindex.tokenization.segments import SegmentCache, choose_marker
 
 _T = TypeVar("_T")

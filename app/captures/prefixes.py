@@ -12,8 +12,7 @@ from typing import NamedTuple
 from kvindex.app.captures.secret import PrefixState, Secret
 from kvindex.indexer import core
 from kvindex.indexer.buffers import Keys, Tokens
-from kvindex.indexer.events.types import GPU, SGLANG_HOST, Stored
-from kvindex.indexer.index.ledger.tier_spec import LMCACHE
+from kvindex.indexer.events.types import GPU, LMCACHE, SGLANG_HOST, Stored
 
 MAX_WAITING_TOKENS = 2**23
 """In stores whose parents are sought further on in a capture."""

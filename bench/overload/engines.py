@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import zmq
 
-from kvindex.app.tools.engine import WireEvent, stored_event
+from kvindex.app.tools.engine import WireEvent, removed_event, stored_event
 from tests.support.closing import Closing
 from tests.support.service import ServiceClient, wait_for
 
@@ -81,7 +81,7 @@ class Engines(Closing):
         ]
         steps.append(hashes)
         if len(steps) > _KEPT_STEPS:
-            events.insert(0, {"type": "BlockRemoved", "block_hashes": steps.popleft(), "medium": "GPU"})
+            events.insert(0, removed_event(steps.popleft()))
         self.publish(number, events)
 
     def run(self, rate: float, seconds: float, num_tokens: int) -> float:

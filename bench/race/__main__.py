@@ -17,6 +17,7 @@ from bench.race.rounds import FLOOR, INGEST, MEMORY, PACKED_SCORE, Figures, memo
 from bench.workloads import Workload
 from tests.support.dynamo import install_dynamo
 from tests.support.private_network import is_private, run_in_private_network
+from tests.support.recorded import CAPTURES
 
 TARGETS = {
     ("real events", steps.PREFILL): 3,
@@ -101,7 +102,7 @@ def _replicas() -> None:
 def _exactness() -> bool:
     _say("\n| capture | queries | kvindex exact | Dynamo exact |\n|---|---|---|---|")
     wrong = 0
-    for path in sorted(exactness.CAPTURES.glob("*.jsonl.gz")):
+    for path in sorted(CAPTURES.glob("*.jsonl.gz")):
         ours, queries = exactness.our_exact(path)
         _say(f"| `{path.name.partition('.')[0]}` | {queries} | {ours} | {exactness.dynamos_exact(path)} |")
         wrong += queries - ours

@@ -16,8 +16,6 @@ from kvindex.app.tools.publisher import Publisher
 from tests.support.dynamo import RunningDynamo
 from tests.support.service import wait_for
 
-CAPTURES = Path(__file__).parents[2] / "tests" / "captures"
-
 _MARKERS = count(2**31)
 
 

@@ -18,7 +18,7 @@ from statistics import median
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from kvindex.indexer.buffers import Tokens
+from kvindex.indexer.buffers import Tokens, shared_length
 from kvindex.indexer.changes.tree import MARK_SECONDS, Branch, Fork, PromptTree, Tally
 from kvindex.indexer.changes.types import Change, ChangeKind
 
@@ -222,7 +222,7 @@ def _earlier_forks(old: Fork, forks: Sequence[Fork]) -> list[list[Fork]]:
         ]
     prefix, block_size = old.prefix(), old.run.block_size
     near = [fork for fork in forks if fork.run.is_placed and fork.depth <= old.depth - _LEAST_TOKENS_LOST]
-    shared = {fork: _shared_length(prefix, fork.prefix()) for fork in near}
+    shared = {fork: shared_length(prefix, fork.prefix()) for fork in near}
     for fork in sorted(near, key=lambda fork: -shared[fork]):
         if fork.depth - shared[fork] <= _LONGEST_LEAD:
             groups[shared[fork] // max(block_size, _LONGEST_LEAD // 4)].append(fork)
@@ -246,7 +246,7 @@ def _nearest_branches(
     if prefix is None or len(branches) < _LEAST_KIN:
         return branches, False
     starts = {fork: fork.prefix() for fork in {fork for fork, _ in branches}}
-    shared = [(each, _shared_length(prefix, starts[each[0]] + each[1].head)) for each in branches]
+    shared = [(each, shared_length(prefix, starts[each[0]] + each[1].head)) for each in branches]
     resuming = [each for each, length in shared if _resumes(prefix, length, each[1].head)]
     if len(resuming) >= _LEAST_KIN:
         return resuming, True
@@ -258,7 +258,7 @@ def _parting(kin: Sequence[tuple[Fork, Branch]]) -> tuple[int, tuple[list[int], 
     """Find the token at which these branches part from each other, and the last one's tokens round it."""
     prompts = [fork.prefix() + branch.head for fork, branch in kin]
     pairs = zip(prompts, prompts[len(prompts) // 2 :], kin, strict=False)
-    lengths = [(_shared_length(a, b), min(len(a), len(b)), fork.depth) for a, b, (fork, _) in pairs]
+    lengths = [(shared_length(a, b), min(len(a), len(b)), fork.depth) for a, b, (fork, _) in pairs]
     # If the tokens are the same, it is a salt or an image that differs.
     at_token = min(depth if shared == most else shared for shared, most, depth in lengths)
     last = prompts[-1]
@@ -274,17 +274,3 @@ def _resumes(prefix: Tokens, at_token: int, head: Tokens) -> bool:
     pieces = (prefix[at_token + gap : at_token + gap + _PIECE] for gap in (4, 32, 96))
     text = head.tobytes()
     return any(len(piece) == _PIECE and piece.tobytes() in text for piece in pieces)
-
-
-def _shared_length(a: Tokens, b: Tokens) -> int:
-    """Count the tokens that both start with.
-
-    >>> from array import array
-    >>> _shared_length(array("I", [1, 2, 3]), array("I", [1, 2, 4, 5]))
-    2
-    """
-    low, high = 0, min(len(a), len(b))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
-    return low

@@ -14,6 +14,7 @@ from kvindex.indexer.events.publishers import ForeignEventError, medium_of, publ
 from kvindex.indexer.events.templates import Templates, learn_templates
 from kvindex.indexer.events.types import (
     GPU,
+    LMCACHE,
     Batch,
     Cleared,
     Event,
@@ -138,7 +139,6 @@ _BIN_HEAD_BYTES = {0xC4: 2, 0xC5: 3, 0xC6: 5}
 _KNOWN_TYPES = ("BlockStored", "BlockRemoved", "AllBlocksCleared")
 _UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError, MemoryError)
 """Older msgspec raises TypeError for a map whose key is a map."""
-_LMCACHE = Publisher.LMCACHE, Publisher.LMCACHE_IN_PROCESS
 _NO_EXTRAS = Extras(None, (), False)
 _TEMPLATES: Templates = {}
 
@@ -234,7 +234,7 @@ def _stored(wire: _StoredArray, tokens: Tokens, pairs: bool) -> Stored:
     medium = _medium(wire)
     block_size = wire.block_size or 0
     publisher = Publisher.ENGINE if medium == GPU else _publisher(wire, medium, bool(tokens))
-    if publisher in _LMCACHE and len(hashes) == 1 and len(tokens) == block_size + 1 and not pairs:
+    if publisher in LMCACHE and len(hashes) == 1 and len(tokens) == block_size + 1 and not pairs:
         tokens.pop()  # It cuts a chunk's ids one too late.
     dense = _is_dense(wire, medium, len(hashes), len(tokens) - pairs)
     adapter = wire.lora_name or None

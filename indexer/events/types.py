@@ -34,6 +34,9 @@ class Publisher(StrEnum):
     UNKNOWN = auto()
 
 
+LMCACHE = Publisher.LMCACHE, Publisher.LMCACHE_IN_PROCESS
+
+
 class RejectReason(StrEnum):
     """Why a message or an event was skipped."""
 

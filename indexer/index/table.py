@@ -113,7 +113,3 @@ class BlockTable:
         if not len(blocks):
             heapq.heappush(self._free_slots, slot)
         return not len(blocks)
-
-    @property
-    def distinct_keys(self) -> int:
-        return len(self._table)

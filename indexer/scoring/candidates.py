@@ -30,7 +30,7 @@ class Candidates:
 
     def afresh(self) -> "Candidates":
         """Return the same streams, with nothing that was derived from what they were like."""
-        fresh = Candidates(PodTable(), None)
+        fresh = Candidates.__new__(Candidates)
         fresh.named, fresh.unknown, fresh.holders = self.named, self.unknown, self.holders
         return fresh
 

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from kvindex.errors import InvalidTextError
+from kvindex.tokenization.apis.fields import TextRequest
 from kvindex.tokenization.chat.content_format import wants_parts
 from kvindex.tokenization.chat.template import SANDBOX
 from kvindex.tokenization.files import ModelFiles
@@ -18,7 +19,7 @@ from kvindex.tokenization.profiles import (
     VLLM,
     Choices,
 )
-from kvindex.tokenization.request import TextRequest, parse_request
+from kvindex.tokenization.request import parse_request
 from tests.support.chats import CHATS
 from tests.support.generated_folders import (
     TOKENS,

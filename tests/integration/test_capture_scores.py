@@ -9,7 +9,8 @@ import pytest
 from tests.support.recorded import COMPLETE, EXACT_GIVEN_SETTINGS, SMOL, lines_of
 from tests.support.redis_servers import Cluster, Server
 from tests.support.service import RunningService, RunningSidecar, ThreadService
-from tests.support.tiers import slow
+
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 SAMPLE = "hybrid_swa", "lora_salt_mm", "offload_tokenless", "sglang_bigram", "v0_35_hybrid_swa_offload"
 CAPTURES = [name if name in SAMPLE else slow(name) for name in COMPLETE + EXACT_GIVEN_SETTINGS]

@@ -184,7 +184,7 @@ def _waiting(stream):
 
 def _assert_nothing_is_left(local):
     local.sweep()
-    assert (local.statuses(), local.index.table.entries, local.index.table.distinct_keys) == ([], 0, 0)
+    assert (local.statuses(), local.index.table.entries, len(local.index.table._table)) == ([], 0, 0)
 
 
 def _assert_all_can_go(local):

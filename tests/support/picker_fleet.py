@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from kvindex.app.tools.engine import SimulatedEngine, WireEvent
 from tests.support.closing import Closing
 from tests.support.picker import RunningPicker
+from tests.support.recorded import SMOL
 from tests.support.service import RunningService, wait_for
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = SMOL
 _NUM_BLOCKS = 16_384
 
 

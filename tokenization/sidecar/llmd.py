@@ -10,20 +10,13 @@ import msgspec
 
 from kvindex.errors import EngineNeededError, InvalidTextError
 from kvindex.tokenization import work
-from kvindex.tokenization.apis.fields import Body
+from kvindex.tokenization.apis.fields import Body, ChatMessage, TextRequest
 from kvindex.tokenization.apis.kinds import tell_api
 from kvindex.tokenization.apis.traits import Traits
 from kvindex.tokenization.backend import ENGINE_CAN, Api, Encoded, Ids, Job, Media, ModelSpec, Rendering
 from kvindex.tokenization.encoders import Encoder
 from kvindex.tokenization.profiles import VLLM, Profiles, explore
-from kvindex.tokenization.request import (
-    ChatMessage,
-    TextRequest,
-    ambiguity,
-    convert,
-    decode_body,
-    parse_request,
-)
+from kvindex.tokenization.request import ambiguity, convert, decode_body, parse_request
 from kvindex.tokenization.sidecar.protocol import LLMD
 from kvindex.tokenization.tokenizer import ModelTokenizer
 

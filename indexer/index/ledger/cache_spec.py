@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 
 from kvindex.indexer.events.decode import MAX_BLOCK_SIZE, MAX_LABEL_LENGTH, MAX_LOOKAHEAD
-from kvindex.indexer.events.types import GPU, Form, Publisher, Stored
+from kvindex.indexer.events.types import GPU, LMCACHE, Form, Publisher, Stored
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import (
     PAST_ANY_PROMPT,
@@ -21,7 +21,7 @@ from kvindex.indexer.index.layout import (
     TierRule,
 )
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
-from kvindex.indexer.index.ledger.tier_spec import CLEARED, LMCACHE, TierSpec, tier_of
+from kvindex.indexer.index.ledger.tier_spec import CLEARED, TierSpec, tier_of
 from kvindex.indexer.keys import MAX_STEP, Scheme
 from kvindex.indexer.settings import ModelSettings
 

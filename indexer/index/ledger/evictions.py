@@ -26,10 +26,6 @@ class EvictionHistory:
         """Whether some block has gone that is not among the remembered evictions."""
         self._older, self._newer = no_keys(), no_keys()
 
-    @property
-    def num_evicted(self) -> int:
-        return len(self._older) + len(self._newer)
-
     def note_root(self, key: int, root: Root) -> None:
         self.roots.pop(key, None)
         self.roots[key] = root

@@ -8,6 +8,7 @@ from kvindex.indexer import core
 from kvindex.indexer.buffers import EngineHashes, Keys, no_keys
 from kvindex.indexer.events.types import (
     GPU,
+    LMCACHE,
     SGLANG_HOST,
     Cleared,
     Event,
@@ -33,7 +34,7 @@ from kvindex.indexer.index.ledger.placement import (
 )
 from kvindex.indexer.index.ledger.records import IMPLIED, Place, Waits, unpack_hashes
 from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
-from kvindex.indexer.index.ledger.tier_spec import LMCACHE, tier_of
+from kvindex.indexer.index.ledger.tier_spec import tier_of
 from kvindex.indexer.index.ledger.tiers import Tiers
 from kvindex.indexer.index.ledger.waiting import MAX_WAITING_BYTES, size_of
 from kvindex.indexer.index.table import BlockTable

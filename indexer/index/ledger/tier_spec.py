@@ -4,13 +4,12 @@ from typing import Annotated
 
 import msgspec
 
-from kvindex.indexer.events.types import SGLANG_HOST, Publisher
+from kvindex.indexer.events.types import LMCACHE, SGLANG_HOST, Publisher
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.layout import Loading, TierRule
 
 CLEARED = "cleared "
 """Put before a medium, it names the holder of the copies that the tier had when the cache was last reset."""
-LMCACHE = Publisher.LMCACHE, Publisher.LMCACHE_IN_PROCESS
 ENOUGH_CHUNKS = 6
 """So many chunk ends, all a multiple of one number of blocks apart, settle the chunk."""
 

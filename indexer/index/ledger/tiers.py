@@ -8,13 +8,13 @@ from math import gcd
 from operator import not_
 
 from kvindex.indexer.buffers import EngineHashes, Keys
-from kvindex.indexer.events.types import GPU, SGLANG_HOST, Publisher, Removed, Stored
+from kvindex.indexer.events.types import GPU, LMCACHE, SGLANG_HOST, Publisher, Removed, Stored
 from kvindex.indexer.index.doubts import DoubtKind
 from kvindex.indexer.index.layout import Loading
 from kvindex.indexer.index.ledger.cache_spec import CacheSpec
 from kvindex.indexer.index.ledger.records import IMPLIED, Place
 from kvindex.indexer.index.ledger.tables import Holder, LedgerTables
-from kvindex.indexer.index.ledger.tier_spec import CLEARED, LMCACHE, TierSpec
+from kvindex.indexer.index.ledger.tier_spec import CLEARED, TierSpec
 from kvindex.indexer.index.table import BlockTable
 
 MAX_TIER_HOLDERS = 192

@@ -111,7 +111,7 @@ def test_evictions_are_remembered_within_a_bound():
     traces = EvictionHistory()
     for start in range(1, 10 * LEAST_GENERATION, 128):
         traces.note_evicted(array("Q", range(start << 20, (start + 128) << 20, 1 << 20)), 100)
-    assert LEAST_GENERATION <= traces.num_evicted <= 2 * LEAST_GENERATION + 256
+    assert LEAST_GENERATION <= len(traces._older) + len(traces._newer) <= 2 * LEAST_GENERATION + 256
     assert (traces.has_forgotten, traces.was_evicted(start << 20), traces.was_evicted(1 << 20)) == (
         True,
         True,

@@ -58,7 +58,7 @@ def states(seed, pod, max_blocks):
             held,
             list(stream.adapters),
             index.table.entries,
-            index.table.distinct_keys,
+            len(index.table._table),
         )
 
 

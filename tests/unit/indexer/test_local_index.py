@@ -53,7 +53,7 @@ def test_simulated_engines_are_predicted_exactly(fleet, seed):
     for pod, engine in engines.items():
         fleet.send(*engine.reset(), pod=pod)
     fleet.sweep()
-    assert (fleet.index.table.entries, fleet.index.table.distinct_keys) == (0, 0)
+    assert (fleet.index.table.entries, len(fleet.index.table._table)) == (0, 0)
 
 
 def _announce(fleet, rng, prompt, size, keep, **fields):

@@ -94,7 +94,7 @@ def test_a_reused_slot_inherits_nothing(fleet):
     for i in range(300):
         fleet.send(blocks(0, 1), pod=f"new-{i}")
         assert fleet.cached(many) == {}
-    assert (fleet.index.table.entries, fleet.index.table.distinct_keys) == (300, 1)
+    assert (fleet.index.table.entries, len(fleet.index.table._table)) == (300, 1)
 
 
 def test_a_large_clear_gathers_its_keys_in_slices_and_its_journal_gives_them_all(fleet):

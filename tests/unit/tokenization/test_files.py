@@ -7,8 +7,9 @@ import pytest
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
 from kvindex.errors import EngineNeededError, InvalidTextError, NoTokenizerError
+from kvindex.tokenization.apis.fields import TextRequest
 from kvindex.tokenization.profiles import SGLANG, VLLM, Choices
-from kvindex.tokenization.request import TextRequest, parse_request
+from kvindex.tokenization.request import parse_request
 from tests.support.generated_folders import small_tokenizer, write_older_vocabulary
 from tests.support.model_folders import amend, load
 

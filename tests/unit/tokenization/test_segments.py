@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvindex.app.tools.demo.vocabulary import write_tokenizer
+from kvindex.tokenization.apis.fields import ChatMessage, TextRequest
 from kvindex.tokenization.hub import find_folder
-from kvindex.tokenization.request import ChatMessage, TextRequest
 from kvindex.tokenization.segments import SegmentCache, is_safe_marker
 from tests.support.model_folders import amend, kimi_style, load
 from tests.support.texts import VOCABULARIES, awkward_text

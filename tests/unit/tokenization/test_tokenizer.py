@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvindex.tokenization.request import ChatMessage, TextRequest
+from kvindex.tokenization.apis.fields import ChatMessage, TextRequest
 from tests.support import model_folders as folders
 from tests.support.model_folders import BOS, DEEPSEEK_BOS_ID, KIMI_SPECIAL, load
 from tests.support.recorded_engine import engine_server
