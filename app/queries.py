@@ -337,8 +337,8 @@ class QueryService:
                 row.text_before, row.text_after = texts[place]
 
 
-def _every_pod(pool: PodTable | None) -> Sequence[str] | None:
-    return pool.pod_names if pool else None
+def _every_pod(table: PodTable | None) -> Sequence[str] | None:
+    return table.pod_names if table else None
 
 
 def _length(share: Share) -> int:

@@ -48,7 +48,7 @@ class Snapshots:
             await asyncio.sleep(0)
 
     async def load_file(self) -> None:
-        """The start of this replica's ownership of the file, which lasts until `close`.
+        """Take the file for this replica until `close`, and load what it holds.
 
         Raises KvindexError, and leaves the file as it is, if it is another's or cannot be used or replaced.
         """
@@ -101,7 +101,7 @@ class Snapshots:
             await self.save()
 
     async def save(self) -> None:
-        """The file is replaced whole or not at all."""
+        """Write the index to the file, which is replaced whole or not at all."""
         if (file := self._file) is None:
             return
         try:
@@ -130,9 +130,8 @@ class Snapshots:
             streams, sources = reader.finish()
         for stream in streams:
             self._ingestor.adopt(stream, is_own=is_own)
-        configured = {each.endpoint for each in self._ingestor.followed} - {
-            e.endpoint for e in self._ingestor.added
-        }
+        added = {each.endpoint for each in self._ingestor.added}
+        configured = {each.endpoint for each in self._ingestor.followed} - added
         for source in (source for source in sources if source.endpoint not in configured):
             try:
                 self._ingestor.follow(source, is_added=True)

@@ -233,9 +233,8 @@ class EngineRoutes:
         if has_unused_tools and profiles & VLLM and await self._learn(self._drops_unused_tools, call):
             for request in made:
                 request.tools = None
-        if (
-            profiles & SGLANG and api is Api.CHAT
-        ):  # The body goes as it is, and the engine arranges its tools.
+        if profiles & SGLANG and api is Api.CHAT:
+            # The body goes as it is, and the engine arranges its tools.
             made[0].doubt = next((r.doubt for r in made if r.doubt and not r.doubt.startswith("tools")), None)
             return made[:1]
         return made

@@ -120,11 +120,10 @@ class Anonymizer:
         root = secret.root(request.cache_salt)
         media = [replace(item, id=secret.label(item.id, adapter, root)) for item in request.mm_items or ()]
         salt = request.cache_salt and secret.label(request.cache_salt, adapter, root)
+        tokens = secret.stand_ins(chain(root, array("I", query.token_ids)).links, _hashes(()))[0]
         return replace(
             query,
-            token_ids=secret.stand_ins(chain(root, array("I", query.token_ids)).links, _hashes(()))[
-                0
-            ].tolist(),
+            token_ids=tokens.tolist(),
             request=replace(request, cache_salt=salt, mm_items=media or None),
         )
 

@@ -41,7 +41,7 @@ _CONTRADICTIONS = {
     Verdict.OVERSTATED: (0.2, Doubt(DoubtKind.OVERSTATED)),
     Verdict.UNDERSTATED: (0.2, Doubt(DoubtKind.UNDERSTATED)),
 }
-"""The share of reports that timing cannot explain, as in the alerts, and the doubt that more than that is."""
+"""By verdict, the share of reports that timing can explain, as in the alerts, and the doubt above it."""
 
 
 def is_common(verdict: Verdict, verdicts: Sequence[Verdict]) -> bool:
@@ -191,11 +191,11 @@ class FeedbackTally:
 
 
 def _pods(view: IndexView) -> set[str]:
-    return {pod for pool in view.by_model.values() for pod in pool.by_pod}
+    return {pod for table in view.by_model.values() for pod in table.by_pod}
 
 
 def _find_pod(view: IndexView, name: str) -> str:
-    pods = {stream.pod for pool in view.by_model.values() for _, stream in find_candidates(pool, [name])[0]}
+    pods = {stream.pod for table in view.by_model.values() for _, stream in find_candidates(table, [name])[0]}
     if name in pods:
         return name
     if len(pods) != 1:

@@ -126,8 +126,8 @@ class ChangeDetector:
             room = seen.room if stream.model == seen.model else Room()
             self._seen[stream] = seen = _Seen(stream.restarts, stream.model, room)
             self._note_emptying(ChangeKind.RESTART, stream)
+        # Stores that follow each other, as SGLang sends one for each page, by their last hash.
         chains: dict[int, list[Stored]] = {}
-        """Stores that follow each other, as SGLang sends one for each page, by their last hash."""
         is_full = stream.ledger.spec.is_full
         for event in events:
             if isinstance(event, Stored):

@@ -1,1 +1,1 @@
-"""What engines publish, and how it reaches us."""
+"""What engines publish, and how it is decoded."""

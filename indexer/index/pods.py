@@ -53,7 +53,7 @@ class KeyGroup:
     unbroken: int = 0
     """Holders of full attention. A hit cannot pass a block that none of a stream's has."""
     unbounded: int = 0
-    """Holders that matter anywhere in a prompt: implied ones, doubted tiers, and all without that."""
+    """Holders that matter even past a gap: implied, doubted tiers, and streams without full attention."""
 
     def add(self, layout: Layout) -> None:
         full = {group.number for group in layout.groups if group.lookback is None}

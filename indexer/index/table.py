@@ -1,4 +1,4 @@
-"""The memory store: which holders have which block keys."""
+"""The block table: which holders have which block keys."""
 
 import heapq
 from collections import Counter, deque

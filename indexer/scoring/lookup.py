@@ -34,12 +34,12 @@ class Windows(NamedTuple):
     most_steps: int
 
 
-def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], store: BlockTable) -> _T:
+def run_in_memory(steps: Generator[list[Keys], list[Runs], _T], table: BlockTable) -> _T:
     """Answer each question of a lookup, and return its result."""
     try:
         asked = next(steps)
         while True:
-            asked = steps.send(list(map(store.runs, asked)))
+            asked = steps.send(list(map(table.runs, asked)))
     except StopIteration as end:
         result: _T = end.value
         return result

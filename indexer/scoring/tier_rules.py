@@ -32,9 +32,8 @@ def lengthen(layout: Layout, spans: Mapping[int, Spans], on_gpu: int, num_tokens
         doubts += lookup.doubts(spans, end)
         if end > on_gpu:
             ends[end] = sources[0]
-    if (
-        len(ends) > 1
-    ):  # The engine takes the first connector that has anything, and no event gives their order.
+    # The engine takes the first connector that has anything, and no event gives their order.
+    if len(ends) > 1:
         doubts += map(_unknown_rule, ends.values())
     return Loaded(max(ends, default=on_gpu), tuple(dict.fromkeys(doubts)))
 

@@ -1,1 +1,1 @@
-"""Starting real processes, for the tests and the benchmarks alike."""
+"""What the tests and the benchmarks share: processes, mock engines, captures and reference models."""

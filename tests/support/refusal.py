@@ -1,3 +1,5 @@
+"""Starts `serve` with flags that it must refuse."""
+
 from tests.support.service import Child
 
 SECRET = "hunter2"

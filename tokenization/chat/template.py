@@ -27,7 +27,7 @@ class Prompt(NamedTuple):
     """A chat's text."""
 
     parts: list[str]
-    """Joining them would copy it all, as wide as its widest character."""
+    """Left apart, since a join would copy all the text at the width of its widest character."""
     continuation: str = ""
     """The start of the answer, where the engine tokenizes that apart."""
 

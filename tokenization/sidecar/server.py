@@ -132,9 +132,8 @@ class Sidecar:
                 check_escapes(data, self._budget.max_body_bytes)
             return request
 
-        return parse() if len(data) <= _INLINE_BYTES else await self._pool.off_loop(len(data), parse), len(
-            data
-        )
+        size = len(data)
+        return parse() if size <= _INLINE_BYTES else await self._pool.off_loop(size, parse), size
 
     async def _initialize(self, context: Any) -> Any:
         with Arrival(self._budget) as arrival:

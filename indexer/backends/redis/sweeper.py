@@ -57,7 +57,7 @@ class Sweep:
         """Slot → shard → the writes in its stamp, which now has our mark."""
 
     async def run(self, garbage: Garbage, remains: Mapping[bytes, Remains]) -> None:
-        """Raises StoreError."""
+        """Take these slots' garbage out of the store. Raises StoreError."""
         known: dict[int, tuple[KeySources, list[int]]] = {}
         unknown: dict[int, list[int]] = {}
         async for some in in_slices(garbage.items(), _SLOTS_AT_ONCE):

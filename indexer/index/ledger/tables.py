@@ -1,4 +1,4 @@
-"""A ledger's tables. Each change to them goes to the store, and to the journal if one is kept."""
+"""A ledger's tables. Each change to them goes to the block table, and to the journal if one is kept."""
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -99,11 +99,11 @@ class LedgerTables:
                 self.journal.retire(holder.place, retired)
 
     def add(self, holder: Holder, hashes: EngineHashes, keys: Keys) -> None:
-        blocks, store = holder.blocks, self._table
+        blocks, table = holder.blocks, self._table
         before = len(blocks)
         gained = blocks.add(hashes, keys)
-        store.add(holder.slot, gained)
-        store.entries += len(blocks) - before
+        table.add(holder.slot, gained)
+        table.entries += len(blocks) - before
         if self.journal:
             self.journal.added(holder.place, hashes, keys, gained)
         if self.news is not None and gained:

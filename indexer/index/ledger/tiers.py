@@ -24,8 +24,9 @@ MAX_SILENT_SECONDS = 3600.0
 MAX_UNPLACED = 65_536
 
 _RUNS_KEPT = 16
+"""So many of the GPU's recent stores are kept, to measure a tier's chunks by."""
 _RUNS_BEFORE_TIERS = 3
-"""Only so many are kept for each group until a tier shows, since most pods never have one."""
+"""A second, lower bound for each group, which holds until a tier shows: most pods never have one."""
 _RUN_BLOCKS = 256
 _MOST_CHUNKS_SEEN = 32
 _AGED_TOGETHER = 1024
