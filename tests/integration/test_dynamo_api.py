@@ -134,13 +134,14 @@ def test_registering_is_privileged(service):
 def test_a_missing_key_is_refused_in_each_apis_own_form():
     with ThreadService(f"--api-key={SECRET}") as service:
         paths = service.http.get("/openapi.json").json()["paths"]
-        theirs = [(path, *each) for path in paths for each in paths[path].items() if "tags" in each[1]]
+        operations = [(path, *each) for path in paths for each in paths[path].items()]
+        theirs = [each for each in operations if each[2]["tags"] != ["kvindex"]]
         assert len(theirs) == 13
         for path, method, operation in theirs:
             reply = service.http.request(method, path, headers={"Authorization": ""})
             cause = reply.json()["error"] if operation["tags"] == ["Dynamo"] else reply.text
             assert reply.status_code == 401
-            assert cause.startswith("this service needs")
+            assert cause.startswith("this route needs")
         assert service.http.post("/register", json=NOWHERE).status_code == 201
 
 
