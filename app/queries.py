@@ -13,11 +13,11 @@ from typing import TypeAlias, TypeVar
 from msgspec.structs import replace
 
 from kvindex.app.bodies import Body, ClaimBody, ParsedBody, RouteBody, ScoreBody
+from kvindex.app.loop_share import LoopShare, enter_task
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.prompts import UNKNOWN_LENGTH, PromptReader
 from kvindex.app.settings import MEMORY, Settings
-from kvindex.app.sharing import LoopShare, enter_task
 from kvindex.errors import NoTokenizerError, QueryError, StoreError, TokenizationError, WrongRoleError
 from kvindex.indexer.backends.memory import IndexBackend
 from kvindex.indexer.buffers import Tokens

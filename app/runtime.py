@@ -30,6 +30,7 @@ from kvindex.app.discovery.follower import Followers
 from kvindex.app.discovery.models import ServedModels
 from kvindex.app.engines import Engines
 from kvindex.app.lessons import ConfigReader, Lessons
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.monitoring.changes import ChangeWatch
 from kvindex.app.monitoring.doctor.engines import EngineCheck
 from kvindex.app.monitoring.doctor.examination import Doctor
@@ -49,7 +50,6 @@ from kvindex.app.prompts import PromptReader
 from kvindex.app.queries import QueryService
 from kvindex.app.replicas import Replicas
 from kvindex.app.settings import MEMORY, Settings
-from kvindex.app.sharing import LoopShare
 from kvindex.app.snapshots import Snapshots
 from kvindex.errors import SavedStateError, SettingError
 from kvindex.indexer.backends.memory import IndexBackend, MemoryBackend

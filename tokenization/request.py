@@ -17,8 +17,6 @@ from kvindex.tokenization.apis.traits import Traits
 from kvindex.tokenization.backend import Api
 from kvindex.tokenization.profiles import ALL, SGLANG, Choices, Profiles
 
-__all__ = ["TextRequest", "ambiguity", "convert", "decode_body", "describe_decode_error", "parse_request"]
-
 _Reader: TypeAlias = Callable[[Body, Choices, Traits], TextRequest]
 
 _READERS: dict[Api, _Reader] = {

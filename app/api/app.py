@@ -19,8 +19,8 @@ from kvindex.app.api.openapi import ABOUT, Schemas, completed, describe_errors
 from kvindex.app.api.reading import first_fault
 from kvindex.app.api.replies import ErrorReply, refuse
 from kvindex.app.api.route_group import ErrorForm, Headers, HotRoute, RouteGroup
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.monitoring.metrics import RequestMetrics
-from kvindex.app.sharing import LoopShare
 from kvindex.errors import NotFoundError, UnauthorizedError, WrongMethodError
 from kvindex.indexer.backends.memory import IndexBackend
 

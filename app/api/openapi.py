@@ -12,7 +12,7 @@ from kvindex._bodies import PACKED
 from kvindex.app.api.access import OPEN_PATHS, Key, flags_of, keys_that_open
 from kvindex.app.api.replies import JSON
 from kvindex.app.bodies import IDS_SCHEMA, ScoreBody
-from kvindex.tokenization.request import TextRequest
+from kvindex.tokenization.apis.fields import TextRequest
 
 ABOUT = (
     "kvindex ranks LLM engines by how much of a prompt they have cached. The examples name a model and a pod "

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 from kvindex.app.api.openapi import Schemas
 from kvindex.app.api.reading import LONG_BODY_BYTES, read_body
 from kvindex.app.api.replies import ABANDONED, Failure, Reply
+from kvindex.app.loop_share import LoopShare, enter_task
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.stages import Stages
-from kvindex.app.sharing import LoopShare, enter_task
 from kvindex.errors import FieldError, OverloadedError, TooLargeError
 from kvindex.tokenization.backend import Api
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.monitoring.histogram import Durations, histogram
-from kvindex.app.sharing import LoopShare
 from kvindex.indexer.ingest.ingestor import Ingestor
 
 _SAMPLE_SECONDS = 0.1

@@ -206,7 +206,7 @@ def test_transformers_then_works_in_one_process_with_kvindex_and_gives_the_same_
     program = textwrap.dedent("""
         import pathlib, sys, transformers
         from kvindex.tokenization.backend import ModelSpec
-        from kvindex.tokenization.request import TextRequest
+        from kvindex.tokenization.apis.fields import TextRequest
         from kvindex.tokenization.segments import SegmentCache
         from kvindex.tokenization.tokenizer import ModelTokenizer
         folder, text = pathlib.Path(sys.argv[1]), "<|im_start|>It's größer, 2026"

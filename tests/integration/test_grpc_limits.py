@@ -9,9 +9,9 @@ import grpc
 import pytest
 import uvloop
 
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.runtime import Runtime
 from kvindex.app.settings import Settings
-from kvindex.app.sharing import LoopShare
 from kvindex.errors import OverloadedError
 from kvindex.protos import ProtoService
 from kvindex.tokenization.sidecar.protocol import LLMD

@@ -16,7 +16,7 @@ from bench.overload import clearing, prefill, reconnecting
 from bench.overload.callers import Caller
 from bench.overload.trial import Store
 from kvindex.app.api.server import ACCEPTS_A_TURN, HttpServer, listen
-from kvindex.app.sharing import LoopShare
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.tools.publisher import Publisher
 from kvindex.errors import OverloadedError
 from kvindex.indexer.ingest.sockets import Monitor

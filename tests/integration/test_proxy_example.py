@@ -14,8 +14,8 @@ from string import ascii_letters
 import httpx
 import pytest
 
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.queries import QueryService
-from kvindex.app.sharing import LoopShare
 from kvindex.app.tools.engine import SimulatedEngine
 from kvindex.errors import OverloadedError
 from tests.support.ports import free_port

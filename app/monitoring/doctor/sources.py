@@ -142,7 +142,7 @@ def _ways_in(bound: Sequence[str], dialled: Collection[str]) -> Iterator[str]:
     elif bound:
         yield "An engine with a * in its endpoint waits to be dialled, so it needs --engine or --connect."
     else:
-        yield "This replica reads no events. On a shared store, ask an ingest replica for its addresses."
+        yield "This replica follows no engine yet. If it only scores, ask an ingest replica instead."
     yield (
         'Check that vLLM has "enable_kv_cache_events": true, and send an engine a prompt longer than a '
         "block, since it publishes nothing before."

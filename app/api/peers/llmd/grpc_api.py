@@ -14,12 +14,12 @@ from kvindex.app.api.peers.replies import WARNING_HEADER
 from kvindex.app.api.replies import ABANDONED, Failure
 from kvindex.app.api.server import listen
 from kvindex.app.bodies import MAX_CANDIDATES, ParsedBody, ScoreBody, parse_body
+from kvindex.app.loop_share import LoopShare
 from kvindex.app.monitoring.grpc_codes import GRPC, GRPC_CODES
 from kvindex.app.monitoring.metrics import RequestMetrics
 from kvindex.app.monitoring.readiness import Readiness
 from kvindex.app.monitoring.stages import Stages
 from kvindex.app.settings import Settings
-from kvindex.app.sharing import LoopShare
 from kvindex.budget import BodyBudget
 from kvindex.errors import SettingError
 from kvindex.grpc_calls import FLOW_OPTIONS, Arrival, check_escapes, parse_message

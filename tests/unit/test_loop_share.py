@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kvindex.app.sharing import (
+from kvindex.app.loop_share import (
     LAGGING_REFUSAL_SECONDS,
     LAGGING_STORE_SEATS,
     LONGEST_WAIT_SECONDS,
