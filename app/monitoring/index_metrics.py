@@ -34,7 +34,7 @@ class IndexMetrics:
         feed: "CaptureFeed | None",
         role: str,
     ) -> None:
-        self._info = InfoMetricFamily("kvindex", "The core and the role", {"core": core.NAME, "role": role})
+        self._role = InfoMetricFamily("kvindex_role", "The replica's --role", value={"role": role})
         self._backend = backend
         self._load = load
         self._feedback = feedback
@@ -51,7 +51,7 @@ class IndexMetrics:
             reports, is_up = await report_in_slices(backend.index), False
         own = [*self._of_sources(), *self._of_routing(), *self._load.collect(), _of_tasks()]
         own += self._feed.collect() if self._feed else ()
-        return [self._info, *_of_store(backend, is_up), *own], reports
+        return [*_of_store(backend, is_up), self._role, *own], reports
 
     def _of_sources(self) -> Iterator[Metric]:
         if snapshots := self._snapshots:
@@ -77,6 +77,7 @@ class IndexMetrics:
 
 def _of_store(backend: IndexBackend, is_up: bool) -> Iterator[Metric]:
     index = backend.index
+    yield InfoMetricFamily("kvindex", "Which core runs", value={"core": core.NAME})
     yield GaugeMetricFamily(
         "kvindex_entries", "Index entries, as --max-blocks counts them", index.table.entries
     )

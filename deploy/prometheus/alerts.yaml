@@ -26,9 +26,9 @@ groups:
       # Ingest replicas keep KvindexDown quiet, but schedulers do not call them.
       - alert: KvindexNoScorer
         expr: >-
-          group by (namespace, job, release) (last_over_time(kvindex_info{role="score"}[1d]))
-          and group by (namespace, job, release) (kvindex_info)
-          unless group by (namespace, job, release) (kvindex_info{role!="ingest"})
+          group by (namespace, job, release) (last_over_time(kvindex_role_info{role="score"}[1d]))
+          and group by (namespace, job, release) (kvindex_role_info)
+          unless group by (namespace, job, release) (kvindex_role_info{role!="ingest"})
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "Only ingest replicas of the job {{ $labels.job }} answer, and no scorer"}

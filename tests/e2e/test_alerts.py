@@ -16,7 +16,7 @@ BURST = "_x19 40x11"
 FAULTS = {
     "KvindexReplicaDown": {'up{instance="a"}': ZERO, 'kvindex_info{instance="a"}': "1", "kvindex_info": ONE},
     "KvindexDown": {"kvindex_info": "1"},
-    "KvindexNoScorer": {'kvindex_info{role="score"}': "1", 'kvindex_info{role="ingest"}': ONE},
+    "KvindexNoScorer": {'kvindex_role_info{role="score"}': "1", 'kvindex_role_info{role="ingest"}': ONE},
     "KvindexStoreDown": {"kvindex_store_up": ZERO},
     "KvindexErrors": {'kvindex_request_seconds_count{status="503"}': RISING},
     "KvindexNoWriter": {'kvindex_warnings_total{code="no_writer"}': RISING},
@@ -145,7 +145,8 @@ def test_kvindex_is_down_when_no_replica_of_an_installation_answers(check):
 
 def test_scorers_are_missed_only_where_there_were_some_and_only_ingest_replicas_are_left(check):
     def replica(role, values=ONE, **labels):
-        return labelled({"kvindex_info": values}, role=role, **labels)
+        labels = {"instance": role} | labels
+        return labelled({"kvindex_info": values, f'kvindex_role_info{{role="{role}"}}': values}, **labels)
 
     gone = replica("score", "1x9 stale", instance="old")
     check(

@@ -1,7 +1,6 @@
 """The Helm chart: what it refuses, what a real API server makes of it, and its pods run as processes."""
 
 import json
-import re
 import tomllib
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -367,7 +366,7 @@ def test_on_a_store_with_a_password_it_follows_engines_of_another_namespace(rele
     wait_for(lambda: scorer.http.get("/v1/models/m").is_success, "the scorer to find the engine")
     assert scorer.score(**CHAT)["pods"][0]["cached_tokens"] == cached
 
-    assert re.search(r'^kvindex_info{.*role="ingest"', ingest.http.get("/metrics").text, re.MULTILINE)
+    assert 'kvindex_role_info{role="ingest"} 1' in ingest.http.get("/metrics").text
 
     account = {"Authorization": f"Bearer {release.token_of('kvindex')}"}
     for path in (f"{release.path}/pods", f"{theirs.path}/pods/engine", f"{theirs.path}/secrets"):
