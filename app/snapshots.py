@@ -75,21 +75,20 @@ class Snapshots:
         A peer that fails costs only the warm start, so this logs the cause and returns False.
         """
         shown, login = split_login(url)
+        target = f"{shown.rstrip('/')}/v1/snapshot"
         tls = accept_private_authorities(ssl.create_default_context())
         try:
-            for key in api_keys or [""]:
-                headers = {"Authorization": f"Bearer {key}"} if key else {}
-                async with (
-                    httpx.AsyncClient(
-                        auth=login, timeout=_PEER_TIMEOUT, trust_env=False, verify=tls
-                    ) as client,
-                    client.stream("GET", f"{shown.rstrip('/')}/v1/snapshot", headers=headers) as response,
-                ):
-                    if response.is_success:
-                        await self._load(shown, response.aiter_raw(), is_own=False)
-                        return True
-                if response.status_code != 401:
-                    break
+            async with httpx.AsyncClient(
+                auth=login, timeout=_PEER_TIMEOUT, trust_env=False, verify=tls
+            ) as client:
+                for key in api_keys or [""]:
+                    headers = {"Authorization": f"Bearer {key}"} if key else {}
+                    async with client.stream("GET", target, headers=headers) as response:
+                        if response.is_success:
+                            await self._load(shown, response.aiter_raw(), is_own=False)
+                            return True
+                    if response.status_code != 401:
+                        break
             raise SavedStateError(f"it answered {response.status_code}")
         except (httpx.HTTPError, SavedStateError) as error:
             logger.warning("cannot start from the peer %s: %s", shown, str(error) or type(error).__name__)
