@@ -46,7 +46,8 @@ _T = TypeVar("_T")
 _S = TypeVar("_S", ModelSettings, TextSettings)
 _Several = tuple[str, ...]
 _Port = Annotated[int, Field(ge=1, le=65_535)]
-_Keys = Annotated[tuple[Annotated[str, Field(pattern="^[!-~]+$")], ...], Field(min_length=1)]
+_Key = Annotated[str, Field(pattern="^[!-~]+$")]
+_Keys = Annotated[tuple[_Key, ...], Field(min_length=1)]
 _Text = Annotated[str, Field(min_length=1)]
 _Seconds = Annotated[float, Field(gt=0, le=1e9)]
 _Weight = Annotated[float, Field(ge=0, le=1e9)]
@@ -73,7 +74,7 @@ class Settings(Options):
         "URL[,group=NAME]",
         "an engine's HTTP address; it is asked for its model and sockets, followed and probed",
     )
-    engine_key: str | None = option(None, "KEY", "the engines' API key", pattern="^[!-~]+$", repr=False)
+    engine_key: _Key | None = option(None, "KEY", "the engines' API key", repr=False)
     zmq_bind: _Several = option(
         (), "ENDPOINT[,ranks=N]", f"engines connect to us; {DEFAULT_BIND} if there is no other source"
     )

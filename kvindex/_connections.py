@@ -11,11 +11,12 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import suppress
-from ipaddress import ip_address
 from typing import Any
 
 import httpcore
 import httpx
+
+from kvindex.indexer.hosts import ip_of
 
 _MOST_IDLE = 32
 _IDLE_SECONDS = 5
@@ -156,8 +157,7 @@ class _Stream(httpcore.NetworkStream):
 
 def _addresses_of(host: str, seconds: float) -> list[str]:
     """Look a name up. The system's resolver cannot be interrupted, so a thread waits for it."""
-    with suppress(ValueError):
-        ip_address(host)
+    if ip_of(host):
         return [host]
     found: Future[list[str]] = Future()
 

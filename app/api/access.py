@@ -29,10 +29,8 @@ READERS = Key.API | Key.READ
 SCHEDULERS = Key.API | Key.SCORE
 
 _SCORING = (
-    *(
-        f"/v1/{name}"
-        for name in ("score", "explain", "route", "claims", "feedback", "tokenize", "detokenize")
-    ),
+    *("/v1/score", "/v1/explain", "/v1/route", "/v1/claims", "/v1/feedback"),
+    *("/v1/tokenize", "/v1/detokenize"),
     *("/score_completions", "/score_chat_completions", "/query"),
 )
 _OPENED_BY = {

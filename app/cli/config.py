@@ -7,7 +7,6 @@ import shlex
 import tomllib
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -17,6 +16,7 @@ from pydantic import ValidationError
 from kvindex.app.options import Options
 from kvindex.app.settings import Settings
 from kvindex.errors import SettingError
+from kvindex.indexer.hosts import ip_of
 
 CONFIG_VERSION = 1
 
@@ -108,13 +108,10 @@ def _from_variables(environment: Mapping[str, str], names: Collection[str]) -> d
     for name in names:
         variable = f"KVINDEX_{name.upper()}"
         text = environment.get(variable, "").strip()
-        if text and not _is_service_link(variable, text):
-            if name in KEY_SETTINGS:
-                given[name] = _Given(variable, split_keys(text))
-            else:
-                given[name] = _Given(
-                    variable, _split(variable, text) if _FIELDS[name].default == () else text
-                )
+        if text and name in KEY_SETTINGS:
+            given[name] = _Given(variable, split_keys(text))
+        elif text and not _is_service_link(variable, text):
+            given[name] = _Given(variable, _split(variable, text) if _FIELDS[name].default == () else text)
         elif variable in environment and name in _NEVER_EMPTY:
             raise SettingError(f"{variable} is empty; give it a value, or unset it")
     return given
@@ -126,13 +123,8 @@ def _is_service_link(variable: str, text: str) -> bool:
     Its other variables for a Service, such as NAME_SERVICE_HOST, are named like no setting.
     """
     link = re.fullmatch(r"(?:tcp|udp|sctp)://\[?([0-9a-f.:]+)\]?:[0-9]+", text)
-    if not link or not variable.endswith("_PORT"):
-        return False
-    try:
-        address = ip_address(link[1])
-    except ValueError:
-        return False
-    return not (address.is_loopback or address.is_unspecified)
+    address = ip_of(link[1]) if link and variable.endswith("_PORT") else None
+    return address is not None and not (address.is_loopback or address.is_unspecified)
 
 
 def split_keys(text: str) -> list[str]:
