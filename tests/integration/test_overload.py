@@ -122,14 +122,12 @@ def test_a_neighbour_that_floods_holds_back_only_its_own_level(shares_the_socket
                     count -= len(delivery.queue)
                 await asyncio.sleep(0)
 
-        with (
-            closing(Publisher("quiet", connect=endpoints[0])) as quiet,
-            closing(Publisher("loud", connect=endpoints[1])) as loud,
-        ):
-            for engine in (quiet, loud):
-                while not engine.socket.poll(1):
-                    transport.survey()
+        with closing(Publisher("quiet")) as quiet, closing(Publisher("loud")) as loud:
+            for engine, endpoint in zip((quiet, loud), endpoints, strict=True):
+                engine.also_connect(endpoint)
+                while not engine.socket.poll(0):
                     transport.receive()
+                    await asyncio.sleep(0.001)  # Only the loop tells the transport of a new connection.
                 engine.publish([])
                 await take(1)
             for _ in range(20_000):
