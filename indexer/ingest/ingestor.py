@@ -541,6 +541,10 @@ class Ingestor:
             unasked.interrupt()  # As a standby, this replica left the replay socket to the writer.
             unasked.verify()
 
+    def hears(self, name: StreamName) -> bool:
+        """Whether the connection that brought a stream's last message is still open."""
+        return self._liveness.connection_of(name) is not None
+
     def remove_stream(self, name: StreamName) -> None:
         if self._index.find(*name):
             self._index.forget(*name)

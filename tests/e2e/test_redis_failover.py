@@ -10,8 +10,11 @@ import msgspec
 import pytest
 from redis.crc import key_slot
 
+from kvindex.app.tools.publisher import Publisher
 from kvindex.indexer.backends.redis.schema import KeyNames
 from tests.support.engine import ReplayingPublisher
+from tests.support.ports import free_endpoint
+from tests.support.proxy import Proxy
 from tests.support.redis_servers import Cluster, Sentinels, Server
 from tests.support.service import RunningService, wait_for
 from tests.support.traffic import Traffic
@@ -79,6 +82,30 @@ def test_a_writer_paused_past_its_lease_cannot_overwrite_its_successor(own, repl
     with traffic.running():
         wait_for(lambda: len(streams_by_writer(scorer)) == 2, "the woken writer to get its share")
     traffic.assert_matched_by(scorer)
+
+
+def test_a_standby_that_has_lost_the_engine_leaves_its_stream_to_a_busier_writer(own, replica):
+    store, engine = own(Server()), own(closing(Publisher("kv@a@m", bind=free_endpoint())))
+    writer = replica(store, "all", f"--connect={engine.endpoint}", "--lease-seconds=5")
+    engine.wait_for_subscriber()
+    writer.wait_for_pod("a", last_seq=engine.publish([]))
+    link = own(closing(Proxy(engine.endpoint)))
+    standby = replica(store, "all", f"--connect={link.endpoint}", "--lease-seconds=5")
+    engine.wait_for_subscriber()
+    standby.wait_for_pod("a", last_seq=engine.publish([stored()]))
+    time.sleep(1)
+    link.cut()
+    standby.wait_for_pod("b", last_seq=writer.publisher("kv@b@m").publish([]))
+    time.sleep(2)  # In this time a standby that hears the engine would even the load.
+    assert streams_by_writer(standby) == {writer.process.pid: 2}
+
+    engine.publish([removed(14)])
+    link.mend()
+    engine.wait_for_subscriber()
+    last_seq = engine.publish([])
+    wait_for(lambda: len(streams_by_writer(standby)) == 2, "the standby to get its share")
+    standby.wait_for_pod("a", last_seq=last_seq, state="live", gaps=0)
+    assert standby.score(token_ids=PROMPT)["pods"][0]["cached_tokens"] == 12
 
 
 def test_with_no_writer_scores_say_so_and_a_new_one_resumes(own, replica, traffic):

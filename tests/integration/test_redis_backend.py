@@ -219,6 +219,28 @@ def test_a_standby_admits_messages_that_it_let_go_and_the_store_then_lost(redis_
     assert standby.row().exact is False
 
 
+def test_a_standby_evens_the_load_only_once_the_message_that_it_missed_is_stored(redis_fleet):
+    owner = redis_fleet()
+    standby = redis_fleet(prefix=owner.prefix)
+
+    def send(fleet, *numbers):
+        for seq in numbers:
+            fleet.send_payload(msgspec.msgpack.encode([float(seq), [stored()], 0]), seq=seq)
+
+    send(owner, 0)
+    standby.run(standby.replicator.tick())
+    send(standby, 0, 1, 3)
+    owner.send(stored(), pod="b")
+    session = standby.backend.leases.session
+    for _ in range(2):  # The first may have been read before the second pod came.
+        standby.run(session.next_contents())
+    assert session.contents.loads[owner.backend.leases.session.writer] == 2
+    send(owner, 1, 2, 3)
+    standby.until(lambda: standby.index.find("a", 0))
+    standby.call(lambda: None)
+    assert (standby.status().state, standby.status().gaps, standby.status().last_seq) == ("live", 0, 3)
+
+
 def test_a_stream_is_in_doubt_from_its_writers_end_until_its_successor_has_restored_it(redis_fleet):
     fleet = redis_fleet()
     fleet.send(stored(range(100_000), [7] * 100_000, size=1), stored([-1], PROMPT[:1], size=1))

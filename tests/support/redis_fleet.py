@@ -28,6 +28,9 @@ class _AlwaysConnected(Ingestor):
     def follows(self, endpoint):
         return bool(endpoint)
 
+    def hears(self, name):
+        return True
+
     def level_of_all(self):
         """It does not run, so it surveys when it is asked."""
         self.survey()

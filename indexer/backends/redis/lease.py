@@ -164,7 +164,9 @@ class StreamLease:
             decision = Decision.WAIT
             if contents := session.contents:
                 is_dialled = ingestor.follows(contents.endpoints.get(name, ""))
-                decision = standby.decide(contents, self._index.find(*name), is_dialled)
+                decision = standby.decide(
+                    contents, self._index.find(*name), is_dialled=is_dialled, is_heard=ingestor.hears(name)
+                )
             if decision is Decision.STAND_BY:
                 self._stand_down()
                 self._copy = _Copy.PRESENT

@@ -46,6 +46,11 @@ class Backlog:
     def first_arrived(self) -> float:
         return self._kept.first.arrived
 
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether no number is missing between its first message and its last."""
+        return not self._kept or self._kept.last.seq - self._kept.first.seq == len(self._kept) - 1
+
     def add(self, message: Message, now: float) -> None:
         kept = _Kept(message.batch.timestamp, message.seq, message.origin, message.payload, now)
         self._kept.add(kept, _MESSAGE_BYTES + len(message.payload))
@@ -104,8 +109,10 @@ class Standby:
         self._position: tuple[float, int] | None = None
         self._moved = session.clock()
 
-    def decide(self, contents: TableContents, stream: Stream | None, is_dialled: bool) -> Decision:
-        """Decide from the table, our own copy of the stream, and whether we dial its engine."""
+    def decide(
+        self, contents: TableContents, stream: Stream | None, *, is_dialled: bool, is_heard: bool
+    ) -> Decision:
+        """Decide from the table, our own copy of the stream, and whether we dial and hear its engine."""
         session, owner = self._session, contents.owners.get(self._name)
         if owner and not owner.writer and self._had_owner:
             return Decision.LEAVE if contents.forgotten.get(self._name) == owner else Decision.DELETED
@@ -118,7 +125,7 @@ class Standby:
             self._first_lease = self._first_lease or lease
             self.missed_nothing |= lease.until > self._first_lease.until + 500 * session.lease_seconds
             # A copy of our own would be written anew, and be in doubt meanwhile. Standing by drops it.
-            may_relieve = is_in_step and stream is None
+            may_relieve = is_in_step and is_heard and self._backlog.is_unbroken and stream is None
             is_due = not lease.is_busy and (
                 self._is_unheard(progress) or (may_relieve and session.evens_load(contents, owner.writer))
             )
