@@ -82,7 +82,7 @@ def _check_splitting(payload):
 
 def fuzz_ids(data):
     for start in {0, data.find(b"["), data.rfind(b"["), len(data)}:
-        for limit in (3, 1000):
+        for limit in (3, 1000, 2**22):
             _assert_same("parse_json_ids", data, start, limit)
     _assert_same("measure_json", data)
     _assert_same("match_head", data, b"[", b",")
