@@ -304,7 +304,7 @@ class Runtime:
             await self._recorded.write_out(self.backend)
         await self.snapshots.load_file()
         for url in settings.snapshot_peer:
-            if await self.snapshots.load_peer(url, settings.api_key):
+            if await self.snapshots.load_peer(url, settings.api_key, settings.snapshot_peer_ca):
                 break
         if settings.snapshot:
             self._exits.push_async_callback(self._save_last_snapshot)

@@ -103,6 +103,7 @@ class Settings(Options):
     snapshot: _Text | None = option(None, "FILE", "keep the memory index across restarts")
     snapshot_seconds: _Seconds = option(60.0, "S", "the time between two saves")
     snapshot_peer: _Several = option((), "URL", "start from the first of these replicas that answers")
+    snapshot_peer_ca: _Text | None = option(None, "FILE", "the authority that has signed their certificates")
     record: _Text | None = option(None, "FOLDER", "also write events and picks there, as rotating captures")
     record_max_bytes: int = option(2**30, "N", "size of all captures in that folder", ge=2**16, le=2**62)
     record_as: Literal["raw", "anonymized"] = option("raw", "FORM", "raw or anonymized")
@@ -171,6 +172,8 @@ class Settings(Options):
             raise SettingError(
                 "snapshots are for the memory store; a shared store outlives the service by itself"
             )
+        if self.snapshot_peer_ca and not self.snapshot_peer:
+            raise SettingError("--snapshot-peer-ca needs --snapshot-peer")
         if bool(self.tls_cert) != bool(self.tls_key):
             raise SettingError("--tls-cert and --tls-key go together")
         if self.k8s_namespace and not self.k8s_selector:

@@ -69,14 +69,18 @@ class Snapshots:
                 f"cannot load the snapshot {path}: {error}. Move it away to start empty"
             ) from None
 
-    async def load_peer(self, url: str, api_keys: Sequence[str]) -> bool:
+    async def load_peer(self, url: str, api_keys: Sequence[str], authority: str | None) -> bool:
         """Start from a peer's snapshot. It may know only some of our keys, so each is tried.
 
         A peer that fails costs only the warm start, so this logs the cause and returns False.
         """
         shown, login = split_login(url)
         target = f"{shown.rstrip('/')}/v1/snapshot"
-        tls = accept_private_authorities(ssl.create_default_context())
+        try:
+            tls = accept_private_authorities(ssl.create_default_context(cafile=authority))
+        except OSError as error:
+            logger.warning("cannot start from the peer %s: cannot read %s: %s", shown, authority, error)
+            return False
         try:
             async with httpx.AsyncClient(
                 auth=login, timeout=_PEER_TIMEOUT, trust_env=False, verify=tls

@@ -342,6 +342,7 @@ def test_under_tls_a_second_replica_starts_from_the_first(release):
         settings={"connect": f"{engine.endpoint},pod=a,model=m", "grpc-port": free_port()},
     )
     assert ("Role", "kvindex") not in release.objects
+    assert "SSL_CERT" not in str(release.objects), "the hub's client would then trust no public authority"
     first = release.start().wait_until_ready(KEYS["api-key"])
     engine.wait_for_subscriber()
     first.wait_for_pod("a", last_seq=engine.publish([blocks(0, 2)]))
@@ -421,10 +422,8 @@ def test_helm_installs_and_upgrades_it_and_says_what_is_open_or_cut_off(release)
         "tolerations": [{"operator": "Exists"}],
     }
     opened = {"networkPolicy": {"engines": {"enabled": False}}}
-    opened |= {"tls": {"secretName": "tls"}, "tokenizer": {"enabled": False}}
     notes = helm("upgrade", "kvindex", CHART, values=opened, kubeconfig=kubeconfig)
     assert "event ports give the token ids" in notes
-    assert "cannot download tokenizers" in notes
     helm("upgrade", "kvindex", CHART, values=values, kubeconfig=kubeconfig)
     pod = release.api.ask("GET", f"/apis/apps/v1/namespaces/{release.name}/deployments/kvindex")
     spec = pod["spec"]["template"]["spec"]

@@ -201,6 +201,7 @@ def test_a_bad_engine_is_refused_with_its_cause(service, body, status, named):
         (["--api-key="], "--api-key"),
         (["--tls-cert=pyproject.toml"], "go together"),
         (["--tls-cert=pyproject.toml", "--tls-key=pyproject.toml"], "cannot be used"),
+        (["--snapshot-peer-ca=ca.crt"], "needs --snapshot-peer"),
         ([f"--snapshot-peer=ftp://u:{SECRET}@h"], "--snapshot-peer"),
         (["--snapshot=x", "--store=redis://127.0.0.1:1"], "memory store"),
     ],

@@ -65,6 +65,29 @@ def test_a_service_needs_no_key_identifiers_for_its_clients_and_peers(own, autho
     own(ThreadService(f"--snapshot-peer={peer.url}")).wait_for_pod("a")
 
 
+def test_a_peer_is_checked_with_the_authority_that_is_named_for_it(
+    own, authority, tmp_path, monkeypatch, caplog
+):
+    cert, key = authority.sign()
+    peer = own(ThreadService(f"--tls-cert={cert}", f"--tls-key={key}"))
+    peer.publisher("kv@a@m").publish([stored()])
+    wait_for(own(Client(peer.url)).pods, "the pod")
+
+    def pods_from_peer(file):
+        with ThreadService(f"--snapshot-peer={peer.url}", f"--snapshot-peer-ca={file}") as service:
+            return [pod["pod"] for pod in service.pods()]
+
+    for file, cause in {
+        Authority(tmp_path).certificate: "CERTIFICATE_VERIFY_FAILED",
+        tmp_path / "missing.crt": "missing.crt: [Errno 2]",
+        key: f"cannot read {key}",
+    }.items():
+        assert pods_from_peer(file) == []
+        assert cause in caplog.text
+    monkeypatch.delenv("SSL_CERT_FILE")
+    assert pods_from_peer(authority.certificate) == ["a"]
+
+
 def tls_lines(authority, port, names):
     cert, key = authority.sign(names)
     files = f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {authority.certificate}"

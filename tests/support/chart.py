@@ -19,7 +19,8 @@ CHART = Path(__file__).parents[2] / "deploy/helm/kvindex"
 SCHEMA = CHART / "values.schema.json"
 _FROM_OTHER_VALUES = {
     *("host", "api_key", "read_key", "score_key", "engine_key", "tls_cert", "tls_key", "k8s_selector"),
-    *("k8s_namespace", "zmq_bind", "snapshot", "snapshot_peer", "store", "role", "tokenizer_socket"),
+    *("k8s_namespace", "zmq_bind", "snapshot", "snapshot_peer", "snapshot_peer_ca", "store", "role"),
+    "tokenizer_socket",
 }
 _MODEL_KEYS = "|".join((*ModelSettings.__struct_fields__, *TextSettings.__struct_fields__))
 _FORMS = {

@@ -22,7 +22,7 @@ resources:
 # Any setting of `kvindex serve`, named as its flag without the leading dashes. A repeatable one takes a list:
 #   alias: [llama=meta-llama/Llama-3.1-8B-Instruct]
 # Those that the chart derives from other values are refused here: host, the keys, tls-cert, tls-key, k8s-selector,
-# k8s-namespace, zmq-bind, snapshot, snapshot-peer, store, role and tokenizer-socket.
+# k8s-namespace, zmq-bind, snapshot, snapshot-peer, snapshot-peer-ca, store, role and tokenizer-socket.
 settings:
   # The Service has this port too, and grpc-port if you set that.
   port: 8080
@@ -87,8 +87,8 @@ tokenizer:
 tls:
   # A Secret of the type kubernetes.io/tls, whose certificate is valid for SERVICE.NAMESPACE.svc.
   secretName: ""
-  # The authority's entry in that Secret, or "" for a public one. Prometheus checks the certificate with it. So does
-  # a replica that fetches another's snapshot, for which it replaces the system's authorities in the kvindex container.
+  # The authority's entry in that Secret, or "" for a public one. Prometheus checks the certificate with it, and so
+  # does a replica that fetches another's snapshot.
   caKey: ca.crt
 
 # Listen on IPv6, and not on IPv4. Set it if the pods' first address is IPv6.

@@ -28,6 +28,9 @@
   {{- if $values.secrets.apiKey.key -}}
     {{- $peer := printf "%s://%s:%d" (include "kvindex.scheme" $root) (include "kvindex.host" $root) (int $all.port) -}}
     {{- $_ := set $all "snapshot-peer" $peer -}}
+    {{- with and $values.tls.secretName $values.tls.caKey -}}
+      {{- $_ := set $all "snapshot-peer-ca" (print "/etc/kvindex/tls/" .) -}}
+    {{- end -}}
   {{- end -}}
 {{- else -}}
   {{- $_ := set $all "role" $role -}}
@@ -88,9 +91,6 @@ runtime may hide the limit.
   valueFrom:
     secretKeyRef: {{ toJson . }}
 {{- end }}{{ end }}
-{{- if and .Values.tls.secretName .Values.tls.caKey (not (include "kvindex.hasStore" .)) }}
-- {name: SSL_CERT_FILE, value: /etc/kvindex/tls/{{ .Values.tls.caKey }}}
-{{- end }}
 {{- end -}}
 
 {{/* A role's ports, as a map from their names. Takes (list $ ROLE). */}}
