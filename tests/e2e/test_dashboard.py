@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-from contextlib import closing
 from urllib.parse import urlsplit
 
 import httpx
@@ -11,7 +10,6 @@ import pytest
 from playwright.sync_api import expect
 
 from kvindex.app.tools.demo.traffic import SYSTEM_PROMPTS
-from tests.support.browser import browser
 from tests.support.ports import free_port
 from tests.support.redis_servers import Server
 from tests.support.refusal import SECRET
@@ -22,23 +20,6 @@ from tests.support.wire import HASHES, PROMPT, blocks, stored
 expect.set_options(timeout=30_000)
 NO_FIGURE = "\N{EN DASH}"
 MARKUP = "<img src=x onerror=alert(1)>"
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser() as opened:
-        yield opened
-
-
-@pytest.fixture
-def page(chromium):
-    """A script error or a breach of the page's policy fails the test."""
-    with closing(chromium.new_context()) as context:
-        opened, faults = context.new_page(), []
-        opened.on("pageerror", faults.append)
-        opened.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        yield opened
-    assert faults == []
 
 
 @pytest.fixture(scope="module")
