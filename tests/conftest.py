@@ -34,6 +34,8 @@ TIMINGS = {
     "store_tick": "indexer.backends.redis.replicator.TICK_SECONDS",
     "audit": "indexer.backends.redis.audit.AUDIT_SECONDS",
     "quiet_channel": "indexer.backends.redis.client._QUIET_SECONDS",
+    "sentinel": "indexer.backends.redis.client._SENTINEL_SECONDS",
+    "store_reply": "indexer.backends.redis.client.TIMEOUT_SECONDS",
     "tombstone": "indexer.backends.redis.replicator.TOMBSTONE_SECONDS",
     "inquiry": "app.discovery.inquiry.TIMEOUT_SECONDS",
     "relist": "app.discovery.watch.RELIST_SECONDS",

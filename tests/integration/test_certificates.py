@@ -36,6 +36,12 @@ def strict_python(monkeypatch, authority):
     monkeypatch.setenv("SSL_CERT_FILE", str(authority.certificate))
 
 
+@pytest.fixture(autouse=True)
+def wait_for_the_store(set_timing):
+    """A store that a busy machine holds up would be called away before its certificate is seen."""
+    set_timing(sentinel=60, store_reply=60)
+
+
 async def ask_for_version(url):
     client = EngineClient(url, None)
     try:
@@ -155,5 +161,12 @@ def test_a_node_with_another_name_is_refused_unless_names_are_not_checked(store,
 
 def test_a_node_of_another_authority_is_refused(store, tmp_path):
     url, node = store
+    give_certificate(node, Authority(tmp_path), NAME)
+    with pytest.raises(StoreRefusedError, match="not trusted"):
+        ThreadService(f"--store={url}").close()
+
+
+def test_the_command_refuses_such_a_node_in_one_line(cluster, tmp_path):
+    url, node = cluster
     give_certificate(node, Authority(tmp_path), NAME)
     assert "not trusted" in refusal(f"--store={url}")
