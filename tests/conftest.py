@@ -45,6 +45,7 @@ TIMINGS = {
     "late": "indexer.ingest.ingestor._LATE_SECONDS",
     "late_in_store": "indexer.backends.redis.freshness._LATE_SECONDS",
     "shutdown": "app.api.server.SHUTDOWN_SECONDS",
+    "last_export": "app.monitoring.tracing._LAST_EXPORT_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""
 

@@ -13,7 +13,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from kvindex.app.monitoring.otlp import traces_url
 from kvindex.errors import SettingError
-from tests.support.service import RunningService, ThreadService
+from tests.support.service import RunningService, ThreadService, wait_for
 
 OTLP = "OTEL_EXPORTER_OTLP_"
 
@@ -43,6 +43,12 @@ def collector():
 def no_variables(monkeypatch):
     for name in [name for name in os.environ if name.startswith("OTEL_")]:
         monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def wait_for_the_last_export(set_timing):
+    """Only a service in this process can be made to. A child may end before the collector has read it."""
+    set_timing(last_export=60)
 
 
 @pytest.fixture
@@ -80,6 +86,7 @@ def test_a_deletion_and_a_grpc_call_are_named_for_what_they_are(collector):
         address = f"127.0.0.1:{service.wait_for_line(r'gRPC is on port ([0-9]+)')[1]}"
         with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError):
             channel.unary_unary(f"/{method}")(b"", timeout=60)
+    wait_for(lambda: method in spans_in(collector), "the last span")
     spans = spans_in(collector)
     assert spans["DELETE /v1/claims/{claim_id}"].attributes[0].value.string_value == "DELETE"
     assert {each.key: each.value.string_value for each in spans[method].attributes} == {
@@ -108,7 +115,7 @@ def test_a_variable_that_is_read_on_import_does_not_stop_the_service(collector, 
     with RunningService(environment={f"{OTLP}ENDPOINT": collector.url, **variables}) as service:
         service.score(token_ids=[1])
         assert ("no spans are sent" in service.log) != is_traced
-    assert bool(collector.posts) == is_traced
+    wait_for(lambda: bool(collector.posts) == is_traced, "the spans")
 
 
 def test_spans_continue_the_callers_trace_and_hold_no_prompt(collector):
@@ -116,6 +123,7 @@ def test_spans_continue_the_callers_trace_and_hold_no_prompt(collector):
     with RunningService(environment={f"{OTLP}ENDPOINT": collector.url}) as service:
         for header in (f"00-{trace}-{parent}-01", f"00-{'ef' * 16}-{parent}-00"):
             service.http.post("/v1/score", json={"token_ids": [987654]}, headers={"traceparent": header})
+    wait_for(lambda: "POST /v1/score" in spans_in(collector), "the last span")
     spans = spans_in(collector)
     root = spans.pop("POST /v1/score")
     assert (root.trace_id.hex(), root.parent_span_id.hex(), list(spans)) == (
