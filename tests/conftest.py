@@ -46,6 +46,7 @@ TIMINGS = {
     "late_in_store": "indexer.backends.redis.freshness._LATE_SECONDS",
     "shutdown": "app.api.server.SHUTDOWN_SECONDS",
     "last_export": "app.monitoring.tracing._LAST_EXPORT_SECONDS",
+    "tokenizers_end": "tokenization.pool._CLOSE_SECONDS",
 }
 """The timing constants that tests change. Only this table knows where they are."""
 

@@ -44,7 +44,8 @@ async def await_hit(index):
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_it_changes_nothing_and_leaves_nothing_behind(run, is_shared, valkey, tmp_path):
+def test_it_changes_nothing_and_leaves_nothing_behind(run, is_shared, valkey, tmp_path, set_timing):
+    set_timing(tokenizers_end=60)
     write_tokenizer(tmp_path)
     store = {"store": valkey.url, "store_prefix": secrets.token_hex(4)} if is_shared else {}
 
