@@ -21,10 +21,6 @@ Figures: TypeAlias = "array[float]"
 Edges: TypeAlias = list[tuple[int, int]]
 """Places in a prompt, with the holders that begin or cease to hold it there. Each holder's are in order."""
 
-SplitEvent: TypeAlias = "tuple[bytes, EngineHashes | None, int | None, Tokens | None, int]"
-"""An event's other bytes, with the one entry that `extra_keys` repeats; its hashes, parent and tokens;
-and how many events it stands for, since removals in a row that differ only in their hashes are joined."""
-
 
 def no_keys(count: int = 0) -> Keys:
     """Keys for `count` blocks of which none is known."""

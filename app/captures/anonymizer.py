@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, islice, pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import msgspec
@@ -14,9 +14,8 @@ from kvindex.app.captures.cached_hashes import CachedHashes
 from kvindex.app.captures.capture import DroppedLine, MessageLine, QueryLine, TimedLine
 from kvindex.app.captures.prefixes import Prefixes, Run, chain, root_of
 from kvindex.app.captures.secret import PrefixState, Secret, TokenIds
-from kvindex.indexer import core
 from kvindex.indexer.buffers import EngineHashes, Keys
-from kvindex.indexer.events.decode import MAX_EVENTS, decode_batch, decode_in_full, unwrap_event
+from kvindex.indexer.events.decode import decode_batch, decode_in_full, unwrap_event
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.events.types import Batch, Cleared, Event, Rejection, RejectReason, Removed, Stored
 
@@ -94,13 +93,13 @@ class Anonymizer:
 
         What was unreadable stays so, for the same reason, and nothing of it is kept.
         """
-        payload, pod, batch, secret = line.payload, _pod_of(line), _batch_of(line), self._secret
-        if not isinstance(batch, Batch):
+        payload, pod, places, secret = line.payload, _pod_of(line), list[int](), self._secret
+        if not isinstance(batch := _batch_of(line, places), Batch):
             return _NOT_MSGPACK + secret.digest(b"payload", payload)
         wire = _WIRE.decode(payload)
         raws = wire.events
         if not batch.rejections and len(batch.events) < len(raws):
-            raws = _first_of_each_piece(payload, raws)
+            raws = [raws[place] for place in places]
         raws, events = _joined(raws, map(_read_alone, raws) if batch.rejections else batch.events)
         by_store = self._prefixes.runs_by_store(pod, [e for e in events if isinstance(e, Stored)])
         self._note(pod, batch.rank, line.seq, events)
@@ -128,8 +127,8 @@ class Anonymizer:
         )
 
 
-def _batch_of(message: MessageLine) -> Batch | Rejection:
-    return decode_batch(message.payload, message.default_rank or 0)
+def _batch_of(message: MessageLine, places: list[int] | None = None) -> Batch | Rejection:
+    return decode_batch(message.payload, message.default_rank or 0, places)
 
 
 def _pod_of(message: MessageLine) -> str:
@@ -142,14 +141,6 @@ def _read_alone(raw: Raw) -> Event | Rejection:
     if not isinstance(batch, Batch):
         return batch
     return batch.events[0] if batch.events else batch.rejections[0]
-
-
-def _first_of_each_piece(payload: bytes, raws: list[Raw]) -> list[Raw]:
-    """Match a batch's events as written to those of the decoder, where that has joined removals."""
-    split = core.split_batch(payload, MAX_EVENTS)
-    assert split, "only a batch that was split has its removals joined"
-    starts = accumulate((count for *_, count in split[2][:-1]), initial=0)
-    return [raws[start] for start in starts]
 
 
 def _joined(

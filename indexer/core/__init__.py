@@ -35,7 +35,6 @@ parse_json_ids = _chosen.parse_json_ids
 match_head = _chosen.match_head
 measure_json = _chosen.measure_json
 parse_msgpack_ids = _chosen.parse_msgpack_ids
-split_batch = _chosen.split_batch
 read_batch = _chosen.read_batch
 gather_events = _chosen.gather_events
 parse_msgpack_hashes = _chosen.parse_msgpack_hashes

@@ -17,6 +17,5 @@ from kvindex.indexer.core.plain import pass_over as pass_over
 from kvindex.indexer.core.plain import read_batch as read_batch
 from kvindex.indexer.core.plain import receive_messages as receive_messages
 from kvindex.indexer.core.plain import sort_alike as sort_alike
-from kvindex.indexer.core.plain import split_batch as split_batch
 from kvindex.indexer.core.plain import take as take
 from kvindex.indexer.core.plain import tokens_with as tokens_with

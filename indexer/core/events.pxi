@@ -17,29 +17,41 @@ cdef event_of(Piece piece, tuple template, stored, removed):
 
 
 def read_batch(bytes payload not None, uint64_t rank, Py_ssize_t max_events, dict templates not None,
-               batch, stored, removed):
+               decode, batch, stored, removed, list places):
     cdef const uint8_t* start = payload
     cdef Reader reader = Reader(start, start + len(payload))
     cdef Head head
     cdef Piece piece = Piece.__new__(Piece)
-    cdef Py_ssize_t count
+    cdef Py_ssize_t place = 0, count
     cdef list events = []
     cdef bytes rest = None, other_rest = None
     cdef tuple template = None, other_template = None
     if not read_head(&reader, &head, max_events):
         return None
-    while head.num_events:
-        if not (count := split_event(&reader, head.num_events, piece)):
-            return None
-        if not is_text(rest, piece.rest.text, piece.rest.size):  # Removals and stores take turns.
-            rest, other_rest, template, other_template = other_rest, rest, other_template, template
-        if not is_text(rest, piece.rest.text, piece.rest.size):
-            rest = (<char*>piece.rest.text)[:piece.rest.size]
-            template = templates.get(rest)
-        if template is None or (event := event_of(piece, template, stored, removed)) is None:
-            return None
+    while place < head.num_events:
+        start, event = reader.at, None
+        if count := split_event(&reader, head.num_events - place, piece):
+            if not is_text(rest, piece.rest.text, piece.rest.size):  # Removals and stores take turns.
+                rest, other_rest, template, other_template = other_rest, rest, other_template, template
+            if not is_text(rest, piece.rest.text, piece.rest.size):
+                rest, template = (<char*>piece.rest.text)[:piece.rest.size], None
+            if template is None:
+                template = templates.get(rest)
+            if template is not None:
+                event = event_of(piece, template, stored, removed)
+        if event is None:
+            reader.at = start
+            if not skip_value(&reader):
+                return None
+            event = decode((<char*>start)[:reader.at - start], rest if count else None)
+            # The rest of a run is split again. Without a template for it, that would be quadratic.
+            if event is None or count > 1 and (type(event) is not removed or rest not in templates):
+                return None
+            count = 1
         events.append(event)
-        head.num_events -= count
+        if places is not None:
+            places.append(place)
+        place += count
     return batch(head.timestamp, rank, events, []) if read_end(&reader, &head, &rank) else None
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 from xxhash import xxh64_intdigest
 
-from kvindex.indexer.buffers import Column, Edges, EngineHashes, Figures, Keys, SplitEvent, Tokens
+from kvindex.indexer.buffers import Column, Edges, EngineHashes, Figures, Keys, Tokens
 
 if TYPE_CHECKING:
     import zmq
@@ -89,28 +89,24 @@ def parse_msgpack_ids(data: bytes | msgspec.Raw) -> tuple[Tokens, bool]:
     raise ValueError("token_ids must be integers in [0, 2^32), or overlapping pairs of them")
 
 
-def split_batch(payload: bytes, max_events: int) -> tuple[float, int | None, list[SplitEvent]] | None:
-    """A batch's timestamp, rank and events, or None if anything about it is out of the ordinary.
-
-    A stream's events differ in their blocks and little else, so the rest need be decoded only once. That
-    gains nothing without a compiler, so here every batch is left to the decoder.
-    """
-    return None
-
-
 def read_batch(
     payload: bytes,
     rank: int,
     max_events: int,
     templates: dict[bytes, tuple[int, int, Any, Any]],
+    decode: Callable[[bytes, bytes | None], Any],
     batch: type[_T],
     stored: type,
     removed: type,
+    places: list[int] | None,
 ) -> _T | None:
-    """Split a batch and make it of the three types given, or return None unless each event fits a template.
+    """Make a batch of the three types given, or return None if anything about it is unsound.
 
-    A store's template is its block size, its tokens after the last block, its form and its adapter.
-    A removal's is 0, 0, its medium and its group. `rank` is for a batch that names none.
+    A stream's events differ in their blocks and little else, so their other bytes are the key to a template.
+    A store's is its block size, its tokens after the last block, its form and its adapter. A removal's is
+    0, 0, its medium and its group, and removals in a row with one key are joined. An event that fits none
+    goes to `decode`, with any key. `places` gets each event's place in the payload, and `rank` is for a
+    batch that names none. All this gains nothing without a compiler, so here no batch is read.
     """
     return None
 

@@ -212,23 +212,3 @@ cdef bint read_end(Reader* reader, Head* head, uint64_t* rank) noexcept nogil:
     if head.has_rank and is_next(reader, b"\xc0", 1):
         reader.at, head.has_rank = reader.at + 1, False
     return (not head.has_rank or read_integer(reader, rank)) and reader.at == reader.end
-
-
-def split_batch(bytes payload not None, Py_ssize_t max_events):
-    cdef const uint8_t* start = payload
-    cdef Reader reader = Reader(start, start + len(payload))
-    cdef Head head
-    cdef Piece piece = Piece.__new__(Piece)
-    cdef Py_ssize_t count
-    cdef uint64_t rank = 0
-    cdef list pieces = []
-    if not read_head(&reader, &head, max_events):
-        return None
-    while head.num_events:
-        if not (count := split_event(&reader, head.num_events, piece)):
-            return None
-        pieces.append(((<char*>piece.rest.text)[:piece.rest.size], piece.hashes, piece.parent, piece.tokens, count))
-        head.num_events -= count
-    if not read_end(&reader, &head, &rank):
-        return None
-    return head.timestamp, <object>rank if head.has_rank else None, pieces

@@ -11,7 +11,7 @@ from kvindex.indexer import core
 from kvindex.indexer.buffers import Tokens
 from kvindex.indexer.events.extra_keys import BlockExtras, Extras, read_extras
 from kvindex.indexer.events.publishers import ForeignEventError, medium_of, publisher_of
-from kvindex.indexer.events.templates import Templates, learn_templates
+from kvindex.indexer.events.templates import Templates, learn_template
 from kvindex.indexer.events.types import (
     GPU,
     LMCACHE,
@@ -143,15 +143,22 @@ _NO_EXTRAS = Extras(None, (), False)
 _TEMPLATES: Templates = {}
 
 
-def decode_batch(payload: bytes, default_rank: int = 0) -> Batch | Rejection:
-    """Decode a batch. Removals in a row that differ only in their hashes may come as one event."""
-    known = core.read_batch(payload, default_rank, MAX_EVENTS, _TEMPLATES, Batch, Stored, Removed)
-    if known is not None and known.rank <= MAX_RANK:
-        return known
-    batch = decode_in_full(payload, default_rank)
-    if isinstance(batch, Batch) and not batch.rejections and (split := core.split_batch(payload, MAX_EVENTS)):
-        learn_templates(_TEMPLATES, split[2], batch.events)
-    return batch
+def decode_batch(payload: bytes, default_rank: int = 0, places: list[int] | None = None) -> Batch | Rejection:
+    """Decode a batch. Removals in a row that differ only in their hashes may come as one event.
+
+    If any do, `places` has been given each event's place in the payload.
+    """
+    batch = core.read_batch(
+        payload, default_rank, MAX_EVENTS, _TEMPLATES, _decode_and_learn, Batch, Stored, Removed, places
+    )
+    return decode_in_full(payload, default_rank) if batch is None or batch.rank > MAX_RANK else batch
+
+
+def _decode_and_learn(text: bytes, key: bytes | None) -> Event | None:
+    events, rejections = _decode_events([Raw(text)])
+    if events and key:
+        learn_template(_TEMPLATES, key, events[0])
+    return None if rejections else events[0]
 
 
 def decode_in_full(payload: bytes, default_rank: int = 0) -> Batch | Rejection:

@@ -155,7 +155,7 @@ def stores(draw):
 
 @settings(max_examples=1500)
 @given(
-    st.lists(stores().map(lambda store: [store]) | st.lists(REMOVALS, max_size=4), max_size=2),
+    st.lists(stores().map(lambda store: [store]) | st.lists(REMOVALS, max_size=4), max_size=3),
     st.sampled_from([dict, as_array]),
     st.sampled_from([[], [None], [3], [-1], [70_000]]),
 )
@@ -165,40 +165,74 @@ def test_a_batch_made_from_templates_is_what_the_decoder_makes(parts, form, rank
     assert [with_removals_joined(decode_batch(payload, 5)) for _ in range(2)] == [expected] * 2
 
 
-def test_a_decode_step_is_read_from_its_templates_alone():
+@pytest.fixture
+def decoded(monkeypatch):
+    """The events that the full decoder gets, which starts with no templates."""
+    seen, decode_events = [], decode._decode_events
+
+    def noting(raws):
+        seen.extend(map(msgspec.msgpack.decode, raws))
+        return decode_events(raws)
+
+    monkeypatch.setattr(decode, "_TEMPLATES", {})
+    monkeypatch.setattr(decode, "_decode_events", noting)
+    monkeypatch.setattr(decode.core, "read_batch", compiled.read_batch)
+    return seen
+
+
+def test_a_decode_step_is_read_from_the_templates_of_its_first_events(decoded):
     events = [event for n in range(3) for event in (removed(n), stored([10 + n], parent=9 + n))]
     payload = msgspec.msgpack.encode([1.5, events, None])
-    expected = decode_batch(payload, 5)
-    assert len(expected.events) == 6
-    assert compiled.read_batch(payload, 5, 6, decode._TEMPLATES, Batch, Stored, Removed) == expected
-    assert compiled.read_batch(payload, 5, 5, decode._TEMPLATES, Batch, Stored, Removed) is None
+    batches = [decode_batch(payload, 5) for _ in range(2)]
+    assert decoded == events[:2]
+    assert batches == [decode_in_full(payload, 5)] * 2
 
 
-def test_a_steps_removals_are_read_as_one_event():
-    payload = msgspec.msgpack.encode(
-        [1.5, [*map(removed, range(2**40, 2**40 + 500)), stored(), removed(7)], 0]
-    )
-    pieces = compiled.split_batch(payload, 502)[2]
-    assert [(list(hashes), count) for _, hashes, _, _, count in pieces] == [
-        (list(range(2**40, 2**40 + 500)), 500),
-        ([11, 12, 13, 14], 1),
-        ([7], 1),
-    ]
+@pytest.mark.parametrize(
+    "odd",
+    [
+        stored(extra_keys=[["salt"], None, None, None]),
+        stored(extra_keys=[None, [["cat", 1]], [["cat", -3]], None]),
+        stored(cache_salt="salt"),
+        stored([], []),
+        {"type": "AllBlocksCleared"},
+    ],
+)
+def test_a_steps_removals_are_read_as_one_event_whatever_is_beside_them(decoded, odd):
+    hashes, places = list(range(2**40, 2**40 + 500)), []
+    payload = msgspec.msgpack.encode([1.5, [removed(6), odd, *map(removed, hashes), odd, removed(7)], 0])
+    batch = decode_batch(payload, 0, places)
+    assert decoded == [removed(6), odd, odd]
+    assert (places, list(batch.events[2].hashes)) == ([0, 1, 2, 502, 503], hashes)
+    assert batch == with_removals_joined(decode_in_full(payload))
+
+
+def test_a_run_that_gets_no_template_is_split_only_once(decoded):
+    events = [{"type": "AllBlocksCleared", "block_hashes": [1]}] * 50
+    assert len(decode_batch(msgspec.msgpack.encode([1.5, events])).events) == 50
+    assert len(decoded) == 1 + 50
+
+
+def test_a_batch_of_too_many_events_is_left_to_the_decoder():
+    payload = msgspec.msgpack.encode([1.5, [removed(1), removed(2)]])
+    kinds = decode._decode_and_learn, Batch, Stored, Removed
+    assert compiled.read_batch(payload, 0, 2, decode._TEMPLATES, *kinds, None)
+    assert compiled.read_batch(payload, 0, 1, decode._TEMPLATES, *kinds, None) is None
 
 
 @given(ANY_MSGPACK, IDS)
-def test_splitting_takes_the_blocks_and_keeps_all_else(other, ids):
-    def split(hashes, tokens, parent, other):
-        store = stored(hashes, tokens, parent, extra_keys=[["a"]] * len(hashes))
-        events = [{"other": other} | store, as_array(store)]
-        return compiled.split_batch(msgspec.msgpack.encode([1.5, events, 2]), 2)
+def test_a_templates_key_leaves_out_the_blocks_and_keeps_all_else(other, ids):
+    def keys(hashes, tokens, parent, other):
+        store, found = stored(hashes, tokens, parent, extra_keys=[["a"]] * len(hashes)), []
+        payload = msgspec.msgpack.encode([1.5, [{"other": other} | store, as_array(store)], 2])
+        compiled.read_batch(payload, 0, 2, {}, lambda _, key: found.append(key) or 1, Batch, None, None, None)
+        return found
 
     assume(len(msgspec.msgpack.encode(other)) < 300)
-    timestamp, rank, events = split([1, 2], ids, 7, other)
-    assert (timestamp, rank) == (1.5, 2)
-    assert [event[1:4] for event in events] == [(array("Q", [1, 2]), 7, array("I", ids))] * 2
-    assert [event[0] for event in events] == [event[0] for event in split([3], [4], None, other)[2]]
-    assert events[0][0] != split([1, 2], ids, 7, [other])[2][0][0]
+    of_map, of_array = keys([1, 2], ids, 7, other)
+    assert None not in (of_map, of_array)
+    assert keys([3], [4], None, other) == [of_map, of_array]
+    assert keys([1, 2], ids, 7, [other])[0] != of_map
 
 
 @settings(max_examples=500)
