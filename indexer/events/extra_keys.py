@@ -40,7 +40,10 @@ def read_extras(
             salt = _take_salt(elements, blocks[1] if len(blocks) > 1 else None, adapter)
         for element in elements:
             match element:
-                case [str(identifier), int(offset)] if offset < _MAX_OFFSET:
+                # An image has one for each block, and class patterns would cost several times as much.
+                case [identifier, offset] if (
+                    isinstance(identifier, str) and isinstance(offset, int) and offset < _MAX_OFFSET
+                ):
                     if offset >= 0:  # A negative offset continues an item that an earlier key covers.
                         marks.add(media_mark(i * block_size + offset, identifier, adapter))
                 case str():
