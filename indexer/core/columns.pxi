@@ -120,17 +120,16 @@ def sort_alike(array.array forms not None, list edges not None):
     cdef const uint64_t* start = form
     cdef list cases = []
     for place in range(count):
-        out[place] = cell = form[0]
-        if cell:
-            for i in range(2, 2 + form[1]):
-                cell = cell * PRIME1 + trail_of[form[i]]
-            cell = (cell * PRIME2 >> 32) & (num_cells - 1)
-            while cells[cell] and not are_alike(form, start + firsts[cells[cell]], trail_of):
-                cell = (cell + 1) & (num_cells - 1)
-            if not cells[cell]:
-                cases.append((place, spans_of_form(form, trail_of, <Trail*>trails.data.as_voidptr, edges)))
-                cells[cell] = len(cases)
-                firsts[len(cases)] = form - start
-            out[place] = cells[cell]
+        cell = form[0]
+        for i in range(2, 2 + form[1]):
+            cell = cell * PRIME1 + trail_of[form[i]]
+        cell = (cell * PRIME2 >> 32) & (num_cells - 1)
+        while cells[cell] and not are_alike(form, start + firsts[cells[cell]], trail_of):
+            cell = (cell + 1) & (num_cells - 1)
+        if not cells[cell]:
+            cases.append((place, spans_of_form(form, trail_of, <Trail*>trails.data.as_voidptr, edges)))
+            cells[cell] = len(cases)
+            firsts[len(cases)] = form - start
+        out[place] = cells[cell]
         form += 2 + form[1]
     return labels, cases

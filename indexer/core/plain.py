@@ -431,7 +431,7 @@ def make_rows(
 def sort_alike(forms: Column, edges: Edges) -> tuple[Column, list[tuple[int, dict[int, list[int]]]]]:
     """Give one label to the streams of a kind whose slots are, one for one, in the same edges.
 
-    `forms` has, for each stream in turn, its kind, its number of slots, and those slots. Kind 0 has label 0.
+    `forms` has, for each stream in turn, its kind, its number of slots, and those slots.
     Returns each stream's label, and for each label from 1 on, its first stream's place and spans by slot.
     """
     trails: dict[int, list[int]] = {}
@@ -445,11 +445,11 @@ def sort_alike(forms: Column, edges: Edges) -> tuple[Column, list[tuple[int, dic
     while at < len(forms):
         kind, slots = forms[at], forms[at + 2 : at + 2 + forms[at + 1]]
         case = kind, *(tuple(trails.get(slot, ())) for slot in slots)
-        if kind and case not in known:
+        if case not in known:
             spans = {slot: [edges[number][0] for number in trails[slot]] for slot in slots if slot in trails}
             cases.append((len(labels), spans))
             known[case] = len(cases)
-        labels.append(known.get(case, 0))
+        labels.append(known[case])
         at += 2 + len(slots)
     return labels, cases
 

@@ -102,6 +102,8 @@ class PodTable:
         self.streams: list[StreamInfo] = []
         self.by_pod: dict[str, list[StreamInfo]] = {}
         self.pods_by_host: dict[str, set[str]] = {}
+        self.lossy: set[StreamInfo] = set()
+        """The streams that have not been heard whole from their first start, as of the last `selections`."""
         self._selections: dict[object, object] = {}
         self._touched: dict[StreamInfo, None] = {}
         self._conditions: dict[StreamInfo, object] = {}
@@ -119,6 +121,7 @@ class PodTable:
         stream.touched = {}
         self._touched.pop(stream, None)
         self._conditions.pop(stream, None)
+        self.lossy.discard(stream)
         self.streams.remove(stream)
         self.by_pod[stream.pod].remove(stream)
         if not self.by_pod[stream.pod]:
@@ -139,6 +142,9 @@ class PodTable:
         """Return a memo for sets of candidates. Any change of a layout, a doubt or a capacity replaces it."""
         while self._touched:
             stream, _ = self._touched.popitem()
+            (self.lossy.add if stream.restarts or stream.state is not State.LIVE else self.lossy.discard)(
+                stream
+            )
             if (condition := (stream.doubts, stream.capacity_tokens)) != self._conditions.get(stream):
                 self._conditions[stream] = condition
                 self._selections = {}
@@ -166,7 +172,7 @@ class PodTable:
         return [(stream.pod, stream) for stream in sorted(self.streams, key=attrgetter("pod", "rank"))]
 
     @cached_property
-    def readers(self) -> list[tuple[Layout, list[StreamInfo]]]:
+    def readers(self) -> list[tuple[Layout, set[StreamInfo]]]:
         """The streams in sets that would read a shared tier alike, each with one member's layout.
 
         A pod that has shown no block on its GPU could belong to any set, and is in each.
@@ -179,7 +185,7 @@ class PodTable:
                 alike.setdefault(form, (layout, []))[1].append(stream)
             else:
                 blank.append(stream)
-        return [(layout, streams + blank) for layout, streams in alike.values()]
+        return [(layout, {*streams, *blank}) for layout, streams in alike.values()]
 
     @cached_property
     def judges_misses(self) -> bool:

@@ -40,11 +40,8 @@ class Candidates:
         forms = array("Q")
         kinds: dict[object, int] = {}
         for _, stream in self.named:
-            if layout := stream.layout:
-                slots = layout.slot_list
-                forms.extend([kinds.setdefault(layout.rules, len(kinds) + 1), len(slots), *slots])
-            else:
-                forms.extend([0, 0])
+            rules, slots = (stream.layout.rules, stream.layout.slot_list) if stream.layout else (None, [])
+            forms.extend([kinds.setdefault(rules, len(kinds)), len(slots), *slots])
         return forms
 
     @cached_property
@@ -58,9 +55,9 @@ class Candidates:
         return [place for place, (_, stream) in enumerate(self.named) if stream.state is State.DOWN]
 
     @cached_property
-    def doubted(self) -> list[int]:
-        """The places of the streams that have doubts of their own."""
-        return [place for place, (_, stream) in enumerate(self.named) if stream.doubts]
+    def doubted(self) -> list[caveats.Doubted]:
+        """The streams that have doubts of their own."""
+        return [([name], stream.doubts) for name, stream in self.named if stream.doubts]
 
     @cached_property
     def spellings(self) -> dict[StreamName, list[tuple[str, StreamInfo | None]]]:
@@ -73,7 +70,7 @@ class Candidates:
     @cached_property
     def warnings(self) -> list[Caveat]:
         """Those that the streams' own doubts give to every answer."""
-        return caveats.about_doubts((name, stream.doubts) for name, stream in self.named if stream.doubts)
+        return caveats.about_doubts(self.doubted)
 
     def may_doubt(self, query: Query) -> bool:
         """Tell whether the request itself is a cause for doubt on any of the streams."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 from kvindex.indexer.events.types import RejectReason
 from kvindex.indexer.index.doubts import DRIFT_KINDS, FEEDBACK_KINDS, Doubt, DoubtKind
@@ -9,6 +10,9 @@ from kvindex.indexer.index.pods import PodTable, StreamInfo
 from kvindex.indexer.index.view import IndexView
 from kvindex.indexer.scoring.names import listed
 from kvindex.indexer.scoring.types import Caveat, Query, WarningCode
+
+Doubted: TypeAlias = tuple[list[str], tuple[Doubt, ...]]
+"""Some pods, and the doubts that each of them has."""
 
 CACHE_BYPASSED = Caveat(
     WarningCode.CACHE_BYPASSED,
@@ -46,14 +50,14 @@ def request_doubts(stream: StreamInfo, query: Query, cached_tokens: int) -> tupl
     return tuple(doubts)
 
 
-def about_doubts(doubted: Iterable[tuple[str, tuple[Doubt, ...]]]) -> list[Caveat]:
+def about_doubts(doubted: Iterable[Doubted]) -> list[Caveat]:
     """Make one warning for each doubt of some pods, with those of drift last."""
-    pods: defaultdict[Doubt, set[str]] = defaultdict(set)
-    for pod, doubts in doubted:
-        for doubt in doubts:
-            pods[doubt].add(pod)
+    pods: defaultdict[Doubt, list[str]] = defaultdict(list)
+    for names, doubts in doubted:
+        for doubt in doubts if names else ():
+            pods[doubt] += names
     return [
-        about_doubt(doubt, f" ({listed(pods[doubt])})")
+        about_doubt(doubt, f" ({listed(dict.fromkeys(pods[doubt]))})")
         for doubt in sorted(pods, key=lambda doubt: (doubt.kind in DRIFT_KINDS, str(doubt)))
     ]
 

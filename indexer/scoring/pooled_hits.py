@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from kvindex.indexer.buffers import Edges
 from kvindex.indexer.index.doubts import Doubt, DoubtKind
 from kvindex.indexer.index.pods import Pool, StreamInfo
-from kvindex.indexer.index.status import State
-from kvindex.indexer.scoring.shared_hits import NOTHING, Worth, unproven_reader, with_doubts
+from kvindex.indexer.scoring.shared_hits import Worth, unproven_reader, with_doubts
 from kvindex.indexer.scoring.spans import Spans
 
 
@@ -30,21 +29,16 @@ def _held_by_any(pool: Pool, edges: Edges) -> Spans:
 
 
 def add_pool_doubts(
-    pool: Pool,
-    candidates: Sequence[tuple[str, StreamInfo]],
-    edges: Edges,
-    hits: dict[StreamInfo, Worth],
-    num_tokens: int,
+    pool: Pool, lossy: set[StreamInfo], edges: Edges, hits: dict[StreamInfo, Worth], num_tokens: int
 ) -> None:
     """Doubt the hits that the pool could lengthen, if it may hold more than we know or have more readers."""
     held = _held_by_any(pool, edges)
-    is_whole = not pool.is_common or (pool.is_whole and all(map(_is_heard_whole, pool.members)))
+    is_whole = not pool.is_common or (pool.is_whole and pool.members.isdisjoint(lossy))
     if is_whole and not held:
         return
     incomplete, unproven = Doubt(DoubtKind.POOL_INCOMPLETE, repr(pool.tier)), unproven_reader(pool.tier)
-    for _, stream in candidates:
-        worth, layout = hits.get(stream, NOTHING), stream.layout or pool.layout
-        cached = worth[1]
+    for stream, worth in hits.items():
+        layout, cached = stream.layout or pool.layout, worth[1]
         if layout.groups and (layout.style, layout.alignment) != (pool.layout.style, pool.layout.alignment):
             continue
         if layout.reusable(num_tokens, num_tokens) <= cached:
@@ -54,7 +48,3 @@ def add_pool_doubts(
                 hits[stream] = with_doubts(worth, (incomplete,))
         elif held and held[-1] > cached:  # A store may name only the last block of each chunk.
             hits[stream] = with_doubts(worth, (unproven,))
-
-
-def _is_heard_whole(stream: StreamInfo) -> bool:
-    return stream.state is State.LIVE and not stream.restarts

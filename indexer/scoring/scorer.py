@@ -2,13 +2,11 @@
 
 from array import array
 from collections.abc import Generator, Iterator, Sequence
-from itertools import compress
 from operator import attrgetter, itemgetter
 
 from kvindex.errors import QueryError
 from kvindex.indexer import core
 from kvindex.indexer.buffers import Column, Edges, Keys, no_keys
-from kvindex.indexer.index.doubts import Doubt
 from kvindex.indexer.index.layout import Layout
 from kvindex.indexer.index.local import LocalIndex
 from kvindex.indexer.index.pods import PodTable
@@ -20,7 +18,7 @@ from kvindex.indexer.scoring.hit_rule import find_hit
 from kvindex.indexer.scoring.lookup import Hashed, Runs, Windows, begin_search, run_in_memory
 from kvindex.indexer.scoring.pooled_hits import add_pool_doubts, share_edges
 from kvindex.indexer.scoring.prefix_rules import prefix_on_any_tier, prefix_tier_by_tier
-from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth
+from kvindex.indexer.scoring.shared_hits import NOTHING, SharedHits, Worth, has_node_tier
 from kvindex.indexer.scoring.spans import Spans
 from kvindex.indexer.scoring.types import Caveat, MediaItem, PodScore, Query, Ranking, Rule
 from kvindex.indexer.scoring.unseen import find_hit_with
@@ -84,23 +82,24 @@ class Scorer:
             asked = search.go_on([])
             while asked:
                 asked = search.go_on((yield asked))
-            if table.selections() is not memo:  # A store has changed the streams during the lookup.
+            if is_stale := table.selections() is not memo:  # A store has changed the streams meanwhile.
                 chosen, hashed = chosen.afresh(), None
             edges = share_edges(pools, search.edges) if pools else search.edges
             labels, worths = self._hits(table, chosen, edges, query, len(tokens))
             if pools or shared:
-                streams = [stream for _, stream in chosen.named]
-                hits = dict(zip(streams, map(worths.__getitem__, labels), strict=True))
+                own, one_by_one = labels, is_stale or has_node_tier(shared or ())
+                labels, places = _sample(chosen, edges, one_by_one=one_by_one)
+                samples = [chosen.named[place][1] for place in places]
+                hits = {stream: worths[own[place]] for stream, place in zip(samples, places, strict=True)}
                 for pool in pools:
-                    add_pool_doubts(pool, chosen.named, edges, hits, len(tokens))
+                    add_pool_doubts(pool, table.lossy, edges, hits, len(tokens))
                 if shared:
                     chunk_size = view.settings.of_model(target.model).offload_chunk_tokens
                     sharing = SharedHits(query, tokens, self._weights)
                     yield from sharing.add(shared, table, hits, chunk_size, windows)
                     if table.selections() is not memo:
                         chosen, hashed = chosen.afresh(), None
-                labels = array("Q", range(1, len(streams) + 1))
-                worths = [NOTHING, *map(hits.__getitem__, streams)]
+                worths = [NOTHING, *map(hits.__getitem__, samples)]
         return _ranking(view, table, query, chosen, labels, worths, hashed)
 
     def _hits(
@@ -116,11 +115,9 @@ class Scorer:
             return no_keys(len(chosen.named)), worths
         labels, cases = core.sort_alike(chosen.forms, edges)
         for place, spans in cases:
-            layout = chosen.named[place][1].layout
-            assert layout
-            worths.append(
-                self._worth(layout.with_blind_lmcache if is_blind else layout, spans, query.rule, num_tokens)
-            )
+            if (layout := chosen.named[place][1].layout) and is_blind:
+                layout = layout.with_blind_lmcache
+            worths.append(self._worth(layout, spans, query.rule, num_tokens) if layout else NOTHING)
         return labels, worths
 
     def _worth(self, layout: Layout, spans: dict[int, Spans], rule: Rule, num_tokens: int) -> Worth:
@@ -135,6 +132,14 @@ class Scorer:
         for tier, count in tiers.items():
             score += weights[tier] * count
         return score / num_tokens, cached, tiers, doubts
+
+
+def _sample(chosen: Candidates, edges: Edges, *, one_by_one: bool) -> tuple[Column, Sequence[int]]:
+    """Label the candidates that gain alike from a store. Also returns a place for each label from 1 on."""
+    if one_by_one:
+        return array("Q", range(1, len(chosen.named) + 1)), range(len(chosen.named))
+    labels, cases = core.sort_alike(chosen.forms, edges)
+    return labels, [place for place, _ in cases]
 
 
 def _with_nobody(view: IndexView, table: PodTable | None, query: Query) -> Ranking:
@@ -205,24 +210,21 @@ def _finish(view: IndexView, table: PodTable, query: Query, ranking: Ranking, un
 
 
 def _about_doubted_hits(chosen: Candidates, labels: Column, worths: list[Worth]) -> list[Caveat]:
-    """Return the warnings that the rows would give, with a step for only those that have a doubt."""
-    has_doubt = core.take(array("Q", map(bool, map(_DOUBTS, worths))), labels)
-    places = {*compress(range(len(labels)), has_doubt), *chosen.doubted}
-    doubted = []
-    for place in sorted(places):
-        name, stream = chosen.named[place]
-        doubted.append((name, stream.doubts + worths[labels[place]][3]))
-    return caveats.about_doubts(doubted)
+    """Return the warnings that the rows would give."""
+    names: list[list[str]] = [[] for _ in worths]
+    for (name, _), label in zip(chosen.named, labels, strict=True):
+        names[label].append(name)
+    return caveats.about_doubts([*chosen.doubted, *zip(names, map(_DOUBTS, worths), strict=True)])
 
 
 def _add_doubted_rows(chosen: Candidates, hits: Iterator[Worth], query: Query, ranking: Ranking) -> None:
     is_plain, wants_all = not chosen.may_doubt(query), query.pods is not None
-    doubted: list[tuple[str, tuple[Doubt, ...]]] = []
+    doubted: list[caveats.Doubted] = []
     for (name, stream), (score, cached, tiers, doubts) in zip(chosen.named, hits, strict=True):
         if not is_plain:
             doubts = caveats.request_doubts(stream, query, cached) + doubts
         if every := stream.doubts + doubts:
-            doubted.append((name, every))
+            doubted.append(([name], every))
         if cached or (doubts if query.skips_zeros else wants_all):
             ranking.pods.append(
                 PodScore(name, stream.rank, score, cached, tiers.copy(), stream.state, not every)

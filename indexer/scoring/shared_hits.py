@@ -22,6 +22,8 @@ Worth: TypeAlias = tuple[float, int, dict[str, int], tuple[Doubt, ...]]
 
 NOTHING: Worth = 0.0, 0, {}, ()
 
+_OF_NODE = "node:"
+
 
 class _Held(NamedTuple):
     """What one shared tier has of a prompt, for the pods of one key style and block size."""
@@ -42,7 +44,7 @@ class _Held(NamedTuple):
 class SharedHits:
     """Lengthens the pods' hits of one request by the model's shared tiers.
 
-    Pods whose own hits are alike share the work.
+    Pods with the same rules and the same hit gain alike, unless a tier is one node's.
     """
 
     def __init__(self, query: Query, tokens: Tokens, weights: Mapping[str, float]) -> None:
@@ -61,7 +63,7 @@ class SharedHits:
         """Add to `hits`. It yields as lookups do."""
         if not table.readers:  # No pod has shown a block, so a prompt's keys are not known.
             doubts = tuple(unproven_reader(shared_tier_of(tier.pod) or "") for tier in tiers)
-            hits.update({stream: with_doubts(hits.get(stream, NOTHING), doubts) for stream in table.streams})
+            hits.update({stream: with_doubts(own, doubts) for stream, own in hits.items()})
         for layout, streams in table.readers:
             spans = yield from self._look_up(tiers, layout.style, layout.alignment, windows)
             held = [_held_by(tier, spans, layout.alignment, chunk_size) for tier in tiers]
@@ -69,13 +71,12 @@ class SharedHits:
             held = [each for each in held if each.spans or each.doubts]
             held.sort(key=lambda each: -self._weights[each.tier])
             made: dict[tuple[int, str | None], tuple[Worth, Worth]] = {}
-            for stream in streams if held else ():
-                own = hits.get(stream, NOTHING)
+            for stream in filter(streams.__contains__, hits) if held else ():
+                own = hits[stream]
                 node = _node_of(stream.pod, nodes) if nodes else None
                 if (memo := made.get((own[1], node))) is None or memo[0] != own:
                     memo = made[own[1], node] = own, self._lengthen(own, layout, held, node)
-                if memo[1] is not NOTHING:
-                    hits[stream] = memo[1]
+                hits[stream] = memo[1]
 
     def _look_up(
         self, tiers: Sequence[StreamInfo], style: KeyStyle, size: int, windows: Windows | None
@@ -129,6 +130,10 @@ class SharedHits:
         return doubts
 
 
+def has_node_tier(tiers: Sequence[StreamInfo]) -> bool:
+    return any((shared_tier_of(tier.pod) or "").startswith(_OF_NODE) for tier in tiers)
+
+
 def unproven_reader(tier: str) -> Doubt:
     """Return the doubt of a pod that may or may not read a shared tier."""
     return Doubt(DoubtKind.SHARED_READER, repr(tier))
@@ -150,7 +155,7 @@ def _held_by(stream: StreamInfo, spans: Mapping[int, Spans], size: int, chunk_si
     doubts = tuple(Doubt(DoubtKind.SHARED_TIER, f"{tier!r}, {doubt}") for doubt in stream.doubts)
     is_guessed = not chunk_size and chunk > size and len(ends) < ENOUGH_CHUNKS
     has_only_orphans = all(doubt.kind is DoubtKind.ORPHANS for doubt in stream.doubts)
-    node = tier.removeprefix("node:") if tier.startswith("node:") else None
+    node = tier.removeprefix(_OF_NODE) if tier.startswith(_OF_NODE) else None
     return _Held(tier, blocks, chunk, is_guessed, doubts, has_only_orphans, node)
 
 

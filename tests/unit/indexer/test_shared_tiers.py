@@ -2,12 +2,15 @@
 
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from kvindex.indexer.backends.snapshot import SnapshotReader, write_snapshot
 from kvindex.indexer.events.topics import read_topic
 from kvindex.indexer.index import directory, local, shared
+from kvindex.indexer.scoring import scorer
+from kvindex.indexer.scoring.lookup import run_in_memory
 from kvindex.indexer.scoring.types import Rule
 from tests.support.local_fleet import LocalFleet
 from tests.support.storage import NAME, TOPIC, deleted, kept, storage_payload
@@ -376,3 +379,56 @@ def test_a_takeover_of_mooncakes_pods_costs_no_exactness(redis_fleet):
     for pod in "ab":
         fleet.send(pod=pod)
     assert (fleet.row(pod="b").cached_tokens, fleet.row([5] * 9).exact) == (16, True)
+
+
+def mixed_fleets(seed):
+    """Yield a fleet after each event. Its pods differ in their blocks, stores, block sizes and histories."""
+    rng, fleet = random.Random(seed), LocalFleet()
+    storage = Storage(fleet)
+    for _ in range(60):
+        pod, end = rng.choice("abcdefghijkl"), rng.randint(1, 4)
+        match rng.randrange(9):
+            case 0 if seed % 3:
+                storage.send(rng.choice([kept(*HASHES[:end]), deleted(HASHES[end - 1]), kept(777)]))
+            case 1 | 2 if seed % 3 != 1 and pod != "l":
+                fleet.send(blocks(0, end), in_mooncake(end - 1), pod=pod)
+            case 3:
+                fleet.send(removed(*HASHES[end - 1 :]), pod=pod)
+            case 4:
+                fleet.send(pod=pod, seq=rng.choice([None, None, 0, 500]))
+            case _:
+                fleet.send(stored([50], PROMPT[:8], size=8) if pod == "l" else blocks(0, end), pod=pod)
+        yield fleet
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pods_that_are_alike_gain_from_a_store_what_each_would_alone(seed, monkeypatch):
+    rows = set()
+    for fleet in mixed_fleets(seed):
+        for fields in ({}, {"pods": list("lkjabc")}):
+            together, brief = fleet.rank(**fields), fleet.rank(**fields, skips_rows=True)
+            with monkeypatch.context() as one_by_one:
+                one_by_one.setattr(scorer, "has_node_tier", lambda _: True)
+                assert together == fleet.rank(**fields)
+            assert brief.warnings == together.warnings
+            rows.update((row.exact, set(row.tiers) <= {"gpu"}) for row in together.pods)
+    assert len(rows) >= 3
+
+
+def test_a_pod_that_leaves_during_a_lookup_does_not_stand_for_its_like(monkeypatch):
+    fleet = LocalFleet()
+    for pod in "ab":
+        fleet.send(OTHER, pod=pod)
+    fleet.send(stored(), pod="c")
+    Storage(fleet).send(kept(*HASHES))
+    table, leaving = fleet.index.table, [fleet.index.find("a", 0)]
+
+    def runs(keys):
+        if leaving:
+            fleet.index.by_model["m"].remove(leaving.pop())
+        return table.runs(keys)
+
+    monkeypatch.setattr(
+        scorer, "run_in_memory", lambda steps, _: run_in_memory(steps, SimpleNamespace(runs=runs))
+    )
+    assert fleet.cached() == {"b": 16, "c": 16}
