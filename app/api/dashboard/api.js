@@ -31,10 +31,10 @@ const apiKey = {
 
 const notOurs = (response) => `Something else answered, with status ${response.status}`;
 
-/** Returns the response if it is a success, and otherwise throws a ServiceError. */
+/** Returns the response if it is a success, and otherwise throws a ServiceError. `body` is JSON text. */
 async function send(path, seconds, body, key = apiKey.value) {
   const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const post = body && { method: "POST", body: JSON.stringify(body) };
+  const post = body && { method: "POST", body };
   if (post) headers["Content-Type"] = "application/json";
   let response;
   try {

@@ -12,6 +12,8 @@ function takeKey(field) {
 
 /** The service names a key of the wrong kind by its flag, at the start of its message. */
 const isWrongKind = (refusal) => refusal.message.startsWith("--");
+/** A service that has no keys refuses a page for its origin or its host name, which no key cures. */
+const isKeyless = (refusal) => /^(without --api-key|the host name)/.test(refusal.message);
 
 /** Resolves once a key has been typed. `refusal` is the 401 that the last one got. */
 function askForKey(refusal) {

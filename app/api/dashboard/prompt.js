@@ -101,16 +101,17 @@ async function explainPrompt() {
   try {
     reading = readPrompt(text, byId("form").value);
     const path = reading.api ? `v1/explain?api=${reading.api}` : "v1/explain";
-    const body = { model: byId("model").value || undefined, ...reading.body };
+    const body = withModel(reading, byId("model").value);
     const explanation = await ask(path, EXPLAIN_SECONDS, body, scoreKey);
     if (question !== latestQuestion) return;
     byId("unlock-matches").hidden = true;
     showExplanation(explanation, reading.form, text);
   } catch (error) {
     if (question !== latestQuestion) return;
-    if (error.status !== 401) return showProblem(`${reading ? `Read as ${reading.form}. ` : ""}${error.message}.`);
-    showProblem(isWrongKind(error) ? NEEDS_SCORE_KEY : "That is not the key.");
-    byId("unlock-matches").hidden = false;
+    const wantsKey = error.status === 401 && !isKeyless(error);
+    if (wantsKey) byId("unlock-matches").hidden = false;
+    if (wantsKey && (scoreKey || apiKey.value)) return showProblem(isWrongKind(error) ? NEEDS_SCORE_KEY : "That is not the key.");
+    showProblem(`${reading ? `Read as ${reading.form}. ` : ""}${error.message}.`);
   }
 }
 
