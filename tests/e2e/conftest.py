@@ -2,11 +2,11 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.browser import browser
-
 
 @pytest.fixture(scope="module")
 def chromium():
+    from tests.support.browser import browser  # The tests on the oldest versions run without Playwright.
+
     with browser() as opened:
         yield opened
 
