@@ -64,10 +64,12 @@ class _Adrift:
 
 @dataclass
 class _Address:
-    """What is unpaired at one host or endpoint, oldest first."""
+    """What is unsettled at one host or endpoint, oldest first."""
 
     silent: OrderedDict[_Open, None] = field(default_factory=OrderedDict)
     seeking: OrderedDict[StreamName, _Adrift] = field(default_factory=OrderedDict)
+    adrift: set[StreamName] = field(default_factory=set)
+    """Those that are seeking, and those for which a connection is only presumed."""
     first_arrival: float = -math.inf
     last_arrival: float = -math.inf
     num_arrivals: int = 0
@@ -252,6 +254,7 @@ class LivenessTracker:
 
     def _set_adrift(self, name: StreamName, address: str, last: Connection | None = None) -> _Adrift:
         now = self._clock()
+        self._addresses[address].adrift.add(name)
         self._adrift[name] = _Adrift(address, now, now - _EVENT_ORDER_SECONDS, now + GRACE_SECONDS, last)
         return self._adrift[name]
 
@@ -259,7 +262,9 @@ class LivenessTracker:
         """Returns the connection that was presumed to be the stream's."""
         if (adrift := self._adrift.pop(name, None)) is None:
             return None
-        self._addresses[adrift.address].seeking.pop(name, None)
+        here = self._addresses[adrift.address]
+        here.seeking.pop(name, None)
+        here.adrift.remove(name)
         self._tidy(adrift.address)
         if adrift.presumed:
             adrift.presumed.presumed = None
@@ -271,7 +276,7 @@ class LivenessTracker:
 
     def _tidy(self, address: str) -> None:
         here = self._addresses[address]
-        if not (here.silent or here.seeking or here.has_crowd):
+        if not (here.silent or here.adrift or here.has_crowd):
             del self._addresses[address]
 
     def _offer(self, state: _Open) -> None:
@@ -292,8 +297,8 @@ class LivenessTracker:
             min(state.noticed, self._level_at(state.connection)) <= adrift.latest
             or (here.has_crowd and state.noticed >= here.first_arrival)
         )
-        # In a crowd, an old connection's end may be heard of well after the new one's start.
-        earliest = adrift.earliest - GRACE_SECONDS * here.has_crowd
+        # Where many are lost, an old connection's end may be heard of well after the new one's start.
+        earliest = adrift.earliest - GRACE_SECONDS * (here.has_crowd or len(here.adrift) >= CROWD)
         if not (state and is_in_time and state.noticed >= earliest):
             here.seeking[name] = adrift
             return False

@@ -115,18 +115,36 @@ def test_each_engine_takes_as_many_steps_in_a_large_fleet_as_in_a_small_one(stor
     assert large <= small
 
 
-@pytest.mark.parametrize(("after", "down"), [(0.5, 0), (60, 5)])
-def test_a_crowds_old_connections_may_end_a_little_after_its_new_ones_begin(after, down):
+@pytest.mark.parametrize("takes_turns", [False, True])
+@pytest.mark.parametrize("num_late", [5, 32, 40])
+@pytest.mark.parametrize(("after", "are_down"), [(0.5, False), (60, True)])
+def test_a_crowds_old_connections_may_end_a_little_after_its_new_ones_begin(
+    after, are_down, num_late, takes_turns
+):
     async def run():
         replica = Replica()
         old = await replica.start_engines(40)
-        replica.close(old[5:])
-        replica.open(40)
+        for some in [[each] for each in old[num_late:]] if takes_turns else [old[num_late:]]:
+            replica.close(some)
+            replica.open(len(some))
+        replica.open(num_late)
         await asyncio.sleep(after)
-        replica.close(old[:5])
+        replica.close(old[:num_late])
         return await replica.states(after=5)
 
-    assert simulate(run())["down"] == down
+    assert simulate(run())["down"] == are_down * num_late
+
+
+def test_an_engine_that_dies_just_after_many_have_started_beside_it_is_down():
+    async def run():
+        replica = Replica()
+        old = await replica.start_engines(40)
+        replica.open(40)
+        await asyncio.sleep(0.5)
+        replica.close(old[:1])
+        return await replica.states(after=5)
+
+    assert simulate(run()) == {"live": 39, "down": 1}
 
 
 @pytest.mark.parametrize(("away", "returning", "down"), [(0, 40, 0), (60, 40, 0), (0, 30, 10), (60, 1, 40)])
