@@ -41,21 +41,21 @@ cdef inline const uint8_t* read_decimal(const uint8_t* at, const uint8_t* end, u
     return at
 
 
-cdef Py_ssize_t read_decimals(const uint8_t* at, const uint8_t* end, uint32_t* out) noexcept nogil:
-    """Returns how many there are, or 0 if the text is anything else."""
-    cdef Py_ssize_t count = 0
-    while True:
-        at = read_decimal(skip_blanks(at), end, out + count)
+cdef bint read_decimals(const uint8_t* at, const uint8_t* end, uint32_t* out, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t i = 0
+    while i < count:
+        at = read_decimal(skip_blanks(at), end, out + i)
         if at == NULL:
-            return 0
-        count += 1
+            return False
         if at[0] != 44:
             at = skip_blanks(at)
             if at[0] != 44:
-                return count if at == end else 0
+                return at == end and i == count - 1
         at += 1
-        if count == 4:  # So at least eight bytes have been passed.
-            count += read_many(&at, end, out + count)
+        i += 1
+        if i == 4:  # So at least eight bytes have been passed.
+            i += read_many(&at, end, out + i)
+    return False
 
 
 cdef Py_ssize_t count_commas(const uint8_t* at, const uint8_t* end) noexcept nogil:
@@ -80,21 +80,22 @@ def parse_json_ids(bytes data not None, Py_ssize_t start, Py_ssize_t limit):
     if end == NULL:
         raise ValueError("not an array of token ids")
     cdef const uint8_t* at = skip_blanks(text + start + 1)
-    cdef Py_ssize_t count = (end - at) // 2 + STRETCH  # An id takes two bytes, so this is room enough.
-    if end - at >= min(limit, <Py_ssize_t>LONG_TEXT) and (count := count_commas(at, end) + 1) > limit:
+    cdef Py_ssize_t count = count_commas(at, end) + 1
+    if count > limit:
         raise OverflowError("too many token ids")
     if at == end:
         return new_tokens(0), end + 1 - text
     cdef array.array ids = new_tokens(count)
     cdef uint32_t* out = <uint32_t*>ids.data.as_voidptr
+    cdef bint valid
     if end - at < LONG_TEXT:
-        count = read_decimals(at, end, out)
+        valid = read_decimals(at, end, out, count)
     else:
         with nogil:
-            count = read_decimals(at, end, out)
-    if not count:
+            valid = read_decimals(at, end, out, count)
+    if not valid:
         raise ValueError("not an array of token ids")
-    return shortened(ids, count), end + 1 - text
+    return ids, end + 1 - text
 
 
 cdef inline Py_ssize_t closing_quote(const uint8_t* text, Py_ssize_t i, Py_ssize_t size) noexcept nogil:

@@ -2,10 +2,10 @@
 
 cdef extern from *:
     """
-    #define KV_STRETCH 2048
     #if defined(__x86_64__) && defined(__GNUC__)
     #include <immintrin.h>
     #define KV_VECTOR __attribute__((target("avx2,bmi,popcnt")))
+    #define KV_STRETCH 2048
 
     /* Copies the eight bytes before each comma in `size` bytes, a multiple of 64. Returns how many there are. */
     KV_VECTOR static inline int kv_take_words(const uint8_t* text, int size, uint64_t* words) {
@@ -77,8 +77,7 @@ cdef extern from *:
     #define kv_read_many(at, end, out) 0
     #endif
     """
-    const Py_ssize_t STRETCH "KV_STRETCH"
     # Reads ids from just after a comma, for as long as they are short and evenly spaced. It moves `at` past
     # the comma after the last, and returns how many it has read. It looks at the eight bytes before `at`.
-    # Past the ids in `out` it may write one for each comma that is left, but no more than STRETCH.
+    # `out` needs room for an id for each comma, sound or not.
     Py_ssize_t read_many "kv_read_many" (const uint8_t** at, const uint8_t* end, uint32_t* out) noexcept nogil

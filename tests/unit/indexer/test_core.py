@@ -74,7 +74,7 @@ def test_long_arrays_of_ids_with_one_oddity(separator):
 
 @pytest.mark.parametrize("num_ids", [4, 5, 40, 1023, 1030, 2**19 + 9])
 def test_the_densest_ids_and_bare_commas_after_them(num_ids):
-    """The room for ids is reckoned from a text's length, unless that is long or near the limit."""
+    """The vector loop writes an id for each comma before it checks them."""
     for num_commas in (0, 64, 2100, 5000):
         text = b"[%b7%b]" % (b"7," * (num_ids - 1), b"," * num_commas)
         for limit in (num_ids - 1, num_ids, len(text) - 2, len(text) - 1, 2**22):
