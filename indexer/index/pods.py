@@ -142,9 +142,10 @@ class PodTable:
         """Return a memo for sets of candidates. Any change of a layout, a doubt or a capacity replaces it."""
         while self._touched:
             stream, _ = self._touched.popitem()
-            (self.lossy.add if stream.restarts or stream.state is not State.LIVE else self.lossy.discard)(
-                stream
-            )
+            if stream.state is State.LIVE and not stream.restarts:
+                self.lossy.discard(stream)
+            else:
+                self.lossy.add(stream)
             if (condition := (stream.doubts, stream.capacity_tokens)) != self._conditions.get(stream):
                 self._conditions[stream] = condition
                 self._selections = {}

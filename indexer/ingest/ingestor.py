@@ -541,7 +541,7 @@ class Ingestor:
             unasked.interrupt()  # As a standby, this replica left the replay socket to the writer.
             unasked.verify()
 
-    def hears(self, name: StreamName) -> bool:
+    def is_connected(self, name: StreamName) -> bool:
         """Whether the connection that brought a stream's last message is still open."""
         return self._liveness.connection_of(name) is not None
 

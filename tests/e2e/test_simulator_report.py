@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from tests.support.browser import browser
 from tests.support.commands import kvindex
 from tests.support.traces import chats, write
 
@@ -13,12 +12,6 @@ OUTSIDE_THEIR_SECTION = """[...document.querySelectorAll("section :is(path, rect
     const own = shape.getBoundingClientRect(), section = shape.closest("section").getBoundingClientRect();
     return own.left < section.left - 5 || own.right > section.right + 5 || own.bottom > section.bottom + 5;
 }).map(shape => shape.outerHTML)"""
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    with browser() as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ class _AlwaysConnected(Ingestor):
     def follows(self, endpoint):
         return bool(endpoint)
 
-    def hears(self, name):
+    def is_connected(self, name):
         return True
 
     def level_of_all(self):

@@ -164,9 +164,8 @@ class StreamLease:
             decision = Decision.WAIT
             if contents := session.contents:
                 is_dialled = ingestor.follows(contents.endpoints.get(name, ""))
-                decision = standby.decide(
-                    contents, self._index.find(*name), is_dialled=is_dialled, is_heard=ingestor.hears(name)
-                )
+                stream, is_heard = self._index.find(*name), ingestor.is_connected(name)
+                decision = standby.decide(contents, stream, is_dialled=is_dialled, is_heard=is_heard)
             if decision is Decision.STAND_BY:
                 self._stand_down()
                 self._copy = _Copy.PRESENT
